@@ -1,0 +1,57 @@
+"""What counts as an array, and dtypes by name. Nothing here imports a framework."""
+
+from typing import Any
+
+import numpy as np
+
+from agnostic.errors import BackendError
+
+Array = Any
+Namespace = Any
+
+HALF = ("float16", "bfloat16")
+FLOATING = (*HALF, "float32", "float64")
+
+
+def is_array(x: Any) -> bool:
+    """Whether `x` is a numeric array of some framework. NumPy arrays of text are not."""
+    if isinstance(x, (np.ndarray, np.generic)):
+        return x.dtype.kind not in "OSUTMm" and x.dtype.names is None
+    return hasattr(x, "dtype") and hasattr(x, "shape") and not isinstance(x, type)
+
+
+_NAMES: dict[Any, str] = {}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype of any framework, such as ``"float32"``."""
+    if isinstance(dtype, str):
+        return dtype
+    if isinstance(dtype, np.dtype):
+        # NumPy builds the name anew, in Python, each time it is asked.
+        return _NAMES.get(dtype) or _NAMES.setdefault(dtype, dtype.name)
+    if isinstance(dtype, type):
+        return np.dtype(dtype).name
+    return str(getattr(dtype, "name", dtype)).rpartition(".")[2]
+
+
+def numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """The NumPy dtype for a name or for a dtype of any framework, bfloat16 and float8 included."""
+    name = dtype_name(dtype)
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes
+
+        if isinstance(getattr(ml_dtypes, name, None), type) and name not in ("finfo", "iinfo"):
+            return np.dtype(getattr(ml_dtypes, name))
+    raise BackendError(f"Unknown dtype {dtype!r}. Use a name such as 'float32' or 'int32'.")
+
+
+def describe_array(x: Any) -> str:
+    """The dtype and shape of `x` for an error message, or its type if it is no array."""
+    if is_array(x):
+        return f"{dtype_name(x.dtype)}{list(x.shape)}"
+    if isinstance(x, np.ndarray):
+        return f"an array of {x.dtype}"
+    return "None" if x is None else f"a {type(x).__name__}"

@@ -1,0 +1,34 @@
+"""Memory reports, and the one for the host."""
+
+import sys
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class MemoryInfo:
+    """Bytes of memory on one device. What the platform cannot report is `None`."""
+
+    total: int | None
+    """The device's capacity."""
+    used: int | None
+    """What this process holds now."""
+    free: int | None
+    """What this process could still allocate."""
+    peak: int | None
+    """The most that this process has held."""
+
+
+def host_memory() -> MemoryInfo:
+    """The machine's memory, with this process's resident size as `used`."""
+    import psutil
+
+    machine, process = psutil.virtual_memory(), psutil.Process().memory_info()
+    if sys.platform == "win32":
+        peak = process.peak_wset
+    else:
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    # The kernel updates its high-water mark lazily, so it can trail the current size.
+    return MemoryInfo(machine.total, process.rss, machine.available, max(peak, process.rss))

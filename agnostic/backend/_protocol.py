@@ -1,0 +1,191 @@
+"""`Backend`: what an adapter supplies, and the behaviour that all adapters share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from agnostic.backend import _transforms
+from agnostic.backend._arrays import Array, Namespace, dtype_name, numpy_dtype
+from agnostic.backend._casting import host_array, narrow
+from agnostic.backend._memory import MemoryInfo, host_memory
+from agnostic.errors import BackendError
+from agnostic.tree._structure import Tree
+
+if TYPE_CHECKING:
+    from agnostic.backend._stepper import Stepper, StepSpec
+
+FlatFunction = Callable[[list[Array]], list[Array]]
+
+
+class Backend(ABC):
+    """One framework, behind the calls that the core needs.
+
+    An adapter implements the abstract methods, which deal in single arrays and flat lists. Trees,
+    argument checks and error messages are handled here, so they are the same on every backend.
+    """
+
+    name: str
+    version: str
+    """The framework's version."""
+    xp: Namespace
+    """The Array API namespace."""
+    primitives: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+    """Faster versions of the core's named primitives; see ``docs/backends.md``."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name} backend>"
+
+    # Arrays
+
+    @abstractmethod
+    def owns(self, x: Any) -> bool:
+        """Whether `x` is an array of this backend, a traced one included."""
+
+    @abstractmethod
+    def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
+        """`array` on `device`, with the same dtype. It may share memory only if not `copy`."""
+
+    @abstractmethod
+    def to_host(self, x: Array) -> np.ndarray:
+        """The dense values of `x` as a NumPy array, which may share memory and have any strides."""
+
+    @abstractmethod
+    def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
+        """`x`, an array of this backend, cast and moved. Gradients flow through.
+
+        A `device` of `None` leaves it where it is. The result may be `x` only if not `copy`.
+        """
+
+    def stored_dtype(self, dtype: str) -> str:
+        """The dtype that this backend holds `dtype` as; narrower where 64 bits are switched off."""
+        return dtype
+
+    def native_dtype(self, dtype: str) -> Any:
+        """The namespace's dtype object for a name, half precision included."""
+        return getattr(self.xp, dtype) if hasattr(self.xp, dtype) else numpy_dtype(dtype)
+
+    def wrap(self, x: Array) -> Array:
+        """`x` as the dense array that the namespace works on."""
+        return x
+
+    def unwrap(self, x: Array) -> Array:
+        """The framework's own array for a result of the namespace."""
+        return x
+
+    def is_wrapped(self, x: Array) -> bool:
+        """Whether `x` is of the namespace's own array class, where that is not the framework's."""
+        return False
+
+    def asarray(
+        self, data: Any, dtype: Any = None, device: str | None = None, *, copy: bool = True
+    ) -> Array:
+        """An array of this backend from Python values or from an array of any backend.
+
+        Arrays keep their dtype, and a conversion that would change a value is an error, unless
+        `dtype` asks for a cast. Python floats become float32 and Python integers int32 (int64 if
+        they need it) on every backend. With `copy=False` the result may share memory with `data`.
+        """
+        name = None if dtype is None else numpy_dtype(dtype).name
+        if self.owns(data):
+            where = None if device is None else self.resolve_device(device)
+            name = name or dtype_name(data.dtype)
+            if self.stored_dtype(name) == name:
+                return self.place(data, name, where, copy=copy)
+        array = narrow(self, host_array(data, name))
+        return self.from_host(array, self.resolve_device(device), copy=copy)
+
+    def to_numpy(self, x: Array) -> np.ndarray:
+        """A NumPy copy of `x`."""
+        return np.array(self.to_host(x) if self.owns(x) else host_array(x, None), order="C")
+
+    # Differentiation and compilation
+
+    @abstractmethod
+    def stop_gradient(self, x: Array) -> Array:
+        """The value of `x`, through which no gradient flows."""
+
+    @abstractmethod
+    def differentiate(
+        self, fn: FlatFunction, arrays: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """`fn(arrays)` and the gradient of its first output, with zeros for unused inputs.
+
+        Calls may be nested. All arrays in and out are wrapped.
+        """
+
+    @abstractmethod
+    def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
+        """A fast function equal to `fn` on arrays with the shapes, dtypes and devices of `arrays`.
+
+        `fn` must have run by the time that the result's first call returns. Reading a traced value
+        raises `branch_error()`. All arrays in and out are wrapped.
+        """
+
+    def signature(self, x: Array) -> Any:
+        """What must stay the same about a wrapped argument for a traced function to be reused."""
+        return x.shape, x.dtype
+
+    def value_and_grad(
+        self, fn: Callable[..., Any], *, has_aux: bool = False
+    ) -> Callable[..., Any]:
+        """Turn `fn(params, *args)` into a function that returns its value and its gradient.
+
+        The gradient is a tree like `params`, with zeros for a parameter that is not used. With
+        `has_aux`, `fn` returns `(loss, aux)` and the result is `(loss, aux), grads`.
+        """
+        return _transforms.value_and_grad(self, fn, has_aux)
+
+    def hvp(self, fn: Callable[..., Any], params: Tree, vector: Tree, *args: Any) -> Tree:
+        """The Hessian of `fn(params, *args)` in `params`, times `vector`, a tree like `params`."""
+        return _transforms.hvp(self, fn, params, vector, args)
+
+    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """A faster `fn`, traced once for each set of argument shapes and dtypes.
+
+        Arguments and results are trees. Leaves that are not arrays are fixed into the trace, so a
+        new Python number traces again; pass a value that changes as an array. Branching on an
+        array's value is an error.
+        """
+        return _transforms.compile(self, fn)
+
+    def stepper(self, spec: StepSpec) -> Stepper:
+        """A fused, in-place form of an optimizer step. Raises `BackendError` if there is none."""
+        raise BackendError(f"the {self.name} backend has no fused step")
+
+    # Devices
+
+    def devices(self) -> list[str]:
+        """The devices here, such as ``"cpu"`` and ``"gpu:0"``. The first is the default."""
+        return ["cpu"]
+
+    def device_of(self, x: Array) -> str:
+        """The device that holds `x`."""
+        return "cpu"
+
+    def device_memory(self, device: str) -> MemoryInfo:
+        """The memory of one of `devices()` that is not a CPU."""
+        return MemoryInfo(None, None, None, None)
+
+    def memory_info(self, device: str | None = None) -> MemoryInfo:
+        """Total, used, free and peak bytes of `device`; the host's for a CPU."""
+        device = self.resolve_device(device)
+        return host_memory() if device.startswith("cpu") else self.device_memory(device)
+
+    def resolve_device(self, device: str | None) -> str:
+        """The entry of `devices()` that `device` names. ``"cuda"`` is accepted for ``"gpu"``."""
+        known: Sequence[str] = self.devices()
+        if device is None:
+            return known[0]
+        name = str(device).lower().replace("cuda", "gpu")
+        name = {"gpu": "gpu:0", "cpu:0": "cpu"}.get(name, name)
+        if name not in known:
+            raise BackendError(
+                f"The {self.name} backend has no device {str(device)!r} here. "
+                f"Choose one of: {', '.join(known)}."
+            )
+        return name

@@ -1,0 +1,135 @@
+"""Taking a tree apart into leaves and putting it together again.
+
+Mappings, lists, tuples, named tuples and dataclasses are containers. Everything else is a leaf,
+`None` included. This code runs inside `torch.compile`, so it keeps to plain Python.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from agnostic.errors import DataError
+from agnostic.tree._path import Key, describe, describe_mismatch, extend
+
+MAX_DEPTH = 64
+
+Tree = Any
+
+
+class Structure(NamedTuple):
+    """A tree without its leaves. It is hashable, and equal for trees of the same layout."""
+
+    kind: type | None
+    """The container's class, or `None` for a leaf."""
+    keys: tuple[Key, ...]
+    children: tuple[Structure, ...]
+
+    def paths(self, prefix: str = "") -> list[str]:
+        """The path of each leaf, in the order of `flatten`."""
+        if self.kind is None:
+            return [prefix]
+        found = []
+        for key, child in zip(self.keys, self.children, strict=True):
+            if not isinstance(key, (str, int)) or isinstance(key, bool):
+                raise DataError(
+                    f"Keys in a tree must be strings or integers, but {describe(prefix)} has the "
+                    f"{type(key).__name__} key {key!r}. Use str(key) instead."
+                )
+            found += child.paths(extend(prefix, key))
+        return found
+
+    def unflatten(self, leaves: Iterable[Any]) -> Tree:
+        """The tree of this structure that holds `leaves`."""
+        return _build(self, iter(leaves))
+
+
+_LEAF = Structure(None, (), ())
+
+
+def children_of(node: Any) -> tuple[tuple[Key, ...], Iterable[Any]] | None:
+    """The keys and values of a container, or `None` for a leaf."""
+    if isinstance(node, (dict, Mapping)):
+        return tuple(node.keys()), node.values()
+    if isinstance(node, (list, tuple)):
+        named = hasattr(type(node), "_fields")
+        return (type(node)._fields if named else tuple(range(len(node)))), node  # type: ignore[union-attr]
+    if hasattr(type(node), "__dataclass_fields__"):
+        names = tuple([field.name for field in dataclasses.fields(node)])
+        return names, [getattr(node, name) for name in names]
+    return None
+
+
+def rebuild(kind: type, keys: tuple[Key, ...], values: list[Any]) -> Any:
+    """A container of class `kind`: the inverse of `children_of`."""
+    if issubclass(kind, Mapping):
+        items = dict(zip(keys, values, strict=True))
+        return items if kind is dict or kind is defaultdict else kind(items)  # type: ignore[call-arg]
+    if issubclass(kind, (list, tuple)):
+        return kind(*values) if hasattr(kind, "_fields") else kind(values)
+    node: Any = object.__new__(kind)  # leaves may be tracers or None, which __init__ might refuse
+    for key, value in zip(keys, values, strict=True):
+        object.__setattr__(node, str(key), value)
+    return node
+
+
+def flatten(tree: Tree) -> tuple[list[Any], Structure]:
+    """The leaves of `tree`, depth first in each container's own order, and its structure."""
+    found: list[Any] = []
+    return found, _take_apart(tree, found, 0)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    """The leaves of `tree`, in the order of `flatten`."""
+    return flatten(tree)[0]
+
+
+def to_paths(tree: Tree) -> dict[str, Any]:
+    """The leaves of `tree` by path.
+
+    >>> to_paths({"layers": [{"w": 1}], "bias": 2})
+    {'layers[0].w': 1, 'bias': 2}
+    """
+    found, structure = flatten(tree)
+    return dict(zip(structure.paths(), found, strict=True))
+
+
+def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `fn` to each leaf of `tree`, with the leaves at the same path in `others`."""
+    found, structure = flatten(tree)
+    columns = [align(structure, other) for other in others]
+    return structure.unflatten([fn(*row) for row in zip(found, *columns, strict=True)])
+
+
+def align(structure: Structure, tree: Tree) -> list[Any]:
+    """The leaves of `tree` in the order of `structure`, matched by path."""
+    found, actual = flatten(tree)
+    if actual == structure:
+        return found
+    by_path = dict(zip(actual.paths(), found, strict=True))
+    paths = structure.paths()
+    if mismatch := describe_mismatch(paths, by_path):
+        raise DataError(f"The trees must have the same paths: {mismatch}.")
+    return [by_path[path] for path in paths]
+
+
+def _take_apart(node: Any, found: list[Any], depth: int) -> Structure:
+    parts = children_of(node)
+    if parts is None:
+        found.append(node)
+        return _LEAF
+    if depth == MAX_DEPTH:
+        raise DataError(
+            f"A tree may be nested at most {MAX_DEPTH} deep. This is deeper, or contains itself."
+        )
+    below = tuple([_take_apart(value, found, depth + 1) for value in parts[1]])
+    return Structure(type(node), parts[0], below)
+
+
+def _build(structure: Structure, source: Iterator[Any]) -> Tree:
+    if structure.kind is None:
+        return next(source)
+    values = [_build(child, source) for child in structure.children]
+    return rebuild(structure.kind, structure.keys, values)

@@ -1,0 +1,87 @@
+"""JAX behind the backend protocol: `jax.grad` for gradients and `jax.jit` to compile."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from agnostic.backend import Backend, MemoryInfo
+from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic.backend._protocol import FlatFunction
+from agnostic.backend._transforms import branch_error
+
+_VALUE_WAS_READ = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class JaxBackend(Backend):
+    name = "jax"
+    version = jax.__version__
+    xp = jnp
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def stored_dtype(self, dtype: str) -> str:
+        return jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)).name
+
+    def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
+        # On a CPU, JAX adopts aligned host memory, and otherwise may read it after returning.
+        return jax.device_put(array.copy() if copy else array, self._devices[device])
+
+    def to_host(self, x: Array) -> np.ndarray:
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            x = jax.random.key_data(x)
+        return np.asarray(x)
+
+    def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
+        # Arrays are immutable, but a donated one is deleted, so a copy has to be a real one.
+        x = jnp.array(x, dtype=numpy_dtype(dtype), copy=copy or None)
+        return x if device is None else jax.device_put(x, self._devices[device])
+
+    def stop_gradient(self, x: Array) -> Array:
+        return jax.lax.stop_gradient(x)
+
+    def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
+        def first_and_all(arrays: list[Array]) -> tuple[Array, list[Array]]:
+            outputs = fn(arrays)
+            return outputs[0], outputs
+
+        grads, outputs = jax.grad(first_and_all, has_aux=True)(arrays)
+        return outputs, grads
+
+    def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
+        def guarded(arrays: list[Array]) -> list[Array]:
+            try:
+                return fn(arrays)
+            except _VALUE_WAS_READ as error:
+                raise branch_error() from error
+
+        return jax.jit(guarded)
+
+    @cached_property
+    def _devices(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for group in (jax.local_devices(), jax.local_devices(backend="cpu")):
+            for number, device in enumerate(group):
+                found[f"{device.platform}:{number}".replace("cpu:0", "cpu")] = device
+        return found
+
+    def devices(self) -> list[str]:
+        return list(self._devices)
+
+    def device_of(self, x: Array) -> str:
+        held = () if isinstance(x, jax.core.Tracer) else x.devices()
+        return next((name for name, d in self._devices.items() if d in held), self.devices()[0])
+
+    def device_memory(self, device: str) -> MemoryInfo:
+        stats = self._devices[device].memory_stats() or {}
+        total, used = stats.get("bytes_limit"), stats.get("bytes_in_use")
+        free = None if total is None or used is None else total - used
+        return MemoryInfo(total, used, free, stats.get("peak_bytes_in_use"))

@@ -1,0 +1,61 @@
+"""PyTorch behind the backend protocol."""
+
+from typing import Any
+
+import array_api_compat.torch
+import numpy as np
+import torch
+
+from agnostic.backend import Backend, MemoryInfo
+from agnostic.backend._arrays import Array
+from agnostic.backend._protocol import FlatFunction
+from agnostic_torch import _host
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    version = str(torch.__version__)
+    xp = array_api_compat.torch
+
+    def owns(self, x: Any) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
+        return _host.from_numpy(array, copy=copy and device == "cpu").to(_torch_device(device))
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return _host.to_numpy(x)
+
+    def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
+        where = x.device if device is None else _torch_device(device)
+        return x.to(where, _host.torch_dtype(dtype), copy=copy)
+
+    def wrap(self, x: Array) -> Array:
+        return _host.dense(x)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x.detach()
+
+    def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
+        raise NotImplementedError
+
+    def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
+        raise NotImplementedError
+
+    def devices(self) -> list[str]:
+        return ["cpu", *(f"gpu:{number}" for number in range(torch.cuda.device_count()))]
+
+    def device_of(self, x: Array) -> str:
+        return str(x.device).replace("cuda", "gpu")
+
+    def device_memory(self, device: str) -> MemoryInfo:
+        where = _torch_device(device)
+        free, total = torch.cuda.mem_get_info(where)
+        used = torch.cuda.memory_allocated(where)
+        # The driver counts the allocator's cached blocks as taken, but they are ours to use.
+        cached = torch.cuda.memory_reserved(where) - used
+        return MemoryInfo(total, used, free + cached, torch.cuda.max_memory_allocated(where))
+
+
+def _torch_device(device: str) -> torch.device:
+    return torch.device(device.replace("gpu", "cuda"))

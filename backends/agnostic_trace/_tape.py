@@ -1,0 +1,88 @@
+"""The tape: Array API calls, recorded as they run.
+
+A recorded array carries its real value, so shapes and dtypes come from the array library itself
+and no operation needs a rule for them. That value may be an array of an outer tape, which is how
+gradients nest and how a gradient is compiled.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from agnostic.errors import BackendError
+
+if TYPE_CHECKING:
+    from agnostic.backend import Backend
+
+
+class Op(NamedTuple):
+    """An operation: its name in the standard, and the function that runs it on plain arrays."""
+
+    name: str
+    run: Callable[..., Any]
+
+
+class Recorded:
+    """An array on a tape: the result of `op(*args, **options)`, or an input if `op` is `None`.
+
+    `args` holds earlier arrays of the same tape, and constants. `options` holds no recorded array.
+    """
+
+    __slots__ = ("args", "index", "op", "options", "tape", "value")
+
+    def __init__(
+        self, tape: Tape, value: Any, op: Op | None, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        self.tape, self.value, self.op, self.args, self.options = tape, value, op, args, options
+        self.index = len(tape.nodes)
+        tape.nodes.append(self)
+
+
+class Tape:
+    """One recording. Use it as a context manager: its arrays must not be used after the block."""
+
+    _levels = itertools.count()
+
+    def __init__(self, backend: Backend, node: type[Recorded], *, readable: bool) -> None:
+        self.backend = backend
+        self.node = node
+        """The class of this tape's arrays."""
+        self.readable = readable
+        """Whether code may look at the values. It may not if the recording will be replayed."""
+        self.level = next(self._levels)
+        self.nodes: list[Recorded] = []
+        self.active = True
+
+    def __enter__(self) -> Tape:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.active = False
+        self.nodes = []  # nodes point back at the tape; without the cycle they are freed at once
+
+    def input(self, value: Any) -> Any:
+        """Start recording what is computed from `value`."""
+        return self.node(self, value, None, (), {})
+
+    def holds(self, x: Any) -> bool:
+        """Whether `x` is an array of this tape."""
+        return isinstance(x, Recorded) and x.tape is self
+
+
+def apply(op: Op, *args: Any, **options: Any) -> Any:
+    """Run `op`, and record it on every tape that one of `args` belongs to."""
+    tape = None
+    for arg in args:
+        if isinstance(arg, Recorded) and (tape is None or arg.tape.level > tape.level):
+            tape = arg.tape
+    if tape is None:
+        return op.run(*args, **options)
+    if not tape.active:
+        raise BackendError(
+            "An array from inside value_and_grad or compile was kept and used after that call "
+            "ended. Return it from the function instead (with has_aux=True for a gradient)."
+        )
+    values = [arg.value if isinstance(arg, Recorded) and arg.tape is tape else arg for arg in args]
+    return tape.node(tape, apply(op, *values, **options), op, args, options)

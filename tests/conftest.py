@@ -1,0 +1,55 @@
+"""Fixtures for all tests. A run names its backends, and fails if one of them is missing."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import agnostic as ag
+from support import BACKENDS
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"backends: {', '.join(BACKENDS)}"
+
+
+@pytest.fixture(params=BACKENDS)
+def be(request):
+    """Each backend in turn."""
+    return ag.get_backend(request.param)
+
+
+@pytest.fixture
+def float64():
+    """Lets JAX hold float64 for the length of one test."""
+    if "jax" not in BACKENDS:
+        yield
+        return
+    import jax
+
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_folder():
+    """The folder of real data sets, which is not part of the project."""
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("AGNOSTIC_DATA", default))
+    if not folder.is_dir():
+        pytest.skip("needs the real data sets; set AGNOSTIC_DATA to their folder")
+    return folder
