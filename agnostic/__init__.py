@@ -1,8 +1,15 @@
 """Training code written once, for NumPy, PyTorch, JAX, TensorFlow and CuPy."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from agnostic import tree
 from agnostic.backend import array_namespace, available_backends, convert, get_backend
 from agnostic.errors import AgnosticError, BackendError, DataError, OptimError, SnapshotError
+
+if TYPE_CHECKING:
+    from agnostic import data, optim, phase, random, snapshot, special, train, vae
 
 __version__ = "0.1.0"
 
@@ -15,6 +22,25 @@ __all__ = [
     "array_namespace",
     "available_backends",
     "convert",
+    "data",
     "get_backend",
+    "optim",
+    "phase",
+    "random",
+    "snapshot",
+    "special",
+    "train",
     "tree",
+    "vae",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import a subpackage at its first use, which keeps ``import agnostic`` quick."""
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
