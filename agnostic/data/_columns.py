@@ -1,0 +1,48 @@
+"""Names and labels as plain Python values, whichever way a library stored them."""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend import get_backend
+from agnostic.backend._arrays import describe_array
+from agnostic.errors import DataError
+
+
+def as_text(value: Any) -> str:
+    """A name as a plain string. Bytes are UTF-8, or failing that Latin-1."""
+    if not isinstance(value, bytes):
+        return "" if value is None else str(value)
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
+
+
+def as_column(values: Any) -> np.ndarray:
+    """A vector of numbers, or else of Python objects with `None` for each missing one."""
+    if isinstance(values, (str, bytes, Mapping, Set)) or not hasattr(values, "__iter__"):
+        raise DataError(f"Expected one value for each row, but got {describe_array(values)}.")
+    if hasattr(values, "isna"):
+        # pandas would turn a column of integers with a gap into floats.
+        values = np.asarray(values if isinstance(values.dtype, np.dtype) else values.astype(object))
+    elif not hasattr(values, "shape"):
+        values = np.fromiter(values, object)
+    elif not isinstance(values, np.ndarray):
+        values = get_backend(values).to_numpy(values)
+    if values.ndim != 1:
+        raise DataError(f"Expected one value for each row, but got the shape {values.shape}.")
+    if values.dtype.kind in "biuf" and not np.ma.isMaskedArray(values):
+        return values
+    return np.fromiter(map(_plain, values), object, len(values))
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is str or value is None:
+        return value
+    if isinstance(value, (str, bytes)):
+        return as_text(value)
+    if type(value).__name__ in ("NAType", "MaskedConstant") or np.any(value != value):
+        return None
+    return value.item() if isinstance(value, (np.number, np.bool_)) else value

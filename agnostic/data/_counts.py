@@ -1,0 +1,85 @@
+"""A count matrix with its names."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from agnostic.data._columns import as_column, as_text
+from agnostic.data._matrix import as_csr
+from agnostic.data._messages import listing, quote
+from agnostic.errors import DataError
+
+
+class Counts:
+    """A matrix of rows (cells, documents) by features (genes, words), with their names.
+
+    Attributes:
+        matrix: A SciPy `csr_array` with sorted indices, no repeated entry and no stored zero.
+        rows: The name of each row. Without names, its position: "0", "1", ...
+        features: The name of each feature, likewise. Names may repeat.
+        obs: What else is known of the rows, as one NumPy array a column. A missing value is NaN
+            in a column of floats and `None` in any other.
+        source: The file that this was read from, if any.
+
+    >>> counts = Counts([[0, 2], [1, 0]], features=["cat", "dog"], obs={"batch": ["a", None]})
+    >>> counts
+    Counts(2 rows by 2 features, 2 non-zeros, obs: 'batch')
+    >>> counts.rows, counts.obs["batch"].tolist()
+    (['0', '1'], ['a', None])
+    """
+
+    def __init__(
+        self,
+        matrix: Any,
+        rows: Iterable[Any] | None = None,
+        features: Iterable[Any] | None = None,
+        obs: Mapping[str, Any] | None = None,
+        source: str | None = None,
+    ) -> None:
+        self.matrix: sparse.csr_array = as_csr(matrix)
+        self.rows = _names(rows, self.shape[0], "rows")
+        self.features = _names(features, self.shape[1], "features")
+        self.obs: dict[str, np.ndarray] = {}
+        self.source = source
+        for name, values in ({} if obs is None else obs).items():
+            self.obs[as_text(name)] = column = as_column(values)
+            check_length(len(column), self.shape[0], "rows", f"values in column {quote(name)}")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of rows and features."""
+        return self.matrix.shape
+
+    def __repr__(self) -> str:
+        return (
+            f"Counts({self.shape[0]:,} rows by {self.shape[1]:,} features, "
+            f"{self.matrix.nnz:,} non-zeros, obs: {listing(self.obs)})"
+        )
+
+
+def are_named(names: Iterable[str]) -> bool:
+    """Whether these are real names, not the positions that pandas, AnnData and `Counts` fill in."""
+    return any(name != str(position) for position, name in enumerate(names))
+
+
+def locate(kind: str, names: list[str], position: int) -> str:
+    """A row or a feature, for a message."""
+    if are_named(names):
+        return f"{kind} {quote(names[position])} (index {position})"
+    return f"{kind} {position}"
+
+
+def check_length(length: int, size: int, side: str, what: str) -> None:
+    """Refuse `length` names or labels for `size` rows or features, unless the two agree."""
+    if length != size:
+        raise DataError(f"The matrix has {size:,} {side}, but there are {length:,} {what}.")
+
+
+def _names(names: Iterable[Any] | None, size: int, side: str) -> list[str]:
+    if names is None:
+        return list(map(str, range(size)))
+    texts = [name if type(name) is str else as_text(name) for name in names]
+    check_length(len(texts), size, side, "names for them")
+    return texts

@@ -1,0 +1,26 @@
+"""Users' text inside messages, and warnings that point at the user's own line."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from itertools import islice
+
+
+def quote(text: object) -> str:
+    """`text` in quotes, shortened, with control characters escaped."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """The first few of `names`, quoted."""
+    shown = [quote(name) for name in islice(names, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "") or "none"
+
+
+def warn(message: str) -> None:
+    """Warn in the name of the nearest caller outside this library."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("agnostic."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UserWarning, stacklevel=level)
