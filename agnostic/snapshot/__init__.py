@@ -1,0 +1,73 @@
+"""Trees of tensors and metadata that any backend can write and any other can read."""
+
+from agnostic.snapshot._background import PendingSave
+from agnostic.snapshot._io import load, save
+from agnostic.snapshot._nodes import (
+    boolean,
+    floating,
+    get_list,
+    get_record,
+    get_scalar,
+    get_tensor,
+    integer,
+    is_list,
+    is_record,
+    is_tensor,
+    json,
+    record,
+    rng,
+    scalar,
+    sequence,
+    string,
+    tensor,
+)
+from agnostic.snapshot._repository import Repository
+from agnostic.snapshot._scalars import Json, is_scalar, scalar_from_json, scalar_to_json
+from agnostic.snapshot._walk import (
+    flatten_scalars,
+    flatten_tensors,
+    fold_scalars,
+    fold_tensors,
+    map_scalars,
+    map_tensors,
+    ptree,
+    to_ptree,
+    walk,
+)
+
+__all__ = [
+    "Json",
+    "PendingSave",
+    "Repository",
+    "boolean",
+    "flatten_scalars",
+    "flatten_tensors",
+    "floating",
+    "fold_scalars",
+    "fold_tensors",
+    "get_list",
+    "get_record",
+    "get_scalar",
+    "get_tensor",
+    "integer",
+    "is_list",
+    "is_record",
+    "is_scalar",
+    "is_tensor",
+    "json",
+    "load",
+    "map_scalars",
+    "map_tensors",
+    "ptree",
+    "record",
+    "rng",
+    "save",
+    "scalar",
+    "scalar_from_json",
+    "scalar_to_json",
+    "sequence",
+    "string",
+    "tensor",
+    "to_ptree",
+    "walk",
+]

@@ -1,0 +1,107 @@
+"""Saving and loading one snapshot."""
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from agnostic.backend._arrays import describe_array
+from agnostic.errors import SnapshotError
+from agnostic.snapshot._atomic import atomic_write
+from agnostic.snapshot._background import PendingSave, settle
+from agnostic.snapshot._faults import reporting
+from agnostic.snapshot._plan import Plan
+from agnostic.snapshot._read import Reader, open_file
+from agnostic.snapshot._restore import Restorer
+from agnostic.snapshot._write import write
+from agnostic.tree._structure import Tree
+
+PathLike = str | os.PathLike[str]
+
+
+@overload
+def save(path: PathLike, tree: Tree, *, background: Literal[True]) -> PendingSave: ...
+@overload
+def save(path: PathLike, tree: Tree, *, background: bool = False) -> PendingSave | None: ...
+def save(path: PathLike, tree: Tree, *, background: bool = False) -> PendingSave | None:
+    """Write `tree` to one safetensors file, atomically and durably.
+
+    If the save fails or is killed, a file that was at `path` stays as it was. With
+    `background=True` the tensors are copied to the host and a `PendingSave` is returned at once;
+    the caller may then change its arrays.
+    """
+    target = resolve(path)
+    return start_save(target, tree, lambda plan: write_file(target, plan, {}), background)
+
+
+def load(
+    path: PathLike,
+    backend: Any = None,
+    *,
+    device: str | None = None,
+    dtype: Any = None,
+    subtree: str | None = None,
+    like: Tree = None,
+) -> Tree:
+    """The tree in a snapshot, with every tensor checked against its checksum.
+
+    Tensors go to `backend` (NumPy by default) and `device`, and `dtype` casts the floating-point
+    ones. `subtree` is the path of the only part to read. `like` is a template of that part: paths,
+    shapes and dtypes must agree with it, and the result has its container classes and, by default,
+    its backends and devices. An ordinary safetensors file gives a dict of its tensors by name.
+    """
+    source, restorer = resolve(path), Restorer(backend, device, dtype, subtree, like)
+    settle(source)
+    with reporting(f"load {os.fspath(path)}"), open_file(source) as file:
+        return restorer.restore(Reader(file))
+
+
+def dumps(tree: Tree) -> bytes:
+    """The bytes of the file that `save` would write."""
+    file = io.BytesIO()
+    write(file, Plan(tree), {})
+    return file.getvalue()
+
+
+def loads(data: bytes, backend: Any = None, **options: Any) -> Tree:
+    """`load` from bytes."""
+    if not isinstance(data, (bytes, bytearray, memoryview)):
+        raise SnapshotError(f"Expected the bytes of a snapshot, but got {describe_array(data)}.")
+    restorer = Restorer(backend, **options)
+    with reporting("load these bytes"):
+        return restorer.restore(Reader(io.BytesIO(data)))
+
+
+def resolve(path: PathLike) -> Path:
+    """`path` in a form that a later change of the working folder does not affect."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise SnapshotError(f"Expected a path as first argument, but got {describe_array(path)}.")
+    if "\0" in (name := os.fsdecode(path)) or not name:
+        raise SnapshotError(f"Expected a path, but no file can have the name {name!r}.")
+    return Path(os.path.realpath(os.path.expanduser(name)))
+
+
+def start_save(
+    path: Path, tree: Tree, finish: Callable[[Plan], None], background: bool
+) -> PendingSave | None:
+    """Plan a save and `finish` it, now or in a thread."""
+    settle(path)
+    with reporting(f"save {path}"):
+        plan = Plan(tree)
+        if background:
+            plan.detach()
+
+    def work() -> None:
+        with reporting(f"save {path}"):
+            finish(plan)
+
+    if background:
+        return PendingSave(path, work)
+    work()
+    return None
+
+
+def write_file(path: Path, plan: Plan, metadata: Mapping[str, str]) -> None:
+    with atomic_write(path) as file:
+        write(file, plan, metadata)

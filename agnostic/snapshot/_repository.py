@@ -1,0 +1,235 @@
+"""A folder of snapshots, one for each step of a run.
+
+There is no index and no lock. Each file carries its own step and metrics, appears by one rename,
+and is removed only by a writer that has made a later step durable.
+"""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend._arrays import describe_array, is_array
+from agnostic.backend._casting import host_array
+from agnostic.errors import SnapshotError
+from agnostic.snapshot._background import PendingSave, settle
+from agnostic.snapshot._faults import DamagedError, reporting
+from agnostic.snapshot._header import read_header
+from agnostic.snapshot._io import PathLike, resolve, start_save, write_file
+from agnostic.snapshot._plan import Plan
+from agnostic.snapshot._read import Reader, open_file
+from agnostic.snapshot._restore import Restorer
+from agnostic.snapshot._retention import Note, Policy, diverged
+from agnostic.tree._structure import Tree
+
+_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})\.safetensors")
+_NOTE = "agnostic.step"
+
+
+class Repository:
+    """The checkpoints of one run, in `folder`, which is made at the first save.
+
+    A step stays if any rule keeps it: the `keep_last` latest, every multiple of `keep_every`, and
+    the `keep_best` with the lowest (`mode="min"`) or highest value of `metric`. Without rules all
+    steps stay, and the latest always does. Steps in which values have turned NaN or infinite never
+    push out those from before.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        keep_last: int | None = None,
+        *,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        metric: str = "loss",
+        mode: str = "min",
+    ) -> None:
+        self.folder = resolve(folder)
+        self._policy = Policy(keep_last, keep_every, keep_best, metric, mode)
+        self._pending: PendingSave | None = None
+        self._notes: dict[int, tuple[tuple[int, ...], Note | None]] = {}
+
+    def __repr__(self) -> str:
+        return f"Repository({str(self.folder)!r})"
+
+    def path(self, step: int) -> Path:
+        """The file that holds `step`, or would."""
+        if isinstance(step, bool) or not isinstance(step, (int, np.integer)):
+            raise SnapshotError(
+                f"A step must be an integer, not {describe_array(step)}. Use int()."
+            )
+        if not 0 <= step < 2**63:
+            raise SnapshotError("A step must be at least 0 and less than 2**63.")
+        return self.folder / f"step-{step:08d}.safetensors"
+
+    def save(
+        self,
+        step: int,
+        tree: Tree,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        background: bool = False,
+    ) -> PendingSave | None:
+        """Save `tree` as `step`, and then remove the earlier steps that no rule keeps.
+
+        An earlier background save is waited for first, and its error raised here. Saving a step
+        again replaces it.
+        """
+        path, values = self.path(step), _numbers(metrics)
+        self.wait()
+        if self._policy.keep_best and values and self._policy.metric not in values:
+            self._warn_if_never_scored(values)
+
+        def finish(plan: Plan) -> None:
+            write_file(path, plan, {_NOTE: Note.of(int(step), values, plan).text()})
+            self._prune(int(step))
+
+        self._pending = start_save(path, tree, finish, background)
+        return self._pending
+
+    def wait(self) -> None:
+        """Wait for the background save, if there is one, and raise its error if it failed."""
+        pending = self._pending
+        if pending is not None:
+            settle(pending.path)
+            self._pending = None
+            pending.wait()
+
+    def steps(self) -> list[int]:
+        """The steps that have a file, in rising order."""
+        if self._pending is not None:
+            settle(self._pending.path)
+        return self._list()
+
+    def metrics(self, step: int) -> dict[str, float]:
+        """The metrics that were saved with `step`."""
+        path = self.path(step)
+        settle(path)
+        with reporting(f"read {path}"):
+            note = self._read_note(step)
+        return {} if note is None else dict(note.metrics)
+
+    def best_step(self) -> int | None:
+        """The step with the best finite value of the metric, or `None` if none has one."""
+        ranked = self._policy.ranked(self._own(self.steps()).values())
+        return ranked[0].step if ranked else None
+
+    def load(self, step: int, backend: Any = None, **options: Any) -> Tree:
+        """The tree of one step. The options are those of `ag.snapshot.load`."""
+        path, restorer, steps = self.path(step), Restorer(backend, **options), self.steps()
+        if step not in steps:
+            latest = ", ".join(map(str, steps[-8:])) or "none"
+            raise SnapshotError(f"{self.folder} has no step {step}. Its latest steps: {latest}.")
+        return _load(path, restorer)
+
+    def load_latest(
+        self, backend: Any = None, *, finite: bool = False, **options: Any
+    ) -> tuple[int, Tree]:
+        """The latest step that is intact, and its tree. Each damaged one gives a `RuntimeWarning`.
+
+        With `finite=True`, steps in which values have turned NaN or infinite are passed over too.
+        The other options are those of `ag.snapshot.load`.
+        """
+        restorer = Restorer(backend, **options)
+        passed = diverged(self._own(self.steps())) if finite else set()
+        faults: dict[int, str] = {}
+        while left := [step for step in self.steps() if step not in faults and step not in passed]:
+            step, path = left[-1], self.path(left[-1])
+            try:
+                tree = _load(path, restorer)
+            except DamagedError as error:
+                faults[step] = str(error)
+            except SnapshotError:
+                if os.path.lexists(path):  # otherwise another writer has just replaced the step
+                    raise
+            else:
+                for damaged, fault in faults.items():
+                    message = f"Step {damaged} is damaged, so step {step} was loaded. {fault}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+                return step, tree
+        if faults:
+            raise SnapshotError(f"No step in {self.folder} is intact. {faults[max(faults)]}")
+        raise SnapshotError(f"{self.folder} has no steps. Check steps() before loading.")
+
+    def _list(self) -> list[int]:
+        with reporting(f"list {self.folder}"):
+            try:
+                names = os.listdir(self.folder)
+            except FileNotFoundError:
+                return []
+        return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
+
+    def _read_note(self, step: int) -> Note | None:
+        path = self.path(step)
+        status = path.stat()
+        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        known = self._notes.get(step)
+        if known is None or known[0] != stamp:
+            with open_file(path) as file:
+                header = read_header(file, os.fstat(file.fileno()).st_size)
+            note = Note.parse(header.metadata.get(_NOTE, ""))
+            self._notes[step] = known = stamp, note if note and note.step == step else None
+        return known[1]
+
+    def _own(self, steps: list[int]) -> dict[int, Note]:
+        """The notes of those `steps` whose files a repository wrote, with intact headers."""
+        notes = {}
+        for step in steps:
+            with suppress(SnapshotError, OSError):
+                if note := self._read_note(step):
+                    notes[step] = note
+        return notes
+
+    def _prune(self, saved: int) -> None:
+        if self._policy.keeps_all:
+            return
+        # Later steps belong to another writer or to a run that was wound back, or are damaged.
+        notes = self._own([step for step in self._list() if step <= saved])
+        for step in self._policy.surplus(list(notes.values())):
+            self._notes.pop(step, None)
+            try:
+                self.path(step).unlink(missing_ok=True)
+            except OSError as error:
+                message = f"Step {saved} is saved, but step {step} cannot be removed: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _warn_if_never_scored(self, given: dict[str, float]) -> None:
+        metric = self._policy.metric
+        if not any(metric in note.metrics for note in self._own(self._list()).values()):
+            warnings.warn(
+                f"keep_best ranks steps by {metric!r}, which no step has so far; this one has "
+                f"{', '.join(map(repr, given))}. Name one of those with metric=.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+
+
+def _load(path: Path, restorer: Restorer) -> Tree:
+    with reporting(f"load {path}"), open_file(path) as file:
+        reader = Reader(file)
+        if reader.header.version is None:
+            raise DamagedError("It is an ordinary safetensors file, without checksums or a tree.")
+        return restorer.restore(reader)
+
+
+def _numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise SnapshotError(f"metrics must be a dict of numbers, not {describe_array(metrics)}.")
+    found = {}
+    for name, value in (metrics or {}).items():
+        if is_array(value) and math.prod(value.shape) == 1:
+            value = host_array(value, None).item()
+        if not isinstance(name, str) or not isinstance(value, (int, float)):
+            raise SnapshotError(
+                f"Each metric must be one real number under a name, but {name!r} is "
+                f"{describe_array(value)}. Put anything else in the tree."
+            )
+        found[name] = float(value)
+    return found

@@ -1,0 +1,192 @@
+"""From an outline to the caller's tree: choosing a part, fitting a template, placing tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend import Backend, get_backend
+from agnostic.backend._arrays import (
+    FLOATING,
+    Array,
+    describe_array,
+    dtype_name,
+    is_array,
+    numpy_dtype,
+)
+from agnostic.backend._registry import backend_of
+from agnostic.errors import BackendError, DataError, SnapshotError
+from agnostic.snapshot._limits import check_tree
+from agnostic.snapshot._nodes import checked_key, is_tensor
+from agnostic.snapshot._outline import Stored
+from agnostic.snapshot._read import Reader
+from agnostic.tree._path import Key, describe, describe_all, extend, format_path, parse_path
+from agnostic.tree._structure import Tree, children_of, flatten, rebuild
+
+
+class Restorer:
+    """The options of one `load`, checked before a file is opened."""
+
+    def __init__(
+        self,
+        backend: Any = None,
+        device: str | None = None,
+        dtype: Any = None,
+        subtree: str | None = None,
+        like: Tree = None,
+    ) -> None:
+        self.backend = None if backend is None else get_backend(backend)
+        self.dtype = None if dtype is None else numpy_dtype(dtype).name
+        self.device, self.subtree, self.like = device, subtree, like
+        if self.dtype not in (None, *FLOATING):
+            raise SnapshotError(f"dtype must be one of {', '.join(FLOATING)}, not {self.dtype}.")
+        if not isinstance(subtree, str | None):
+            raise SnapshotError(f"subtree must be a path such as 'layers[0]', not {subtree!r}.")
+        if device is not None and (backend is not None or like is None):
+            (self.backend or get_backend("numpy")).resolve_device(device)
+        check_tree(like)
+
+    def restore(self, reader: Reader) -> Tree:
+        """The tree of a file. No tensor is read until all of it is known to fit the template."""
+        tree, flat = reader.tree, reader.header.version is None
+        if self.subtree:
+            tree = _with_prefix(tree, self.subtree) if flat else _descend(tree, self.subtree)
+        if self.like is not None:
+            fitting = _Fitting(self.dtype)
+            tree = fitting.fit(_nest(tree, self.like) if flat else tree, self.like, "")
+            fitting.check()
+        leaves, structure = flatten(tree)
+        loaded: dict[tuple[Stored, Backend | None, str | None], Array] = {}
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, (Stored, _Fitted)):
+                stored, like = (leaf, None) if isinstance(leaf, Stored) else leaf.pair
+                try:
+                    key = (stored, *self._destination(like))
+                    if key not in loaded:
+                        loaded[key] = self._place(reader.read(stored), *key)
+                except BackendError as error:
+                    raise SnapshotError(f"Cannot place {describe(stored.name)}. {error}") from error
+                leaves[position] = loaded[key]
+        return structure.unflatten(leaves)
+
+    def _destination(self, like: Array) -> tuple[Backend | None, str | None]:
+        """The backend, `None` for NumPy, and the device for a tensor with this template."""
+        if self.backend is not None or like is None:
+            owned = self.backend is not None and like is not None and self.backend.owns(like)
+            backend = self.backend
+        else:
+            owned = not isinstance(like, (np.ndarray, np.generic))
+            backend = backend_of(like) if owned else None
+        if self.device is None and owned and backend is not None:
+            device = backend.device_of(like)
+            return backend, device if device in backend.devices() else None
+        return backend, self.device
+
+    def _place(
+        self, array: np.ndarray, stored: Stored, backend: Backend | None, device: str | None
+    ) -> Array:
+        if stored.element:
+            return array[()]
+        if self.dtype is not None and stored.dtype in FLOATING:
+            array = array.astype(numpy_dtype(self.dtype), copy=False)
+        if backend is None or not is_array(array):
+            return array
+        return backend.asarray(array, device=device, copy=False)
+
+
+class _Fitted:
+    """A stored tensor beside the leaf of the template whose place it takes."""
+
+    def __init__(self, stored: Stored, like: Array) -> None:
+        self.pair = stored, like
+
+
+class _Fitting:
+    """Puts an outline into the containers of a template, and gathers all that does not fit."""
+
+    def __init__(self, cast: str | None) -> None:
+        self.cast = cast
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
+        self.different: list[str] = []
+
+    def fit(self, node: Tree, like: Tree, path: str) -> Tree:
+        wanted, found = children_of(like), children_of(node)
+        if wanted is not None and found is not None:
+            fields, known = dict(zip(*found, strict=True)), set(wanted[0])
+            self.missing += [extend(path, key) for key in wanted[0] if key not in fields]
+            self.unexpected += [extend(path, key) for key in fields if key not in known]
+            values = [
+                self.fit(fields[key], child, extend(path, key)) if key in fields else None
+                for key, child in zip(*wanted, strict=True)
+            ]
+            return rebuild(type(like), wanted[0], values)
+        if is_tensor(like):
+            if isinstance(node, Stored) and self._agrees(node, like):
+                return _Fitted(node, like)
+        elif like is None or (wanted is None and found is None):
+            return node
+        stored = str(node) if isinstance(node, Stored) else describe_array(node)
+        self.different.append(f"{describe(path)} is {stored}, not {describe_array(like)}")
+        return None
+
+    def check(self) -> None:
+        faults = [f"missing {describe_all(self.missing)}"] if self.missing else []
+        faults += [f"unexpected {describe_all(self.unexpected)}"] if self.unexpected else []
+        faults += self.different[:8]
+        faults += [f"{len(self.different) - 8} more differ"] if len(self.different) > 8 else []
+        if faults:
+            raise SnapshotError(
+                f"It does not fit the template: {'; '.join(faults)}. Change the template, or load "
+                "without like= to see what is stored."
+            )
+
+    def _agrees(self, stored: Stored, like: Array) -> bool:
+        if not is_array(like):  # text, whose width and length say nothing about the model
+            return stored.dtype.startswith(("str", "bytes", "text", "object", "date", "time"))
+        cast = self.cast if stored.dtype in FLOATING and not stored.element else None
+        return (cast or stored.dtype, stored.shape) == (dtype_name(like.dtype), tuple(like.shape))
+
+
+def _descend(tree: Tree, subtree: str) -> Tree:
+    try:
+        keys = parse_path(subtree)
+    except DataError as error:
+        raise SnapshotError(str(error)) from None
+    for depth, key in enumerate(keys):
+        fields = dict(zip(*(children_of(tree) or ((), ())), strict=True))
+        if key not in fields:
+            parent = format_path(keys[:depth])
+            there = describe_all(extend(parent, name) for name in fields) or "nothing below it"
+            raise SnapshotError(f"It has no {describe(subtree)}: {describe(parent)} has {there}.")
+        tree = fields[key]
+    return tree
+
+
+def _with_prefix(tensors: dict[str, Stored], name: str) -> Tree:
+    """One tensor of an ordinary file, or those whose names go on from `name` with a dot."""
+    if name in tensors:
+        return tensors[name]
+    found = {key[len(name) + 1 :]: x for key, x in tensors.items() if key.startswith(f"{name}.")}
+    if not found:
+        raise SnapshotError(
+            f"It has no {describe(name)}, but {describe_all(tensors) or 'nothing'}."
+        )
+    return found
+
+
+def _nest(tensors: Tree, like: Tree) -> Tree:
+    """The tensors of an ordinary file, nested like a template by their dotted names or paths."""
+    if not isinstance(tensors, dict) or children_of(like) is None:
+        return tensors
+    left = dict(tensors)
+
+    def gather(node: Tree, keys: tuple[Key, ...]) -> Tree:
+        parts = children_of(node)
+        if parts is None:
+            return left.pop(".".join(map(str, keys)), None) or left.pop(format_path(keys), None)
+        pairs = zip(*parts, strict=True)
+        found = {key: gather(child, (*keys, checked_key(key))) for key, child in pairs}
+        return {key: child for key, child in found.items() if child is not None}
+
+    nested = gather(like, ())
+    return nested | left

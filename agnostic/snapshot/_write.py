@@ -1,0 +1,34 @@
+"""Writing a planned snapshot to an open file."""
+
+from collections.abc import Mapping
+from typing import IO
+
+import numpy as np
+from xxhash import xxh3_64
+
+from agnostic.snapshot._dtypes import WIDTHS
+from agnostic.snapshot._header import Draft, Entry
+from agnostic.snapshot._plan import Plan
+
+
+def write(file: IO[bytes], plan: Plan, metadata: Mapping[str, str]) -> None:
+    """Write the tensors, hashing them on the way, and then the header in front of them."""
+    entries, position = {}, 0
+    # With the widest dtypes first, every tensor is aligned without gaps, which safetensors forbids.
+    for name, tensor in sorted(plan.tensors.items(), key=lambda item: -WIDTHS[item[1].code]):
+        entries[name] = Entry(tensor.code, tensor.stored_shape, position, position + tensor.nbytes)
+        position += tensor.nbytes
+    draft = Draft(entries, {"agnostic.tree": plan.outline, **metadata})
+    file.seek(draft.size)
+    digests = {name: _write_tensor(file, plan, name) for name in entries}
+    file.seek(0)
+    file.write(draft.finish(digests))
+
+
+def _write_tensor(file: IO[bytes], plan: Plan, name: str) -> str:
+    state = xxh3_64()
+    for piece in plan.pieces(name):
+        data = piece.view(np.uint8).data
+        state.update(data)
+        file.write(data)
+    return state.hexdigest()
