@@ -29,7 +29,7 @@ from agnostic.snapshot._retention import Note, Policy, diverged
 from agnostic.tree._structure import Tree
 
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})\.safetensors")
-_NOTE = "agnostic.step"
+NOTE_KEY = "agnostic.step"
 
 
 class Repository:
@@ -88,7 +88,7 @@ class Repository:
             self._warn_if_never_scored(values)
 
         def finish(plan: Plan) -> None:
-            write_file(path, plan, {_NOTE: Note.of(int(step), values, plan).text()})
+            write_file(path, plan, {NOTE_KEY: Note.of(int(step), values, plan).text()})
             self._prune(int(step))
 
         self._pending = start_save(path, tree, finish, background)
@@ -174,7 +174,7 @@ class Repository:
         if known is None or known[0] != stamp:
             with open_file(path) as file:
                 header = read_header(file, os.fstat(file.fileno()).st_size)
-            note = Note.parse(header.metadata.get(_NOTE, ""))
+            note = Note.parse(header.metadata.get(NOTE_KEY, ""))
             self._notes[step] = known = stamp, note if note and note.step == step else None
         return known[1]
 

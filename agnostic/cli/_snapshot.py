@@ -1,0 +1,133 @@
+"""``agnostic snapshot show``, ``diff`` and ``verify``, which need no framework."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from agnostic.errors import SnapshotError
+from agnostic.snapshot._compare import Container, Inspected, describe_node, differences
+from agnostic.snapshot._faults import DamagedError
+from agnostic.snapshot._io import resolve
+from agnostic.snapshot._outline import Stored
+from agnostic.snapshot._repository import NOTE_KEY, Repository
+from agnostic.snapshot._retention import Note
+
+_WIDEST_COLUMN = 60
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("snapshot", help="show, compare and check snapshot files")
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    show = actions.add_parser("show", help="list the leaves of a file, or the steps of a folder")
+    show.add_argument("path", help="a snapshot, a safetensors file or a repository's folder")
+    show.set_defaults(run=_show)
+
+    diff = actions.add_parser("diff", help="compare two files; exit with 1 if they differ")
+    diff.add_argument("first", help="a snapshot or a safetensors file")
+    diff.add_argument("second", help="the file to compare it with")
+    diff.add_argument(
+        "--tolerance", type=float, default=0.0, help="absolute difference to ignore (default: 0)"
+    )
+    diff.set_defaults(run=_diff)
+
+    verify = actions.add_parser("verify", help="check every byte; exit with 1 on damage")
+    verify.add_argument("paths", nargs="+", metavar="path", help="a file or a repository's folder")
+    verify.set_defaults(run=_verify)
+
+
+def _show(args: argparse.Namespace) -> int:
+    if resolve(args.path).is_dir():
+        _print_columns([(f"step {step}", _describe_step(x)) for step, x in _steps(args.path)])
+        return 0
+    with Inspected(args.path) as file:
+        _print(f"{args.path}: {_summary(file)}")
+        rows, first_paths = [], dict[Stored, str]()
+        for path, node in file.nodes.items():
+            if isinstance(node, Stored) and first_paths.setdefault(node, path) != path:
+                rows.append((path, f"{node}, tied to {first_paths[node]}"))
+            elif not (isinstance(node, Container) and node.size):
+                rows.append((path, describe_node(node)))
+        if file.reader.header.version is None:  # these go by their own names
+            rows = [(name, str(stored)) for name, stored in file.reader.tensors.items()]
+    _print_columns(rows)
+    return 0
+
+
+def _diff(args: argparse.Namespace) -> int:
+    if not args.tolerance >= 0:
+        raise SnapshotError(f"--tolerance must be 0 or more, not {args.tolerance}.")
+    with Inspected(args.first) as first, Inspected(args.second) as second:
+        rows = list(differences(first, second, args.tolerance))
+    _print_columns(rows)
+    within = f" beyond {args.tolerance:g}" if args.tolerance else ""
+    _print(f"{_counted(len(rows), 'difference')}{within}." if rows else f"No differences{within}.")
+    return 1 if rows else 0
+
+
+def _verify(args: argparse.Namespace) -> int:
+    paths: list[str] = []
+    for path in args.paths:
+        paths += [x for _, x in _steps(path)] if resolve(path).is_dir() else [path]
+    status = 0
+    for path in paths:
+        try:
+            with Inspected(path) as file:
+                faults = [f"{path}: {fault}" for fault in file.faults()]
+                verdict = "readable" if file.reader.header.version is None else "intact"
+                summary = f"{path}: {verdict}; {_summary(file)}"
+        except SnapshotError as error:
+            _print(str(error), error=True)
+            status = max(status, 1 if isinstance(error, DamagedError) else 2)
+            continue
+        for line in faults or [summary]:
+            _print(line, error=bool(faults))
+        status = max(status, 1 if faults else 0)
+    return status
+
+
+def _steps(folder: str) -> list[tuple[int, str]]:
+    repository = Repository(folder)
+    steps = [(step, str(repository.path(step))) for step in repository.steps()]
+    if not steps:
+        raise SnapshotError(f"The folder {folder} holds no steps of a repository. Name a file.")
+    return steps
+
+
+def _describe_step(path: str) -> str:
+    try:
+        with Inspected(path) as file:
+            return _summary(file)
+    except SnapshotError as error:
+        return str(error)
+
+
+def _summary(file: Inspected) -> str:
+    header, tensors = file.reader.header, file.reader.tensors
+    contents = f"{_counted(len(tensors), 'tensor')}, {_counted(file.reader.size, 'byte')}"
+    if header.version is None:
+        return f"ordinary safetensors without checksums, {contents}"
+    note = Note.parse(header.metadata.get(NOTE_KEY, ""))
+    metrics = [f", {name} {value:.6g}" for name, value in note.metrics.items()] if note else []
+    return f"snapshot format {header.version}, {contents}{''.join(metrics)}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _print_columns(rows: Sequence[tuple[str, str]]) -> None:
+    rows = [(path or "(root)", text) for path, text in rows]
+    width = min(_WIDEST_COLUMN, max((len(path) for path, _ in rows), default=0))
+    for path, text in rows:
+        _print(f"{path:{width}}  {text}")
+
+
+def _print(line: str, *, error: bool = False) -> None:
+    """Print text that came from a file, which must not be able to steer the terminal."""
+    stream = sys.stderr if error else sys.stdout
+    if not line.isprintable():
+        line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    encoding = stream.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
