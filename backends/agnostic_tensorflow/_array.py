@@ -1,0 +1,185 @@
+"""`Array`, a tensor with the standard's attributes. `_operators.py` adds the operators."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from agnostic.backend._transforms import branch_error
+from agnostic.errors import BackendError, DataError
+from agnostic_tensorflow._devices import device_of, moved
+from agnostic_tensorflow._internals import CompositeGradient
+from agnostic_tensorflow._promotion import DType
+
+Tensor = Any
+
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+
+def shape_of(tensor: Tensor) -> tuple[Any, ...]:
+    """A tensor's shape, with `None` for each size that is not known until the graph runs."""
+    shape = tensor.shape
+    if shape.rank is None:
+        raise BackendError(
+            "Expected a tensor with a known number of axes. Declare it with tf.ensure_shape or in "
+            "the input_signature; the sizes themselves may be None."
+        )
+    return tuple(shape.as_list())
+
+
+def host_values(tensor: Tensor) -> np.ndarray:
+    """A tensor's values, in its own memory where possible. A traced tensor has none."""
+    if tf.is_symbolic_tensor(tensor):
+        raise branch_error()
+    # The buffer protocol avoids a copy, but has no format for bfloat16.
+    return np.asarray(tensor.numpy() if tensor.dtype == tf.bfloat16 else tensor)
+
+
+class _Gradient(CompositeGradient):
+    """Lets a `tf.GradientTape` take an `Array` as its target or source."""
+
+    def get_gradient_components(self, value: Array) -> Tensor:
+        return value.tensor
+
+    def replace_gradient_components(self, value: Array, gradient: Tensor) -> Array | None:
+        return None if gradient is None else Array(tf.convert_to_tensor(gradient))
+
+
+class Array(tf.__internal__.CompositeTensor):
+    """An array of the standard. TensorFlow's functions accept it in place of its `tensor`."""
+
+    __array_priority__ = 200  # NumPy's operators yield to ours.
+    __composite_gradient__ = _Gradient()
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return shape_of(self.tensor)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int | None:
+        shape = self.shape
+        return None if None in shape else math.prod(shape)
+
+    @property
+    def device(self) -> str:
+        return device_of(self.tensor)
+
+    @property
+    def T(self) -> Array:
+        return Array(tf.transpose(self.tensor))
+
+    @property
+    def mT(self) -> Array:
+        return Array(tf.linalg.matrix_transpose(self.tensor))
+
+    def to_device(self, device: str, /, *, stream: Any = None) -> Array:
+        if stream is not None:
+            raise BackendError("TensorFlow chooses its own streams. Leave out the stream argument.")
+        return Array(moved(self.tensor, device))
+
+    def numpy(self) -> np.ndarray:
+        """A NumPy copy, as from a tensor."""
+        return host_values(self.tensor).copy()
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise DataError(f"Expected an api_version among {API_VERSIONS}, not {api_version!r}.")
+        from agnostic_tensorflow import _namespace
+
+        return _namespace
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(host_values(self.tensor), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, /, **options: Any) -> Any:
+        if self.device.startswith("cpu"):
+            return host_values(self.tensor).__dlpack__(**options)
+        return self.tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        kind, _, number = self.device.partition(":")
+        return (1, 0) if kind == "cpu" else (2, int(number))
+
+    def __bool__(self) -> bool:
+        return bool(host_values(self.tensor))
+
+    def __int__(self) -> int:
+        return int(host_values(self.tensor))
+
+    def __float__(self) -> float:
+        return float(host_values(self.tensor))
+
+    def __complex__(self) -> complex:
+        return complex(host_values(self.tensor))
+
+    def __index__(self) -> int:
+        return operator.index(host_values(self.tensor))
+
+    def __len__(self) -> int:
+        shape = self.shape
+        if not shape or shape[0] is None:
+            raise TypeError(f"An array of shape {shape} has no known length.")
+        return shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(Array, tf.unstack(self.tensor, len(self)))
+
+    def __format__(self, spec: str) -> str:
+        return format(host_values(self.tensor), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        if tf.is_symbolic_tensor(self.tensor):
+            return f"Array(traced, shape={self.tensor.shape}, dtype={self.dtype.name})"
+        values = np.array2string(host_values(self.tensor), separator=", ", prefix="Array(")
+        return f"Array({values}, dtype={self.dtype.name})"
+
+    @property
+    def _type_spec(self) -> _Spec:
+        return _Spec(tf.TensorSpec(self.tensor.shape, self.dtype))
+
+
+class _Spec(tf.TypeSpec):
+    """Lets an `Array` pass in and out of `tf.function`, `tf.cond` and `tf.while_loop`."""
+
+    value_type = Array
+
+    def __init__(self, spec: Any) -> None:
+        self._spec = spec
+
+    @property
+    def _component_specs(self) -> Any:
+        return self._spec
+
+    def _serialize(self) -> tuple[Any, ...]:
+        return (self._spec,)
+
+    def _to_components(self, value: Array) -> Tensor:
+        return value.tensor
+
+    def _from_components(self, tensor: Tensor) -> Array:
+        return Array(tensor)
+
+
+def _to_tensor(value: Array, dtype: DType = None, name: Any = None, as_ref: bool = False) -> Tensor:
+    return tf.convert_to_tensor(value.tensor, dtype)
+
+
+# With `__tf_tensor__`, `tf.is_tensor` would be true and Keras would hand layers the wrapper itself.
+tf.register_tensor_conversion_function(Array, _to_tensor)

@@ -1,0 +1,112 @@
+"""TensorFlow behind the backend protocol: `tf.GradientTape` for gradients and XLA to compile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from agnostic.backend import Backend, MemoryInfo
+from agnostic.backend._protocol import FlatFunction
+from agnostic_tensorflow import _devices, _namespace, _tracing
+from agnostic_tensorflow._array import Array, Tensor, host_values
+from agnostic_tensorflow._internals import exempt_from_autograph
+from agnostic_tensorflow._operands import ARRAYS, cast, tensor
+from agnostic_tensorflow._operators import install_operators
+from agnostic_tensorflow._primitives import PRIMITIVES
+
+if TYPE_CHECKING:
+    from agnostic.backend._stepper import Stepper, StepSpec
+
+install_operators()
+exempt_from_autograph()
+
+
+class TensorFlowBackend(Backend):
+    name = "tensorflow"
+    version = tf.__version__
+    xp = _namespace
+    primitives = PRIMITIVES
+    compiles_to_kernels = True
+
+    def owns(self, x: Any) -> bool:
+        return type(x) is Array or isinstance(x, ARRAYS)
+
+    def wrap(self, x: Any) -> Array:
+        return x if type(x) is Array else Array(tensor(x))
+
+    def unwrap(self, x: Any) -> Tensor:
+        return x.tensor if type(x) is Array else x
+
+    def is_wrapped(self, x: Any) -> bool:
+        return type(x) is Array
+
+    def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Tensor:
+        with _devices.on_device(device):
+            return _devices.moved(tf.constant(array), device)
+
+    def to_host(self, x: Any) -> np.ndarray:
+        return host_values(tensor(x))
+
+    def place(self, x: Any, dtype: str, device: str | None, *, copy: bool) -> Any:
+        # Nothing writes to a tensor, and a variable copies its buffer before changing a shared one.
+        placed = _devices.moved(cast(tensor(x), tf.as_dtype(dtype)), device)
+        return _like(x, tf.identity(placed) if copy and placed is x else placed)
+
+    def stop_gradient(self, x: Any) -> Any:
+        return _like(x, tf.stop_gradient(tensor(x)))
+
+    def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
+        # A tape knows tensors by identity. New ones keep apart two parameters that hold the same
+        # tensor, and a parameter from the same tensor in a closure.
+        sources = [tf.raw_ops.Identity(input=x.tensor) for x in arrays]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources)
+            outputs = fn([Array(x) for x in sources])
+        grads = tape.gradient(outputs[0].tensor, sources)
+        return outputs, [
+            Array(tf.zeros_like(x) if grad is None else _shaped_like(x, tensor(grad)))
+            for x, grad in zip(sources, grads, strict=True)
+        ]
+
+    def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
+        return _tracing.trace(fn, arrays)
+
+    # These results take the module name of the caller's function, so AutoGraph needs telling.
+
+    def value_and_grad(
+        self, fn: Callable[..., Any], *, has_aux: bool = False
+    ) -> Callable[..., Any]:
+        return tf.autograph.experimental.do_not_convert(super().value_and_grad(fn, has_aux=has_aux))
+
+    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.autograph.experimental.do_not_convert(super().compile(fn))
+
+    def stepper(self, spec: StepSpec) -> Stepper:
+        from agnostic_tensorflow._stepper import XlaStepper
+
+        return XlaStepper(self, spec)
+
+    def devices(self) -> list[str]:
+        return list(_devices.known_devices())
+
+    def device_of(self, x: Any) -> str:
+        return _devices.device_of(tensor(x))
+
+    def device_memory(self, device: str) -> MemoryInfo:
+        # TensorFlow reports its allocator's use, but not the capacity of a device.
+        stats = tf.config.experimental.get_memory_info(_devices.known_devices()[device])
+        return MemoryInfo(None, stats["current"], None, stats["peak"])
+
+
+def _like(x: Any, result: Tensor) -> Any:
+    return Array(result) if type(x) is Array else result
+
+
+def _shaped_like(x: Tensor, grad: Tensor) -> Tensor:
+    """In a graph, some gradients lose what was known of their shape."""
+    if tf.is_symbolic_tensor(grad):
+        grad.set_shape(x.shape)
+    return grad

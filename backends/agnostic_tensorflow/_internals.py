@@ -1,0 +1,28 @@
+"""Every use of a private part of TensorFlow, in one place. Each has a test of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.autograph.core import config
+from tensorflow.python.eager import record
+from tensorflow.python.framework import composite_tensor_gradient
+
+CompositeGradient: Any = composite_tensor_gradient.CompositeTensorGradient
+
+_PACKAGES = ("agnostic", "agnostic_conformance", "agnostic_tensorflow", "agnostic_trace")
+
+
+def exempt_from_autograph() -> None:
+    """List our packages beside NumPy and Keras as libraries that AutoGraph calls as they are."""
+    config.CONVERSION_RULES = (*config.CONVERSION_RULES, *map(config.DoNotConvert, _PACKAGES))
+
+
+def may_differentiate() -> bool:
+    """Whether the next operation could be differentiated: a tape is on, or a graph is built."""
+    return record.could_possibly_record() or not tf.executing_eagerly()
+
+
+def flat_call(concrete: Any) -> Callable[[list[Any]], Any]:
+    """A concrete function as one of a list of tensors, less the matching of its signature."""
+    return lambda tensors: concrete._call_flat(tensors, concrete.captured_inputs)

@@ -1,0 +1,60 @@
+"""Ways round dtypes that a TensorFlow kernel lacks, or handles badly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from agnostic_tensorflow._array import Tensor
+from agnostic_tensorflow._internals import may_differentiate
+from agnostic_tensorflow._operands import cast, scalar
+from agnostic_tensorflow._promotion import HALF, REAL, SIGNED
+
+_NARROW = frozenset((tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32, tf.uint64))
+SAME_WIDTH = {dtype.size: dtype for dtype in SIGNED}
+"""The signed integer dtype of each size in bytes."""
+
+
+def in_int64(kernel: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`kernel`, run in int64 for the rarer integer dtypes. Sums and products wrap the same."""
+    dtype = tensors[0].dtype
+    if dtype not in _NARROW:
+        return kernel(*tensors)
+    return cast(kernel(*(cast(x, tf.int64) for x in tensors)), dtype)
+
+
+def in_float32(kernel: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """`kernel`, run in float32 for half precision, so that the result is rounded only once."""
+    dtype = tensors[0].dtype
+    if dtype not in HALF:
+        return kernel(*tensors)
+    return cast(kernel(*(cast(x, tf.float32) for x in tensors)), dtype)
+
+
+def widened(kernel: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Whichever of `in_int64` and `in_float32` applies."""
+    return (in_float32 if tensors[0].dtype in HALF else in_int64)(kernel, *tensors)
+
+
+def needs_gradient(x: Tensor) -> bool:
+    """Whether it is worth extra operations to get a gradient right where TensorFlow's is not."""
+    return x.dtype in REAL and may_differentiate()
+
+
+def select(condition: Tensor, x: Any, y: Any) -> Tensor:
+    """`x` where `condition` holds and `y` elsewhere. One of them may be a Python number."""
+    x = x if isinstance(x, tf.Tensor) else scalar(x, y.dtype)
+    y = y if isinstance(y, tf.Tensor) else scalar(y, x.dtype)
+    return tf.raw_ops.SelectV2(condition=condition, t=x, e=y)
+
+
+def root(x: Tensor, degree: float = 2) -> Tensor:
+    """A root of `x` whose gradient at zero is zero, as for a norm in PyTorch."""
+
+    def plain(x: Tensor) -> Tensor:
+        return tf.sqrt(x) if degree == 2 else tf.pow(x, scalar(1 / degree, x.dtype))
+
+    if not needs_gradient(x) or degree < 0:
+        return plain(x)
+    zero = tf.equal(x, 0)
+    return select(zero, 0, plain(select(zero, 1, x)))

@@ -1,0 +1,134 @@
+"""The functions that only the ``linalg`` extension has."""
+
+import math
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from agnostic.errors import DataError
+from agnostic_tensorflow._array import Array, Tensor
+from agnostic_tensorflow._indexing import broadcast, getitem
+from agnostic_tensorflow._namespace._binary import multiply
+from agnostic_tensorflow._namespace._kernels import in_float32, root
+from agnostic_tensorflow._namespace._reductions import max, min, sum
+from agnostic_tensorflow._operands import Axes, cast, floating, pair, rank, scalar, sizes, tensor
+from agnostic_tensorflow._promotion import DType
+
+
+class Eigh(NamedTuple):
+    eigenvalues: Array
+    eigenvectors: Array
+
+
+class QR(NamedTuple):
+    Q: Array
+    R: Array
+
+
+class Slogdet(NamedTuple):
+    sign: Array
+    logabsdet: Array
+
+
+class SVD(NamedTuple):
+    U: Array
+    S: Array
+    Vh: Array
+
+
+def cholesky(x: Any, /, *, upper: bool = False) -> Array:
+    lower = tf.linalg.cholesky(floating(x))
+    return Array(tf.linalg.adjoint(lower) if upper else lower)
+
+
+def det(x: Any, /) -> Array:
+    return Array(tf.linalg.det(floating(x)))
+
+
+def slogdet(x: Any, /) -> Slogdet:
+    sign, logarithm = tf.linalg.slogdet(floating(x))
+    return Slogdet(Array(sign), Array(tf.math.real(logarithm)))
+
+
+def diagonal(x: Any, /, *, offset: int = 0) -> Array:
+    corner = slice(-offset if offset < 0 else 0, None), slice(offset if offset > 0 else 0, None)
+    block = getitem(Array(tensor(x)), (..., *corner))
+    rows, cols = sizes(block.tensor)[-2:]
+    places = tf.range(tf.minimum(rows, cols))
+    return getitem(block, (..., places, places))
+
+
+def trace(x: Any, /, *, offset: int = 0, dtype: DType = None) -> Array:
+    return sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
+
+
+def eigh(x: Any, /) -> Eigh:
+    values, vectors = tf.linalg.eigh(floating(x))
+    return Eigh(Array(tf.math.real(values)), Array(vectors))
+
+
+def inv(x: Any, /) -> Array:
+    return Array(tf.linalg.inv(floating(x)))
+
+
+def outer(x1: Any, x2: Any, /) -> Array:
+    x, y = pair(x1, x2)
+    if (rank(x), rank(y)) != (1, 1):
+        raise DataError(f"outer needs two vectors, but the shapes are {x.shape} and {y.shape}.")
+    return multiply(x[:, None], y)
+
+
+def qr(x: Any, /, *, mode: str = "reduced") -> QR:
+    if mode not in ("reduced", "complete"):
+        raise DataError(f"Expected mode 'reduced' or 'complete', not {mode!r}.")
+    return QR(*map(Array, tf.linalg.qr(floating(x), full_matrices=mode == "complete")))
+
+
+def solve(x1: Any, x2: Any, /) -> Array:
+    matrix, right = map(floating, pair(x1, x2))
+    if rank(right) == 1:
+        return Array(solve(matrix, right[:, None]).tensor[..., 0])
+    batch = sizes(broadcast([matrix[..., :1, :1], right[..., :1, :1]])[0])[:-2]
+    matrix, right = (tf.broadcast_to(x, batch + sizes(x)[-2:]) for x in (matrix, right))
+    return Array(tf.linalg.solve(matrix, right))
+
+
+def svd(x: Any, /, *, full_matrices: bool = True) -> SVD:
+    values, left, right = tf.linalg.svd(floating(x), full_matrices=full_matrices)
+    return SVD(Array(left), Array(values), Array(tf.linalg.adjoint(right)))
+
+
+def svdvals(x: Any, /) -> Array:
+    return Array(tf.linalg.svd(floating(x), compute_uv=False))
+
+
+def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Array:
+    def kernel(x: Tensor) -> Tensor:
+        size = x if ord == 2 and not x.dtype.is_complex else tf.abs(x)
+        if math.isinf(ord):
+            return (max if ord > 0 else min)(size, axis=axis, keepdims=keepdims).tensor
+        if ord == 0:
+            terms = cast(tf.not_equal(size, 0), size.dtype)
+        else:
+            terms = {1: tf.identity, 2: tf.square}.get(ord, lambda x: x ** scalar(ord, x.dtype))(
+                size
+            )
+        total = sum(terms, axis=axis, keepdims=keepdims).tensor
+        return total if ord in (0, 1) else root(total, ord)
+
+    return Array(in_float32(kernel, floating(x)))
+
+
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") -> Array:
+    x = floating(x)
+    if ord == "fro":
+        norm = vector_norm(x, axis=(-2, -1))
+    elif ord == "nuc":
+        norm = sum(svdvals(x), axis=-1)
+    elif not isinstance(ord, str) and abs(ord) in (1, 2, math.inf):
+        along = -2 if abs(ord) == 1 else -1
+        candidates = svdvals(x) if abs(ord) == 2 else vector_norm(x, axis=along, ord=1)
+        norm = (max if ord > 0 else min)(candidates, axis=-1)
+    else:
+        raise DataError(f"Expected ord 'fro', 'nuc', ±1, ±2 or ±inf, not {ord!r}.")
+    return getitem(norm, (..., None, None)) if keepdims else norm
