@@ -36,6 +36,8 @@ class Backend(ABC):
     """The Array API namespace."""
     primitives: Mapping[str, Callable[..., Any]] = MappingProxyType({})
     """Faster versions of the core's named primitives; see ``docs/backends.md``."""
+    compiles_to_kernels: bool = False
+    """Whether `compile` merges calls into kernels, as XLA does, or only saves their overhead."""
 
     def __repr__(self) -> str:
         return f"<{self.name} backend>"

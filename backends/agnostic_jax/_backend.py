@@ -24,6 +24,7 @@ class JaxBackend(Backend):
     name = "jax"
     version = jax.__version__
     xp = jnp
+    compiles_to_kernels = True
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, jax.Array)

@@ -1,0 +1,74 @@
+"""The contract between a bound optimizer and an adapter that can run its step in place."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from agnostic.backend._arrays import Array, Namespace
+
+Slots = dict[str, Array]
+
+
+class Leaf(NamedTuple):
+    """One parameter during a step."""
+
+    path: str
+    p: Array
+    g: Array | None
+    state: Slots
+
+
+Total = Callable[[list[Array]], Array]
+"""Sums one scalar from each leaf. It is the only way in which a step may combine leaves."""
+
+StepFunction = Callable[
+    [Namespace, Total, list[Leaf], Slots, list[Array]], tuple[list[Leaf], Slots]
+]
+"""`(xp, total, leaves, shared, dials)` to the new leaves and shared state. It is pure."""
+
+
+class StepSpec(NamedTuple):
+    """An optimizer step, and the arrays that it starts from. The stepper takes them over."""
+
+    function: StepFunction
+    leaves: list[Leaf]
+    """Wrapped parameters and their state, without gradients."""
+    shared: Slots
+    kinds: list[Hashable]
+    """A label for each leaf. The function treats leaves with equal labels alike."""
+    dials: int
+    """How many numbers, such as learning rates, are given anew with each step."""
+
+
+class Stepper(ABC):
+    """Holds parameters and state, in whatever layout is fastest, and advances them."""
+
+    engine: str
+    """What runs the step, such as ``"numba"``."""
+
+    @abstractmethod
+    def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
+        """Take one step, with a gradient or `None` for each leaf.
+
+        Unless `checked`, the gradients are as the user gave them. If one is not plainly right,
+        change nothing and return `False`: the caller then explains the fault, or calls again with
+        dense, unwrapped arrays of the right shape, dtype and device.
+        """
+
+    @abstractmethod
+    def params(self) -> list[Array]:
+        """The parameters, unwrapped. They are valid until the next step."""
+
+    @abstractmethod
+    def state(self) -> tuple[list[Slots], Slots]:
+        """The state of each leaf and the shared state, unwrapped and valid until the next step."""
+
+    def shared(self) -> Slots:
+        """The shared state alone, which can be much quicker to read."""
+        return self.state()[1]
+
+    @abstractmethod
+    def retune(self, function: StepFunction) -> None:
+        """Go on with another function over the same state. Raises `BackendError` if it cannot."""

@@ -1,0 +1,242 @@
+"""`Binding`: a rule together with the parameters and state that it steps."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
+from agnostic.backend._stepper import Leaf, Slots, StepFunction, StepSpec, Total
+from agnostic.errors import BackendError, OptimError
+from agnostic.optim import _pure
+from agnostic.optim._execution import Assign, choose
+from agnostic.optim._parameters import Parameters
+from agnostic.optim._rates import split_rates, with_rates
+from agnostic.optim._reader import leaf_reader
+from agnostic.optim._restoring import migrated, restored
+from agnostic.optim._rule import Rule
+from agnostic.optim._state import state_tree
+from agnostic.optim._step import Outcome
+from agnostic.tree._path import describe
+from agnostic.tree._structure import Tree
+
+
+class Binding:
+    """What every stateful optimizer and native drop-in is a view of.
+
+    With `assign`, which writes one array into another, the given arrays are the parameters for
+    good, on every path. A call that raises an error has changed nothing.
+    """
+
+    rates: list[float]
+    """The learning rates that are numbers, in the order of `Rule._walk`. They may be set."""
+    _rule: Rule
+    _rule_rates: list[float]
+    _skeleton: Rule
+    """The rule without its rates, which is what the stepper runs."""
+
+    def __init__(
+        self,
+        rule: Rule,
+        params: Tree,
+        *,
+        donate: bool = False,
+        compile: bool = True,
+        assign: Assign | None = None,
+    ) -> None:
+        self.tree = tree = Parameters(rule, params)
+        self.backend = tree.backend
+        rule._check_paths(tree.all_paths)
+        self._compile, self._assign, self._lock = compile, assign, threading.RLock()
+        arrays = tree.arrays if assign else self._taken(tree, donate)
+        self.tree.release()
+        self._read = leaf_reader(tree.structure, tree.positions)
+        self._start(rule, arrays, *self._first_state(rule, arrays))
+
+    # Stepping
+
+    def step(self, grads: Tree, inputs: dict[str, Any]) -> None:
+        """Take one step with a tree of gradients."""
+        with self._lock:
+            dials = self._dials(inputs)
+            leaves = self._read(grads)
+            if leaves is None or not self._stepper.step(leaves, dials, False):
+                self._checked_step(self.tree.gradients(grads), dials)
+
+    def step_leaves(self, grads: Sequence[Array | None], inputs: dict[str, Any]) -> None:
+        """Take one step with a gradient, or `None`, for each of `tree.paths`."""
+        with self._lock:
+            dials = self._dials(inputs)
+            if not self._stepper.step(grads, dials, False):
+                self._checked_step(grads, dials)
+
+    def _dials(self, inputs: dict[str, Any]) -> list[Any]:
+        if not inputs:
+            return [*self.rates, *self._defaults.values()]
+        given = {
+            k: self.backend.to_numpy(x).tolist() if is_array(x) else x for k, x in inputs.items()
+        }
+        return [*self.rates, *_pure.step_inputs(self._skeleton, given).values()]
+
+    def _checked_step(self, grads: Sequence[Array | None], dials: list[Any]) -> None:
+        backend, params = self.backend, self._stepper.params()
+        self._check_params(params)
+        ready: list[Array | None] = []
+        for path, p, g in zip(self.tree.paths, params, self.tree.checked(grads), strict=True):
+            if g is not None and backend.device_of(g) != backend.device_of(p):
+                raise OptimError(
+                    f"The parameter at {describe(path)} is on {backend.device_of(p)}, but its "
+                    f"gradient is on {backend.device_of(g)}. Move one with be.asarray(x, device=)."
+                )
+            ready.append(None if g is None else backend.unwrap(g))
+        if not self._stepper.step(ready, dials, True):
+            self.load_state(self.state())  # a parameter has moved in memory: start from it again
+            if not self._stepper.step(ready, dials, True):
+                raise BackendError("The step cannot run on these gradients. Use compile=False.")
+
+    def _check_params(self, params: Sequence[Array]) -> None:
+        for path, p, (shape, dtype) in zip(
+            self.tree.paths, params, self.tree.expected, strict=True
+        ):
+            if not self.backend.owns(p) or (tuple(p.shape), dtype_name(p.dtype)) != (shape, dtype):
+                raise OptimError(
+                    f"The optimizer was made for {dtype}{list(shape)} {self.backend.name} values "
+                    f"at {describe(path)}, but that parameter is now {describe_array(p)}. "
+                    "Make a new optimizer for it."
+                )
+
+    # Parameters and state
+
+    def params(self) -> Tree:
+        """The parameter tree. Its arrays are valid until the next step."""
+        return self.tree.rebuild(self._stepper.params())
+
+    def set_params(self, params: Tree) -> None:
+        """Go on from a copy of other values for the same parameters, keeping the state."""
+        with self._lock:
+            tree = Parameters(self.rule, params)
+            if tree.all_paths != self.tree.all_paths:
+                self.tree.gradients(params)  # raises the error that lists the paths, if they differ
+            self._check_params(tree.arrays)
+            arrays, (states, shared) = self._taken(tree, False), self._stepper.state()
+            self._start(
+                self.rule, arrays, [self._wrapped(s) for s in states], self._wrapped(shared)
+            )
+            by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
+            self.tree.frame = [by_path[path] for path in self.tree.all_paths]
+
+    def state(self) -> Tree:
+        """The state tree. Its arrays are valid until the next step."""
+        return state_tree(self.tree, *self._stepper.state(), lambda x: x)
+
+    def shared(self) -> Slots:
+        """The shared state alone, which is quick to read."""
+        return self._stepper.shared()
+
+    def load_state(self, state: Tree) -> None:
+        """Go on from a copy of `state`, whose arrays may be of any backend."""
+        with self._lock:
+            arrays = self._arrays()
+            self._start(self.rule, arrays, *restored(self, arrays, state))
+
+    def reset_state(self) -> None:
+        """Go on as if no step had been taken."""
+        with self._lock:
+            arrays = self._arrays()
+            self._start(self.rule, arrays, *self._first_state(self.rule, arrays))
+
+    # Settings
+
+    @property
+    def rule(self) -> Rule:
+        """The rule, with the learning rates that are in force."""
+        if self._rule_rates != self.rates:
+            self._rule, self._rule_rates = with_rates(self._rule, self.rates), list(self.rates)
+        return self._rule
+
+    def set_rule(self, rule: Rule) -> None:
+        """Go on with other settings. Slots that come with them start afresh."""
+        with self._lock:
+            skeleton, rates = split_rates(rule)
+            if skeleton != self._skeleton and not self._retuned(rule, skeleton, len(rates)):
+                arrays = self._arrays()
+                if [path for path in sorted(self.tree.all_paths) if rule._trains(path)] != [
+                    path for path in sorted(self.tree.all_paths) if self._rule._trains(path)
+                ]:
+                    raise OptimError("A setting cannot change which parameters are frozen.")
+                fresh = self._first_state(rule, arrays)
+                self._start(rule, arrays, *migrated(self.backend, fresh, self._stepper.state()))
+            self._rule, self._skeleton = rule, skeleton
+            self.rates, self._rule_rates = rates, list(rates)
+
+    def _retuned(self, rule: Rule, skeleton: Rule, rates: int) -> bool:
+        """Whether the running stepper has taken `rule` on, as it can if only numbers differ."""
+        if rates != len(self.rates) or self._layout(rule) != self._layout(self._rule):
+            return False
+        try:
+            self._stepper.retune(self._function(skeleton))
+        except BackendError:
+            return False
+        return True
+
+    def _layout(self, rule: Rule) -> Any:
+        one_of_each = {self._kinds[i]: path for i, path in enumerate(self.tree.paths)}.values()
+        leaves = [(rule._kind(path), rule._leaf_slots(path)) for path in one_of_each]
+        parts = [(type(x), [g[0] for g in getattr(x, "groups", ())]) for x in rule._walk()]
+        return parts, list(rule._shared_slots()), leaves
+
+    # Starting
+
+    def _start(self, rule: Rule, arrays: list[Array], states: list[Slots], shared: Slots) -> None:
+        skeleton, rates = split_rates(rule)
+        defaults = _pure.step_inputs(rule, {})
+        kinds = [rule._kind(path) for path in self.tree.paths]
+        leaves = [
+            Leaf(*row[:2], None, row[2])
+            for row in zip(self.tree.paths, arrays, states, strict=True)
+        ]
+        spec = StepSpec(self._function(skeleton), leaves, shared, kinds, len(rates) + len(defaults))
+        self._stepper, self.execution = choose(
+            self.backend, rule, spec, compile=self._compile, assign=self._assign
+        )
+        self._rule, self._skeleton, self._kinds, self._defaults = rule, skeleton, kinds, defaults
+        self.rates, self._rule_rates = rates, list(rates)
+
+    def _function(self, skeleton: Rule) -> StepFunction:
+        names, tree = list(_pure.step_inputs(skeleton, {})), self.tree
+
+        def function(
+            xp: Namespace, total: Total, leaves: list[Leaf], shared: Slots, dials: list[Any]
+        ) -> Outcome:
+            split = len(dials) - len(names)
+            inputs = {**dict(zip(names, dials[split:], strict=True)), "parameters": tree}
+            return _pure.advance(
+                with_rates(skeleton, dials[:split]), xp, total, leaves, shared, inputs
+            )
+
+        return function
+
+    def _first_state(self, rule: Rule, arrays: list[Array]) -> tuple[list[Slots], Slots]:
+        detached = [self.backend.stop_gradient(p) for p in arrays]
+        return _pure.first_state(rule, self.backend.xp, self.tree.paths, detached)
+
+    def _arrays(self) -> list[Array]:
+        params = self._stepper.params()
+        self._check_params(params)
+        return [self.backend.wrap(p) for p in params]
+
+    def _wrapped(self, slots: Slots) -> Slots:
+        return {name: self.backend.wrap(x) for name, x in slots.items()}
+
+    def _taken(self, tree: Parameters, donate: bool) -> list[Array]:
+        """Replace the arrays of `tree` by ones that are ours to write. Returns the trained ones."""
+        backend, seen = self.backend, set()
+        for position, x in enumerate(tree.frame):
+            if backend.owns(x):
+                # Two paths are two parameters, even if they were given one array.
+                copy = not donate or id(x) in seen
+                seen.add(id(x))
+                value = backend.stop_gradient(backend.wrap(x))
+                tree.frame[position] = backend.unwrap(backend.asarray(value, copy=copy))
+        return [backend.wrap(tree.frame[position]) for position in tree.positions]

@@ -1,0 +1,126 @@
+"""Choosing how a bound optimizer runs: fused if it can be, else compiled, else call by call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, dtype_name
+from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec
+from agnostic.errors import BackendError
+from agnostic.optim._pure import plain_total, rule_compiles
+from agnostic.optim._rule import Rule
+
+Assign = Callable[[Array, Array], None]
+
+
+class Execution(str):
+    """How an optimizer runs: ``"fused"``, ``"compiled"`` or ``"plain"``."""
+
+    engine: str = ""
+    """What runs the step, such as ``"numba"``."""
+    reason: str | None = None
+    """Why the step is not fused."""
+
+
+def choose(
+    backend: Backend, rule: Rule, spec: StepSpec, *, compile: bool, assign: Assign | None
+) -> tuple[Stepper, Execution]:
+    """The fastest stepper for `spec`, which is a step of `rule`."""
+    if not compile:
+        return _labelled(CallStepper(backend, spec, assign), "plain", "compile=False was given")
+    if not rule_compiles(rule):
+        return _labelled(CallStepper(backend, spec, assign), "plain", "the rule reads values back")
+    try:
+        if not all(part._elementwise for part in rule._walk()):
+            raise BackendError("the rule is not elementwise")
+        return _labelled(backend.stepper(spec), "fused", None)
+    except BackendError as error:
+        reason = str(error)
+    if backend.compiles_to_kernels:
+        try:
+            return _labelled(CompiledStepper(backend, spec, assign), "compiled", reason)
+        except BackendError as error:
+            reason = str(error)
+    return _labelled(CallStepper(backend, spec, assign), "plain", reason)
+
+
+def _labelled(stepper: Stepper, path: str, reason: str | None) -> tuple[Stepper, Execution]:
+    execution = Execution(path)
+    execution.engine, execution.reason = stepper.engine, reason
+    return stepper, execution
+
+
+class CallStepper(Stepper):
+    """Runs the step's Array API calls one by one. `assign` writes a result into a parameter."""
+
+    def __init__(self, backend: Backend, spec: StepSpec, assign: Assign | None) -> None:
+        self.engine = backend.name
+        self._backend, self._assign = backend, assign
+        self._leaves, self._shared = spec.leaves, spec.shared
+        self.retune(spec.function)
+
+    def retune(self, function: StepFunction) -> None:
+        self._function = function
+
+    def _run(self, leaves: list[Leaf], shared: Slots, dials: Any) -> tuple[list[Leaf], Slots]:
+        xp = self._backend.xp
+        return self._function(xp, plain_total(xp), leaves, shared, list(dials))
+
+    def step(self, grads: Sequence[Array | None], dials: Sequence[Any], checked: bool) -> bool:
+        if not checked:
+            return False
+        wrap, stop = self._backend.wrap, self._backend.stop_gradient
+        given = [
+            Leaf(leaf.path, stop(leaf.p), None if g is None else stop(wrap(g)), leaf.state)
+            for leaf, g in zip(self._leaves, grads, strict=True)
+        ]
+        stepped, self._shared = self._run(given, self._shared, dials)
+        leaves = []
+        for old, before, new in zip(self._leaves, given, stepped, strict=True):
+            if self._assign is not None and new.p is not before.p:
+                self._assign(old.p, new.p)
+            leaves.append(Leaf(old.path, old.p if self._assign else new.p, None, new.state))
+        self._leaves = leaves
+        return True
+
+    def params(self) -> list[Array]:
+        return [self._backend.unwrap(leaf.p) for leaf in self._leaves]
+
+    def state(self) -> tuple[list[Slots], Slots]:
+        return [self._unwrapped(leaf.state) for leaf in self._leaves], self.shared()
+
+    def shared(self) -> Slots:
+        return self._unwrapped(self._shared)
+
+    def _unwrapped(self, slots: Slots) -> Slots:
+        return {name: self._backend.unwrap(x) for name, x in slots.items()}
+
+
+class CompiledStepper(CallStepper):
+    """Runs the step through `Backend.compile`."""
+
+    def retune(self, function: StepFunction) -> None:
+        xp = self._backend.xp
+
+        def run(leaves: list[Leaf], shared: Slots, dials: list[Array]) -> Any:
+            return function(xp, plain_total(xp), leaves, shared, dials)
+
+        self._compiled = self._backend.compile(run)
+
+    def __init__(self, backend: Backend, spec: StepSpec, assign: Assign | None) -> None:
+        super().__init__(backend, spec, assign)
+        wide = any(dtype_name(leaf.p.dtype) == "float64" for leaf in spec.leaves)
+        self._dtype = np.float64 if wide else np.float32
+        self._device = backend.device_of(spec.leaves[0].p)
+        # The step is pure, so a trial changes nothing, and shows now whether it can be traced.
+        trial = [Leaf(leaf.path, leaf.p, leaf.p, leaf.state) for leaf in spec.leaves]
+        self._run(trial, spec.shared, [1.0] * spec.dials)
+
+    def _run(self, leaves: list[Leaf], shared: Slots, dials: Any) -> tuple[list[Leaf], Slots]:
+        backend = self._backend
+        arrays = [backend.asarray(self._dtype(x), device=self._device) for x in dials]
+        return self._compiled(leaves, shared, [backend.wrap(x) for x in arrays])

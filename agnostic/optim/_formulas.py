@@ -1,0 +1,36 @@
+"""Pieces of mathematics that several rules share."""
+
+import math
+from typing import Any
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Slots
+from agnostic.optim._state import CLEARED_AT
+
+
+def age(state: Slots, slot: str, step: Array) -> Array:
+    """How many updates `slot` holds: `step`, unless the slot has been cleared on the way."""
+    return step - state[slot + CLEARED_AT] if slot + CLEARED_AT in state else step
+
+
+def bias_correction(xp: Namespace, beta: float, t: Array) -> Array:
+    """`1 − β^t`, accurate to rounding. Raising a rounded β to the power would lose five digits."""
+    return -xp.expm1(t * math.log(beta)) if beta else xp.ones_like(t)
+
+
+def ema(beta: Any, average: Array, value: Array) -> Array:
+    """One step of an exponential moving average."""
+    return beta * average + (1 - beta) * value
+
+
+def decayed(rule: Any, p: Array, g: Array, *, decoupled: bool = False) -> tuple[Array, Array]:
+    """`p` and `g` after weight decay: added to the gradient, or taken from the parameter.
+
+    Keras decouples the decay of every optimizer.
+    """
+    if not rule.weight_decay:
+        return p, g
+    if decoupled or getattr(rule, "like", None) == "keras":
+        # The factor 1 − lr × decay would round to 1 in float32 at common settings.
+        return p - (rule.lr * rule.weight_decay) * p, g
+    return p, g + rule.weight_decay * p

@@ -1,0 +1,112 @@
+"""A user's tree of parameters, checked and put in order, and gradients matched to it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from agnostic.backend._arrays import FLOATING, HALF, Array, describe_array, dtype_name, is_array
+from agnostic.backend._registry import backend_of, common_backend
+from agnostic.errors import BackendError, OptimError
+from agnostic.tree._path import describe, describe_mismatch
+from agnostic.tree._structure import Tree, flatten
+
+if TYPE_CHECKING:
+    from agnostic.optim._rule import Rule
+
+RESIDUAL = "residual"
+"""The slot for what is lost when a float32 result is rounded into a half-precision parameter."""
+
+
+class Parameters:
+    """The trained leaves of a tree, sorted by path, so that no result depends on a dict's order."""
+
+    def __init__(self, rule: Rule, params: Tree) -> None:
+        self.frame, self.structure = flatten(params)
+        self.all_paths = self.structure.paths()
+        position = {path: i for i, path in enumerate(self.all_paths) if self.frame[i] is not None}
+        self.paths = sorted([path for path in position if rule._trains(path)])
+        if not self.paths:
+            raise OptimError("There are no parameters to train: the tree is empty, or all frozen.")
+        self.positions = [position[path] for path in self.paths]
+        given = [self.frame[i] for i in self.positions]
+        for path, p in zip(self.paths, given, strict=True):
+            if not is_array(p) or dtype_name(p.dtype) not in FLOATING:
+                raise OptimError(
+                    f"Parameters must be real floating-point arrays, but {describe(path)} is "
+                    f"{describe_array(p)}. {_remedy(p)}"
+                )
+        self.backend = common_backend(self.frame, self.structure)
+        self.wrapped = self.backend.is_wrapped(given[0])
+        self.arrays = [self.backend.wrap(p) for p in given]
+        self.expected = [(tuple(p.shape), dtype_name(p.dtype)) for p in self.arrays]
+
+    def release(self) -> list[Any]:
+        """Let go of the trained arrays, which a stepper now holds. Returns the other leaves."""
+        self.arrays = []
+        for position in self.positions:
+            self.frame[position] = None
+        return self.frame
+
+    def returned(self, x: Array) -> Array:
+        """A result for the user: wrapped only if the parameters were."""
+        return x if self.wrapped else self.backend.unwrap(x)
+
+    def rebuild(self, arrays: Sequence[Array]) -> Tree:
+        """The user's tree with `arrays` for its trained leaves."""
+        leaves = list(self.frame)
+        for position, array in zip(self.positions, arrays, strict=True):
+            leaves[position] = array
+        return self.structure.unflatten(leaves)
+
+    def gradients(self, grads: Tree) -> list[Array | None]:
+        """The wrapped gradient of each trained leaf. `grads` may also be a dict by path."""
+        found, structure = flatten(grads)
+        paths = structure.paths()
+        by_path = dict(zip(paths, found, strict=True))
+        if paths != self.all_paths:
+            if isinstance(grads, dict) and set(grads) == set(self.all_paths):
+                by_path = grads
+            elif mismatch := describe_mismatch(self.all_paths, paths):
+                raise OptimError(
+                    f"The gradients must have the paths of the parameters: {mismatch}. "
+                    "Give None for a parameter that has no gradient."
+                )
+        return self.checked([by_path[path] for path in self.paths])
+
+    def checked(self, grads: Sequence[Any]) -> list[Array | None]:
+        """One gradient for each of `paths`, checked against its parameter and wrapped."""
+        return [
+            None if g is None else self._checked(path, g, *expected)
+            for path, g, expected in zip(self.paths, grads, self.expected, strict=True)
+        ]
+
+    def _checked(self, path: str, g: Any, shape: tuple[int, ...], dtype: str) -> Array:
+        if self.backend.owns(g):
+            g = self.backend.wrap(g)
+            allowed = (dtype, "float32") if dtype in HALF else (dtype,)
+            if _fits(tuple(g.shape), shape) and dtype_name(g.dtype) in allowed:
+                return g
+        elif is_array(g):
+            raise BackendError(
+                f"The parameter at {describe(path)} is a {self.backend.name} array, but its "
+                f"gradient is a {backend_of(g).name} array. "
+                f"Use ag.convert(grads, {self.backend.name!r})."
+            )
+        raise OptimError(
+            f"The gradient at {describe(path)} must be {dtype}{list(shape)}, like its parameter, "
+            f"but it is {describe_array(g)}. Pass the gradient of these parameters, or None."
+        )
+
+
+def _fits(shape: tuple[int | None, ...], expected: tuple[int, ...]) -> bool:
+    """Whether the shapes agree. A size that is unknown while tracing agrees with any."""
+    if None not in shape or len(shape) != len(expected):
+        return shape == expected
+    return all(size in (None, wanted) for size, wanted in zip(shape, expected, strict=True))
+
+
+def _remedy(p: Any) -> str:
+    if is_array(p) and dtype_name(p.dtype).startswith("complex"):
+        return "Complex values are not supported: train the real and imaginary parts as two arrays."
+    return "Convert it with be.asarray(value, dtype='float32'), or freeze it with Groups."

@@ -1,0 +1,149 @@
+"""The pure form of a rule: from users' trees to leaves and back.
+
+This code runs inside `jax.jit`, `tf.function` and `torch.compile`, so it keeps to plain Python.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from agnostic.backend._arrays import HALF, Array, Namespace, dtype_name, is_array
+from agnostic.backend._stepper import Leaf, Slots, Total
+from agnostic.errors import OptimError
+from agnostic.optim._parameters import RESIDUAL, Parameters
+from agnostic.optim._settings import suggest
+from agnostic.optim._state import read_state, state_tree
+from agnostic.optim._step import Outcome, Step, scalar_beside
+from agnostic.tree._structure import Tree
+
+if TYPE_CHECKING:
+    from agnostic.optim._rule import Rule
+
+
+def init(rule: Rule, params: Tree) -> Tree:
+    tree = Parameters(rule, params)
+    rule._check_paths(tree.all_paths)
+    arrays = [tree.backend.stop_gradient(p) for p in tree.arrays]
+    return state_tree(tree, *first_state(rule, tree.backend.xp, tree.paths, arrays), tree.returned)
+
+
+def update(
+    rule: Rule, params: Tree, grads: Tree, state: Tree, inputs: dict[str, Any]
+) -> tuple[Tree, Tree]:
+    tree = Parameters(rule, params)
+    backend = tree.backend
+    states, shared = read_state(rule, tree, state)
+    leaves = [
+        Leaf(*row)
+        for row in zip(tree.paths, tree.arrays, tree.gradients(grads), states, strict=True)
+    ]
+    inputs = {
+        name: backend.wrap(x) if backend.owns(x) else x
+        for name, x in step_inputs(rule, inputs).items()
+    }
+    inputs["parameters"] = tree
+    leaves, shared = advance(rule, backend.xp, plain_total(backend.xp), leaves, shared, inputs)
+    new_state = state_tree(tree, [leaf.state for leaf in leaves], shared, tree.returned)
+    return tree.rebuild([tree.returned(leaf.p) for leaf in leaves]), new_state
+
+
+def eval_params(rule: Rule, params: Tree, state: Tree) -> Tree:
+    tree = Parameters(rule, params)
+    xp, arrays = tree.backend.xp, []
+    for path, p, slots in zip(
+        tree.paths, tree.arrays, read_state(rule, tree, state)[0], strict=True
+    ):
+        evaluated = rule._evaluated(xp, _widened(xp, Leaf(path, p, None, slots)))
+        arrays.append(tree.returned(xp.astype(evaluated, p.dtype)))
+    return tree.rebuild(arrays)
+
+
+def first_state(
+    rule: Rule, xp: Namespace, paths: list[str], arrays: list[Array]
+) -> tuple[list[Slots], Slots]:
+    """The first state of each leaf, and the first shared state."""
+    states = []
+    for path, p in zip(paths, arrays, strict=True):
+        if dtype_name(p.dtype) in HALF:
+            wide = xp.astype(p, xp.float32)
+            state = {**rule._init_leaf(xp, path, wide), RESIDUAL: xp.zeros_like(wide)}
+        else:
+            state = rule._init_leaf(xp, path, p)
+        states.append(state)
+    dtype = _widest(xp, arrays)
+    shared = {
+        name: scalar_beside(xp, arrays[0], value, xp.int32 if isinstance(value, int) else dtype)
+        for name, value in rule._shared_slots().items()
+    }
+    return states, shared
+
+
+def advance(
+    rule: Rule,
+    xp: Namespace,
+    total: Total,
+    leaves: list[Leaf],
+    shared: Slots,
+    inputs: dict[str, Any],
+) -> Outcome:
+    """One step on leaves of any floating dtype. Every way of running a rule comes through here."""
+    step = Step(xp, total, shared[min(shared)], _widest(xp, [leaf.p for leaf in leaves]), inputs)
+    before = [_widened(xp, leaf) for leaf in leaves]
+    after, shared = rule._apply(step, before, shared)
+    return [_narrowed(xp, *row) for row in zip(leaves, before, after, strict=True)], shared
+
+
+def plain_total(xp: Namespace) -> Total:
+    """The `Total` for leaves that are each given by themselves."""
+    return lambda values: xp.sum(xp.stack(values))
+
+
+def rule_compiles(rule: Rule) -> bool:
+    """Whether a step reads no value back, so that it can be traced."""
+    return all([part._compiles for part in rule._walk()])  # noqa: C419 (for torch.compile)
+
+
+def step_inputs(rule: Rule, given: dict[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of a step, with defaults for those not given."""
+    inputs = {name: x for part in rule._walk() for name, x in part._inputs().items()}
+    for name, value in given.items():
+        if name not in inputs:
+            raise OptimError(
+                f"A step of {type(rule).__name__} takes no argument {name!r}. "
+                f"{suggest(name, inputs)}"
+            )
+        counted = isinstance(inputs[name], (int, float))
+        if counted and not (tuple(value.shape) == () if is_array(value) else _is_amount(value)):
+            raise OptimError(
+                f"A step needs {name} to be one finite number that is not negative, "
+                f"but got {value!r}."
+            )
+    return {**inputs, **given}
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, (int, float)) and 0 <= value < float("inf")
+
+
+def _widest(xp: Namespace, arrays: list[Array]) -> Any:
+    names = [dtype_name(p.dtype) for p in arrays]
+    return xp.float64 if "float64" in names else xp.float32
+
+
+def _widened(xp: Namespace, leaf: Leaf) -> Leaf:
+    """A half-precision leaf in float32, with what rounding took from its parameter put back."""
+    if RESIDUAL not in leaf.state:
+        return leaf
+    p = xp.astype(leaf.p, xp.float32) + leaf.state[RESIDUAL]
+    return Leaf(leaf.path, p, None if leaf.g is None else xp.astype(leaf.g, xp.float32), leaf.state)
+
+
+def _narrowed(xp: Namespace, given: Leaf, before: Leaf, after: Leaf) -> Leaf:
+    """The inverse of `_widened`."""
+    if RESIDUAL not in given.state:
+        return after
+    if after.p is before.p:
+        return Leaf(given.path, given.p, None, after.state)
+    p: Array = xp.astype(after.p, given.p.dtype)
+    residual = after.p - xp.astype(p, xp.float32)
+    return Leaf(given.path, p, None, {**after.state, RESIDUAL: residual})

@@ -1,0 +1,61 @@
+"""Fitting a saved state, or that of a rule with other settings, to a bound optimizer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
+from agnostic.backend._stepper import Slots
+from agnostic.optim._parameters import RESIDUAL
+from agnostic.optim._state import CLEARED_AT, slot_error, split_state
+from agnostic.tree._path import describe
+from agnostic.tree._structure import Tree
+
+if TYPE_CHECKING:
+    from agnostic.optim._binding import Binding
+
+State = tuple[list[Slots], Slots]
+
+
+def restored(binding: Binding, arrays: list[Array], state: Tree) -> State:
+    """Wrapped copies of `state` beside the parameters `arrays`, if all of it fits."""
+    backend, tree = binding.backend, binding.tree
+    states, shared = split_state(binding.rule, tree, state)
+    current = binding.state()
+
+    def copied(where: str, slots: Slots, like: Slots, p: Array) -> Slots:
+        device, dtype = backend.device_of(p), dtype_name(p.dtype)
+        for name, x in slots.items():
+            scalar = f"{'float32' if dtype in HALF else dtype}[]"
+            wanted = scalar if name.endswith(CLEARED_AT) else describe_array(like[name])
+            if not is_array(x) or describe_array(x) != wanted:
+                raise slot_error(where, name, wanted, x)
+        return {
+            name: backend.stop_gradient(backend.wrap(backend.asarray(x, device=device)))
+            for name, x in slots.items()
+        }
+
+    states = [
+        copied(describe(path), slots, current["leaves"][path], p)
+        for path, slots, p in zip(tree.paths, states, arrays, strict=True)
+    ]
+    return states, copied("the shared state", shared, current["shared"], arrays[0])
+
+
+def migrated(backend: Backend, fresh: State, old: State) -> State:
+    """The slots of `fresh`, with their values in `old` where it has them."""
+    xp = backend.xp
+
+    def kept(new: Slots, slots: Slots) -> Slots:
+        slots = {name: backend.wrap(x) for name, x in slots.items()}
+        result = dict(new)
+        for name, x in new.items():
+            step = name[: name.rfind("/") + 1] + "step"
+            if name in slots and describe_array(slots[name]) == describe_array(x):
+                result.update({k: slots[k] for k in (name, name + CLEARED_AT) if k in slots})
+            elif step in slots and name != RESIDUAL and dtype_name(x.dtype) != "int32":
+                result[name + CLEARED_AT] = xp.astype(slots[step], x.dtype)
+        return result
+
+    return [kept(*pair) for pair in zip(fresh[0], old[0], strict=True)], kept(fresh[1], old[1])

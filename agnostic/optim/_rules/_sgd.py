@@ -1,0 +1,55 @@
+"""Stochastic gradient descent."""
+
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Slots
+from agnostic.errors import OptimError
+from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._formulas import age, decayed
+from agnostic.optim._schedule import Rate
+from agnostic.optim._settings import DECAY, FLAG, FRACTION, NON_NEGATIVE, RATE, conventions, setting
+
+
+@dataclass(frozen=True)
+class SGD(ElementwiseRule):
+    """Gradient descent with momentum (Sutskever et al., 2013).
+
+        m ← μ m + (1 − dampening) g        the first m is g itself
+        p ← p − lr m                       Nesterov: p − lr (g + μ m)
+
+    Keras keeps `−lr g` in the buffer, so its steps differ once the rate changes.
+    """
+
+    lr: Rate = setting(1e-3, RATE, keras=1e-2)
+    momentum: float = setting(0.0, DECAY)
+    dampening: float = setting(0.0, FRACTION)
+    weight_decay: float = setting(0.0, NON_NEGATIVE)
+    nesterov: bool = setting(False, FLAG)
+    like: str | None = conventions("torch", "optax", "keras")
+
+    _first_moment = Moment(("m",), "momentum")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise OptimError("SGD with nesterov=True needs a momentum above 0 and no dampening.")
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("m",) if self.momentum else ()
+
+    def update_leaf(
+        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
+    ) -> tuple[Array, Slots]:
+        p, g = decayed(self, p, g)
+        lr: Array = self.lr
+        if not self.momentum:
+            return p - lr * g, {}
+        if self.like == "keras":
+            g = -lr * g
+        if self.dampening:
+            g = xp.where(age(state, "m", step) == 1, g, (1 - self.dampening) * g)
+        m = self.momentum * state["m"] + g
+        direction = g + self.momentum * m if self.nesterov else m
+        return (p + direction if self.like == "keras" else p - lr * direction), {"m": m}

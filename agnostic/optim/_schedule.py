@@ -1,0 +1,50 @@
+"""`Schedule`: a learning rate as a function of the number of steps taken."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend._arrays import Array, Namespace, is_array
+from agnostic.backend._registry import backend_of
+from agnostic.backend._stepper import Slots
+from agnostic.optim._settings import settle
+from agnostic.optim._step import Step
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A learning rate that changes. Give it to any rule as `lr`."""
+
+    def __post_init__(self) -> None:
+        settle(self)
+
+    def __call__(self, count: Any) -> Any:
+        """The rate after `count` steps: a float for a number, a float32 array for an array."""
+        if not is_array(count) or isinstance(count, np.generic):
+            return float(self._at(np, np.asarray(count, np.float64), self._slots()))
+        backend = backend_of(count)
+        t = backend.xp.astype(backend.wrap(count), backend.xp.float32)
+        rate = self._at(backend.xp, t, self._slots())
+        return rate if backend.is_wrapped(count) else backend.unwrap(rate)
+
+    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+        """The rate after `t` steps, as an array like `t`, which is floating-point."""
+        raise NotImplementedError
+
+    def _slots(self) -> dict[str, int | float]:
+        """What the schedule keeps in the optimizer's shared state, with the first values."""
+        return {}
+
+
+Rate = float | Schedule | Callable[[Array], Array]
+
+
+def rate_at(step: Step, lr: Any, shared: Slots) -> Array:
+    """The learning rate for the step that follows ``shared["count"]`` earlier ones."""
+    if isinstance(lr, Schedule):
+        return lr._at(step.xp, step.scalar(shared["count"]), shared)
+    return step.scalar(lr(shared["count"]) if callable(lr) else lr)

@@ -1,0 +1,77 @@
+"""Wrappers that keep a second, slower copy of the parameters.
+
+Both follow each tensor's own step count, so a step that the rule inside skips or holds back does
+not move them.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Leaf, Slots
+from agnostic.optim._settings import DECAY, FRACTION, integer, optional, setting
+from agnostic.optim._step import Outcome, Step, with_state
+from agnostic.optim._wrappers._wrapper import Wrapper
+
+
+@dataclass(frozen=True)
+class _Follower(Wrapper):
+    def _init_own(self, xp: Namespace, p: Array) -> list[Array]:
+        return [xp.astype(p, p.dtype, copy=True)]
+
+    def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
+        """`leaf` after the wrapper's own part of a step. `moved` is false if the rule held back."""
+        raise NotImplementedError
+
+    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        stepped, shared = self.rule._apply(step, leaves, shared)
+        results = []
+        for new, old in zip(stepped, leaves, strict=True):
+            now, before = new.state["step"], old.state["step"]
+            results.append(new if now is before else self._follow(step.xp, new, now != before))
+        return results, shared
+
+
+@dataclass(frozen=True)
+class Lookahead(_Follower):
+    """Lookahead (Zhang et al., 2019): after every `k` steps, `slow ← slow + α (p − slow)`, and
+    the parameters restart from `slow`."""
+
+    k: int = setting(5, integer(1))
+    alpha: float = setting(0.5, FRACTION)
+
+    _own_slots: ClassVar[tuple[str, ...]] = ("slow",)
+
+    def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
+        name = self._name("slow")
+        slow, syncs = leaf.state[name], moved & (leaf.state["step"] % self.k == 0)
+        slow = xp.where(syncs, self._between(slow, leaf.p), slow)
+        return with_state(leaf, {name: slow}, xp.where(syncs, slow, leaf.p))
+
+    def _between(self, slow: Array, fast: Array) -> Array:
+        return slow + self.alpha * (fast - slow)
+
+
+@dataclass(frozen=True)
+class Average(_Follower):
+    """Keep an average of the parameters, which `eval_params` returns. Training is not affected.
+
+    It is a moving average with `decay`, or with `decay=None` the plain mean of stochastic weight
+    averaging (Izmailov et al., 2018). The first `start` steps are left out of it.
+    """
+
+    decay: float | None = setting(0.999, optional(DECAY))
+    start: int = setting(0, integer(0))
+
+    _own_slots: ClassVar[tuple[str, ...]] = ("average",)
+
+    def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
+        name = self._name("average")
+        average = leaf.state[name]
+        n = xp.astype(leaf.state["step"] - self.start, leaf.p.dtype)
+        share = 1 / xp.maximum(n, 1.0) if self.decay is None else 1 - self.decay
+        new = xp.where(n <= 1, leaf.p, average + share * (leaf.p - average))
+        return with_state(leaf, {name: xp.where(moved, new, average)})
+
+    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
+        return leaf.state[self._name("average")]

@@ -1,0 +1,88 @@
+"""Gradient clipping, and the guard against steps that are not finite."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Leaf, Slots
+from agnostic.errors import OptimError
+from agnostic.optim._settings import POSITIVE, conventions, optional, setting
+from agnostic.optim._step import Outcome, Step, select, select_leaf, with_gradient
+from agnostic.optim._wrappers._wrapper import Wrapper
+
+# Squares overflow float32 from about 2**64, so large entries are summed a second time, scaled down.
+_LARGE, _SHRINK = 2.0**40, 2.0**-80
+
+
+@dataclass(frozen=True)
+class Clip(Wrapper):
+    """Limit the gradients before `rule` sees them, and skip a step whose gradients are not finite.
+
+    Give at most one limit: `value` for each entry, `tensor_norm` for each tensor's L2 norm, or
+    `global_norm` for the L2 norm of all tensors together. Gradients are scaled by
+    `min(1, limit / (norm + 1e-6))`; optax and Keras leave out the 1e-6.
+
+    A skipped step changes only the shared counters ``skipped`` and ``skipped_in_a_row``.
+
+    >>> import numpy as np
+    >>> from agnostic.optim import SGD
+    >>> opt = Clip(SGD(lr=1.0), global_norm=1.0).bind([np.zeros(1), np.zeros(1)])
+    >>> opt.step([np.array([3.0]), np.array([4.0])])
+    >>> np.round(opt.params, 3).tolist()
+    [[-0.6], [-0.8]]
+    """
+
+    global_norm: float | None = setting(None, optional(POSITIVE))
+    tensor_norm: float | None = setting(None, optional(POSITIVE))
+    value: float | None = setting(None, optional(POSITIVE))
+    like: str | None = conventions("torch", "optax", "keras")
+
+    _own_shared: ClassVar[dict[str, int | float]] = {"skipped": 0, "skipped_in_a_row": 0}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if [self.global_norm, self.tensor_norm, self.value].count(None) < 2:
+            raise OptimError(
+                "Clip takes one of global_norm, tensor_norm and value. To apply several, nest "
+                "one Clip in another; the outer one acts first."
+            )
+
+    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        xp = step.xp
+        sums = {leaf.path: _squares(xp, leaf.g) for leaf in leaves if leaf.g is not None}
+        large = step.total([pair[1] for pair in sums.values()])
+        finite = xp.isfinite(large)
+        scale: Array = None
+        if self.global_norm is not None:
+            squares = step.total([pair[0] for pair in sums.values()])
+            scale = self._scale(xp, self.global_norm, squares, large)
+
+        def clipped(path: str, g: Array) -> Array:
+            if scale is not None:
+                return g * xp.astype(scale, g.dtype)
+            if self.tensor_norm is not None:
+                return g * self._scale(xp, self.tensor_norm, *sums[path])
+            return g if self.value is None else xp.clip(g, -self.value, self.value)
+
+        given = [x if x.g is None else with_gradient(x, clipped(x.path, x.g)) for x in leaves]
+        stepped, new = self.rule._apply(step, given, shared)
+        skipped, in_a_row = self._name("skipped"), self._name("skipped_in_a_row")
+        new = select(xp, finite, new, shared)
+        new[skipped] = xp.where(finite, shared[skipped], shared[skipped] + 1)
+        new[in_a_row] = xp.where(finite, xp.zeros_like(shared[in_a_row]), shared[in_a_row] + 1)
+        return [select_leaf(xp, finite, *pair) for pair in zip(stepped, leaves, strict=True)], new
+
+    def _scale(self, xp: Namespace, limit: float, squares: Array, large: Array) -> Array:
+        norm = xp.sqrt(squares) + (1e-6 if self.like in (None, "torch") else 0.0)
+        overflowed = xp.isinf(squares)
+        norm = xp.where(overflowed, xp.sqrt(large), norm)
+        limits = xp.where(
+            overflowed, xp.full_like(norm, limit * _SHRINK), xp.full_like(norm, limit)
+        )
+        return limits / xp.maximum(norm, limits)
+
+
+def _squares(xp: Namespace, g: Array) -> tuple[Array, Array]:
+    """The sum of squares, and that of the large entries scaled down: finite if all entries are."""
+    large = xp.where(xp.abs(g) < _LARGE, 0.0, g) * _SHRINK
+    return xp.sum(g * g), xp.sum(large * large)

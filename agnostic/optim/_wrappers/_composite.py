@@ -1,0 +1,87 @@
+"""A weighted sum of the updates of several rules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Leaf, Slots
+from agnostic.errors import OptimError
+from agnostic.optim._rule import Rule
+from agnostic.optim._settings import FINITE, optional, required, setting, several, with_values
+from agnostic.optim._step import Outcome, Step, prefixed, scalar_beside, scoped, with_state
+from agnostic.optim._wrappers._wrapper import RULE, check_nesting
+
+
+@dataclass(frozen=True)
+class Composite(Rule):
+    """Step by `Σ weight × update` over `rules`, which each keep their own state.
+
+    All see the same parameters and gradients. Without `weights`, the updates are averaged.
+    """
+
+    rules: tuple[Rule, ...] = required(several(RULE))
+    weights: tuple[float, ...] = setting(None, optional(several(FINITE)))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_nesting(self)
+        if self.weights is None:
+            object.__setattr__(self, "weights", tuple(1 / len(self.rules) for _ in self.rules))
+        if not self.rules or len(self.weights) != len(self.rules):
+            raise OptimError(
+                "Composite needs at least one rule and a weight for each, but got "
+                f"{len(self.rules)} rules and {len(self.weights)} weights."
+            )
+
+    def _scopes(self, path: str | None = None) -> list[tuple[str, Rule]]:
+        """The rules, or those that train `path`, each with what its slots start with."""
+        named = [(f"part_{index}/", rule) for index, rule in enumerate(self.rules)]
+        return [(prefix, rule) for prefix, rule in named if path is None or rule._trains(path)]
+
+    def _parts(self) -> tuple[Rule, ...]:
+        return self.rules
+
+    def _with_parts(self, parts: tuple[Rule, ...]) -> Rule:
+        return with_values(self, rules=parts)
+
+    def _trains(self, path: str) -> bool:
+        return len(self._scopes(path)) > 0
+
+    def _init_leaf(self, xp: Namespace, path: str, p: Array) -> Slots:
+        state = {"step": scalar_beside(xp, p, 0, xp.int32)}
+        for prefix, rule in self._scopes(path):
+            state.update(prefixed(prefix, rule._init_leaf(xp, path, p)))
+        return state
+
+    def _leaf_slots(self, path: str) -> tuple[str, ...]:
+        scopes = self._scopes(path)
+        return ("step", *[prefix + x for prefix, rule in scopes for x in rule._leaf_slots(path)])
+
+    def _shared_slots(self) -> dict[str, int | float]:
+        slots: dict[str, int | float] = {}
+        for prefix, rule in self._scopes():
+            slots.update(prefixed(prefix, rule._shared_slots()))
+        return slots
+
+    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        results, new = {leaf.path: leaf for leaf in leaves}, dict(shared)
+        for (prefix, rule), weight in zip(self._scopes(), self.weights, strict=True):
+            own = [Leaf(*x[:3], scoped(prefix, x.state)) for x in leaves if rule._trains(x.path)]
+            stepped, own_shared = rule._apply(step, own, scoped(prefix, shared))
+            new.update(prefixed(prefix, own_shared))
+            for after, before in zip(stepped, own, strict=True):
+                leaf = results[before.path]
+                p = leaf.p if after.p is before.p else leaf.p + weight * (after.p - before.p)
+                results[before.path] = with_state(leaf, prefixed(prefix, after.state), p)
+        return [self._counted(step.xp, results[leaf.path], leaf) for leaf in leaves], new
+
+    def _counted(self, xp: Namespace, after: Leaf, before: Leaf) -> Leaf:
+        """`after`, with a step counted if any of the rules took one."""
+        if after.p is before.p:
+            return after
+        count = new = before.state["step"]
+        for prefix, _ in self._scopes(before.path):
+            moved = after.state[prefix + "step"] != before.state[prefix + "step"]
+            new = xp.where(moved, count + 1, new)
+        return with_state(after, {"step": new})
