@@ -1,0 +1,43 @@
+"""What the portable functions and the adapters' named primitives share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend._arrays import Array, describe_array, is_array
+from agnostic.backend._protocol import Backend
+from agnostic.backend._registry import backend_of, common_backend
+from agnostic.errors import DataError
+from agnostic.tree._structure import flatten
+
+
+def portable(compute: Callable[..., Array], /, **arrays: Any) -> Array:
+    """`compute(backend, *arrays)`, on the arrays' own backend and in its namespace's array class.
+
+    The result is the framework's plain array, unless an argument was wrapped already. The keywords
+    name the arguments in error messages.
+    """
+    backend, wrapped = None, False
+    for name, x in arrays.items():
+        if not is_array(x):
+            raise DataError(
+                f"Expected an array for {name!r}, but got {describe_array(x)}. "
+                "Make one with ag.get_backend(name).asarray(data)."
+            )
+        owner = backend_of(x)
+        if backend is not None and owner is not backend:
+            owner = common_backend(*flatten(arrays))
+        backend, wrapped = owner, wrapped or owner.is_wrapped(x)
+    assert isinstance(backend, Backend)
+    inputs = [backend.asarray(x) if isinstance(x, np.generic) else x for x in arrays.values()]
+    result = compute(backend, *[backend.wrap(x) for x in inputs])
+    return result if wrapped else backend.unwrap(result)
+
+
+def index_error(name: str, position: int, index: int, limit: int) -> DataError:
+    """The error for an index that is out of range, worded the same on every backend."""
+    return DataError(
+        f"Expected indices from 0 to below {limit}, but {name}[{position}] is {index}. "
+        "Check the size, and pad with index 0 and value 0."
+    )
