@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterable
 from itertools import islice
 
+_INSIDE = ("agnostic.", "contextlib")
+
 
 def quote(text: object) -> str:
     """`text` in quotes, shortened, with control characters escaped."""
@@ -21,6 +23,6 @@ def listing(names: Iterable[object], most: int = 8) -> str:
 def warn(message: str) -> None:
     """Warn in the name of the nearest caller outside this library."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("agnostic."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INSIDE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)

@@ -1,0 +1,128 @@
+"""Opening files, compressed or not, and telling their format from their first bytes."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import stat
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from agnostic.errors import DataError
+
+MAX_LINE = 2**26
+FORMATS = "h5ad, 10x HDF5, a 10x folder, Matrix Market, SciPy .npz, CSV or TSV"
+
+_COMPRESSED: dict[bytes, Callable[..., Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+_FOREIGN = {
+    rb"\x93NUMPY": "a dense NumPy array. Load it with numpy.load and pass the array",
+    rb"\x80[\x02-\x05]": "a pickle, and those are never loaded",
+    rb"(RD[ABX]\d\n)?X\n\x00\x00\x00": "an R object. Export its counts with Matrix::writeMM",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    rb"PAR1\x15": "a Parquet file. Load it with pandas and pass the DataFrame",
+    rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and give the folder",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first",
+    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML, as a failed download often is",
+}
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def _as_windows(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeDecodeError):
+        raise error
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("agnostic.windows", _as_windows)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The content of a file, unpacked if it is gzip, bzip2 or xz."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise DataError("It is not a regular file. Save what a pipe gives to a file first.")
+    with path.open("rb") as file:
+        unpack = next((v for k, v in _COMPRESSED.items() if re.match(k, file.peek(8))), None)
+        if unpack is None:
+            yield file
+            return
+        try:
+            with unpack(file) as unpacked:
+                yield unpacked
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            raise DataError(
+                f"The compressed file is cut off or damaged ({error}). Download or write it again."
+            ) from error
+
+
+def read_lines(path: Path) -> Generator[tuple[int, str], None, None]:
+    """The numbered lines of a text file, without their ends.
+
+    The text is UTF-8, UTF-16 or UTF-32. Bytes that are not valid UTF-8 count as Windows-1252.
+    """
+    with open_bytes(path) as stream:
+        encoding = _encoding(stream.read(1024))
+        stream.seek(0)
+        errors = "agnostic.windows" if encoding == "utf-8-sig" else "strict"
+        with io.TextIOWrapper(stream, encoding, errors) as text:
+            try:
+                for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+                    if len(line) > MAX_LINE:
+                        raise DataError(
+                            f"Line {number} is beyond the limit of {MAX_LINE:,} characters."
+                        )
+                    yield number, line.rstrip("\n\x1a")
+            except UnicodeError as error:
+                raise DataError(f"Its {encoding} text is cut off or damaged ({error}).") from None
+
+
+def detect_format(path: Path) -> str:
+    """One of "folder", "hdf5", "npz", "market" and "table", whatever the file's name says."""
+    if path.is_dir():
+        return "folder"
+    with open_bytes(path) as stream:
+        head, packed = stream.read(1024), not isinstance(stream, io.BufferedReader)
+    if not head:
+        raise DataError("The file is empty.")
+    for mark, kind in ((b"\x89HDF", "hdf5"), (b"PK\x03\x04", "npz")):
+        if head.startswith(mark):
+            if packed:
+                raise DataError("HDF5 and .npz files cannot be read compressed. Unpack it first.")
+            return kind
+    for pattern, what in _FOREIGN.items():
+        if re.match(pattern, head):
+            raise DataError(f"Expected {FORMATS}, but it is {what}.")
+    text = head.decode(_encoding(head), "replace").lstrip()
+    if re.search(r"[\x00-\x08\x0e-\x19]", text):
+        raise DataError(f"Expected {FORMATS}, but it is a binary file of another kind.")
+    if re.match(r"(?i)%+MatrixMarket", text):
+        return "market"
+    if ".mtx" in path.suffixes[-2:] and re.search(r"(?m)\A(%|\d+[ \t]+\d+[ \t]+\d+\s*$)", text):
+        # As a table, its three columns of coordinates would pass for counts.
+        raise DataError("Its first line should be the %%MatrixMarket banner, which is missing.")
+    return "table"
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
+    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
+        if head[high::2].count(0) > len(head) / 4 > 8 * head[low::2].count(0):
+            return encoding
+    return "utf-8-sig"

@@ -1,0 +1,194 @@
+"""CSV and TSV tables, as people really save them."""
+
+import re
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+from agnostic.data._buffers import BLOCK, from_dense
+from agnostic.data._cells import Numbers, is_missing, split
+from agnostic.data._counts import Counts
+from agnostic.data._files import read_lines
+from agnostic.data._layout import Layout, Line, find_layout, is_comment
+from agnostic.data._messages import listing, quote, warn
+from agnostic.data._sparse import keep_columns
+from agnostic.errors import DataError
+
+_FILLED = re.compile(r'[^\s,;|"]')
+_OPEN_QUOTE = re.compile(r'(?:^|[,;\t|])"(?:[^"]|"")*+$')
+_FEATURE_CORNER = re.compile(r"(?i)(gene|feature|peak|otu)s?[-_. ]?(id|name|symbol)?s?|symbol")
+_TOTAL = re.compile(r"(?i)(grand )?totals?:?|sum:?")
+
+
+def read_table(
+    path: Path,
+    *,
+    header: bool | None,
+    row_names: bool | None,
+    features_in_rows: bool | None,
+    fractions: bool,
+) -> Counts:
+    """The counts of a text table. Its columns of text become obs."""
+    with closing(read_lines(path)) as lines:
+        records = _records(lines)
+        sample = _take(records, lines=100, characters=2**19, least=12)
+        layout = find_layout(sample, header, row_names)
+        body = _Body(layout, Numbers(layout.separator, fractions))
+        matrix = from_dense(body.blocks(r for r in chain(sample, records) if r[0] >= layout.start))
+    top = layout.header
+    rows = None if layout.names is None else body.names
+    columns = top and [top[i] for i in layout.counts]
+    obs = {top[i]: values for i, values in body.labels.items()} if top else {}
+    if obs:
+        fate = "were left out" if features_in_rows else "are in obs"
+        warn(f"Columns of text are not counts, and {fate}: {listing(obs)}.")
+    if columns and _is_total(matrix.T, columns):
+        matrix = keep_columns(matrix, np.arange(len(columns)) < len(columns) - 1)
+        warn(f"Left out the last column, {quote(columns.pop())}, the sum of the others.")
+    if rows and _is_total(matrix, rows):
+        matrix.resize(len(rows) - 1, matrix.shape[1])
+        obs = {name: values[:-1] for name, values in obs.items()}
+        warn(f"Left out the last row, {quote(rows.pop())}, the sum of the others.")
+    if features_in_rows:
+        return Counts(matrix.T.tocsr(), columns, rows)
+    corner = top[layout.names] if top and layout.names is not None else ""
+    if features_in_rows is None and _FEATURE_CORNER.fullmatch(corner):
+        warn(
+            f"The first column is called {quote(corner)}, but its lines were read as cells or "
+            "documents. Give features_in_rows=True to transpose, or False to confirm."
+        )
+    return Counts(matrix, rows, columns, obs)
+
+
+def _records(lines: Iterator[Line]) -> Iterator[Line]:
+    """The lines that hold something, joined where a quoted cell goes on in the next one."""
+    for number, line in lines:
+        extra = 0
+        while '"' in line and line.count('"') % 2 and _OPEN_QUOTE.search(line):
+            following, extra = next(lines, None), extra + 1
+            if following is None or extra > 20:
+                raise DataError(f"A quote that opens on line {number} is never closed.")
+            line = f"{line}\n{following[1]}"
+        if _FILLED.search(line):
+            yield number, line
+
+
+def _take(records: Iterator[Line], lines: int, characters: int, least: int = 1) -> list[Line]:
+    """The next records, up to a number of lines or of characters."""
+    taken = []
+    for record in records:
+        taken.append(record)
+        characters -= len(record[1])
+        if len(taken) >= lines or (characters <= 0 and len(taken) >= least):
+            break
+    return taken
+
+
+def _is_total(matrix: sparse.sparray, names: list[str]) -> bool:
+    """Whether the last row is called a total, and is one."""
+    if len(names) < 3 or not _TOTAL.fullmatch(names[-1]):
+        return False
+    signs = np.append(np.ones(len(names) - 1), -1)
+    return np.allclose(signs @ matrix, 0, atol=1e-6)
+
+
+class _Body:
+    """Turns the lines below the header into blocks of numbers, and keeps their text."""
+
+    def __init__(self, layout: Layout, numbers: Numbers) -> None:
+        self.layout, self.numbers = layout, numbers
+        self.names: list[str] = []
+        self.labels: dict[int, list[str | None]] = {i: [] for i in layout.labels}
+        separator = r"\s+" if layout.separator == " " else re.escape(layout.separator)
+        name = rf'\s*(?:"([^"]*)"|([^"]*?)){separator}'
+        plain = layout.counts == list(range(layout.names is not None, layout.width))
+        self._name = re.compile(name if layout.names == 0 else "()()") if plain else None
+
+    def blocks(self, records: Iterator[Line]) -> Iterator[np.ndarray]:
+        while block := _take(records, max(1, BLOCK // self.layout.width), 8 * BLOCK):
+            values = self._read_plain(block)
+            yield self._read_cells(block) if values is None else values
+
+    def _read_plain(self, block: list[Line]) -> np.ndarray | None:
+        """The quick way, for lines of an optional name and then plain numbers."""
+        if self._name is None:
+            return None
+        names, texts = [], []
+        for _, line in block:
+            if not (match := self._name.match(line)):
+                return None
+            names.append((match[1] or match[2] or "").strip())
+            texts.append(line[match.end() :])
+        separator = self.layout.separator
+        values = self._convert(texts, None if separator == " " else separator)
+        if values is not None:
+            self.names += names
+        return values
+
+    def _convert(self, texts: list[str], separator: str | None) -> np.ndarray | None:
+        """The numbers of `texts`, if NumPy's parser reads them all and surely reads them right."""
+        if not all(texts) or any(map(str.isspace, texts)):
+            return None
+        for dtype in (np.int64, np.float64) if self.numbers.point_is_decimal else (np.int64,):
+            with suppress(ValueError):
+                values = np.loadtxt(texts, dtype, None, separator, ndmin=2)
+                if values.shape == (len(texts), len(self.layout.counts)):
+                    return values
+        return None
+
+    def _read_cells(self, block: list[Line]) -> np.ndarray:
+        """The careful way, which splits each line and can say what is wrong with it."""
+        layout = self.layout
+        rows = [(n, cells) for n, line in block if (cells := self._split(n, line)) is not None]
+        table = [[cells[i] for i in layout.counts] for _, cells in rows]
+        if layout.names is not None:
+            self.names += [cells[layout.names] for _, cells in rows]
+        for i, labels in self.labels.items():
+            labels += [None if is_missing(cells[i]) else cells[i] for _, cells in rows]
+        if not table:
+            return np.empty((0, len(layout.counts)))
+        self.numbers.learn(dict.fromkeys(chain.from_iterable(table)))
+        values = self._convert(["\t".join(cells) for cells in table], "\t")
+        if values is not None:
+            return values
+        known: dict[str, float] = {}
+        for (number, cells), row in zip(rows, table, strict=True):
+            for cell in dict.fromkeys(row):
+                try:
+                    known[cell] = known.get(cell) or self.numbers.read(cell)
+                except ValueError as error:
+                    place = self._place(number, cells, layout.counts[row.index(cell)])
+                    raise DataError(f"The cell {quote(cell)} {place} {error}.") from None
+        return np.array([list(map(known.__getitem__, row)) for row in table])
+
+    def _split(self, number: int, line: str) -> list[str] | None:
+        """The cells of a line, or `None` for a comment."""
+        layout = self.layout
+        cells = split(line, layout.separator)
+        if not any(cells) or is_comment(cells):
+            return None
+        if len(cells) < layout.width or any(cells[layout.width :]):
+            raise DataError(
+                f"Expected {layout.width:,} cells on line {number:,} ({quote(line)}), but it has "
+                f"{len(cells):,}. The file may be cut off, a name may lack its quotes, or the line "
+                "may be a note, which should be removed or start with #."
+            )
+        taken = len(layout.counts) + len(layout.labels) + (layout.names is not None)
+        if taken < layout.width:
+            used = {*layout.counts, *layout.labels, layout.names}
+            for i in (i for i in range(layout.width) if cells[i] and i not in used):
+                raise DataError(
+                    f"The cell {quote(cells[i])} {self._place(number, cells, i)} stands in a "
+                    "column that is otherwise empty. Remove it."
+                )
+        return cells
+
+    def _place(self, number: int, cells: list[str], column: int) -> str:
+        layout = self.layout
+        row = "" if layout.names is None else f", row {quote(cells[layout.names])}"
+        name = layout.header and layout.header[column]
+        return f"on line {number:,}{row}, column {quote(name) if name else column + 1}"
