@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError
-
-if TYPE_CHECKING:
-    from agnostic.backend import Backend
 
 
 class Op(NamedTuple):
@@ -22,6 +20,8 @@ class Op(NamedTuple):
 
     name: str
     run: Callable[..., Any]
+    flat: bool = False
+    """Whether no gradient flows through it, as with `floor`."""
 
 
 class Recorded:
@@ -45,12 +45,15 @@ class Tape:
 
     _levels = itertools.count()
 
-    def __init__(self, backend: Backend, node: type[Recorded], *, readable: bool) -> None:
+    def __init__(self, backend: Any, node: type[Recorded], *, readable: bool) -> None:
         self.backend = backend
         self.node = node
         """The class of this tape's arrays."""
         self.readable = readable
-        """Whether code may look at the values. It may not if the recording will be replayed."""
+        """Whether code may look at the values. It may not if the recording will be replayed.
+
+        A readable tape serves only a gradient, so it leaves out results that cannot carry one.
+        """
         self.level = next(self._levels)
         self.nodes: list[Recorded] = []
         self.active = True
@@ -85,4 +88,28 @@ def apply(op: Op, *args: Any, **options: Any) -> Any:
             "ended. Return it from the function instead (with has_aux=True for a gradient)."
         )
     values = [arg.value if isinstance(arg, Recorded) and arg.tape is tape else arg for arg in args]
-    return tape.node(tape, apply(op, *values, **options), op, args, options)
+    value = apply(op, *values, **options)
+    if tape.readable and (op.flat or concrete(value).dtype.kind in "biu"):
+        return value
+    return tape.node(tape, value, op, args, options)
+
+
+def concrete(x: Any) -> Any:
+    """The plain array under `x`. Only its shape, dtype and device may steer the program."""
+    while isinstance(x, Recorded):
+        x = x.value
+    return x
+
+
+def read(x: Any) -> Any:
+    """The plain array under `x`, for code that depends on its values."""
+    while isinstance(x, Recorded):
+        if not x.tape.readable:
+            raise branch_error()
+        x = x.value
+    return x
+
+
+def unsupported(call: str, advice: str) -> BackendError:
+    """The error for a call that cannot be recorded."""
+    return BackendError(f"{call} is not supported inside value_and_grad or compile. {advice}")

@@ -1,0 +1,44 @@
+"""NumPy behind the backend protocol."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import array_api_compat.numpy
+import numpy as np
+
+from agnostic.backend._arrays import Array, is_array, numpy_dtype
+from agnostic_numpy._kernels import KERNELS
+from agnostic_trace import TapeBackend
+from agnostic_trace._tape import Recorded, read
+
+if TYPE_CHECKING:
+    from agnostic.backend._stepper import Stepper, StepSpec
+
+
+class NumPyBackend(TapeBackend):
+    name = "numpy"
+    version = np.__version__
+
+    def __init__(self) -> None:
+        super().__init__(array_api_compat.numpy, KERNELS)
+
+    def owns(self, x: Any) -> bool:
+        # NumPy gives scalars where the standard has zero-dimensional arrays.
+        return is_array(x) if isinstance(x, (np.ndarray, np.generic)) else super().owns(x)
+
+    def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
+        return np.array(array, order="C") if copy else array
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return np.asarray(read(x))
+
+    def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
+        if isinstance(x, Recorded):
+            return self.xp.asarray(x, dtype=numpy_dtype(dtype))
+        return np.array(x, numpy_dtype(dtype), copy=copy or None, order="C" if copy else "K")
+
+    def stepper(self, spec: StepSpec) -> Stepper:
+        from agnostic_trace.fusion import host_stepper
+
+        return host_stepper(spec)

@@ -1,0 +1,165 @@
+"""`Tracer`: the standard's array object, for an array on a tape."""
+
+from __future__ import annotations
+
+import dis
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from agnostic.backend._arrays import describe_array
+from agnostic.errors import BackendError
+from agnostic_trace._indexing import getitem
+from agnostic_trace._names import ELEMENTWISE
+from agnostic_trace._tape import Recorded, apply, concrete, read, unsupported
+
+_UFUNCS = {getattr(np, name): name for name in (*ELEMENTWISE, "matmul")}
+_USE_XP = "Use the functions of the Array API standard, from xp = ag.array_namespace(x)."
+
+
+class _NoAttribute(BackendError, AttributeError):
+    """An attribute of the framework's array that the standard's array lacks."""
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    def method(self: Tracer, *other: Any) -> Any:
+        return apply(self.tape.backend.xp.ops[name], self, *other)
+
+    return method
+
+
+def _both_ways(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    def reflected(self: Tracer, other: Any) -> Any:
+        return apply(self.tape.backend.xp.ops[name], other, self)
+
+    return _operator(name), reflected
+
+
+class Tracer(Recorded):
+    """An array whose operations are recorded. It is immutable, so `x += y` rebinds `x`."""
+
+    __slots__ = ()
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("pow")
+    __matmul__, __rmatmul__ = _both_ways("matmul")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("bitwise_left_shift")
+    __rshift__, __rrshift__ = _both_ways("bitwise_right_shift")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
+    __neg__, __pos__ = _operator("negative"), _operator("positive")
+    __abs__, __invert__ = _operator("abs"), _operator("bitwise_invert")
+
+    shape = property(lambda self: concrete(self).shape)
+    ndim = property(lambda self: concrete(self).ndim)
+    size = property(lambda self: concrete(self).size)
+    dtype = property(lambda self: concrete(self).dtype)
+    device = property(lambda self: concrete(self).device)
+    mT = property(_operator("matrix_transpose"))
+    agnostic_backend = property(lambda self: self.tape.backend)
+
+    @property
+    def T(self) -> Any:
+        return self.tape.backend.xp.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return self.tape.backend.xp
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
+        return self.tape.backend.xp.asarray(self, device=device)
+
+    def __repr__(self) -> str:
+        return f"<recorded {self.tape.backend.name} array {describe_array(concrete(self))}>"
+
+    def __getitem__(self, key: Any) -> Any:
+        return getitem(self.tape.backend.xp, self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise unsupported("Assigning to x[...]", "Build a new array with xp.where or xp.concat.")
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("A zero-dimensional array has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __copy__(self) -> Tracer:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Tracer:
+        return self
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("item", "tolist"):
+            self._leave(f"x.{name}()")
+        raise _NoAttribute(*unsupported(f"x.{name}", _USE_XP).args)
+
+    # Reading the value. Truth values and integers have no gradient to lose.
+
+    def __bool__(self) -> bool:
+        return bool(read(self))
+
+    def __int__(self) -> int:
+        return int(read(self))
+
+    def __index__(self) -> int:
+        return operator.index(read(self))
+
+    def __float__(self) -> float:
+        self._leave("float(x)")
+
+    def __complex__(self) -> complex:
+        self._leave("complex(x)")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+        self._leave("numpy.asarray(x)")
+
+    def __dlpack__(self, **options: Any) -> NoReturn:
+        self._leave("from_dlpack(x)")
+
+    def __dlpack_device__(self) -> Any:
+        return concrete(self).__dlpack_device__()
+
+    def __format__(self, spec: str) -> str:
+        return format(read(self), spec) if spec else repr(self)
+
+    def _leave(self, call: str) -> NoReturn:
+        read(self)
+        raise BackendError(
+            f"{call} would drop the gradient of x inside value_and_grad. {_USE_XP} "
+            "To read the value alone, pass it through backend.stop_gradient first."
+        )
+
+    # NumPy's own functions
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if "out" in options and _called_by_operator():
+            del options["out"]  # `plain += recorded` rebinds the name, as it does on JAX
+        if method == "__call__" and ufunc in _UFUNCS and not options:
+            return apply(self.tape.backend.xp.ops[_UFUNCS[ufunc]], *inputs)
+        call = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        keywords = ", ".join(f"{name}=..." for name in options)
+        raise unsupported(f"The ufunc {call}({keywords})", _USE_XP)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
+        raise unsupported(f"{func.__module__}.{func.__name__}", _USE_XP)
+
+
+def _called_by_operator() -> bool:
+    """Tells `a += x`, whose result is used, from `np.add(a, x, out=a)`, whose result may not be."""
+    caller = sys._getframe(2)
+    return dis.opname[caller.f_code.co_code[caller.f_lasti]] == "BINARY_OP"

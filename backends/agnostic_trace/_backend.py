@@ -1,0 +1,88 @@
+"""`TapeBackend`: gradients and `compile` for an array library that has neither."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array
+from agnostic.backend._protocol import FlatFunction
+from agnostic_trace._array import Tracer
+from agnostic_trace._namespace import Namespace
+from agnostic_trace._program import Program
+from agnostic_trace._reverse import gradients
+from agnostic_trace._tape import Recorded, Tape, apply, concrete
+
+_PRIMITIVES = ("lgamma", "sampled_matmul", "scatter_add", "sparse_matmul", "threefry")
+
+
+class TapeBackend(Backend):
+    """A backend for NumPy or a look-alike, given its array-api-compat namespace `base`.
+
+    `kernels` holds functions on plain arrays by name. It needs `scatter_add` and
+    `to_device(x, device)`, and `polygamma(x, order)` if it has `lgamma`. It may also hold the other
+    named primitives, and replacements for functions of `base`.
+    """
+
+    xp: Namespace
+
+    def __init__(self, base: Any, kernels: Mapping[str, Callable[..., Any]]) -> None:
+        self.xp = Namespace(base, kernels)
+        self.primitives = {
+            name: functools.partial(apply, self.xp.ops[name])
+            for name in _PRIMITIVES
+            if name in kernels
+        }
+
+    def owns(self, x: Any) -> bool:
+        if isinstance(x, Recorded):
+            return x.tape.backend is self
+        return isinstance(x, self.xp.base.ndarray)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return self.xp.call("stop_gradient", x)
+
+    def differentiate(
+        self, fn: FlatFunction, arrays: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        with Tape(self, Tracer, readable=True) as tape:
+            inputs = [tape.input(x) for x in arrays]
+            outputs = fn(inputs)
+            values = [x.value if tape.holds(x) else x for x in outputs]
+            with np.errstate(all="ignore"):  # an infinite slope is a result, as on other backends
+                grads = gradients(tape, outputs[0], inputs)
+        return values, self._separate(grads, [])
+
+    def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
+        with Tape(self, Tracer, readable=False) as tape, np.errstate(all="ignore"):
+            inputs = [tape.input(concrete(x)) for x in arrays]
+            program = Program(tape, inputs, fn(inputs))
+        constants = [x for x in program.constants.values() if self.owns(x)]
+
+        def run(arrays: list[Array]) -> list[Array]:
+            with np.errstate(all="ignore"):
+                return self._separate(program(arrays), [*constants, *arrays])
+
+        return run
+
+    def _separate(self, results: list[Array], others: Iterable[Array]) -> list[Array]:
+        """Writable, C-ordered `results` that share no memory with each other or with `others`."""
+        taken, separate = {self._owner(concrete(x)) for x in others}, []
+        for x in results:
+            if not isinstance(x, Recorded):
+                owner, flags = self._owner(x), x.flags
+                if owner in taken or not (flags.c_contiguous and getattr(flags, "writeable", True)):
+                    x = self.xp.base.array(x, order="C")
+                else:
+                    taken.add(owner)
+            separate.append(x)
+        return separate
+
+    def _owner(self, x: Array) -> int:
+        while isinstance(x.base, self.xp.base.ndarray):
+            x = x.base
+        return id(x)

@@ -1,0 +1,90 @@
+"""Indexing, and the two operations that undo it for a gradient.
+
+A key is recorded as a template with `SLOT` in place of each array, so that arrays are operands.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from agnostic_trace._tape import concrete, read
+
+if TYPE_CHECKING:
+    from agnostic_trace._namespace import Namespace
+
+SLOT = object()
+ALL = slice(None)
+
+Key = tuple[Any, ...]
+
+
+def getitem(xp: Namespace, x: Any, key: Any) -> Any:
+    """`x[key]`, where `x` or an array in `key` is recorded."""
+    template, arrays = [], []
+    for part in key if isinstance(key, tuple) else (key,):
+        if isinstance(part, (list, tuple)):
+            part = xp.asarray(part, dtype=None if part else xp.int64)
+        if hasattr(part, "dtype"):
+            # A mask's values decide the shape of the result.
+            arrays.append(read(part) if part.dtype == bool else part)
+            part = SLOT
+        elif isinstance(part, slice):
+            bounds = (part.start, part.stop, part.step)
+            part = slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+        template.append(part)
+    axis = _taken_axis(template, arrays)
+    if axis is not None and axis < concrete(x).ndim >= len(template):
+        return xp.take(x, arrays[0], axis=axis)  # several times faster than NumPy's indexing
+    return xp.call("getitem", x, *arrays, key=tuple(template))
+
+
+def along(axis: int, part: Any) -> Key:
+    """The key that applies `part` to a non-negative `axis`."""
+    return (*[ALL] * axis, part)
+
+
+def gather(x: Any, *arrays: Any, key: Key) -> Any:
+    """The operation `getitem`."""
+    return x[_fill(key, arrays) if arrays else key]
+
+
+def assemble(base: Any, *pieces: Any, keys: Sequence[Key], shape: tuple[int, ...]) -> Any:
+    """Zeros, with each piece added at its key of integers and slices."""
+    total = base.zeros(shape, dtype=pieces[0].dtype)
+    total[keys[0]] = pieces[0]
+    for key, piece in zip(keys[1:], pieces[1:], strict=True):
+        total[key] += piece
+    return total
+
+
+def scatter(xp: Namespace, values: Any, *arrays: Any, key: Key, shape: tuple[int, ...]) -> Any:
+    """Zeros, with `values` added at a key that holds arrays. Repeated indices add up."""
+    base, axis = xp.base, _taken_axis(key, arrays)
+    if axis is None or not values.size:
+        total = base.zeros(shape, dtype=values.dtype)
+        if all(array.dtype == bool for array in arrays):
+            total[_fill(key, arrays)] = values
+        else:
+            base.add.at(total, _fill(key, arrays), values)
+        return total
+    indices, size = base.reshape(arrays[0], (-1,)), shape[axis]
+    if indices.min() < 0:
+        indices = base.astype(indices, base.int64) % size
+    before, after = shape[:axis], shape[axis + 1 :]
+    rows = base.reshape(values, (math.prod(before), indices.size, math.prod(after)))
+    total = xp.ops["scatter_add"].run(rows.swapaxes(0, 1), indices, size)
+    return base.reshape(total.swapaxes(0, 1), shape)
+
+
+def _taken_axis(key: Sequence[Any], arrays: Sequence[Any]) -> int | None:
+    """The axis, if `key` only takes along it with one array of integers."""
+    simple = len(arrays) == 1 and all(part is SLOT or part == ALL for part in key)
+    return key.index(SLOT) if simple and arrays[0].dtype.kind in "iu" else None
+
+
+def _fill(key: Key, arrays: Sequence[Any]) -> Key:
+    source = iter(arrays)
+    return tuple(next(source) if part is SLOT else part for part in key)

@@ -1,0 +1,118 @@
+"""An Array API namespace that records calls on tracers, and passes all others to its base."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+from agnostic_trace import _indexing
+from agnostic_trace._composites import COMPOSITES
+from agnostic_trace._linalg import LINALG
+from agnostic_trace._names import FLAT, RECORDED
+from agnostic_trace._tape import Op, Recorded, apply, unsupported
+
+Function = Callable[..., Any]
+
+_WRITTEN_OUT = COMPOSITES | LINALG
+_HOLDERS = (Recorded, list, tuple)
+
+
+class _Module(ModuleType):
+    """A module whose attributes are those of `base`, with functions made aware of tracers."""
+
+    def __init__(self, root: Namespace, base: Any, prefix: str) -> None:
+        super().__init__(f"{__package__}.{base.__name__}")
+        self._root, self.base, self._prefix = root, base, prefix
+
+    def __dir__(self) -> list[str]:
+        return dir(self.base)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and not name.startswith("__array_"):
+            raise AttributeError(name)
+        found = getattr(self.base, name)
+        if name in ("linalg", "fft"):
+            found = _Module(self._root, found, f"{name}.")
+        elif callable(found) and not isinstance(found, type):
+            found = self._root.dispatcher(self._prefix + name)
+        setattr(self, name, found)
+        return found
+
+
+class Namespace(_Module):
+    """The namespace over `base`, the array-api-compat namespace of NumPy or of a look-alike.
+
+    `kernels` holds functions on plain arrays: replacements for those of `base`, and the named
+    primitives, of which `scatter_add` is required.
+    """
+
+    def __init__(self, base: Any, kernels: Mapping[str, Function]) -> None:
+        super().__init__(self, base, "")
+        self._kernels = kernels
+        runs = {name: self.plain(name) for name in RECORDED} | {
+            "assemble": functools.partial(_indexing.assemble, base),
+            "astype": lambda x, dtype: x.astype(dtype, copy=False),  # tracers are never written to
+            "concat": lambda *arrays, axis: base.concat(arrays, axis=axis),
+            "getitem": _indexing.gather,
+            "logabsdet": lambda x: base.linalg.slogdet(x)[1],
+            "scatter": functools.partial(_indexing.scatter, self),
+            "sigmoid": lambda x: 1 / (1 + base.exp(-x)),
+            **kernels,
+        }
+        flat: dict[str, Function] = {
+            "detsign": lambda x: base.linalg.slogdet(x)[0],
+            "searchsorted": lambda x1, x2, sorter, side: base.searchsorted(
+                x1, x2, side=side, sorter=sorter
+            ),
+            "stop_gradient": lambda x: x,
+        }
+        self.ops = {
+            name: Op(name, run, name in FLAT or name in flat) for name, run in (runs | flat).items()
+        }
+        """Every operation that can stand on a tape, by name."""
+
+    def call(self, name: str, /, *args: Any, **options: Any) -> Any:
+        """Run and record the operation `name`."""
+        return apply(self.ops[name], *args, **options)
+
+    def plain(self, name: str) -> Function:
+        """The function for plain arrays with this name, such as ``"linalg.inv"``."""
+        return self._kernels.get(name) or functools.reduce(getattr, name.split("."), self.base)
+
+    def dispatcher(self, name: str) -> Function:
+        """The public function with this name."""
+        plain = self.plain(name)
+        recorded = functools.partial(
+            _WRITTEN_OUT.get(name) or functools.partial(_record, name), self
+        )
+
+        @functools.wraps(plain, updated=())
+        def function(*args: Any, **options: Any) -> Any:
+            for arg in (*args, *options.values()) if options else args:
+                if isinstance(arg, _HOLDERS) and _holds_tracer(arg):
+                    return recorded(*args, **options)
+            return plain(*args, **options)
+
+        return function
+
+
+def _record(name: str, xp: Namespace, /, *args: Any, **options: Any) -> Any:
+    if name not in RECORDED:
+        raise unsupported(f"xp.{name}", "See docs/recorder.md for the functions that are.")
+    for keyword, value in options.items():
+        if keyword == "out" or _holds_tracer(value):
+            raise unsupported(
+                f"xp.{name}({keyword}=...)", "Pass arrays by position, and use the returned array."
+            )
+    return apply(xp.ops[name], *args, **options)
+
+
+def _holds_tracer(x: Any) -> bool:
+    if not isinstance(x, (list, tuple)):
+        return isinstance(x, Recorded)
+    # Going by type keeps a long list of numbers cheap.
+    return any(issubclass(kind, _HOLDERS) for kind in set(map(type, x))) and any(
+        map(_holds_tracer, x)
+    )
