@@ -1,0 +1,107 @@
+"""Draws. Element `i` comes from block `i` alone, so a longer draw starts with the shorter one."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, Namespace, dtype_name
+from agnostic.backend._primitives import device_near, is_whole, portable
+from agnostic.errors import BackendError, DataError
+from agnostic.random._keys import checked
+from agnostic.random._threefry import blocks, top_bits
+
+MAX_ELEMENTS = 2**31 - 1
+
+Shape = int | Sequence[int]
+
+
+def bits(key: Array, shape: Shape = ()) -> Array:
+    """Random 32-bit words, as int32.
+
+    >>> import agnostic as ag
+    >>> hex(bits(ag.random.key(0)))
+    '0x6b200159'
+    """
+    return _draw(key, shape, lambda backend, first, second: first)
+
+
+def uniform(key: Array, shape: Shape = (), dtype: Any = "float32") -> Array:
+    """Uniform numbers in [0, 1), with 24 random bits in float32 and 53 in float64.
+
+    A float32 draw is the float64 draw of the same key, cut short.
+    """
+
+    def transform(backend: Backend, first: Array, second: Array) -> Array:
+        xp, real = backend.xp, _real(backend, dtype)
+        coarse = xp.astype(top_bits(first, 24), real) * 2.0**-24
+        if real == xp.float32:
+            return coarse
+        return coarse + xp.astype(top_bits(second, 29), real) * 2.0**-53
+
+    return _draw(key, shape, transform)
+
+
+def normal(key: Array, shape: Shape = (), dtype: Any = "float32") -> Array:
+    """Standard normal numbers, by the Box-Muller transform. None lies beyond ±6.67."""
+
+    def transform(backend: Backend, first: Array, second: Array) -> Array:
+        xp, real = backend.xp, _real(backend, dtype)
+        positive = (xp.astype(top_bits(first, 31), real) + 0.5) * 2.0**-31
+        angle = xp.astype(second, real) * (math.pi * 2.0**-31)
+        return xp.sqrt(-2.0 * xp.log(positive)) * xp.cos(angle)
+
+    return _draw(key, shape, transform)
+
+
+def permutation(key: Array, n: int) -> Array:
+    """The numbers from 0 to `n` - 1 in random order, as int32."""
+    if not is_whole(n):
+        raise DataError(
+            f"Expected a length to permute, but got a {type(n).__name__}. "
+            "To shuffle x, use xp.take(x, permutation(key, x.shape[0]), axis=0)."
+        )
+    return _draw(key, n, lambda backend, first, second: _order(backend.xp, first, second))
+
+
+def _order(xp: Namespace, first: Array, second: Array) -> Array:
+    """Sorts by both words, since ties in one would be common from 65,000 elements on."""
+    minor = xp.argsort(second, stable=True)
+    return xp.astype(xp.take(minor, xp.argsort(xp.take(first, minor), stable=True)), xp.int32)
+
+
+def _draw(key: Array, shape: Shape, transform: Callable[[Backend, Array, Array], Array]) -> Array:
+    lengths = _lengths(shape)
+
+    def compute(backend: Backend, key: Array) -> Array:
+        xp = backend.xp
+        positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
+        words = blocks(backend, checked(key), xp.stack([positions, xp.zeros_like(positions)]))
+        return xp.reshape(transform(backend, words[0, :], words[1, :]), lengths)
+
+    return portable(compute, key=key)
+
+
+def _lengths(shape: Any) -> tuple[int, ...]:
+    given = list(shape) if hasattr(shape, "__iter__") and not hasattr(shape, "dtype") else [shape]
+    if not all(is_whole(length) and length >= 0 for length in given):
+        raise DataError(f"Expected a shape of whole numbers that are not negative, not {shape!r}.")
+    lengths = tuple([int(length) for length in given])
+    if math.prod(lengths) > MAX_ELEMENTS:
+        raise DataError(
+            f"One draw holds at most {MAX_ELEMENTS:,} elements, but the shape is {lengths}. "
+            "Draw it in parts, each from fold(key, part)."
+        )
+    return lengths
+
+
+def _real(backend: Backend, dtype: Any) -> Any:
+    name = dtype_name(dtype)
+    if name not in ("float32", "float64"):
+        raise DataError(f"Expected float32 or float64 for a draw, but got {name}. Cast afterwards.")
+    if backend.stored_dtype(name) != name:
+        raise BackendError(
+            f"The {backend.name} backend has {name} switched off. Draw float32, or switch on its "
+            "64-bit types (for JAX, set JAX_ENABLE_X64=1 or use jax.enable_x64())."
+        )
+    return backend.native_dtype(name)

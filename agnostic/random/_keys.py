@@ -1,0 +1,98 @@
+"""Keys, and deriving one from another.
+
+The second word of a counter says what its block is for: 0 for a draw, 1 for folding in an int32,
+and a negative number for folding in a digest. No two uses of one key share a counter.
+"""
+
+import hashlib
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend import Backend, get_backend
+from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
+from agnostic.backend._primitives import device_near, is_whole, portable
+from agnostic.errors import DataError
+from agnostic.random._threefry import blocks
+
+_INDEX = 1
+_SIGN = 1 << 31
+
+
+def key(seed: int, backend: Any = "numpy", device: str | None = None) -> Array:
+    """The key for `seed`, from 0 to 2**64 - 1: its high word and its low word.
+
+    >>> key(2**32 + 7).tolist()
+    [1, 7]
+    """
+    if not is_whole(seed) or not 0 <= int(seed) < 1 << 64:
+        raise DataError(
+            f"Expected a whole number from 0 to 2**64 - 1 as the seed, but got {seed!r}."
+        )
+    words = np.array(divmod(int(seed), 1 << 32), np.uint32).view(np.int32)
+    return get_backend(backend).asarray(words, device=device)
+
+
+def fold(key: Array, *parts: str | int | Array) -> Array:
+    """A new key for each sequence of names and indices, independent of `key` and of each other.
+
+    An index is a Python integer or, where it changes inside compiled code, an int32 scalar array.
+    Both give the same key.
+
+    >>> fold(key(0), "noise", 3).tolist() == fold(fold(key(0), "noise"), 3).tolist()
+    True
+    """
+    if not parts:
+        return portable(lambda backend, key: checked(key), key=key)
+    for part in parts:
+        if isinstance(part, str) or is_whole(part):
+            key = portable(partial(_fold_counter, counter=_counter(part)), key=key)
+        elif is_array(part) and tuple(part.shape) == () and dtype_name(part.dtype) == "int32":
+            key = portable(_fold_index, key=key, index=part)
+        else:
+            raise DataError(
+                "Expected a name, an integer or an int32 scalar array to fold into the key, but "
+                f"got {describe_array(part)}. Cast an index with xp.astype(index, xp.int32)."
+            )
+    return key
+
+
+def checked(key: Array) -> Array:
+    """`key`, if it is one."""
+    if tuple(key.shape) != (2,) or dtype_name(key.dtype) != "int32":
+        raise DataError(
+            f"Expected a key, which is an int32[2] array, but got {describe_array(key)}. "
+            "Make one with ag.random.key(seed, backend=...)."
+        )
+    return key
+
+
+def _fold_counter(backend: Backend, key: Array, counter: tuple[int, int]) -> Array:
+    xp = backend.xp
+    column = xp.asarray([[counter[0]], [counter[1]]], dtype=xp.int32, device=device_near(key))
+    return blocks(backend, checked(key), column)[:, 0]
+
+
+def _fold_index(backend: Backend, key: Array, index: Array) -> Array:
+    xp = backend.xp
+    column = xp.reshape(xp.stack([index, xp.full_like(index, _INDEX)]), (2, 1))
+    return blocks(backend, checked(key), column)[:, 0]
+
+
+def _counter(part: Any) -> tuple[int, int]:
+    if isinstance(part, str):
+        return _digest(b"name", part.encode("utf-8", "surrogatepass"))
+    if -_SIGN <= int(part) < _SIGN:
+        return int(part), _INDEX
+    return _digest(b"integer", f"{int(part):x}".encode())
+
+
+def _digest(kind: bytes, data: bytes) -> tuple[int, int]:
+    digest = hashlib.blake2b(data, digest_size=8, person=kind).digest()
+    first, second = (int.from_bytes(digest[at : at + 4], "little", signed=True) for at in (0, 4))
+    return first, second | -_SIGN
+
+
+# torch.compile cannot trace hashlib. This mark has it call the function and keep the result.
+_digest._dynamo_marked_constant = True  # type: ignore[attr-defined]

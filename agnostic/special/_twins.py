@@ -1,0 +1,72 @@
+"""The sparse primitives in the standard alone, which has no way to write at an index.
+
+An index out of range is an error, or gives NaN in compiled code, which cannot raise one.
+"""
+
+import math
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._primitives import device_near, index_error
+from agnostic.errors import BackendError
+
+
+def scatter_add(xp: Namespace, values: Array, indices: Array, size: int) -> Array:
+    valid = in_range(xp, "indices", indices, size)
+    return or_nan(xp, valid, _segment_sums(xp, values, indices, size))
+
+
+def sparse_matmul(
+    xp: Namespace, rows: Array, cols: Array, values: Array, dense: Array, size: int
+) -> Array:
+    valid = in_range(xp, "rows", rows, size) & in_range(xp, "cols", cols, dense.shape[0])
+    terms = values[:, None] * _take(xp, dense, cols)
+    return or_nan(xp, valid, _segment_sums(xp, terms, rows, size))
+
+
+def sampled_matmul(xp: Namespace, rows: Array, cols: Array, a: Array, b: Array) -> Array:
+    valid = in_range(xp, "rows", rows, a.shape[0]) & in_range(xp, "cols", cols, b.shape[0])
+    return or_nan(xp, valid, xp.sum(_take(xp, a, rows) * _take(xp, b, cols), axis=1))
+
+
+def _segment_sums(xp: Namespace, values: Array, indices: Array, size: int) -> Array:
+    """Sort, then add up each run of equal indices by doubling.
+
+    Differences of one cumulative sum would be shorter, but a large or infinite value would then
+    spoil the rows after its own.
+    """
+    count, device = indices.shape[0], device_near(values)
+    if count == 0:
+        return xp.zeros((size, *values.shape[1:]), dtype=values.dtype, device=device)
+    column = (slice(None), *[None] * (values.ndim - 1))
+    order = xp.argsort(indices, stable=True)
+    indices, sums = xp.take(indices, order), xp.take(values, order, axis=0)
+    for reach in (1 << power for power in range((count - 1).bit_length())):
+        together = (indices[reach:] == indices[:-reach])[column]
+        later = sums[reach:, ...] + xp.where(together, sums[:-reach, ...], 0)
+        sums = xp.concat([sums[:reach, ...], later], axis=0)
+    targets = xp.arange(size, dtype=indices.dtype, device=device)
+    last = xp.clip(xp.searchsorted(indices, targets, side="right") - 1, 0, None)
+    return xp.where((xp.take(indices, last) == targets)[column], xp.take(sums, last, axis=0), 0)
+
+
+def _take(xp: Namespace, x: Array, indices: Array) -> Array:
+    return xp.take(x, xp.clip(indices, 0, max(x.shape[0] - 1, 0)), axis=0)
+
+
+def in_range(xp: Namespace, name: str, indices: Array, limit: int) -> Array:
+    """Whether every index is valid. If one is not and that can be seen now, an error."""
+    outside = (indices < 0) | (indices >= limit)
+    valid = ~xp.any(outside)
+    try:
+        if valid:
+            return valid
+    except (BackendError, TypeError):  # traced, in our terms or in the framework's
+        return valid
+    position = int(xp.argmax(xp.astype(outside, xp.int32)))
+    raise index_error(name, position, int(indices[position]), limit)
+
+
+def or_nan(xp: Namespace, valid: Array, result: Array) -> Array:
+    """`result` if `valid`, and otherwise NaN, or the lowest value of an integer dtype."""
+    integral = xp.isdtype(result.dtype, "integral")
+    return xp.where(valid, result, xp.iinfo(result.dtype).min if integral else math.nan)
