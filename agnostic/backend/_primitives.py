@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend._arrays import Array, describe_array, is_array
-from agnostic.backend._protocol import Backend
-from agnostic.backend._registry import backend_of, common_backend
+from agnostic.backend._registry import common_backend
 from agnostic.errors import DataError
 from agnostic.tree._structure import flatten
 
@@ -18,21 +17,28 @@ def portable(compute: Callable[..., Array], /, **arrays: Any) -> Array:
     The result is the framework's plain array, unless an argument was wrapped already. The keywords
     name the arguments in error messages.
     """
-    backend, wrapped = None, False
     for name, x in arrays.items():
         if not is_array(x):
             raise DataError(
                 f"Expected an array for {name!r}, but got {describe_array(x)}. "
                 "Make one with ag.get_backend(name).asarray(data)."
             )
-        owner = backend_of(x)
-        if backend is not None and owner is not backend:
-            owner = common_backend(*flatten(arrays))
-        backend, wrapped = owner, wrapped or owner.is_wrapped(x)
-    assert isinstance(backend, Backend)
-    inputs = [backend.asarray(x) if isinstance(x, np.generic) else x for x in arrays.values()]
-    result = compute(backend, *[backend.wrap(x) for x in inputs])
+    given, structure = flatten(arrays)
+    backend = common_backend(given, structure)
+    wrapped = any(backend.is_wrapped(x) for x in given)
+    inputs = [backend.wrap(backend.asarray(x) if isinstance(x, np.generic) else x) for x in given]
+    result = compute(backend, *inputs)
     return result if wrapped else backend.unwrap(result)
+
+
+def device_near(x: Array) -> Any:
+    """The `device=` that puts a new array beside `x`. A traced array may have none."""
+    return getattr(x, "device", None)
+
+
+def is_whole(x: Any) -> bool:
+    """Whether `x` is an integer of Python or NumPy. `True` and `False` are not."""
+    return isinstance(x, (int, np.integer)) and not isinstance(x, bool)
 
 
 def index_error(name: str, position: int, index: int, limit: int) -> DataError:

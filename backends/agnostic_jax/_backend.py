@@ -1,7 +1,7 @@
 """JAX behind the backend protocol: `jax.grad` for gradients and `jax.jit` to compile."""
 
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,10 @@ from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._arrays import Array, numpy_dtype
 from agnostic.backend._protocol import FlatFunction
 from agnostic.backend._transforms import branch_error
+from agnostic_jax._primitives import PRIMITIVES
+
+if TYPE_CHECKING:
+    from agnostic.backend._stepper import Stepper, StepSpec
 
 _VALUE_WAS_READ = (
     jax.errors.ConcretizationTypeError,
@@ -24,6 +28,7 @@ class JaxBackend(Backend):
     name = "jax"
     version = jax.__version__
     xp = jnp
+    primitives = PRIMITIVES
     compiles_to_kernels = True
 
     def owns(self, x: Any) -> bool:
@@ -65,6 +70,11 @@ class JaxBackend(Backend):
                 raise branch_error() from error
 
         return jax.jit(guarded)
+
+    def stepper(self, spec: "StepSpec") -> "Stepper":
+        from agnostic_jax._stepper import make_stepper
+
+        return make_stepper(self, spec)
 
     @cached_property
     def _devices(self) -> dict[str, Any]:

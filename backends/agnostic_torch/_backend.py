@@ -1,21 +1,26 @@
 """PyTorch behind the backend protocol."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import array_api_compat.torch
 import numpy as np
 import torch
 
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._arrays import Array
 from agnostic.backend._protocol import FlatFunction
-from agnostic_torch import _host
+from agnostic_torch import _autograd, _host, _namespace
+from agnostic_torch._primitives import PRIMITIVES
+from agnostic_torch._replay import Traced
+
+if TYPE_CHECKING:
+    from agnostic.backend._stepper import Stepper, StepSpec
 
 
 class TorchBackend(Backend):
     name = "torch"
     version = str(torch.__version__)
-    xp = array_api_compat.torch
+    xp = _namespace
+    primitives = PRIMITIVES
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
@@ -37,10 +42,19 @@ class TorchBackend(Backend):
         return x.detach()
 
     def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
-        raise NotImplementedError
+        return _autograd.differentiate(fn, arrays)
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
-        raise NotImplementedError
+        return Traced(fn)
+
+    def signature(self, x: Array) -> Any:
+        # A recording holds views that are valid only for the strides that it saw.
+        return x.shape, x.dtype, x.stride(), x.device
+
+    def stepper(self, spec: "StepSpec") -> "Stepper":
+        from agnostic_torch._stepper import make_stepper
+
+        return make_stepper(self, spec)
 
     def devices(self) -> list[str]:
         return ["cpu", *(f"gpu:{number}" for number in range(torch.cuda.device_count()))]

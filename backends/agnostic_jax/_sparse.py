@@ -1,0 +1,112 @@
+"""The sparse products as JAX primitives, which large CPU calls hand to the host kernels.
+
+XLA builds an array of entries × columns for each product, and the kernels do not. Each product is
+linear in both its operands and its transposes are the two products again, so every derivative
+stays on the kernels.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from agnostic.backend._arrays import Array
+from agnostic.errors import DataError
+from agnostic.special._twins import in_range, or_nan
+from agnostic_trace import host
+
+MIN_HOST_TERMS = 50_000
+"""Below this many multiplications, calling back into Python costs more than it saves."""
+
+
+def scatter_add(values: Array, indices: Array, size: int) -> Array:
+    valid = in_range(jnp, "indices", indices, size)
+    return or_nan(jnp, valid, jax.ops.segment_sum(values, indices, size))
+
+
+def sparse_matmul(rows: Array, cols: Array, values: Array, dense: Array, size: int) -> Array:
+    return _sparse.bind(rows, cols, values, dense, size=size)
+
+
+def sampled_matmul(rows: Array, cols: Array, a: Array, b: Array) -> Array:
+    return _sampled.bind(rows, cols, a, b)
+
+
+def _xla_sparse(rows: Array, cols: Array, values: Array, dense: Array, size: int) -> Array:
+    valid = in_range(jnp, "rows", rows, size) & in_range(jnp, "cols", cols, len(dense))
+    return or_nan(jnp, valid, jax.ops.segment_sum(values[:, None] * dense[cols], rows, size))
+
+
+def _xla_sampled(rows: Array, cols: Array, a: Array, b: Array) -> Array:
+    valid = in_range(jnp, "rows", rows, len(a)) & in_range(jnp, "cols", cols, len(b))
+    return or_nan(jnp, valid, jnp.sum(a[rows] * b[cols], axis=1))
+
+
+def _define(
+    kernel: Callable[..., np.ndarray], xla: Callable[..., Array], shape: Callable[..., Any]
+) -> Primitive:
+    """A primitive of `(rows, cols, x, y)`, linear in `x` and in the matrix `y`."""
+    primitive = Primitive(f"agnostic_{kernel.__name__}")
+
+    def result(rows: Any, cols: Any, x: Any, y: Any, **size: int) -> Any:
+        return jax.core.ShapedArray(shape(rows, y, **size), y.dtype)
+
+    def eager(*args: Array, **size: int) -> Array:
+        device, *others = set().union(*(jnp.asarray(x).devices() for x in args))
+        if others or device.platform != "cpu":
+            return xla(*args, **size)
+        return jax.device_put(kernel(*map(np.asarray, args), **size), device)
+
+    def on_cpu(*args: Array, **size: int) -> Array:
+        def fill(context: Any, out: Any, *buffers: Any) -> None:
+            try:
+                np.asarray(out)[...] = kernel(*map(np.asarray, buffers), **size)
+            except DataError:  # raised from here, it would poison the whole asynchronous call
+                np.asarray(out)[...] = np.nan
+
+        if len(args[0]) * args[3].shape[1] < MIN_HOST_TERMS:
+            return xla(*args, **size)
+        return buffer_callback(fill, result(*args, **size))(*args)
+
+    def batched(args: Any, axes: Any, **size: int) -> tuple[Array, int]:
+        return jax.vmap(partial(xla, **size), tuple(axes))(*args), 0
+
+    primitive.def_impl(eager)
+    primitive.def_abstract_eval(result)
+    mlir.register_lowering(primitive, mlir.lower_fun(xla, multiple_results=False))
+    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, multiple_results=False), "cpu")
+    batching.primitive_batchers[primitive] = batched
+    ad.defjvp(
+        primitive,
+        None,
+        None,
+        lambda dx, rows, cols, x, y, **size: primitive.bind(rows, cols, dx, y, **size),
+        lambda dy, rows, cols, x, y, **size: primitive.bind(rows, cols, x, dy, **size),
+    )
+    return primitive
+
+
+def _transpose_sparse(out: Any, rows: Any, cols: Any, values: Any, dense: Any, size: int) -> Any:
+    out = ad.instantiate_zeros(out)
+    if ad.is_undefined_primal(values):
+        return None, None, sampled_matmul(rows, cols, out, dense), None
+    return None, None, None, sparse_matmul(cols, rows, values, out, dense.aval.shape[0])
+
+
+def _transpose_sampled(out: Any, rows: Any, cols: Any, a: Any, b: Any) -> Any:
+    out = ad.instantiate_zeros(out)
+    if ad.is_undefined_primal(a):
+        return None, None, sparse_matmul(rows, cols, out, b, a.aval.shape[0]), None
+    return None, None, None, sparse_matmul(cols, rows, out, a, b.aval.shape[0])
+
+
+_sparse = _define(host.sparse_matmul, _xla_sparse, lambda rows, y, size: (size, y.shape[1]))
+_sampled = _define(host.sampled_matmul, _xla_sampled, lambda rows, y: rows.shape)
+ad.primitive_transposes[_sparse] = _transpose_sparse
+ad.primitive_transposes[_sampled] = _transpose_sampled

@@ -1,0 +1,39 @@
+"""array-api-compat's namespace for PyTorch, with the gaps mended that portable code runs into."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import array_api_compat.torch as _compat
+import numpy as _np
+import torch as _torch
+from array_api_compat.torch import *  # noqa: F403
+
+from agnostic_torch import _host
+
+
+def asarray(
+    obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | None = None
+) -> _torch.Tensor:
+    """Leaves a tensor's flags and graph alone, and takes NumPy arrays of any layout."""
+    if isinstance(obj, (_np.ndarray, _np.generic)) and copy is not False:
+        obj = _host.from_numpy(_np.asarray(obj), copy=False)
+    if not isinstance(obj, _torch.Tensor):
+        return _torch.asarray(obj, dtype=dtype, device=device, copy=copy)
+    result = obj.to(device=device, dtype=dtype, copy=copy is True)
+    if copy is False and result is not obj:
+        raise ValueError("A change of dtype or device needs a copy, but copy=False was given.")
+    return result
+
+
+def take_along_axis(
+    x: _torch.Tensor, indices: _torch.Tensor, /, *, axis: int = -1
+) -> _torch.Tensor:
+    """Takes indices of any integer dtype."""
+    return _compat.take_along_axis(x, indices.to(_torch.int64), axis=axis)
+
+
+def searchsorted(x1: _torch.Tensor, x2: Any, /, **options: Any) -> _torch.Tensor:
+    """Takes strided views without a warning."""
+    values = x2.contiguous() if isinstance(x2, _torch.Tensor) else x2
+    return _torch.searchsorted(x1.contiguous(), values, **options)

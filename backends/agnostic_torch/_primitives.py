@@ -1,0 +1,117 @@
+"""The named primitives: the host kernels for CPU tensors, and PyTorch's operations elsewhere.
+
+The kernels are registered operators, so autograd, recordings and `torch.compile` all see them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agnostic.random._threefry import threefry as portable_threefry
+from agnostic_torch import _namespace
+from agnostic_trace import host
+
+_library = torch.library.Library("agnostic", "FRAGMENT")
+
+
+def _operator(name: str, schema: str, like: Callable[..., Tensor]) -> Any:
+    """The host kernel `name` as an operator. `like` gives an empty tensor like its result."""
+
+    def kernel(*args: Any) -> Tensor:
+        arrays = [x.numpy(force=True) if isinstance(x, Tensor) else x for x in args]
+        return torch.from_numpy(getattr(host, name)(*arrays))
+
+    _library.define(f"{name}({schema}) -> Tensor")
+    _library.impl(name, kernel, "CPU")
+    _library.impl(name, like, "Meta")
+    return getattr(torch.ops.agnostic, name).default
+
+
+_scatter_add = _operator(
+    "scatter_add",
+    "Tensor values, Tensor indices, SymInt size",
+    lambda values, indices, size: values.new_empty((size, *values.shape[1:])),
+)
+_sparse_matmul = _operator(
+    "sparse_matmul",
+    "Tensor rows, Tensor cols, Tensor values, Tensor dense, SymInt size",
+    lambda rows, cols, values, dense, size: dense.new_empty((size, dense.shape[1])),
+)
+_sampled_matmul = _operator(
+    "sampled_matmul",
+    "Tensor rows, Tensor cols, Tensor a, Tensor b",
+    lambda rows, cols, a, b: a.new_empty(rows.shape),
+)
+_threefry = _operator(
+    "threefry",
+    "Tensor key, Tensor counters",
+    lambda key, counters: counters.new_empty(counters.shape),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*[x for x in inputs if isinstance(x, Tensor)])
+
+
+def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    return grad.index_select(0, ctx.saved_tensors[1]), None, None
+
+
+def _sparse_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (rows, cols, values, dense), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    of_values = _sampled_matmul(rows, cols, grad, dense) if wanted[2] else None
+    of_dense = _sparse_matmul(cols, rows, values, grad, dense.shape[0]) if wanted[3] else None
+    return None, None, of_values, of_dense, None
+
+
+def _sampled_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (rows, cols, a, b), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    of_a = _sparse_matmul(rows, cols, grad, b, a.shape[0]) if wanted[2] else None
+    of_b = _sparse_matmul(cols, rows, grad, a, b.shape[0]) if wanted[3] else None
+    return None, None, of_a, of_b
+
+
+for _op, _backward in (
+    (_scatter_add, _scatter_backward),
+    (_sparse_matmul, _sparse_backward),
+    (_sampled_matmul, _sampled_backward),
+):
+    torch.library.register_autograd(_op, _backward, setup_context=_save, lib=_library)
+
+
+def native_scatter_add(values: Tensor, indices: Tensor, size: int) -> Tensor:
+    return values.new_zeros((size, *values.shape[1:])).index_add(0, indices, values)
+
+
+def native_sparse_matmul(
+    rows: Tensor, cols: Tensor, values: Tensor, dense: Tensor, size: int
+) -> Tensor:
+    return native_scatter_add(values[:, None] * dense.index_select(0, cols), rows, size)
+
+
+def native_sampled_matmul(rows: Tensor, cols: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return (a.index_select(0, rows) * b.index_select(0, cols)).sum(1)
+
+
+def native_threefry(key: Tensor, counters: Tensor) -> Tensor:
+    return portable_threefry(_namespace, key, counters)
+
+
+def _by_device(kernel: Any, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def primitive(*args: Any) -> Tensor:
+        # torch.func cannot differentiate an operator whose backward was registered from Python.
+        ours = args[0].is_cpu and not torch._C._are_functorch_transforms_active()
+        return kernel(*args) if ours else native(*args)
+
+    return primitive
+
+
+PRIMITIVES = {
+    "lgamma": torch.lgamma,
+    "scatter_add": _by_device(_scatter_add, native_scatter_add),
+    "sparse_matmul": _by_device(_sparse_matmul, native_sparse_matmul),
+    "sampled_matmul": _by_device(_sampled_matmul, native_sampled_matmul),
+    "threefry": _by_device(_threefry, native_threefry),
+}
