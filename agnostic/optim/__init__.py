@@ -1,5 +1,6 @@
 """Optimizers: immutable rules, their pure `init` and `update`, and the stateful form `bind`."""
 
+from agnostic.optim import schedules
 from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._optimizer import Optimizer
 from agnostic.optim._rule import Rule
@@ -26,4 +27,5 @@ __all__ = [
     "Optimizer",
     "Rule",
     "Schedule",
+    "schedules",
 ]

@@ -18,6 +18,11 @@ def bias_correction(xp: Namespace, beta: float, t: Array) -> Array:
     return -xp.expm1(t * math.log(beta)) if beta else xp.ones_like(t)
 
 
+def power(xp: Namespace, base: float, t: Array) -> Array:
+    """`base^t` for a base above 0, without rounding the base first."""
+    return xp.exp(t * math.log(base))
+
+
 def ema(beta: Any, average: Array, value: Array) -> Array:
     """One step of an exponential moving average."""
     return beta * average + (1 - beta) * value

@@ -14,6 +14,8 @@ from agnostic.backend._stepper import Slots
 from agnostic.optim._settings import settle
 from agnostic.optim._step import Step
 
+Numbers = dict[str, int | float]
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -35,8 +37,12 @@ class Schedule:
         """The rate after `t` steps, as an array like `t`, which is floating-point."""
         raise NotImplementedError
 
-    def _slots(self) -> dict[str, int | float]:
+    def _slots(self) -> Numbers:
         """What the schedule keeps in the optimizer's shared state, with the first values."""
+        return {}
+
+    def _observe(self, shared: Numbers, metric: float) -> Numbers:
+        """The slots that change when `metric` is reported. `shared` has them all, and "count"."""
         return {}
 
 
