@@ -29,7 +29,7 @@ CODES = {
 NAMES = {code: name for name, code in CODES.items()}
 WIDTHS = {code: int(re.findall(r"\d+|$", code)[0] or 8) // 8 for code in NAMES}
 
-RAGGED = {"text": np.dtypes.StringDType(), "object[str]": object, "object[bytes]": object}
+RAGGED = {"text": "T", "object[str]": "O", "object[bytes]": "O"}
 """Strings of any length: each one's size in bytes as an int64, and then all their bytes."""
 
 _ONE_BYTE = re.compile(

@@ -11,7 +11,7 @@ from agnostic.errors import AgnosticError, SnapshotError
 from agnostic.snapshot._dtypes import CODES
 from agnostic.snapshot._limits import check_header_size, check_tree
 from agnostic.snapshot._nodes import checked_key, is_list, is_tensor, not_a_node
-from agnostic.snapshot._scalars import is_scalar, scalar_to_json
+from agnostic.snapshot._scalars import is_scalar, scalar_to_json, text_size
 from agnostic.snapshot._tensors import Tensor, Ties
 from agnostic.tree._path import Key, describe, extend
 from agnostic.tree._structure import Tree, children_of
@@ -26,7 +26,8 @@ class Plan:
         self.numbers: list[tuple[str, float | complex]] = []
         """The floats of the tree, each with its path."""
         self._ties = Ties()
-        self._path_bytes = 0
+        self._text_bytes = text_size(tree)
+        check_header_size(self._text_bytes)
         self.outline = json.dumps(
             self._node(tree, ""), separators=(",", ":"), allow_nan=False, check_circular=False
         )
@@ -69,8 +70,8 @@ class Plan:
 
     def _child(self, node: Tree, parent: str, key: Key) -> Any:
         path = extend(parent, key)
-        self._path_bytes += len(path)
-        check_header_size(self._path_bytes)
+        self._text_bytes += len(path) + text_size(node)
+        check_header_size(self._text_bytes)
         return self._node(node, path)
 
     def _tensor(self, array: Any, path: str) -> list[Any]:

@@ -117,9 +117,13 @@ class Repository:
         return {} if note is None else dict(note.metrics)
 
     def best_step(self) -> int | None:
-        """The step with the best finite value of the metric, or `None` if none has one."""
-        ranked = self._policy.ranked(self._own(self.steps()).values())
-        return ranked[0].step if ranked else None
+        """The step with the best finite value of the metric, or `None` if none has one.
+
+        Steps in which values have turned NaN or infinite come after all others.
+        """
+        notes = self._own(self.steps())
+        ranked, suspect = self._policy.ranked(notes.values()), diverged(notes)
+        return min((note.step for note in ranked), key=suspect.__contains__, default=None)
 
     def load(self, step: int, backend: Any = None, **options: Any) -> Tree:
         """The tree of one step. The options are those of `ag.snapshot.load`."""
@@ -146,9 +150,11 @@ class Repository:
                 tree = _load(path, restorer)
             except DamagedError as error:
                 faults[step] = str(error)
-            except SnapshotError:
-                if os.path.lexists(path):  # otherwise another writer has just replaced the step
+            except SnapshotError as error:
+                if not isinstance(error.__cause__, FileNotFoundError):
                     raise
+                if path.is_symlink():  # otherwise another writer has just replaced the step
+                    faults[step] = str(error)
             else:
                 for damaged, fault in faults.items():
                     message = f"Step {damaged} is damaged, so step {step} was loaded. {fault}"

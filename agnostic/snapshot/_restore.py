@@ -87,7 +87,7 @@ class Restorer:
         if stored.element:
             return array[()]
         if self.dtype is not None and stored.dtype in FLOATING:
-            array = array.astype(numpy_dtype(self.dtype), copy=False)
+            array = _cast(array, self.dtype, stored.name)
         if backend is None or not is_array(array):
             return array
         return backend.asarray(array, device=device, copy=False)
@@ -145,6 +145,16 @@ class _Fitting:
             return stored.dtype.startswith(("str", "bytes", "text", "object", "date", "time"))
         cast = self.cast if stored.dtype in FLOATING and not stored.element else None
         return (cast or stored.dtype, stored.shape) == (dtype_name(like.dtype), tuple(like.shape))
+
+
+def _cast(array: np.ndarray, dtype: str, name: str) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        cast = array.astype(numpy_dtype(dtype), copy=False)
+        if np.count_nonzero(np.isinf(cast)) != np.count_nonzero(np.isinf(array)):
+            raise SnapshotError(
+                f"{describe(name)} holds values too large for {dtype}. Choose a wider dtype."
+            )
+    return cast
 
 
 def _descend(tree: Tree, subtree: str) -> Tree:

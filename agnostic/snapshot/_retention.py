@@ -100,7 +100,7 @@ def diverged(notes: Mapping[int, Note]) -> set[int]:
     """The steps that have more non-finite values of some kind than an earlier one."""
     found, seen = set(), dict[tuple[int, ...], Note]()
     for step, note in sorted(notes.items()):
-        if any(e.as_sound_as(note) and not note.as_sound_as(e) for e in seen.values()):
+        if not all(note.as_sound_as(earlier) for earlier in seen.values()):
             found.add(step)
         seen[note.non_finite] = note
     return found
@@ -120,7 +120,7 @@ def _count(plan: Plan) -> list[int]:
 
     A list of single numbers counts once, so a growing history does not make every step unique.
     """
-    nan, infinite = set(), set()
+    nan, infinite = set[str](), set[str]()
     for path, number in plan.numbers:
         if not cmath.isfinite(number):
             (nan if cmath.isnan(number) else infinite).add(_POSITION.sub("[]", path))

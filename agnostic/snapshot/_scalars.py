@@ -112,6 +112,13 @@ def scalar_from_json(data: Any) -> Scalar:
     )
 
 
+def text_size(node: Any) -> int:
+    """About how many bytes a scalar that can be long takes in a header; 0 for other nodes."""
+    if isinstance(node, (str, bytes)):
+        return len(node) if isinstance(node, str) else len(node) * 4 // 3
+    return len(node._text) if isinstance(node, Json) else 0
+
+
 def _tagged(data: dict[str, Any]) -> Scalar:
     match data:
         case {"int": str(digits)}:

@@ -1,0 +1,152 @@
+"""Snapshots against safetensors, torch.save and Orbax: time, extra memory and growth.
+
+Usage: python tests/benchmarks/bench_snapshot.py [speed] [others] [memory] [growth]
+The files go to the temporary folder, so set TMPDIR to measure another disk.
+"""
+
+import os
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from timing import interleaved, print_table, verdict
+
+import agnostic as ag
+
+COUNT, SIZE = 100, 1_000_000
+
+
+def arrays():
+    generator = np.random.default_rng(0)
+    return {f"w{i}": generator.random((SIZE // 1000, 1000), np.float32) for i in range(COUNT)}
+
+
+def fsync(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def milliseconds(seconds):
+    return f"{1000 * seconds:.0f} ms"
+
+
+def against_safetensors(folder, backend):
+    import safetensors.numpy
+    import safetensors.torch
+
+    tree = ag.convert(arrays(), backend, donate=True)
+    peer = getattr(safetensors, backend)
+    ours, theirs = folder / "ours.safetensors", folder / "theirs.safetensors"
+
+    def peer_load():
+        loaded = peer.load_file(theirs)
+        # For torch it only maps the file. The copy reads it, and frees the tensors from the file.
+        return {name: x.clone() for name, x in loaded.items()} if backend == "torch" else loaded
+
+    saves = {
+        "ours": lambda: ag.snapshot.save(ours, tree),
+        "theirs": lambda: (peer.save_file(tree, theirs), fsync(theirs)),
+    }
+    loads = {"ours": lambda: ag.snapshot.load(ours, backend), "theirs": peer_load}
+    for action, contenders in {"save": saves, "load": loads}.items():
+        times = interleaved(contenders, rounds=7, warmup=1)
+        ratio = verdict(times["ours"] / times["theirs"], 1.2)
+        yield [f"{action}, {backend}", *map(milliseconds, times.values()), ratio]
+
+
+def speed(folder):
+    rows = [row for name in ("numpy", "torch") for row in against_safetensors(folder, name)]
+    print_table(["100 tensors of 4 MB", "agnostic", "safetensors", "ratio"], rows)
+
+
+def others(folder):
+    import orbax.checkpoint as orbax
+    import torch
+
+    tree = arrays()
+    tensors = ag.convert(tree, "torch", donate=True)
+    checkpointer = orbax.StandardCheckpointer()
+    repository = ag.snapshot.Repository(folder / "run", keep_last=1)
+
+    def orbax_save():
+        checkpointer.save(folder / "orbax", tree, force=True)
+        checkpointer.wait_until_finished()
+
+    contenders = {
+        "`save`, `load`": (
+            lambda: ag.snapshot.save(folder / "ours", tree),
+            lambda: ag.snapshot.load(folder / "ours"),
+        ),
+        "`Repository`": (lambda: repository.save(0, tree), repository.load_latest),
+        "`torch.save` and fsync": (
+            lambda: (torch.save(tensors, folder / "torch"), fsync(folder / "torch")),
+            lambda: torch.load(folder / "torch"),
+        ),
+        "Orbax": (orbax_save, lambda: checkpointer.restore(folder / "orbax", tree)),
+    }
+    columns = [
+        interleaved({name: pair[side] for name, pair in contenders.items()}, rounds=3, warmup=1)
+        for side in (0, 1)
+    ]
+    rows = [[name, *(milliseconds(times[name]) for times in columns)] for name in contenders]
+    print_table(["100 tensors of 4 MB", "save", "load"], rows)
+
+
+def extra_memory(work):
+    """The highest resident size during `work`, above that at its start, sampled each 0.5 ms."""
+    process = psutil.Process()
+    thread = threading.Thread(target=work)
+    start = peak = process.memory_info().rss
+    thread.start()
+    while thread.is_alive():
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.0005)
+    return peak - start
+
+
+def memory(folder):
+    tree = arrays()
+    cases = {
+        "NumPy": tree,
+        "NumPy, transposed": {name: x.T for name, x in tree.items()},
+        "torch": ag.convert(tree, "torch", donate=True),
+    }
+    rows = []
+    for name, case in cases.items():
+        ag.snapshot.save(folder / "warm", np.zeros(1))
+        extra = extra_memory(lambda case=case: ag.snapshot.save(folder / "memory", case))
+        rows.append([name, f"{extra / 1e6:.1f} MB", verdict(extra / (4 * SIZE), 1)])
+    print_table(["Saving 100 tensors of 4 MB", "extra memory", "in largest tensors"], rows)
+
+
+def growth(folder):
+    trees = {
+        leaves: [{"w": np.zeros(4, "f4"), "b": np.zeros(2, "f4")} for _ in range(leaves // 2)]
+        for leaves in (10_000, 100_000)
+    }
+    actions = {
+        "save": lambda n: ag.snapshot.save(folder / str(n), trees[n]),
+        "load": lambda n: ag.snapshot.load(folder / str(n)),
+    }
+    rows = []
+    for name, act in actions.items():
+        times = interleaved({n: lambda n=n, act=act: act(n) for n in trees}, rounds=3, warmup=1)
+        small, large = times.values()
+        rows.append([name, milliseconds(small), milliseconds(large), f"{large / small:.1f}"])
+    print_table(["Small tensors", "10,000 leaves", "100,000 leaves", "ratio"], rows)
+
+
+def main():
+    parts = {part.__name__: part for part in (speed, others, memory, growth)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
