@@ -1,6 +1,7 @@
 """What counts as an array, and dtypes by name. Nothing here imports a framework."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +12,17 @@ Namespace = Any
 
 HALF = ("float16", "bfloat16")
 FLOATING = (*HALF, "float32", "float64")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def trace_time_constant(fn: _Function) -> _Function:
+    """Has a bytecode compiler call `fn` and keep the result, where it would trace into `fn`.
+
+    This is the mark of `torch.compiler.assume_constant_result`, set without importing PyTorch.
+    """
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
 
 
 def is_array(x: Any) -> bool:

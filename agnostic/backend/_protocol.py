@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend import _transforms
+from agnostic.backend import _compile, _transforms
 from agnostic.backend._arrays import Array, Namespace, dtype_name, numpy_dtype
 from agnostic.backend._casting import host_array, narrow
 from agnostic.backend._memory import MemoryInfo, host_memory
@@ -34,6 +34,8 @@ class Backend(ABC):
     """The framework's version."""
     xp: Namespace
     """The Array API namespace."""
+    array_types: tuple[type, ...] = ()
+    """Classes whose every instance this backend owns, where a compiler needs to know by class."""
     primitives: Mapping[str, Callable[..., Any]] = MappingProxyType({})
     """Faster versions of the core's named primitives; see ``docs/backends.md``."""
     compiles_to_kernels: bool = False
@@ -153,7 +155,7 @@ class Backend(ABC):
         new Python number traces again; pass a value that changes as an array. Branching on an
         array's value is an error.
         """
-        return _transforms.compile(self, fn)
+        return _compile.compile(self, fn)
 
     def stepper(self, spec: StepSpec) -> Stepper:
         """A fused, in-place form of an optimizer step. Raises `BackendError` if there is none."""

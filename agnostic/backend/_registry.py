@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Namespace, describe_array, is_array
+from agnostic.backend._arrays import Namespace, describe_array, is_array, trace_time_constant
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Structure, flatten
@@ -25,6 +25,7 @@ _BY_MODULE = {name: name for name in BUILT_IN} | {
 
 _loaded: dict[str, Backend] = {}
 _by_type: dict[type, Backend] = {}
+_declared: dict[type, str | None] = {}
 
 
 def get_backend(source: Any) -> Backend:
@@ -92,8 +93,24 @@ def common_backend(leaves: Sequence[Any], structure: Structure) -> Backend:
 
 def backend_of(x: Any) -> Backend:
     """The backend of one array."""
+    if name := _declared_by(type(x)):
+        return _loaded[name]
     # A recorded array says which backend it stands for, since one class serves several.
     return _by_type.get(type(x)) or getattr(x, "agnostic_backend", None) or _identify(x)
+
+
+@trace_time_constant
+def _declared_by(cls: type) -> str | None:
+    """The backend that lists `cls` in `array_types`. Filling this cache causes no recompile."""
+    if cls not in _declared:
+        names = (b.name for b in _by_module(cls) if issubclass(cls, b.array_types))
+        _declared[cls] = next(names, None)
+    return _declared[cls]
+
+
+def _by_module(cls: type) -> Iterator[Backend]:
+    names = (_BY_MODULE.get(base.__module__.partition(".")[0]) for base in cls.__mro__)
+    return (get_backend(name) for name in names if name is not None)
 
 
 def _identify(x: Any) -> Backend:
@@ -102,10 +119,9 @@ def _identify(x: Any) -> Backend:
 
 
 def _search(x: Any) -> Backend:
-    for cls in type(x).__mro__:
-        name = _BY_MODULE.get(cls.__module__.partition(".")[0])
-        if name is not None and get_backend(name).owns(x):
-            return get_backend(name)
+    for backend in _by_module(type(x)):
+        if backend.owns(x):
+            return backend
     for name in _plugins():
         if why_unavailable(name) is None and get_backend(name).owns(x):
             return get_backend(name)

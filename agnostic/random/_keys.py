@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend, get_backend
-from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
+from agnostic.backend._arrays import (
+    Array,
+    describe_array,
+    dtype_name,
+    is_array,
+    trace_time_constant,
+)
 from agnostic.backend._primitives import device_near, is_whole, portable
 from agnostic.errors import DataError
 from agnostic.random._threefry import blocks
@@ -88,11 +94,8 @@ def _counter(part: Any) -> tuple[int, int]:
     return _digest(b"integer", f"{int(part):x}".encode())
 
 
+@trace_time_constant
 def _digest(kind: bytes, data: bytes) -> tuple[int, int]:
     digest = hashlib.blake2b(data, digest_size=8, person=kind).digest()
     first, second = (int.from_bytes(digest[at : at + 4], "little", signed=True) for at in (0, 4))
     return first, second | -_SIGN
-
-
-# torch.compile cannot trace hashlib. This mark has it call the function and keep the result.
-_digest._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -51,12 +51,12 @@ _LEAF = Structure(None, (), ())
 
 def children_of(node: Any) -> tuple[tuple[Key, ...], Iterable[Any]] | None:
     """The keys and values of a container, or `None` for a leaf."""
-    if isinstance(node, (dict, Mapping)):
+    # Most nodes are leaves, and a missing attribute of an instance is the cheapest way to say so.
+    if hasattr(node, "keys") and isinstance(node, (dict, Mapping)):
         return tuple(node.keys()), node.values()
     if isinstance(node, (list, tuple)):
-        named = hasattr(type(node), "_fields")
-        return (type(node)._fields if named else tuple(range(len(node)))), node  # type: ignore[union-attr]
-    if hasattr(type(node), "__dataclass_fields__"):
+        return getattr(node, "_fields", None) or tuple(range(len(node))), node
+    if hasattr(node, "__dataclass_fields__") and hasattr(type(node), "__dataclass_fields__"):
         names = tuple([field.name for field in dataclasses.fields(node)])
         return names, [getattr(node, name) for name in names]
     return None
@@ -64,11 +64,14 @@ def children_of(node: Any) -> tuple[tuple[Key, ...], Iterable[Any]] | None:
 
 def rebuild(kind: type, keys: tuple[Key, ...], values: list[Any]) -> Any:
     """A container of class `kind`: the inverse of `children_of`."""
-    if issubclass(kind, Mapping):
-        items = dict(zip(keys, values, strict=True))
-        return items if kind is dict or kind is defaultdict else kind(items)  # type: ignore[call-arg]
+    if kind is dict or kind is defaultdict:
+        return dict(zip(keys, values, strict=True))
+    if kind is list or kind is tuple:
+        return kind(values)
     if issubclass(kind, (list, tuple)):
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
+    if issubclass(kind, Mapping):
+        return kind(dict(zip(keys, values, strict=True)))  # type: ignore[call-arg]
     node: Any = object.__new__(kind)  # leaves may be tracers or None, which __init__ might refuse
     for key, value in zip(keys, values, strict=True):
         object.__setattr__(node, str(key), value)

@@ -1,6 +1,7 @@
 """JAX behind the backend protocol: `jax.grad` for gradients and `jax.jit` to compile."""
 
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -70,6 +71,8 @@ class JaxBackend(Backend):
                 raise branch_error() from error
 
         return jax.jit(guarded)
+
+    signature = staticmethod(attrgetter("aval"))
 
     def stepper(self, spec: "StepSpec") -> "Stepper":
         from agnostic_jax._stepper import make_stepper

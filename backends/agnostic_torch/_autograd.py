@@ -1,5 +1,7 @@
 """Gradients as values, by `torch.autograd.grad`. No tensor's flags or `.grad` are touched."""
 
+from __future__ import annotations
+
 import torch
 
 from agnostic.backend._protocol import FlatFunction
@@ -9,6 +11,8 @@ Tensors = list[torch.Tensor]
 
 def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
     """As in `torch.func`, the results have a graph only if something outside may need it."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return _functional(fn, arrays)
     watched = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():
         inputs = [_variable(x, watched) for x in arrays]
@@ -22,6 +26,17 @@ def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
             found = [None] * len(inputs)
         grads = _separate(found, inputs)
     return (outputs if connected else [x.detach() for x in outputs]), grads
+
+
+def _functional(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
+    """The form that `torch.compile` and `torch.vmap` can see through."""
+
+    def first_and_all(arrays: Tensors) -> tuple[torch.Tensor, Tensors]:
+        outputs = fn(arrays)
+        return outputs[0], outputs
+
+    grads, outputs = torch.func.grad(first_and_all, has_aux=True)(arrays)
+    return outputs, grads
 
 
 def _variable(x: torch.Tensor, watched: bool) -> torch.Tensor:
@@ -50,7 +65,7 @@ def _reaches_beyond(outputs: Tensors, inputs: Tensors) -> bool:
     return False
 
 
-def _separate(found: "list[torch.Tensor | None]", inputs: Tensors) -> Tensors:
+def _separate(found: list[torch.Tensor | None], inputs: Tensors) -> Tensors:
     """Dense gradients that can be written to: autograd hands out broadcast and shared ones."""
     grads, storages = [], set()
     for grad, x in zip(found, inputs, strict=True):

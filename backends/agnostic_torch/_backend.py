@@ -1,5 +1,7 @@
 """PyTorch behind the backend protocol."""
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +22,7 @@ class TorchBackend(Backend):
     name = "torch"
     version = str(torch.__version__)
     xp = _namespace
+    array_types = (torch.Tensor,)
     primitives = PRIMITIVES
 
     def owns(self, x: Any) -> bool:
@@ -46,6 +49,16 @@ class TorchBackend(Backend):
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
         return Traced(fn)
+
+    def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        replayed = super().compile(fn)
+
+        @functools.wraps(fn, updated=())
+        def compiled(*args: Any, **kwargs: Any) -> Any:
+            # Inside torch.compile, that compiler takes over.
+            return (fn if torch.compiler.is_compiling() else replayed)(*args, **kwargs)
+
+        return compiled
 
     def signature(self, x: Array) -> Any:
         # A recording holds views that are valid only for the strides that it saw.
