@@ -8,6 +8,7 @@ import array_api_compat.numpy
 import numpy as np
 
 from agnostic.backend._arrays import Array, is_array, numpy_dtype
+from agnostic_numpy._half import HALF_PRECISION
 from agnostic_numpy._kernels import KERNELS
 from agnostic_trace import TapeBackend
 from agnostic_trace._tape import Recorded, read
@@ -21,7 +22,7 @@ class NumPyBackend(TapeBackend):
     version = np.__version__
 
     def __init__(self) -> None:
-        super().__init__(array_api_compat.numpy, KERNELS)
+        super().__init__(array_api_compat.numpy, KERNELS | HALF_PRECISION)
 
     def owns(self, x: Any) -> bool:
         # NumPy gives scalars where the standard has zero-dimensional arrays.
@@ -39,6 +40,6 @@ class NumPyBackend(TapeBackend):
         return np.array(x, numpy_dtype(dtype), copy=copy or None, order="C" if copy else "K")
 
     def stepper(self, spec: StepSpec) -> Stepper:
-        from agnostic_trace.fusion import host_stepper
+        from agnostic_numpy._stepper import make_stepper
 
-        return host_stepper(spec)
+        return make_stepper(self, spec)

@@ -4,19 +4,11 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from agnostic.errors import BackendError
 
 
 def _host(name: str) -> Callable[..., Any]:
     return lambda *args: getattr(importlib.import_module("agnostic_trace.host"), name)(*args)
-
-
-def _scatter_add(values: Any, indices: Any, size: int) -> Any:
-    total = np.zeros((size, *values.shape[1:]), values.dtype)
-    np.add.at(total, indices, values)
-    return total
 
 
 def _like(result: Any, x: Any) -> Any:
@@ -44,7 +36,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "lgamma": _lgamma,
     "polygamma": _polygamma,
     "sampled_matmul": _host("sampled_matmul"),
-    "scatter_add": _scatter_add,
+    "scatter_add": _host("scatter_add"),
     "sparse_matmul": _host("sparse_matmul"),
     "threefry": _host("threefry"),
     "to_device": _to_device,

@@ -126,7 +126,10 @@ class Tracer(Recorded):
         self._leave("complex(x)")
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
-        self._leave("numpy.asarray(x)")
+        try:
+            self._leave("numpy.asarray(x)")
+        except BackendError as error:  # NumPy also comes here for plain[x]
+            raise BackendError(f"{error} To index a plain array by x, use xp.take.") from None
 
     def __dlpack__(self, **options: Any) -> NoReturn:
         self._leave("from_dlpack(x)")
@@ -144,16 +147,25 @@ class Tracer(Recorded):
             "To read the value alone, pass it through backend.stop_gradient first."
         )
 
-    # NumPy's own functions
+    # The frameworks' own functions, which the operators of a plain array also call
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return self._ufunc(name, inputs, options)
+
+    def __cupy_override_elementwise_kernel__(self, ufunc: Any, *args: Any, **options: Any) -> Any:
+        if args[ufunc.nin :]:
+            options["out"] = args[ufunc.nin :]
+        return self._ufunc(ufunc.name.removeprefix("cupy_"), args[: ufunc.nin], options)
+
+    def _ufunc(self, name: str, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if "out" in options and _called_by_operator():
             del options["out"]  # `plain += recorded` rebinds the name, as it does on JAX
-        if method == "__call__" and ufunc in _UFUNCS and not options:
-            return apply(self.tape.backend.xp.ops[_UFUNCS[ufunc]], *inputs)
-        call = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        keywords = ", ".join(f"{name}=..." for name in options)
-        raise unsupported(f"The ufunc {call}({keywords})", _USE_XP)
+        standard = _UFUNCS.get(getattr(np, name, None))
+        if standard is None or options:
+            keywords = ", ".join(f"{keyword}=..." for keyword in options)
+            raise unsupported(f"The ufunc {name}({keywords})", _USE_XP)
+        return apply(self.tape.backend.xp.ops[standard], *inputs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
         raise unsupported(f"{func.__module__}.{func.__name__}", _USE_XP)
@@ -161,5 +173,5 @@ class Tracer(Recorded):
 
 def _called_by_operator() -> bool:
     """Tells `a += x`, whose result is used, from `np.add(a, x, out=a)`, whose result may not be."""
-    caller = sys._getframe(2)
+    caller = sys._getframe(3)
     return dis.opname[caller.f_code.co_code[caller.f_lasti]] == "BINARY_OP"

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from agnostic_trace._indexing import along, getitem
-from agnostic_trace._tape import Recorded, concrete, read
+from agnostic_trace._tape import concrete, read
 
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 
@@ -34,7 +34,7 @@ def astype(xp: Any, x: Any, dtype: Any, /, *, copy: bool = True, device: Any = N
 
 @composite
 def asarray(xp: Any, x: Any, /, dtype: Any = None, *, device: Any = None, copy: Any = None) -> Any:
-    if not isinstance(x, Recorded):
+    if isinstance(x, (list, tuple)):
         if dtype is None:
             dtype = xp.result_type(*_leaves(x))
         return xp.stack([xp.asarray(item, dtype=dtype, device=device) for item in x])
@@ -73,6 +73,11 @@ def full_like(xp: Any, x: Any, /, fill_value: Any, **options: Any) -> Any:
 @composite
 def searchsorted(xp: Any, x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None) -> Any:
     return xp.call("searchsorted", x1, x2, sorter, side=side)
+
+
+@composite
+def where(xp: Any, condition: Any, x1: Any, x2: Any, /) -> Any:
+    return xp.call("where", condition, x1, x2)
 
 
 # Shapes and orders

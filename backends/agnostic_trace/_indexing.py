@@ -36,7 +36,7 @@ def getitem(xp: Namespace, x: Any, key: Any) -> Any:
             part = slice(*(None if bound is None else operator.index(bound) for bound in bounds))
         template.append(part)
     axis = _taken_axis(template, arrays)
-    if axis is not None and axis < concrete(x).ndim >= len(template):
+    if axis is not None and len(template) <= concrete(x).ndim:
         return xp.take(x, arrays[0], axis=axis)  # several times faster than NumPy's indexing
     return xp.call("getitem", x, *arrays, key=tuple(template))
 
@@ -52,7 +52,7 @@ def gather(x: Any, *arrays: Any, key: Key) -> Any:
 
 
 def assemble(base: Any, *pieces: Any, keys: Sequence[Key], shape: tuple[int, ...]) -> Any:
-    """Zeros, with each piece added at its key of integers and slices."""
+    """Zeros, with each piece added at its key, which must name no entry twice."""
     total = base.zeros(shape, dtype=pieces[0].dtype)
     total[keys[0]] = pieces[0]
     for key, piece in zip(keys[1:], pieces[1:], strict=True):
@@ -63,20 +63,19 @@ def assemble(base: Any, *pieces: Any, keys: Sequence[Key], shape: tuple[int, ...
 def scatter(xp: Namespace, values: Any, *arrays: Any, key: Key, shape: tuple[int, ...]) -> Any:
     """Zeros, with `values` added at a key that holds arrays. Repeated indices add up."""
     base, axis = xp.base, _taken_axis(key, arrays)
-    if axis is None or not values.size:
-        total = base.zeros(shape, dtype=values.dtype)
-        if all(array.dtype == bool for array in arrays):
-            total[_fill(key, arrays)] = values
-        else:
-            base.add.at(total, _fill(key, arrays), values)
-        return total
-    indices, size = base.reshape(arrays[0], (-1,)), shape[axis]
-    if indices.min() < 0:
-        indices = base.astype(indices, base.int64) % size
-    before, after = shape[:axis], shape[axis + 1 :]
-    rows = base.reshape(values, (math.prod(before), indices.size, math.prod(after)))
-    total = xp.ops["scatter_add"].run(rows.swapaxes(0, 1), indices, size)
-    return base.reshape(total.swapaxes(0, 1), shape)
+    if not values.size or all(array.dtype == bool for array in arrays):  # nothing repeats
+        return assemble(base, values, keys=[_fill(key, arrays)], shape=shape)
+    if axis is None:  # find where the key leads by applying it to the flat positions
+        indices = base.reshape(base.arange(math.prod(shape)), shape)[_fill(key, arrays)]
+        before, size, after = 1, math.prod(shape), 1
+    else:
+        before, size, after = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+        indices = arrays[0] if arrays[0].dtype == base.int32 else arrays[0].astype(base.int64)
+        indices = base.where(indices < 0, indices + size, indices)
+    rows = values.reshape(before, indices.size, after).swapaxes(0, 1)
+    wide = rows.astype(base.float32) if rows.itemsize < 4 else rows
+    total = xp.ops["scatter_add"].run(wide, indices.reshape(-1), size)
+    return total.swapaxes(0, 1).reshape(shape).astype(values.dtype, copy=False)
 
 
 def _taken_axis(key: Sequence[Any], arrays: Sequence[Any]) -> int | None:

@@ -31,5 +31,11 @@ RECORDED = (ELEMENTWISE | FLAT | VIEWS) | _names("""
     triu var vecdot where linalg.cholesky linalg.det linalg.inv linalg.solve
 """)
 
-SHARING = VIEWS | _names("astype conj getitem imag real round stop_gradient")
+OPTIONS = _names("""
+    axes axis copy correction descending destination device dtype include_initial invert k keepdims
+    shape shift source stable upper
+""")
+"""The keywords that these functions have in the standard, and that their derivatives heed."""
+
+SHARING = VIEWS | _names("astype conj getitem imag real round stop_gradient to_device")
 """Operations whose result may share memory with an operand. All others allocate theirs."""

@@ -10,7 +10,7 @@ from typing import Any
 from agnostic_trace import _indexing
 from agnostic_trace._composites import COMPOSITES
 from agnostic_trace._linalg import LINALG
-from agnostic_trace._names import FLAT, RECORDED
+from agnostic_trace._names import FLAT, OPTIONS, RECORDED
 from agnostic_trace._tape import Op, Recorded, apply, unsupported
 
 Function = Callable[..., Any]
@@ -33,7 +33,7 @@ class _Module(ModuleType):
         if name.startswith("__") and not name.startswith("__array_"):
             raise AttributeError(name)
         found = getattr(self.base, name)
-        if name in ("linalg", "fft"):
+        if name in ("linalg", "fft") and not self._prefix:
             found = _Module(self._root, found, f"{name}.")
         elif callable(found) and not isinstance(found, type):
             found = self._root.dispatcher(self._prefix + name)
@@ -50,8 +50,9 @@ class Namespace(_Module):
 
     def __init__(self, base: Any, kernels: Mapping[str, Function]) -> None:
         super().__init__(self, base, "")
-        self._kernels = kernels
-        runs = {name: self.plain(name) for name in RECORDED} | {
+        self._kernels = {"clip": _clip, **kernels}
+        runs: dict[str, Function] = {
+            **{name: self.plain(name) for name in RECORDED},
             "assemble": functools.partial(_indexing.assemble, base),
             "astype": lambda x, dtype: x.astype(dtype, copy=False),  # tracers are never written to
             "concat": lambda *arrays, axis: base.concat(arrays, axis=axis),
@@ -59,7 +60,7 @@ class Namespace(_Module):
             "logabsdet": lambda x: base.linalg.slogdet(x)[1],
             "scatter": functools.partial(_indexing.scatter, self),
             "sigmoid": lambda x: 1 / (1 + base.exp(-x)),
-            **kernels,
+            **{name: run for name, run in kernels.items() if not hasattr(base, name)},
         }
         flat: dict[str, Function] = {
             "detsign": lambda x: base.linalg.slogdet(x)[0],
@@ -98,13 +99,21 @@ class Namespace(_Module):
         return function
 
 
+def _clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
+    """In place of array-api-compat's, which writes to integer bounds and waits for a GPU."""
+    if min is None and max is None:
+        return x.copy()
+    return x.clip(min, max).astype(x.dtype, copy=False)
+
+
 def _record(name: str, xp: Namespace, /, *args: Any, **options: Any) -> Any:
     if name not in RECORDED:
         raise unsupported(f"xp.{name}", "See docs/recorder.md for the functions that are.")
     for keyword, value in options.items():
-        if keyword == "out" or _holds_tracer(value):
+        if keyword not in OPTIONS or _holds_tracer(value):
             raise unsupported(
-                f"xp.{name}({keyword}=...)", "Pass arrays by position, and use the returned array."
+                f"xp.{name}({keyword}=...)",
+                "Keep to the standard's keywords, and pass arrays by position.",
             )
     return apply(xp.ops[name], *args, **options)
 

@@ -23,7 +23,8 @@ class Program:
 
     def __init__(self, tape: Tape, inputs: Sequence[Recorded], outputs: Sequence[Any]) -> None:
         self.constants: dict[str, Any] = {}
-        base, names = tape.backend.xp.base, {}
+        names: dict[int, str] = {}
+        base = tape.backend.xp.base
 
         def name(x: Any) -> str:
             if tape.holds(x):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from agnostic_trace._tape import Recorded, Tape, concrete, unsupported
+from agnostic_trace._tape import Recorded, Tape, concrete
 from agnostic_trace.derivatives import RULES, Piece
 
 
@@ -42,11 +42,6 @@ def gradients(tape: Tape, loss: Any, inputs: Sequence[Recorded]) -> list[Any]:
 
 def _backward(xp: Any, node: Any, g: Any) -> Iterator[tuple[Recorded, Any]]:
     """Each recorded operand of `node`, with its part of the gradient."""
-    if g.dtype.kind == "c":
-        raise unsupported(
-            f"A gradient through the complex result of {node.op.name}",
-            "Keep real and imaginary parts in two real arrays.",
-        )
     holds, rules = node.tape.holds, RULES[node.op.name]
     values = [arg.value if holds(arg) else arg for arg in node.args]
     if callable(rules):

@@ -89,8 +89,14 @@ def apply(op: Op, *args: Any, **options: Any) -> Any:
         )
     values = [arg.value if isinstance(arg, Recorded) and arg.tape is tape else arg for arg in args]
     value = apply(op, *values, **options)
-    if tape.readable and (op.flat or concrete(value).dtype.kind in "biu"):
-        return value
+    if tape.readable:
+        if op.flat or (kind := concrete(value).dtype.kind) in "biu":
+            return value
+        if kind == "c":
+            raise unsupported(
+                f"A gradient through the complex result of {op.name}",
+                "Keep real and imaginary parts in two real arrays.",
+            )
     return tape.node(tape, value, op, args, options)
 
 

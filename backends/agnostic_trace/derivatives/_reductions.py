@@ -28,18 +28,18 @@ def _sum(
     return xp.broadcast_to(_kept(xp, g, x, axis), x.shape)
 
 
-def _divided(xp: Any, g: Any, count: float) -> Any:
-    """`g / count`, where the count may be beyond the range of half precision."""
-    return (xp.astype(g, xp.float32) if g.dtype.itemsize < 4 else g) / count
+def _wide(xp: Any, g: Any) -> Any:
+    """`g` ready to be divided by a count, which may be beyond the range of half precision."""
+    return xp.astype(g, xp.float32) if g.dtype.itemsize < 4 else g
 
 
 def _mean(xp: Any, g: Any, y: Any, x: Any, axis: Any = None, **options: Any) -> Any:
-    return _sum(xp, _divided(xp, g, _count(x, axis)), y, x, axis, **options)
+    return _sum(xp, _wide(xp, g) / _count(x, axis), y, x, axis, **options)
 
 
 def _extreme(xp: Any, g: Any, y: Any, x: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     """Ties share the gradient evenly."""
-    chosen = x == _kept(xp, y, x, axis)
+    g, chosen = _wide(xp, g), x == _kept(xp, y, x, axis)
     ties = xp.astype(xp.sum(chosen, axis=axis, keepdims=True), g.dtype)
     return _kept(xp, g, x, axis) / ties * chosen
 
@@ -54,7 +54,7 @@ def _var(
     correction: float = 0,
     keepdims: Any = None,
 ) -> Any:
-    slope = _divided(xp, 2 * _kept(xp, g, x, axis), max(_count(x, axis) - correction, 0))
+    slope = 2 * _kept(xp, _wide(xp, g), x, axis) / max(_count(x, axis) - correction, 0)
     return slope * (x - xp.mean(x, axis=axis, keepdims=True))
 
 

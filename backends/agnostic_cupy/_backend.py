@@ -1,0 +1,109 @@
+"""CuPy behind the backend protocol."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import array_api_compat.cupy
+import cupy
+import numpy as np
+
+from agnostic.backend import MemoryInfo
+from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic.backend._protocol import FlatFunction
+from agnostic.errors import BackendError
+from agnostic_cupy._kernels import KERNELS
+from agnostic_trace import TapeBackend
+from agnostic_trace._tape import Recorded, read
+
+if TYPE_CHECKING:
+    from agnostic.backend._stepper import Stepper, StepSpec
+
+
+def create_backend() -> CuPyBackend:
+    """The CuPy backend. Raises `BackendError` if there is no GPU for it."""
+    try:
+        count, reason = cupy.cuda.runtime.getDeviceCount(), "no device"
+    except RuntimeError as error:
+        count, reason = 0, str(error)
+    if not count:
+        raise BackendError(
+            f"The cupy backend needs an NVIDIA GPU and its driver, but CUDA reports: {reason}. "
+            "Check that nvidia-smi lists a GPU and that CUDA_VISIBLE_DEVICES does not hide it, or "
+            "choose another backend."
+        )
+    return CuPyBackend(count)
+
+
+class CuPyBackend(TapeBackend):
+    name = "cupy"
+    version = cupy.__version__
+
+    def __init__(self, device_count: int) -> None:
+        super().__init__(array_api_compat.cupy, KERNELS)
+        self._device_count = device_count
+
+    def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
+        with _device(device):
+            return cupy.array(array, order="C", blocking=True)
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return read(x).get()
+
+    def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
+        where = x.device if device is None else _device(device)
+        if isinstance(x, Recorded):
+            return self.xp.asarray(x, dtype=numpy_dtype(dtype), device=where)
+        with where:
+            if copy:
+                return cupy.array(x, dtype=numpy_dtype(dtype), order="C")
+            return cupy.asarray(x, dtype=numpy_dtype(dtype))
+
+    def differentiate(
+        self, fn: FlatFunction, arrays: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        with _beside(arrays):
+            return super().differentiate(fn, arrays)
+
+    def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
+        with _beside(arrays):
+            compiled = super().trace(fn, arrays)
+
+        def run(arrays: list[Array]) -> list[Array]:
+            with _beside(arrays):
+                return compiled(arrays)
+
+        return run
+
+    def signature(self, x: Array) -> Any:
+        return x.shape, x.dtype, x.device.id
+
+    def stepper(self, spec: StepSpec) -> Stepper:
+        from agnostic_trace.fusion import cuda_stepper
+
+        return cuda_stepper(spec)
+
+    def devices(self) -> list[str]:
+        return [f"gpu:{number}" for number in range(self._device_count)]
+
+    def device_of(self, x: Array) -> str:
+        return f"gpu:{x.device.id}"
+
+    def device_memory(self, device: str) -> MemoryInfo:
+        pool = cupy.get_default_memory_pool()
+        with _device(device):
+            free, total = cupy.cuda.runtime.memGetInfo()
+            used, cached, limit = pool.used_bytes(), pool.free_bytes(), pool.get_limit()
+        # The driver counts the pool's cached blocks as taken, but they are ours to use.
+        free = min(free + cached, max(limit - used, 0)) if limit else free + cached
+        return MemoryInfo(total, used, free, peak=None)  # CuPy keeps no high-water mark
+
+
+def _device(name: str) -> Any:
+    return cupy.cuda.Device(int(name.partition(":")[2]))
+
+
+def _beside(arrays: list[Array]) -> AbstractContextManager[Any]:
+    """CuPy computes on the current device, so make that the one which holds `arrays`."""
+    return arrays[0].device if arrays else nullcontext()

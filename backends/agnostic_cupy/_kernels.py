@@ -1,0 +1,156 @@
+"""The named primitives on plain CuPy arrays.
+
+Sums go over sorted segments, in the order of their entries. Atomic adds, as in `cupy.add.at`,
+would round differently from run to run. An index out of range gives NaN, since raising an error
+would mean waiting for the GPU.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
+import numpy as np
+
+from agnostic.special._twins import or_nan
+
+SOURCE = """
+typedef long long Index;
+#define EACH(i, count) \\
+    const Index i = (Index) blockIdx.x * blockDim.x + threadIdx.x; \\
+    if (i >= count) return;
+
+extern "C" __global__ void sparse_matmul(
+    Index count, Index width, const Index* order, const Index* starts, const Index* cols,
+    const T* values, const T* dense, T* out
+) {
+    EACH(i, count)
+    const Index row = i / width, k = i % width;
+    T total = 0;
+    for (Index j = starts[row]; j < starts[row + 1]; ++j)
+        total += values[order[j]] * dense[cols[order[j]] * width + k];
+    out[i] = total;
+}
+
+extern "C" __global__ void sampled_matmul(
+    Index count, Index width, const Index* rows, const Index* cols, const T* a, const T* b, T* out
+) {
+    EACH(i, count)
+    T total = 0;
+    for (Index k = 0; k < width; ++k) total += a[rows[i] * width + k] * b[cols[i] * width + k];
+    out[i] = total;
+}
+
+extern "C" __global__ void threefry(
+    Index count, Index width, const unsigned* key, const unsigned* counters, unsigned* out
+) {
+    EACH(i, count)
+    const unsigned keys[3] = {key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDAu};
+    const int turns[8] = {13, 15, 26, 6, 17, 29, 16, 24};
+    unsigned x = counters[i] + keys[0], y = counters[width + i] + keys[1];
+    #pragma unroll
+    for (int r = 1; r <= 20; ++r) {
+        const int turn = turns[(r - 1) % 8];
+        x += y;
+        y = (y << turn | y >> (32 - turn)) ^ x;
+        if (r % 4 == 0) {
+            x += keys[r / 4 % 3];
+            y += keys[(r / 4 + 1) % 3] + r / 4;
+        }
+    }
+    out[i] = x;
+    out[width + i] = y;
+}
+"""
+
+C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long"}
+_BLOCK = 256
+
+
+def source(dtype: str) -> str:
+    """The CUDA source of the kernels for values of `dtype`."""
+    return f"typedef {C_TYPES[dtype]} T;{SOURCE}"
+
+
+@cache
+def _kernel(name: str, dtype: str) -> Any:
+    return cupy.RawKernel(source(dtype), name)
+
+
+def _launch(name: str, count: int, width: int, *arrays: Any, out: Any) -> Any:
+    """Run `count` threads that fill `out`."""
+    if count:
+        args = (np.int64(count), np.int64(width), *map(cupy.ascontiguousarray, arrays), out)
+        _kernel(name, out.dtype.name)((-(-count // _BLOCK),), (_BLOCK,), args)
+    return out
+
+
+def _confined(indices: Any, limit: int) -> tuple[Any, Any]:
+    """Indices that are safe to follow, and whether they are the ones given."""
+    indices = indices.astype(np.int64, copy=False)
+    safe = indices.clip(0, max(limit - 1, 0))
+    return safe, ((indices >= 0) & (indices < limit)).all()
+
+
+def _padded(x: Any, dtype: Any) -> Any:
+    """`x` with a row for a confined index to reach, even if it is empty."""
+    return x.astype(dtype, copy=False) if len(x) else cupy.zeros((1, x.shape[1]), dtype)
+
+
+def sparse_matmul(rows: Any, cols: Any, values: Any, dense: Any, size: int) -> Any:
+    with dense.device:
+        (rows, rows_fit), (cols, cols_fit) = _confined(rows, size), _confined(cols, len(dense))
+        out = cupy.empty((size, dense.shape[1]), np.result_type(values.dtype, dense.dtype))
+        order = cupy.argsort(rows, kind="stable")
+        starts = cupy.searchsorted(rows[order], cupy.arange(size + 1))
+        operands = (order, starts, cols, values.astype(out.dtype), _padded(dense, out.dtype))
+        _launch("sparse_matmul", out.size, out.shape[1], *operands, out=out)
+        return or_nan(array_api_compat.cupy, rows_fit & cols_fit, out)
+
+
+def sampled_matmul(rows: Any, cols: Any, a: Any, b: Any) -> Any:
+    with a.device:
+        (rows, rows_fit), (cols, cols_fit) = _confined(rows, len(a)), _confined(cols, len(b))
+        out = cupy.empty(rows.shape, np.result_type(a.dtype, b.dtype))
+        operands = (rows, cols, _padded(a, out.dtype), _padded(b, out.dtype))
+        _launch("sampled_matmul", out.size, a.shape[1], *operands, out=out)
+        return or_nan(array_api_compat.cupy, rows_fit & cols_fit, out)
+
+
+def scatter_add(values: Any, indices: Any, size: int) -> Any:
+    count, *rest = values.shape
+    with values.device:
+        ones, dense = cupy.ones(count, values.dtype), values.reshape(count, math.prod(rest))
+        return sparse_matmul(indices, cupy.arange(count), ones, dense, size).reshape(size, *rest)
+
+
+def threefry(key: Any, counters: Any) -> Any:
+    with key.device:
+        count, out = counters.shape[1], cupy.empty(counters.shape, np.int32)
+        return _launch("threefry", count, count, key, counters, out=out)
+
+
+def lgamma(x: Any) -> Any:
+    from cupyx.scipy import special
+
+    return special.gammaln(x).astype(x.dtype, copy=False)
+
+
+def polygamma(x: Any, order: int) -> Any:
+    from cupyx.scipy import special
+
+    result = special.polygamma(cupy.asarray(order), x) if order else special.digamma(x)
+    return result.astype(x.dtype, copy=False)
+
+
+def to_device(x: Any, device: Any) -> Any:
+    with cupy.cuda.Device(int(device)):
+        return cupy.asarray(x)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    fn.__name__: fn
+    for fn in (lgamma, polygamma, sampled_matmul, scatter_add, sparse_matmul, threefry, to_device)
+}
