@@ -7,6 +7,7 @@ import tensorflow as tf
 from tensorflow.python.autograph.core import config
 from tensorflow.python.eager import record
 from tensorflow.python.framework import composite_tensor_gradient
+from tensorflow.python.framework.ops import EagerTensor
 
 CompositeGradient: Any = composite_tensor_gradient.CompositeTensorGradient
 
@@ -26,3 +27,10 @@ def may_differentiate() -> bool:
 def flat_call(concrete: Any) -> Callable[[list[Any]], Any]:
     """A concrete function as one of a list of tensors, less the matching of its signature."""
     return lambda tensors: concrete._call_flat(tensors, concrete.captured_inputs)
+
+
+def eager_shapes(tensors: Any) -> list[tuple[int, ...]] | None:
+    """The shapes of eager tensors, without a `TensorShape` for each; `None` if one is no such."""
+    if not {EagerTensor}.issuperset(map(type, tensors)):
+        return None
+    return [x._shape_tuple() for x in tensors]

@@ -1,0 +1,179 @@
+"""Replaying a recipe as Array API calls on blocks of stacked tensors, for a compiler to trace."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic_trace.fusion._recipe import GRAD, PARAM, REDUCTIONS, Recipe, Value
+from agnostic_trace.fusion._recording import LeafLayout
+
+Block = tuple[int, ...]
+
+
+class Key(NamedTuple):
+    """What a state buffer holds: a slot of these leaves, or a shared slot if there are none."""
+
+    name: str
+    leaves: tuple[int, ...]
+    wide: bool
+
+
+class Blocks(NamedTuple):
+    """The arrays of a step. A block of several tensors has them along a first axis."""
+
+    leaves: list[LeafLayout]
+    blocks: list[Block]
+    params: list[Array]
+    buffers: dict[Key, Array]
+
+
+def evaluate(
+    backend: Backend, recipe: Recipe, held: Blocks, grads: dict[int, Array], numbers: Array
+) -> None:
+    """Replace the parameters and buffers of `held` by those after the step."""
+    _Evaluation(backend, recipe, held, grads, numbers).run()
+
+
+class _Evaluation:
+    """A global value is an array, a batch's scalar a vector, and a wide value a list by block."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        recipe: Recipe,
+        held: Blocks,
+        grads: dict[int, Array],
+        numbers: Array,
+    ) -> None:
+        self.backend, self.xp, self.recipe, self.held = backend, backend.xp, recipe, held
+        self.grads, self.numbers = grads, numbers
+        self.blocks = [[x for x in held.blocks if x[0] in set(batch)] for batch in recipe.batches]
+        self.members = [[index for block in blocks for index in block] for blocks in self.blocks]
+        self.known: dict[int, Any] = {}
+
+    def run(self) -> None:
+        recipe, held, xp = self.recipe, self.held, self.xp
+        for index in recipe.needed(index for _, _, index in recipe.stores):
+            value = recipe.values[index]
+            self.known[index] = self._wide(value) if value.wide else self._scalar(value)
+        for batch, name, index in recipe.stores:
+            new = self.known[index]
+            if batch is None:
+                held.buffers[Key(name, (), False)] = new
+            elif not recipe.values[index].wide:
+                self._store_scalars(batch, name, new)
+            else:
+                for block, x in zip(self.blocks[batch], new, strict=True):
+                    if name != PARAM:
+                        held.buffers[Key(name, block, True)] = x
+                        continue
+                    for leaf, p in zip(
+                        block, xp.unstack(x) if len(block) > 1 else [x], strict=True
+                    ):
+                        held.params[leaf] = p
+
+    def _wide(self, value: Value) -> list[Array]:
+        assert value.batch is not None
+        xp, results, start = self.xp, [], 0
+        for number, block in enumerate(self.blocks[value.batch]):
+            shape = self.held.leaves[block[0]].shape
+            operands = [
+                self._beside(arg, number, start, len(block), len(shape)) for arg in value.args
+            ]
+            if value.op == "load":
+                results.append(self._load(value.detail, block))
+            elif value.op == "spread":
+                stacked = (len(block), *shape) if len(block) > 1 else shape
+                results.append(xp.broadcast_to(operands[0], stacked))
+            else:
+                results.append(self._call(value, operands))
+            start += len(block)
+        return results
+
+    def _beside(self, index: int, block: int, start: int, count: int, ndim: int) -> Array:
+        """An operand in a shape that broadcasts against one block."""
+        x = self.known[index]
+        if self.recipe.values[index].wide:
+            return x[block]
+        if not x.ndim:
+            return x
+        return (
+            x[start] if count == 1 else self.xp.reshape(x[start : start + count], (-1, *[1] * ndim))
+        )
+
+    def _load(self, name: str, block: Block) -> Array:
+        if name not in (PARAM, GRAD):
+            return self.held.buffers[Key(name, block, True)]
+        arrays = [self.held.params[i] if name == PARAM else self.grads[i] for i in block]
+        return self.xp.stack(arrays) if len(block) > 1 else arrays[0]
+
+    def _scalar(self, value: Value) -> Array:
+        xp, operands = self.xp, [self.known[arg] for arg in value.args]
+        if value.op == "literal":
+            return self._constant(value.detail, value.dtype)
+        if value.op == "number":
+            return self.numbers[value.detail]
+        if value.op == "total":
+            batches = [self.recipe.values[arg].batch for arg in value.args]
+            sums = [xp.sum(self._each(x, b)) for x, b in zip(operands, batches, strict=True)]
+            return sum(sums[1:], sums[0])
+        if value.op not in ("load", "size", *REDUCTIONS):
+            return self._call(value, operands)
+        if value.batch is None:
+            return self.held.buffers[Key(value.detail, (), False)]
+        members = self.members[value.batch]
+        if value.op == "size":
+            return self._constant(
+                [math.prod(self.held.leaves[i].shape) for i in members], value.dtype
+            )
+        if value.op == "load":
+            key = self._scalar_key(value.detail, members[0])
+            position = {leaf: i for i, leaf in enumerate(key.leaves)}
+            return self._take(self.held.buffers[key], [position[leaf] for leaf in members])
+        reduce = getattr(xp, value.op)
+        parts = [
+            reduce(x, axis=tuple(range(1, x.ndim)))
+            if len(block) > 1
+            else xp.reshape(reduce(x), (1,))
+            for block, x in zip(self.blocks[value.batch], operands[0], strict=True)
+        ]
+        return xp.astype(xp.concat(parts), self.backend.native_dtype(self._stored(value.dtype)))
+
+    def _store_scalars(self, batch: int, name: str, new: Array) -> None:
+        members = self.members[batch]
+        key = self._scalar_key(name, members[0])
+        position = {leaf: len(key.leaves) + i for i, leaf in enumerate(members)}
+        both = self.xp.concat([self.held.buffers[key], self._each(new, batch)])
+        self.held.buffers[key] = self._take(
+            both, [position.get(x, i) for i, x in enumerate(key.leaves)]
+        )
+
+    def _scalar_key(self, name: str, leaf: int) -> Key:
+        return next(
+            k for k in self.held.buffers if k.name == name and not k.wide and leaf in k.leaves
+        )
+
+    def _each(self, x: Array, batch: int | None) -> Array:
+        """A scalar for each tensor of a batch."""
+        return x if batch is None else self.xp.broadcast_to(x, (len(self.members[batch]),))
+
+    def _take(self, x: Array, positions: list[int]) -> Array:
+        if positions == list(range(positions[0], positions[-1] + 1)):
+            return x[positions[0] : positions[-1] + 1]
+        return self.xp.take(x, self._constant(positions, "int32"))
+
+    def _call(self, value: Value, operands: list[Array]) -> Array:
+        if value.op == "astype":
+            return self.xp.astype(operands[0], self.backend.native_dtype(self._stored(value.dtype)))
+        return getattr(self.xp, value.op)(*operands)
+
+    def _constant(self, data: Any, dtype: str) -> Array:
+        return self.xp.asarray(np.asarray(data).astype(numpy_dtype(self._stored(dtype))))
+
+    def _stored(self, dtype: str) -> str:
+        return self.backend.stored_dtype(dtype)

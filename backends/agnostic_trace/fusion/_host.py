@@ -1,0 +1,116 @@
+"""Running compiled loops on the CPU, in chunks that several threads take in turn."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+
+import numpy as np
+
+from agnostic.errors import BackendError
+from agnostic_trace.fusion._loop import Loop
+from agnostic_trace.fusion._plan import Engine, Launch
+
+CHUNK = 1 << 14
+"""Elements in a chunk. Sums are rounded chunk by chunk, so no result depends on the threads."""
+
+ELEMENTS_PER_THREAD = 1 << 17
+"""Below about this much work, waking a thread costs more than it saves."""
+
+_REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
+
+
+class HostLaunch(Launch):
+    def __init__(self, loop: Loop, kernel: Callable[..., None], sizes: np.ndarray) -> None:
+        counts = np.maximum(-(-sizes // CHUNK), 1)
+        self._firsts = np.cumsum(counts) - counts
+        tensors = np.repeat(np.arange(sizes.size), counts)
+        starts = (np.arange(tensors.size) - self._firsts[tensors]) * CHUNK
+        chunks = np.stack([tensors, starts, np.minimum(sizes[tensors] - starts, CHUNK)], axis=1)
+        rows = sum(line.op == "scalar" for line in loop.lines)
+        self.scalars = np.zeros((rows, sizes.size))
+        self._addresses = np.zeros((len(loop.arrays), sizes.size), np.int64)
+        self._partials = np.zeros((len(loop.reductions), tensors.size))
+        self._reducers = [_REDUCERS[kind] for kind, _ in loop.reductions]
+        self.cursor = np.zeros(1, np.int64)
+        self.elements = int(sizes.sum())
+        self.kernel = kernel
+        self.tables = self._addresses, self.scalars, chunks.astype(np.int64), self._partials
+
+    def point(self, row: int, addresses: np.ndarray) -> None:
+        self._addresses[row] = addresses
+
+    def reduced(self, row: int) -> np.ndarray:
+        return self._reducers[row].reduceat(self._partials[row], self._firsts)
+
+
+class HostEngine(Engine):
+    """Loops compiled by Numba. They are serial and release the GIL, so a fork cannot hurt them."""
+
+    name = "numba"
+    xp = np
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or default_threads()
+
+    def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
+        from agnostic_trace.fusion._numba import compile_loop
+
+        return HostLaunch(loop, compile_loop(loop), sizes)
+
+    def run(self, launches: Sequence[HostLaunch]) -> None:
+        elements = 0
+        for launch in launches:
+            launch.cursor[0] = 0
+            elements += launch.elements
+        helpers: list[Future[None]] = []
+        try:
+            for _ in range(min(self.threads, elements // ELEMENTS_PER_THREAD) - 1):
+                helpers.append(_pool().submit(_work, launches))
+        except RuntimeError:  # no thread can be started, as while the interpreter exits
+            pass
+        finally:
+            _finish(launches, helpers)
+
+
+def default_threads() -> int:
+    """``AGNOSTIC_NUM_THREADS``, else ``OMP_NUM_THREADS``, else the cores that may be used."""
+    text = os.environ.get("AGNOSTIC_NUM_THREADS")
+    if text and not (text.isdecimal() and int(text) > 0):
+        raise BackendError(f"AGNOSTIC_NUM_THREADS must be a positive integer, but it is {text!r}")
+    text = text or os.environ.get("OMP_NUM_THREADS", "")
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _work(launches: Sequence[HostLaunch]) -> None:
+    for launch in launches:
+        launch.kernel(*launch.tables, launch.cursor)
+
+
+def _finish(launches: Sequence[HostLaunch], helpers: list[Future[None]]) -> None:
+    """Work until no chunk is left, and wait for those that other threads hold.
+
+    An interrupt is raised only after that, so it never leaves half a step behind.
+    """
+    try:
+        _work(launches)
+        if running := [helper for helper in helpers if not helper.cancel()]:
+            for helper in running:
+                helper.result()
+    except BaseException:
+        _work(launches)
+        wait([helper for helper in helpers if not helper.cancel()])
+        raise
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="agnostic")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads

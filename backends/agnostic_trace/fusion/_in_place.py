@@ -1,0 +1,243 @@
+"""`InPlaceStepper`: loops that write through raw addresses, and the checks that make that safe."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
+from agnostic.backend._stepper import Slots, StepFunction, Stepper, StepSpec
+from agnostic.errors import BackendError
+from agnostic.tree._path import describe
+from agnostic_trace.fusion._plan import Engine, Plan, Scalars
+from agnostic_trace.fusion._recipe import PARAM
+from agnostic_trace.fusion._recording import Recorder
+
+MAX_PLANS = 64
+"""Patterns of missing gradients that are remembered; beyond it the oldest is laid out again."""
+
+
+class Memory(ABC):
+    """How an adapter's arrays lie in memory."""
+
+    movable = False
+    """Whether an array's owner can give it other memory, which must then be checked each step."""
+
+    @abstractmethod
+    def strides(self, x: Array) -> tuple[int, ...] | None:
+        """The strides of `x` in elements; `None` unless its memory plainly holds its values."""
+
+    @abstractmethod
+    def writable(self, x: Array) -> bool:
+        """Whether `x` may be written to."""
+
+    @abstractmethod
+    def fingerprint(self, arrays: Sequence[Any]) -> Any:
+        """Something quick to get that is equal only for equal types, shapes, strides and devices.
+
+        It may raise any error for what is not a plain array.
+        """
+
+    @abstractmethod
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        """Where the first element of each array is."""
+
+    @abstractmethod
+    def copy_like(self, x: Array, p: Array) -> Array:
+        """A copy of `x` with the strides of `p`."""
+
+    def wrote(self, arrays: Sequence[Array]) -> None:  # noqa: B027 (most need do nothing)
+        """Tell the framework that these arrays have changed."""
+
+
+class _Pattern(NamedTuple):
+    """The plan for one choice of which gradients are there, and what those last looked like."""
+
+    plan: Plan
+    present: list[int]
+    nbytes: np.ndarray
+    written: list[Array]
+    seen: dict[str, Any]
+
+
+class InPlaceStepper(Stepper):
+    """Steps the given arrays themselves. The state takes the memory order of its parameter."""
+
+    def __init__(self, backend: Backend, spec: StepSpec, memory: Memory, engine: Engine) -> None:
+        self.engine = engine.name
+        self._backend, self._memory, self._engine = backend, memory, engine
+        self._params = [leaf.p for leaf in spec.leaves]
+        self._device = backend.device_of(self._params[0])
+        for leaf in spec.leaves:
+            if not (self._dense(leaf.p) and memory.writable(leaf.p)):
+                raise BackendError(
+                    f"the parameter at {describe(leaf.path)} is read-only, strided or on another "
+                    "device"
+                )
+        self._recorder = Recorder(spec)
+        self._sizes = np.array([np.prod(leaf.shape, dtype=int) for leaf in self._recorder.leaves])
+        self._take_state(spec)
+        self._arrays = [*self._params, *(x for slots in self._wide for x in slots.values())]
+        self._locate()
+        self._function = spec.function
+        self._patterns: dict[tuple[Any, ...], _Pattern] = {}
+        self._pattern(tuple(p.dtype for p in self._params))
+
+    def _take_state(self, spec: StepSpec) -> None:
+        host, count = self._backend.to_numpy, len(spec.leaves)
+        self._wide: list[Slots] = [{} for _ in spec.leaves]
+        scalars: dict[tuple[str, str], np.ndarray] = {}
+        for index, (leaf, layout) in enumerate(
+            zip(spec.leaves, self._recorder.leaves, strict=True)
+        ):
+            for name, dtype, wide in layout.slots:
+                x = leaf.state[name]
+                if wide:
+                    fits = self._lies_like(x, leaf.p) and self._memory.writable(x)
+                    self._wide[index][name] = x if fits else self._memory.copy_like(x, leaf.p)
+                else:
+                    if (name, dtype) not in scalars:
+                        scalars[name, dtype] = np.zeros(count, numpy_dtype(dtype))
+                    scalars[name, dtype][index] = host(x)
+        place = self._engine.xp.asarray
+        self._scalars = Scalars(
+            {key: place(x) for key, x in scalars.items()},
+            {name: place(host(x)) for name, x in spec.shared.items()},
+        )
+
+    def _locate(self) -> None:
+        memory = self._memory
+        self._known = memory.addresses(self._arrays), memory.fingerprint(self._params)
+        self._addresses = {PARAM: np.array(memory.addresses(self._params), np.int64)}
+        for index, slots in enumerate(self._wide):
+            for name, address in zip(slots, memory.addresses(list(slots.values())), strict=True):
+                if name not in self._addresses:
+                    self._addresses[name] = np.zeros(len(self._params), np.int64)
+                self._addresses[name][index] = address
+        starts, nbytes = np.array(self._known[0], np.int64), _nbytes(self._arrays)
+        order = np.argsort(starts[nbytes > 0])
+        self._starts = starts[nbytes > 0][order]
+        self._ends = self._starts + nbytes[nbytes > 0][order]
+        if (self._starts[1:] < self._ends[:-1]).any():
+            raise BackendError("some parameters share memory")
+
+    def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
+        memory = self._memory
+        try:
+            if memory.movable and self._known != (
+                memory.addresses(self._arrays),
+                memory.fingerprint(self._params),
+            ):
+                return False
+            key = tuple([None if g is None else g.dtype for g in grads])
+            pattern = None if checked else self._patterns[key]
+            if pattern is not None:
+                present = [grads[index] for index in pattern.present]
+                if memory.fingerprint(present) != pattern.seen.get("fingerprint"):
+                    return False
+        except Exception:  # not arrays, or not plain ones; the caller will say which
+            return False
+        if pattern is None:
+            pattern = self._pattern(key)
+            present = [self._conformed(grads[i], self._params[i]) for i in pattern.present]
+            pattern.seen["fingerprint"] = memory.fingerprint(present)
+        if not self._point(pattern, present):
+            if not checked:
+                return False
+            present = [memory.copy_like(grads[i], self._params[i]) for i in pattern.present]
+            self._point(pattern, present)
+        try:
+            pattern.plan.run(dials)
+        finally:
+            memory.wrote(pattern.written)
+        return True
+
+    def _point(self, pattern: _Pattern, present: list[Array]) -> bool:
+        """Give the plan these gradients, unless one lies in memory that the step writes."""
+        addresses = self._memory.addresses(present)
+        if addresses != pattern.seen.get("addresses"):
+            starts = np.array(addresses, np.int64)
+            before_end = np.searchsorted(self._starts, starts + pattern.nbytes)
+            overlaps = before_end > np.searchsorted(self._ends, starts, side="right")
+            if ((overlaps | (starts == 0)) & (pattern.nbytes > 0)).any():
+                return False
+            table = np.zeros(len(self._params), np.int64)
+            table[pattern.present] = starts
+            pattern.plan.point(table)
+            pattern.seen["addresses"] = addresses
+        return True
+
+    def _pattern(self, key: tuple[Any, ...]) -> _Pattern:
+        if key not in self._patterns:
+            names = [None if dtype is None else dtype_name(dtype) for dtype in key]
+            recipe, constants = self._recorder.record(self._function, names)
+            plan = Plan(recipe, self._engine, self._sizes, self._addresses)
+            plan.tune(self._recorder.dials, constants, self._scalars)
+            present = [index for index, name in enumerate(names) if name is not None]
+            itemsizes = [numpy_dtype(names[index]).itemsize for index in present]
+            written = [
+                self._params[index] if name == PARAM else self._wide[index][name]
+                for batch, name, value in recipe.stores
+                if batch is not None and recipe.values[value].wide
+                for index in recipe.batches[batch]
+            ]
+            if len(self._patterns) == MAX_PLANS:
+                del self._patterns[next(iter(self._patterns))]
+            nbytes = self._sizes[present] * np.array(itemsizes, np.int64)
+            self._patterns[key] = _Pattern(plan, present, nbytes, written, {})
+        return self._patterns[key]
+
+    def retune(self, function: StepFunction) -> None:
+        key = next(reversed(self._patterns))
+        pattern, names = self._patterns[key], [None if x is None else dtype_name(x) for x in key]
+        recipe, constants = self._recorder.record(function, names)
+        if recipe != pattern.plan.recipe:
+            raise BackendError("the step has another form")
+        pattern.plan.tune(self._recorder.dials, constants, self._scalars)
+        self._function, self._patterns = function, {key: pattern}
+
+    def params(self) -> list[Array]:
+        return self._params
+
+    def state(self) -> tuple[list[Slots], Slots]:
+        states = [dict(slots) for slots in self._wide]
+        for index, (slots, layout) in enumerate(zip(states, self._recorder.leaves, strict=True)):
+            for name, dtype, wide in layout.slots:
+                if not wide:
+                    slots[name] = self._scalar(self._scalars.leaves[name, dtype][index])
+        return states, self.shared()
+
+    def shared(self) -> Slots:
+        return {name: self._scalar(x) for name, x in self._scalars.shared.items()}
+
+    def _scalar(self, x: Any) -> Array:
+        return self._backend.asarray(x, device=self._device)
+
+    def _conformed(self, g: Array, p: Array) -> Array:
+        return g if self._lies_like(g, p) else self._memory.copy_like(g, p)
+
+    def _lies_like(self, x: Array, p: Array) -> bool:
+        strides, wanted = self._memory.strides(x), self._memory.strides(p)
+        if strides is None or wanted is None:
+            return False
+        return all(a == b or n == 1 for a, b, n in zip(strides, wanted, p.shape, strict=True))
+
+    def _dense(self, p: Array) -> bool:
+        """Whether the elements of `p` fill one block of memory, in any order of its axes."""
+        strides = self._memory.strides(p)
+        if strides is None or self._backend.device_of(p) != self._device:
+            return False
+        expected = 1
+        for stride, size in sorted(zip(strides, p.shape, strict=True)):
+            if size != 1 and stride != expected:
+                return 0 in tuple(p.shape)
+            expected *= size
+        return True
+
+
+def _nbytes(arrays: Sequence[Array]) -> np.ndarray:
+    return np.array([x.nbytes for x in arrays], np.int64)

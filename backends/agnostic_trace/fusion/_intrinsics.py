@@ -1,0 +1,113 @@
+"""What generated kernels use beyond NumPy's functions."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, register_jitable
+
+__all__ = [
+    "add_in_any_order",
+    "choose",
+    "claim",
+    "from_bfloat16",
+    "from_float16",
+    "pointer",
+    "to_bfloat16",
+    "to_float16",
+]
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, dtype: Any) -> Any:
+    """An address as a pointer that can be indexed."""
+    result = types.CPointer(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(address, dtype), emit
+
+
+@intrinsic
+def claim(typing: Any, cursor: Any) -> Any:
+    """Add 1 to `cursor[0]` atomically, and give what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(cursor)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(cursor), emit
+
+
+@intrinsic
+def choose(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, with no branch for the vectorizer to remove."""
+    return a(types.boolean, a, a), lambda context, builder, signature, args: builder.select(*args)
+
+
+@intrinsic
+def add_in_any_order(typing: Any, total: Any, term: Any) -> Any:
+    """An addition that may be regrouped, so that a sum vectorizes while all else stays exact."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        real = isinstance(total, types.Float)
+        return builder.fadd(*args, flags=("reassoc",)) if real else builder.add(*args)
+
+    return total(total, total), emit
+
+
+@intrinsic
+def _bits(typing: Any, x: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.IntType(32))
+
+    return types.uint32(types.float32), emit
+
+
+@intrinsic
+def _float(typing: Any, bits: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], ir.FloatType())
+
+    return types.float32(types.uint32), emit
+
+
+# Numba has no half-precision types. These round to the nearest, ties to even, without branches.
+
+
+@register_jitable(forceinline=True)
+def from_bfloat16(half: Any) -> Any:
+    return _float(np.uint32(np.uint32(half) << np.uint32(16)))
+
+
+@register_jitable(forceinline=True)
+def to_bfloat16(x: Any) -> Any:
+    bits = _bits(x)
+    rounded = np.uint32(bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1)))
+    return choose(x != x, np.uint16(0x7FC0), np.uint16(rounded >> np.uint32(16)))
+
+
+@register_jitable(forceinline=True)
+def from_float16(half: Any) -> Any:
+    size = np.uint32(np.uint32(half & np.uint16(0x7FFF)) << np.uint32(13))
+    normal = np.uint32(size + np.uint32(112 << 23))  # the exponents' biases differ by 112
+    # Read as 2**-14 × (1 + fraction), a subnormal is too large by 2**-14.
+    small = _bits(_float(np.uint32(normal + np.uint32(1 << 23))) - np.float32(2.0**-14))
+    bits = choose(size < np.uint32(1 << 23), small, normal)
+    bits = choose(size >= np.uint32(31 << 23), np.uint32(size | np.uint32(255 << 23)), bits)
+    return _float(np.uint32(bits | np.uint32(half & np.uint16(0x8000)) << np.uint32(16)))
+
+
+@register_jitable(forceinline=True)
+def to_float16(x: Any) -> Any:
+    size = np.uint32(_bits(x) & np.uint32(0x7FFFFFFF))
+    odd = np.uint32(size >> np.uint32(13) & np.uint32(1))
+    normal = np.uint32(np.uint32(size + odd - np.uint32((112 << 23) - 0xFFF)) >> np.uint32(13))
+    # The last place of 0.5 is 2**-24, so adding it rounds to a multiple of the least subnormal.
+    small = np.uint32(_bits(_float(size) + np.float32(0.5)) - _bits(np.float32(0.5)))
+    bits = choose(size < np.uint32(113 << 23), small, normal)
+    bits = choose(size >= np.uint32(143 << 23), np.uint32(0x7C00), bits)
+    bits = choose(x != x, np.uint32(0x7E00), bits)
+    return np.uint16(bits | _bits(x) >> np.uint32(16) & np.uint32(0x8000))

@@ -1,0 +1,78 @@
+"""`Loop`: one pass over the elements of a batch, described apart from any language."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agnostic_trace.fusion._recipe import Recipe
+
+
+class Line(NamedTuple):
+    """One operation for each element. Its operands are earlier lines.
+
+    Besides the functions of a recipe, `op` may be ``load`` or ``scalar``, whose one entry in `args`
+    is a row of the address table or of the scalar table.
+    """
+
+    op: str
+    args: tuple[int, ...]
+    dtype: str
+
+
+class Loop(NamedTuple):
+    """A kernel's whole meaning. It names no slot and holds no number, so many steps share one."""
+
+    arrays: tuple[str, ...]
+    """The dtype of the arrays in each row of the address table."""
+    lines: tuple[Line, ...]
+    stores: tuple[tuple[int, int], ...]
+    """(row of the address table, line), written after all loads."""
+    reductions: tuple[tuple[str, int], ...]
+    """(kind, line), one for each row of the table of partial results."""
+
+
+class Pass(NamedTuple):
+    """A loop, and what its tables stand for in a recipe."""
+
+    loop: Loop
+    arrays: list[str]
+    scalars: list[int]
+
+
+def make_pass(
+    recipe: Recipe, stores: Sequence[tuple[str, int]] = (), reductions: Sequence[int] = ()
+) -> Pass:
+    """The pass that writes (name, value) `stores`, or computes `reductions`.
+
+    It computes every wide value that they need, even if an earlier pass did: arithmetic is cheaper
+    than a temporary array.
+    """
+    values = recipe.values
+    wanted = [index for _, index in stores] + [values[index].args[0] for index in reductions]
+    arrays: dict[str, str] = {}
+    scalars: list[int] = []
+    lines: list[Line] = []
+    line_of: dict[int, int] = {}
+
+    def row(name: str, dtype: str) -> int:
+        arrays.setdefault(name, dtype)
+        return list(arrays).index(name)
+
+    for index in recipe.needed(wanted, only_wide=True):
+        value = values[index]
+        if value.op == "spread":
+            line_of[index] = line_of[value.args[0]]
+            continue
+        if not value.wide:
+            scalars.append(index)
+            line = Line("scalar", (len(scalars) - 1,), value.dtype)
+        elif value.op == "load":
+            line = Line("load", (row(value.detail, value.dtype),), value.dtype)
+        else:
+            line = Line(value.op, tuple(line_of[arg] for arg in value.args), value.dtype)
+        line_of[index] = len(lines)
+        lines.append(line)
+    written = tuple((row(name, values[index].dtype), line_of[index]) for name, index in stores)
+    reduced = tuple((values[index].op, line_of[values[index].args[0]]) for index in reductions)
+    return Pass(Loop(tuple(arrays.values()), tuple(lines), written, reduced), list(arrays), scalars)

@@ -1,0 +1,185 @@
+"""`Plan`: a recipe laid out as scalar arithmetic on small arrays, with loops in between.
+
+Scalars, such as the learning rate or a bias correction, are computed by the array library for all
+tensors of a batch at once. Only the work for each element is compiled, so a new schedule or a new
+setting needs no new kernel.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic_trace.fusion._loop import Loop, Pass, make_pass
+from agnostic_trace.fusion._recipe import GRAD, REDUCTIONS, Recipe, Value
+
+
+class Launch(ABC):
+    """A loop over some tensors, with the tables that it reads."""
+
+    scalars: Array
+    """float64 [scalar, tensor]"""
+
+    @abstractmethod
+    def point(self, row: int, addresses: np.ndarray) -> None:
+        """Fill one row of the address table."""
+
+    @abstractmethod
+    def reduced(self, row: int) -> Array:
+        """One of the loop's reductions, for each tensor, once the loop has run."""
+
+
+class Engine(ABC):
+    """Compiles and runs loops on one device."""
+
+    name: str
+    xp: Any
+    """NumPy, or its look-alike for the device."""
+
+    @abstractmethod
+    def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
+        """A launch for tensors of these sizes. Raises `BackendError` if the loop cannot compile."""
+
+    @abstractmethod
+    def run(self, launches: Sequence[Any]) -> None:
+        """Run launches, which are independent of each other."""
+
+
+class Scalars:
+    """The scalar state: each slot of the leaves as one array over all leaves, and the shared."""
+
+    def __init__(self, leaves: dict[tuple[str, str], Array], shared: dict[str, Array]) -> None:
+        self.leaves, self.shared = leaves, shared
+
+
+class Plan:
+    """One recipe, ready to run on tensors of `sizes` whose arrays are at `addresses`, by name."""
+
+    def __init__(
+        self, recipe: Recipe, engine: Engine, sizes: np.ndarray, addresses: dict[str, np.ndarray]
+    ) -> None:
+        self.recipe, self._engine = recipe, engine
+        self._members = [np.array(batch) for batch in recipe.batches]
+        self._indices = [engine.xp.asarray(members) for members in self._members]
+        self._sizes = sizes
+        values, depths = recipe.values, recipe.depths()
+        needed = recipe.needed(index for _, _, index in recipe.stores)
+        last = max((depths[index] for index in needed), default=0)
+        self._gradient_rows: list[tuple[Launch, int, np.ndarray]] = []
+        self._scalars = [index for index in needed if not values[index].wide]
+        self._rounds: list[tuple[list[int], list[tuple[Launch, Pass, list[int]]]]] = []
+        for depth in range(last + 1):
+            ready = [i for i in self._scalars if depths[i] == depth]
+            passes = []
+            for batch, members in enumerate(self._members):
+                reductions = [i for i in needed if values[i].op in REDUCTIONS]
+                reductions = [
+                    i for i in reductions if (values[i].batch, depths[i]) == (batch, depth + 1)
+                ]
+                stores = [(n, i) for b, n, i in recipe.stores if b == batch and values[i].wide]
+                if reductions or (stores and depth == last):
+                    made = make_pass(recipe, stores if depth == last else (), reductions)
+                    passes.append((self._launch(made, members, addresses), made, reductions))
+            self._rounds.append(([i for i in ready if values[i].op not in REDUCTIONS], passes))
+
+    def _launch(self, made: Pass, members: np.ndarray, addresses: dict[str, np.ndarray]) -> Launch:
+        launch = self._engine.prepare(made.loop, self._sizes[members])
+        for row, name in enumerate(made.arrays):
+            if name == GRAD:
+                self._gradient_rows.append((launch, row, members))
+            else:
+                launch.point(row, addresses[name][members])
+        return launch
+
+    def tune(self, dials: int, constants: Sequence[float], state: Scalars) -> None:
+        """Work out, once, all that depends on the constants alone."""
+        values = self.recipe.values
+        self._dials: Sequence[float] = ()
+        self._known: list[Any] = [None] * len(values)
+        self._state, self._program = state, []
+        for scalars, passes in self._rounds:
+            calls = []
+            for index in scalars:
+                value = values[index]
+                if value.op == "number" and value.detail >= dials:
+                    value = value._replace(op="literal", detail=constants[value.detail - dials])
+                function = self._function(value)
+                operands = [self._known[arg] for arg in value.args]
+                if value.op in ("load", "number") or any(x is None for x in operands):
+                    calls.append((index, function, value.args))
+                else:
+                    with np.errstate(all="ignore"):
+                        self._known[index] = function(*operands)
+            fills = []
+            for launch, made, _ in passes:
+                for row, index in enumerate(made.scalars):
+                    if self._known[index] is None:
+                        fills.append((launch.scalars[row], index))
+                    else:
+                        launch.scalars[row] = self._known[index]
+            results = [
+                (index, launch, row, numpy_dtype(values[index].dtype))
+                for launch, _, reductions in passes
+                for row, index in enumerate(reductions)
+            ]
+            self._program.append((calls, fills, [launch for launch, _, _ in passes], results))
+
+    def point(self, gradients: np.ndarray) -> None:
+        """Take the address of each leaf's gradient."""
+        for launch, row, members in self._gradient_rows:
+            launch.point(row, gradients[members])
+
+    def run(self, dials: Sequence[float]) -> None:
+        """Take the step. Nothing is written before the last round."""
+        known, self._dials = self._known.copy(), dials
+        with np.errstate(all="ignore"):
+            for calls, fills, launches, results in self._program:
+                for index, function, args in calls:
+                    known[index] = function(*[known[arg] for arg in args])
+                for row, index in fills:
+                    row[...] = known[index]
+                if not results:
+                    self._commit(known)
+                self._engine.run(launches)
+                for index, launch, position, dtype in results:
+                    known[index] = launch.reduced(position).astype(dtype)
+
+    def _commit(self, known: list[Any]) -> None:
+        for batch, name, index in self.recipe.stores:
+            value = self.recipe.values[index]
+            if batch is None:
+                self._state.shared[name] = known[index]
+            elif not value.wide:
+                self._state.leaves[name, value.dtype][self._indices[batch]] = known[index]
+
+    def _function(self, value: Value) -> Callable[..., Any]:
+        xp, dtype, detail = self._engine.xp, numpy_dtype(value.dtype), value.detail
+        if value.op == "literal":
+            return lambda: xp.asarray(np.asarray(detail).astype(dtype))
+        if value.op == "number":
+            return lambda: xp.asarray(self._dials[detail], dtype)
+        if value.op == "astype":
+            return lambda x: x.astype(dtype)
+        if value.op == "total":
+            counts = [self._count(self.recipe.values[arg]) for arg in value.args]
+            return functools.partial(_total, counts)
+        if value.op not in ("load", "size"):
+            return getattr(xp, value.op)
+        if value.batch is None:
+            return lambda: self._state.shared[detail]
+        members, indices = self._members[value.batch], self._indices[value.batch]
+        if value.op == "size":
+            return lambda: xp.asarray(self._sizes[members].astype(dtype))
+        return lambda: self._state.leaves[detail, value.dtype][indices]
+
+    def _count(self, value: Value) -> int:
+        return 1 if value.batch is None else len(self._members[value.batch])
+
+
+def _total(counts: list[int], *parts: Array) -> Array:
+    return sum(x.sum() if x.ndim else x * n for x, n in zip(parts, counts, strict=True))

@@ -1,0 +1,153 @@
+"""Running a step on tiny stand-ins, one for each batch of tensors that it treats alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agnostic.backend import get_backend
+from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
+from agnostic.backend._stepper import Leaf, StepFunction, StepSpec
+from agnostic.errors import BackendError, OptimError
+from agnostic_trace._array import Tracer
+from agnostic_trace._tape import Op, Tape, apply
+from agnostic_trace.fusion._lowering import Lowering
+from agnostic_trace.fusion._recipe import GRAD, PARAM, Recipe
+
+_TOTAL = Op("total", lambda *values: np.sum(values))
+_NARROWING = ("all", "any", "max", "mean", "min", "sum", "total")
+_NOTHING, _NDIM, _SHAPE = range(3)
+
+
+class LeafLayout(NamedTuple):
+    """What a recording needs to know of a leaf."""
+
+    path: str
+    kind: Hashable
+    shape: tuple[int, ...]
+    dtype: str
+    slots: tuple[tuple[str, str, bool], ...]
+    """The name and dtype of each slot, and whether it has an entry for each element."""
+
+
+class Recorder:
+    """Makes recipes for the leaves of `spec`, whose arrays it does not keep."""
+
+    def __init__(self, spec: StepSpec) -> None:
+        self.leaves = [_layout(*pair) for pair in zip(spec.leaves, spec.kinds, strict=True)]
+        self.shared = {name: dtype_name(x.dtype) for name, x in sorted(spec.shared.items())}
+        self.dials = spec.dials
+        wide = any(leaf.dtype == "float64" for leaf in self.leaves)
+        self.dtype = "float64" if wide else "float32"
+        """The dtype of the dials and constants."""
+
+    def record(
+        self, function: StepFunction, grads: Sequence[str | None]
+    ) -> tuple[Recipe, list[float]]:
+        """The recipe and its constants, for gradients of these dtypes; `None` for no gradient."""
+        detail = _NOTHING
+        while True:
+            batches: dict[Hashable, list[int]] = {}
+            for index, (leaf, grad) in enumerate(zip(self.leaves, grads, strict=True)):
+                seen = (leaf.shape == (), len(leaf.shape), leaf.shape)[detail]
+                batches.setdefault((leaf.kind, leaf.dtype, leaf.slots, grad, seen), []).append(
+                    index
+                )
+            members = tuple(map(tuple, batches.values()))
+            with _StandInTape(get_backend("numpy"), _StandIn, readable=False) as tape:
+                try:
+                    with np.errstate(all="ignore"):
+                        result = self._run(tape, function, members, grads)
+                except (BackendError, OptimError):
+                    raise
+                except Exception as error:  # on real arrays it either works or is raised again
+                    raise BackendError(f"the rule cannot be recorded ({error})") from error
+            if tape.detail <= detail:
+                return result
+            detail = tape.detail  # the rule looked at shapes, so batches must agree in them
+
+    def _run(
+        self,
+        tape: _StandInTape,
+        function: StepFunction,
+        batches: tuple[tuple[int, ...], ...],
+        grads: Sequence[str | None],
+    ) -> tuple[Recipe, list[float]]:
+        lowering = Lowering(self.dials, self.dtype)
+
+        def stand_in(batch: int | None, name: str | int, dtype: str, wide: bool) -> Array:
+            shape = (2,) if batch is not None and wide and tape.shapes[batch] else ()
+            x = tape.input(np.ones(shape, numpy_dtype(dtype)))
+            x.batch, x.wide = batch, wide
+            lowering.declare(x, name)
+            return x
+
+        leaves = []
+        for batch, (first, *_) in enumerate(batches):
+            leaf, grad = self.leaves[first], grads[first]
+            tape.shapes.append(leaf.shape)
+            p = stand_in(batch, PARAM, leaf.dtype, True)
+            g = None if grad is None else stand_in(batch, GRAD, grad, True)
+            state = {slot[0]: stand_in(batch, *slot) for slot in leaf.slots}
+            leaves.append(Leaf(leaf.path, p, g, state))
+        shared = {name: stand_in(None, name, dtype, False) for name, dtype in self.shared.items()}
+        dials = [stand_in(None, index, self.dtype, False) for index in range(self.dials)]
+        stepped, new_shared = function(tape.backend.xp, _total, leaves, shared, dials)
+
+        stores = [(None, name, new_shared[name], old) for name, old in shared.items()]
+        for batch, (new, old) in enumerate(zip(stepped, leaves, strict=True)):
+            stores += [(batch, PARAM, new.p, old.p)]
+            stores += [(batch, name, new.state[name], x) for name, x in old.state.items()]
+        return lowering.recipe(batches, [store for store in stores if store[2] is not store[3]])
+
+
+class _StandInTape(Tape):
+    def __init__(self, backend: Any, node: type[Tracer], *, readable: bool) -> None:
+        super().__init__(backend, node, readable=readable)
+        self.shapes: list[tuple[int, ...]] = []
+        """The real shape of the first tensor of each batch."""
+        self.detail = _NOTHING
+        """How much of a shape the rule has looked at."""
+
+
+class _StandIn(Tracer):
+    """Two elements that stand for a batch of tensors, and answer with the first one's shape."""
+
+    __slots__ = ("batch", "wide")
+
+    def __init__(self, tape: Tape, value: Any, op: Op | None, args: Any, options: Any) -> None:
+        super().__init__(tape, value, op, args, options)
+        operands = [arg for arg in args if isinstance(arg, _StandIn)]
+        batches = [arg.batch for arg in operands if arg.batch is not None]
+        self.batch = batches[0] if batches and op is not _TOTAL else None
+        self.wide = any(arg.wide for arg in operands) and not (op and op.name in _NARROWING)
+
+    def _real_shape(self, detail: int) -> tuple[int, ...]:
+        tape: Any = self.tape
+        if not self.wide:
+            return ()
+        tape.detail = max(tape.detail, detail)
+        return tape.shapes[self.batch]
+
+    agnostic_value = property(lambda self: self.value)
+    shape = property(lambda self: self._real_shape(_SHAPE))
+    size = property(lambda self: math.prod(self.shape))
+    ndim = property(lambda self: len(self._real_shape(_NDIM)))
+
+
+def _total(values: list[Array]) -> Array:
+    return apply(_TOTAL, *values)
+
+
+def _layout(leaf: Leaf, kind: Hashable) -> LeafLayout:
+    shape, slots = tuple(leaf.p.shape), []
+    for name, x in sorted(leaf.state.items()):
+        dtype = dtype_name(x.dtype)
+        if tuple(x.shape) not in ((), shape):
+            raise BackendError(f"the slot {name!r} is neither a scalar nor like its parameter")
+        # Beside a scalar parameter every slot is a scalar, and counters are kept as they always are.
+        slots.append((name, dtype, tuple(x.shape) == shape and (shape != () or dtype != "int32")))
+    return LeafLayout(leaf.path, kind, shape, dtype_name(leaf.p.dtype), tuple(slots))

@@ -1,0 +1,172 @@
+"""`ReplayStepper`: a recipe as one XLA program whose buffers are updated in place.
+
+Calling such a program costs time for each buffer. So the scalar slots of all leaves are one buffer
+for each name, and small tensors of one shape keep their other slots stacked.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
+from agnostic.backend._stepper import Slots, StepFunction, Stepper, StepSpec
+from agnostic.errors import BackendError
+from agnostic_trace.fusion._evaluation import Blocks, Key, evaluate
+from agnostic_trace.fusion._recipe import Recipe
+from agnostic_trace.fusion._recording import Recorder
+
+SMALL = 1 << 12
+"""The most elements that a tensor may have to be stacked with others."""
+
+MAX_PROGRAMS = 64
+
+Program = Callable[[list[Array], list[Array], list[Array], Array], tuple[list[Array], list[Array]]]
+"""From parameters, state buffers, gradients and numbers to new parameters and state buffers."""
+
+Run = Callable[[Sequence[Array], Array], bool]
+"""Steps with these gradients and numbers. If they do not fit it changes nothing and says False."""
+
+
+class _Compiled(NamedTuple):
+    recipe: Recipe
+    constants: list[float]
+    present: list[int]
+    run: Run
+
+
+class ReplayStepper(Stepper):
+    """What JAX and TensorFlow share. They differ in how buffers are held and programs called."""
+
+    def __init__(self, backend: Backend, spec: StepSpec) -> None:
+        self.backend = backend
+        devices = {backend.device_of(leaf.p) for leaf in spec.leaves}
+        if len(devices) > 1:
+            raise BackendError("the parameters are on several devices")
+        (self.device,) = devices
+        self._recorder, self._function = Recorder(spec), spec.function
+        self._programs: dict[tuple[Any, ...], _Compiled] = {}
+        self._numbers: tuple[list[float], Array] = [], None
+        key = tuple(leaf.p.dtype for leaf in spec.leaves)
+        recipe, _ = self._recorder.record(self._function, [dtype_name(dtype) for dtype in key])
+        self._labels: list[Hashable] = [leaf.shape for leaf in self._recorder.leaves]
+        self._stack(recipe, [x.p for x in spec.leaves], [x.state for x in spec.leaves], spec.shared)
+
+    @abstractmethod
+    def hold(self, params: list[Array], buffers: list[Array]) -> None:
+        """Take over these unwrapped arrays."""
+
+    @abstractmethod
+    def buffers(self, positions: Sequence[int]) -> list[Array]:
+        """The values of some of the state buffers, unwrapped."""
+
+    @abstractmethod
+    def build(self, program: Program, grads: list[tuple[tuple[int, ...], str]]) -> Run:
+        """Compile `program`, on wrapped arrays, for gradients of these shapes and dtypes."""
+
+    def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
+        try:
+            key = tuple([None if g is None else g.dtype for g in grads])
+            compiled = self._programs.get(key)
+        except (AttributeError, TypeError):
+            return False
+        if compiled is None:
+            if not checked:
+                return False
+            compiled = self._compile(key)
+        numbers = [*dials, *compiled.constants]
+        if numbers != self._numbers[0] or self._numbers[1] is None:
+            values = np.array(numbers, self._recorder.dtype)
+            self._numbers = numbers, self.backend.from_host(values, self.device, copy=False)
+        return compiled.run([grads[index] for index in compiled.present], self._numbers[1])
+
+    def retune(self, function: StepFunction) -> None:
+        programs = {}
+        for key, compiled in self._programs.items():
+            recipe, constants = self._recorder.record(function, _names(key))
+            if recipe == compiled.recipe:
+                programs[key] = compiled._replace(constants=constants)
+        if not programs:
+            self._recorder.record(function, [leaf.dtype for leaf in self._recorder.leaves])
+        self._function, self._programs = function, programs
+
+    def state(self) -> tuple[list[Slots], Slots]:
+        backend, leaves = self.backend, self._recorder.leaves
+        states: list[Slots] = [{} for _ in leaves]
+        for key, x in zip(self._keys, self.buffers(range(len(self._keys))), strict=True):
+            if key.leaves:
+                alone = key.wide and len(key.leaves) == 1
+                rows = [x] if alone else backend.xp.unstack(backend.wrap(x))
+                for index, row in zip(key.leaves, rows, strict=True):
+                    states[index][key.name] = backend.unwrap(row)
+        return states, self.shared()
+
+    def shared(self) -> Slots:
+        names = list(self._recorder.shared)
+        return dict(zip(names, self.buffers(range(len(names))), strict=True))
+
+    def _compile(self, key: tuple[Any, ...]) -> _Compiled:
+        names, leaves, backend = _names(key), self._recorder.leaves, self.backend
+        recipe, constants = self._recorder.record(self._function, names)
+        batch_of = {index: number for number, batch in enumerate(recipe.batches) for index in batch}
+        if any(len({batch_of[index] for index in block}) > 1 for block in self._blocks):
+            # Stacked tensors are now treated differently, as when only some have a gradient.
+            states, shared = self.state()
+            params = [backend.wrap(p) for p in self.params()]
+            self._stack(recipe, params, states, shared)
+        present = [index for index, name in enumerate(names) if name is not None]
+        blocks, keys = self._blocks, self._keys
+
+        def program(
+            params: list[Array], buffers: list[Array], grads: list[Array], numbers: Array
+        ) -> Any:
+            held = Blocks(leaves, blocks, params, dict(zip(keys, buffers, strict=True)))
+            evaluate(backend, recipe, held, dict(zip(present, grads, strict=True)), numbers)
+            return held.params, list(held.buffers.values())
+
+        run = self.build(program, [(leaves[index].shape, str(names[index])) for index in present])
+        if len(self._programs) == MAX_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        self._programs[key] = _Compiled(recipe, constants, present, run)
+        return self._programs[key]
+
+    def _stack(
+        self, recipe: Recipe, params: list[Array], states: list[Slots], shared: Slots
+    ) -> None:
+        """Lay the state out in blocks that neither this recipe nor an earlier one divides."""
+        backend, leaves = self.backend, self._recorder.leaves
+        labels, found = list(self._labels), {}
+        for number, batch in enumerate(recipe.batches):
+            for index in batch:
+                small = math.prod(leaves[index].shape) <= SMALL
+                labels[index] = labels[index], number if small else (number, index)
+                found.setdefault(labels[index], []).append(index)
+        blocks = [tuple(block) for block in found.values()]
+        scalars: dict[tuple[str, str], list[int]] = {}
+        for index, leaf in enumerate(leaves):
+            for name, dtype, wide in leaf.slots:
+                if not wide:
+                    scalars.setdefault((name, dtype), []).append(index)
+        keys = [Key(name, (), False) for name in self._recorder.shared]
+        keys += [Key(name, tuple(members), False) for (name, _), members in scalars.items()]
+        keys += [Key(x[0], block, True) for block in blocks for x in leaves[block[0]].slots if x[2]]
+
+        def gathered(key: Key) -> Array:
+            parts = [states[index][key.name] for index in key.leaves] or [shared[key.name]]
+            if len(parts) == 1 and (key.wide or not key.leaves):
+                return backend.unwrap(parts[0])
+            # Stacking many arrays on the device would compile a program for each count.
+            stacked = np.stack([backend.to_host(part) for part in parts])
+            return backend.from_host(stacked, self.device, copy=False)
+
+        self.hold([backend.unwrap(p) for p in params], [gathered(key) for key in keys])
+        self._labels, self._blocks, self._keys, self._programs = labels, blocks, keys, {}
+
+
+def _names(key: tuple[Any, ...]) -> list[str | None]:
+    return [None if dtype is None else numpy_dtype(dtype).name for dtype in key]
