@@ -6,6 +6,7 @@ from typing import Any
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
 from agnostic.optim._state import CLEARED_AT
+from agnostic.optim._step import scalar_beside
 
 
 def age(state: Slots, slot: str, step: Array) -> Array:
@@ -26,6 +27,33 @@ def power(xp: Namespace, base: float, t: Array) -> Array:
 def ema(beta: Any, average: Array, value: Array) -> Array:
     """One step of an exponential moving average."""
     return beta * average + (1 - beta) * value
+
+
+def adaptive(xp: Namespace, rate: Any, m: Array, v: Array, c2: Array, eps: float) -> Array:
+    """`rate × m / (√(v / c2) + eps)`, with one root and one division for each element."""
+    root = xp.sqrt(c2)
+    return (rate * root) * m / (xp.sqrt(v) + eps * root)
+
+
+def norm(xp: Namespace, x: Array) -> Array:
+    """The Euclidean norm of a whole tensor."""
+    return xp.sqrt(xp.sum(x * x))
+
+
+def rms(xp: Namespace, x: Array) -> Array:
+    """The root of the mean square of a whole tensor, and 0 for an empty one."""
+    return norm(xp, x) / math.sqrt(max(math.prod(x.shape), 1))
+
+
+def trust_ratio(xp: Namespace, wanted: Array, length: Array, eps: float = 0.0) -> Array:
+    """`wanted / (length + eps)`, or 1 if either is 0, so that a tensor of zeros can move."""
+    idle = (wanted == 0) | (length == 0)
+    return xp.where(idle, 1.0, wanted / xp.where(idle, 1.0, length + eps))
+
+
+def scalar_slot(xp: Namespace, p: Array, value: float = 0.0) -> Array:
+    """The first value of a slot that holds one number for the tensor `p`."""
+    return scalar_beside(xp, p, value, p.dtype)
 
 
 def decayed(rule: Any, p: Array, g: Array, *, decoupled: bool = False) -> tuple[Array, Array]:

@@ -62,6 +62,7 @@ def one_of(*choices: Any) -> Check:
 
 FINITE = number("a finite number", lambda x: True)
 NON_NEGATIVE = number("a finite number that is not negative", lambda x: x >= 0)
+NON_POSITIVE = number("a finite number that is not above 0", lambda x: x <= 0)
 POSITIVE = number("a finite number above 0", lambda x: x > 0)
 FRACTION = number("a number in [0, 1]", lambda x: 0 <= x <= 1)
 DECAY = number("a number in [0, 1)", lambda x: 0 <= x < 1)

@@ -1,0 +1,126 @@
+"""Momentum, orthogonalized by Newton-Schulz iteration."""
+
+import math
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Slots
+from agnostic.optim._elementwise import Moment, TensorRule
+from agnostic.optim._formulas import (
+    age,
+    bias_correction,
+    decayed,
+    norm,
+    scalar_slot,
+)
+from agnostic.optim._rules._adam import AdamW
+from agnostic.optim._rules._nadam import NAdam
+from agnostic.optim._schedule import Rate
+from agnostic.optim._settings import (
+    DECAY,
+    FINITE,
+    FLAG,
+    NON_NEGATIVE,
+    POSITIVE,
+    RATE,
+    Check,
+    conventions,
+    one_of,
+    setting,
+    several,
+    with_values,
+)
+
+_ADAMW, _NADAMW = AdamW(), NAdam(decoupled_weight_decay=True, like="optax")
+
+
+@dataclass(frozen=True)
+class Muon(TensorRule):
+    """Muon (Jordan et al., 2024) for matrices, and AdamW for all other tensors.
+
+        m ← μ m + (1 − μ) g
+        X = μ m + (1 − μ) g, or m without Nesterov, divided by its Frobenius norm
+        X ← a X + (b A + c A²) X           with A = X Xᵀ, `ns_steps` times
+        p ← p − lr (s X + λ p)
+
+    `s` is `√max(1, rows / columns)`, and with ``adjust_lr_fn="match_rms_adamw"`` it is
+    `0.2 √max(rows, columns)`. optax swaps rows and columns, as it stores weights the other way
+    round, corrects the bias of `m`, and gives AdamW the Nesterov step too. Keras leaves out the
+    factors `1 − μ`. The iteration runs in float32 or float64, where PyTorch's runs in bfloat16.
+    Use `Groups` to give embeddings and output layers to AdamW, as the authors advise.
+    """
+
+    lr: Rate = setting(1e-3, RATE)
+    weight_decay: float = setting(0.1, NON_NEGATIVE, optax=0.0, keras=4e-3)
+    momentum: float = setting(0.95, DECAY)
+    nesterov: bool = setting(True, FLAG)
+    ns_coefficients: tuple[float, float, float] = setting(
+        (3.4445, -4.775, 2.0315), several(FINITE, 3)
+    )
+    eps: float = setting(1e-7, POSITIVE, optax=1e-8)
+    ns_steps: int = setting(
+        5, Check("an integer from 0 to 99", lambda x: type(x) is int and 0 <= x < 100)
+    )
+    adjust_lr_fn: str | None = setting(
+        None, one_of(None, "original", "match_rms_adamw"), keras="match_rms_adamw"
+    )
+    adam_lr_ratio: float = setting(1.0, NON_NEGATIVE)
+    adam_betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    adam_weight_decay: float = setting(1e-2, NON_NEGATIVE, optax=0.0, keras=4e-3)
+    like: str | None = conventions("torch", "optax", "keras")
+
+    slots = ("m", "v")
+    _first_moment = Moment(("m",), "momentum")
+
+    def init_leaf(self, xp: Namespace, p: Array) -> Slots:
+        return {"v": scalar_slot(xp, p)} if _is_matrix(p) else {}
+
+    def update_leaf(
+        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
+    ) -> tuple[Array, Slots]:
+        if not _is_matrix(p):
+            return self._adam().update_leaf(xp, p, g, state, step)
+        p, g = decayed(self, p, g, decoupled=True)
+        mu, t = self.momentum, age(state, "m", step)
+        fresh = g if self.like == "keras" else (1 - mu) * g
+        m = x = mu * state["m"] + fresh
+        if self.like == "optax":
+            x = m / bias_correction(xp, mu, t + 1 if self.nesterov else t)
+            fresh = fresh / bias_correction(xp, mu, t)
+        x = self._orthogonalized(xp, mu * x + fresh if self.nesterov else x)
+        return p - (self.lr * self._scale(p)) * x, {"m": m}
+
+    def _orthogonalized(self, xp: Namespace, x: Array) -> Array:
+        (a, b, c), tall, size = self.ns_coefficients, x.shape[0] > x.shape[1], norm(xp, x)
+        added = self.like in ("optax", "keras")
+        x = x / (size + self.eps if added else xp.clip(size, float(self.eps), None))
+        x = xp.matrix_transpose(x) if tall else x  # so that the Gram matrix is the smaller one
+        for _ in range(self.ns_steps):
+            gram = x @ xp.matrix_transpose(x)
+            x = a * x + (b * gram + c * (gram @ gram)) @ x
+        return xp.matrix_transpose(x) if tall else x
+
+    def _scale(self, p: Array) -> Array:
+        outputs, inputs = (p.shape[1], p.shape[0]) if self.like == "optax" else p.shape
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return 0.2 * math.sqrt(max(outputs, inputs))
+        return math.sqrt(max(1, outputs / inputs))
+
+    def _adam(self) -> TensorRule:
+        """The rule for tensors that are not matrices."""
+        lr: Array = self.lr
+        decay = self.adam_weight_decay
+        if self.like == "keras" and self.adam_lr_ratio:
+            decay /= self.adam_lr_ratio  # Keras decays at the rate before the ratio
+        return with_values(
+            _NADAMW if self.like == "optax" and self.nesterov else _ADAMW,
+            lr=lr * self.adam_lr_ratio,
+            betas=self.adam_betas,
+            eps=self.eps,
+            weight_decay=decay,
+            like=self.like,
+        )
+
+
+def _is_matrix(p: Array) -> bool:
+    return p.ndim == 2 and 0 not in tuple(p.shape)

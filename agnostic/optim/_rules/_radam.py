@@ -1,0 +1,82 @@
+"""Rectified Adam."""
+
+import math
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Slots
+from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._formulas import (
+    age,
+    bias_correction,
+    decayed,
+    ema,
+    power,
+)
+from agnostic.optim._schedule import Rate
+from agnostic.optim._settings import (
+    DECAY,
+    FLAG,
+    NON_NEGATIVE,
+    RATE,
+    conventions,
+    setting,
+    several,
+)
+
+
+@dataclass(frozen=True)
+class RAdam(ElementwiseRule):
+    """RAdam (Liu et al., 2020): Adam's moments, with the variance of its early steps taken out.
+
+        ρ∞ = 2 / (1 − β₂) − 1              ρ = ρ∞ − 2 t β₂^t / c₂
+        r² = (ρ − 4) (ρ − 2) ρ∞ / ((ρ∞ − 4) (ρ∞ − 2) ρ)
+        p ← p − lr r (m / c₁) √c₂ / (√v + ε)     if ρ > 5
+        p ← p − lr m / c₁                        until then
+
+    optax rectifies from ρ ≥ 5, and adds ε to `√(v / c₂)`.
+    """
+
+    lr: Rate = setting(1e-3, RATE)
+    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    eps: float = setting(1e-8, NON_NEGATIVE)
+    weight_decay: float = setting(0.0, NON_NEGATIVE)
+    decoupled_weight_decay: bool = setting(False, FLAG)
+    like: str | None = conventions("torch", "optax")
+
+    slots = ("m", "v")
+    _first_moment = Moment(("m",), "betas", 0)
+    _second_moment = Moment(("v",), "betas", 1)
+
+    def update_leaf(
+        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
+    ) -> tuple[Array, Slots]:
+        p, g = decayed(self, p, g, decoupled=self.decoupled_weight_decay)
+        (beta1, beta2), t = self.betas, age(state, "v", step)
+        m, v = ema(beta1, state["m"], g), ema(beta2, state["v"], g * g)
+        rate = self.lr / bias_correction(xp, beta1, age(state, "m", step))
+        limit = 2 / (1 - beta2) - 1
+        if limit <= 5:
+            return p - rate * m, {"m": m, "v": v}
+        rho, root = _length(xp, beta2, t), xp.sqrt(bias_correction(xp, beta2, t))
+        rectified = rho >= 5 if self.like == "optax" else rho > 5
+        rho = xp.clip(rho, 5.0, None)
+        r = xp.sqrt((rho - 4) * (rho - 2) / rho * (limit / ((limit - 4) * (limit - 2))))
+        eps = self.eps * root if self.like == "optax" else self.eps
+        rate = xp.where(rectified, rate * r * root, rate)
+        return p - rate * m / xp.where(rectified, xp.sqrt(v) + eps, 1.0), {"m": m, "v": v}
+
+
+def _length(xp: Namespace, beta: float, t: Array) -> Array:
+    """ρ, the length of the plain average that a moving average of `t` values is worth.
+
+    At first it is a difference of numbers near 2 / (1 − β), which float32 cannot take. There it
+    comes from the series 1/x − 1/(eˣ − 1) = 1/2 − x/12 + x³/720 − …, at x = −t log β.
+    """
+    limit, h = 2 / (1 - beta) - 1, -math.log(beta)
+    x = xp.clip(t * h, None, 0.5)
+    y = x * x
+    odd = x * (1 / 12 - y * (1 / 720 - y * (1 / 30240 - y * (1 / 1209600 - y / 47900160))))
+    early = t * (1 - 2 * odd) + (limit - 2 / h)
+    late = limit - 2 * t * power(xp, beta, t) / bias_correction(xp, beta, t)
+    return xp.where(x < 0.5, early, late)

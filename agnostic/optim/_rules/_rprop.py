@@ -1,0 +1,53 @@
+"""Resilient backpropagation."""
+
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Slots
+from agnostic.errors import OptimError
+from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._schedule import Rate
+from agnostic.optim._settings import NON_NEGATIVE, POSITIVE, RATE, conventions, setting, several
+
+
+@dataclass(frozen=True)
+class Rprop(ElementwiseRule):
+    """Rprop (Riedmiller and Braun, 1993), without backtracking. `lr` is only the first step size.
+
+        s ← η⁺ s               where g keeps its sign
+        s ← η⁻ s, g ← 0        where its sign has changed
+        p ← p − s sign(g)      with s held within `step_sizes`
+
+    optax takes each step one update later, unless the sign has changed by then.
+    """
+
+    lr: Rate = setting(1e-2, RATE)
+    etas: tuple[float, float] = setting((0.5, 1.2), several(POSITIVE, 2))
+    step_sizes: tuple[float, float] = setting((1e-6, 50.0), several(NON_NEGATIVE, 2))
+    like: str | None = conventions("torch", "optax")
+
+    slots = ("previous", "step_size")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.etas[0] < 1 < self.etas[1]:
+            raise OptimError(f"Rprop needs etas below and above 1, but got {self.etas}.")
+        if self.step_sizes[0] > self.step_sizes[1]:
+            raise OptimError(f"Rprop needs step_sizes as (least, most), but got {self.step_sizes}.")
+
+    def update_leaf(
+        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
+    ) -> tuple[Array, Slots]:
+        agreement = g * state["previous"]
+        turned = agreement < 0
+        old = xp.where(step == 1, self.lr, state["step_size"])
+        size = xp.where(
+            agreement > 0, self.etas[1] * old, xp.where(turned, self.etas[0] * old, old)
+        )
+        size = xp.clip(size, float(self.step_sizes[0]), float(self.step_sizes[1]))
+        g = xp.where(turned, 0.0, g)
+        if self.like != "optax":
+            return p - size * xp.sign(g), {"previous": g, "step_size": size}
+        size = xp.where(agreement == 0, old, size)
+        new = {"previous": size * xp.sign(g), "step_size": size}
+        return xp.where(turned, p, p - state["previous"]), new

@@ -1,0 +1,74 @@
+"""AdamW without a schedule."""
+
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Leaf, Slots
+from agnostic.errors import OptimError
+from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema, scalar_slot
+from agnostic.optim._schedule import Rate
+from agnostic.optim._settings import (
+    DECAY,
+    NON_NEGATIVE,
+    RATE,
+    conventions,
+    integer,
+    setting,
+    several,
+)
+
+
+@dataclass(frozen=True)
+class ScheduleFreeAdamW(ElementwiseRule):
+    """Schedule-free AdamW (Defazio et al., 2024). Evaluate and ship `eval_params`, which is `x`.
+
+        γ = lr min(1, t / warmup_steps)    w = (the largest γ so far)^weight_lr_power
+        z ← z − γ (g / (√(v / c₂) + ε) + λ p)
+        x ← x + (z − x) w / Σw
+        p = β₁ x + (1 − β₁) z
+
+    optax warms up the step of `z` one step later. Keras weighs all steps equally, and takes the
+    decay from `p` beforehand.
+    """
+
+    lr: Rate = setting(2.5e-3, RATE)
+    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    eps: float = setting(1e-8, NON_NEGATIVE)
+    weight_decay: float = setting(0.0, NON_NEGATIVE)
+    warmup_steps: int = setting(0, integer(0))
+    weight_lr_power: float = setting(2.0, NON_NEGATIVE, keras=0.0)
+    like: str | None = conventions("optax", "keras")
+
+    slots = ("z", "v", "lr_max", "weight_sum")
+    _second_moment = Moment(("v",), "betas", 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.betas[0]:
+            raise OptimError("ScheduleFreeAdamW needs betas[0] above 0, to find x from p and z.")
+
+    def init_leaf(self, xp: Namespace, p: Array) -> Slots:
+        return {"z": p, "lr_max": scalar_slot(xp, p), "weight_sum": scalar_slot(xp, p)}
+
+    def update_leaf(
+        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
+    ) -> tuple[Array, Slots]:
+        (beta1, beta2), z = self.betas, state["z"]
+        lr_max = xp.maximum(state["lr_max"], self._rate(xp, step))
+        weight = lr_max**self.weight_lr_power
+        total = state["weight_sum"] + weight
+        share = weight / xp.where(total == 0, 1.0, total)
+        v = ema(beta2, state["v"], g * g)
+        c2 = bias_correction(xp, beta2, age(state, "v", step))
+        p, u = decayed(self, p, adaptive(xp, 1.0, g, v, c2, self.eps))
+        u = self._rate(xp, step - 1 if self.like == "optax" else step) * u
+        # The last two lines of the formula, with x eliminated so that it need not be stored.
+        p = p + (share * (z - p) - (1 - beta1 + beta1 * share) * u)
+        return p, {"z": z - u, "v": v, "lr_max": lr_max, "weight_sum": total}
+
+    def _rate(self, xp: Namespace, t: Array) -> Array:
+        return self.lr * xp.clip(t / self.warmup_steps, None, 1.0) if self.warmup_steps else self.lr
+
+    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
+        return leaf.p + (1 / self.betas[0] - 1) * (leaf.p - leaf.state["z"])

@@ -1,0 +1,46 @@
+"""Yogi."""
+
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Slots
+from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema
+from agnostic.optim._schedule import Rate
+from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, conventions, setting, several
+
+
+@dataclass(frozen=True)
+class Yogi(ElementwiseRule):
+    """Yogi (Zaheer et al., 2018): Adam, with a second moment that changes by addition.
+
+        m ← β₁ m + (1 − β₁) g
+        v ← v − (1 − β₂) sign(v − g²) g²
+        p ← p − lr (m / c₁) / (√(v / c₂) + ε)
+
+    `v` starts at `initial_accumulator_value`.
+    """
+
+    lr: Rate = setting(1e-2, RATE)
+    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    eps: float = setting(1e-3, NON_NEGATIVE)
+    weight_decay: float = setting(0.0, NON_NEGATIVE)
+    initial_accumulator_value: float = setting(1e-6, NON_NEGATIVE)
+    like: str | None = conventions("optax")
+
+    slots = ("m", "v")
+    _first_moment = Moment(("m",), "betas", 0)
+    _second_moment = Moment(("v",), "betas", 1)
+
+    def init_leaf(self, xp: Namespace, p: Array) -> Slots:
+        return {"v": xp.full_like(p, self.initial_accumulator_value)}
+
+    def update_leaf(
+        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
+    ) -> tuple[Array, Slots]:
+        p, g = decayed(self, p, g)
+        c1 = bias_correction(xp, self.betas[0], age(state, "m", step))
+        c2 = bias_correction(xp, self.betas[1], age(state, "v", step))
+        m, square = ema(self.betas[0], state["m"], g), g * g
+        v = state["v"] - (1 - self.betas[1]) * xp.sign(state["v"] - square) * square
+        return p - adaptive(xp, self.lr / c1, m, v, c2, self.eps), {"m": m, "v": v}
