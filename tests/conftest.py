@@ -33,6 +33,16 @@ def be(request):
     return ag.get_backend(request.param)
 
 
+@pytest.fixture(params=[*BACKENDS, "strict"])
+def be_or_strict(request):
+    """Each backend, and array-api-strict, which has the standard and nothing else."""
+    if request.param == "strict":
+        import array_api_strict
+
+        return ag.get_backend(array_api_strict.asarray(0))
+    return ag.get_backend(request.param)
+
+
 @pytest.fixture
 def float64():
     """Lets JAX hold float64 for the length of one test."""
