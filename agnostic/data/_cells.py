@@ -7,9 +7,10 @@ from contextlib import suppress
 
 SEPARATORS = ("\t", ";", ",", "|", " ")
 
-_NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
+_SIGNS = str.maketrans("−－．，", "--.,")
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
 _MISSING = re.compile(r"|-|\.|\?|<?n/?a>?|nan|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
-_EITHER = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
+_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,'’\s])\d{3}(\1\d{3})*(?!\1)([.,]\d*)?")
 
 
@@ -25,7 +26,7 @@ def split(line: str, separator: str) -> list[str]:
 
 def is_number(cell: str) -> bool:
     """Whether `cell` looks like a number, in any country's spelling."""
-    return cell.isdecimal() or _NUMBER.fullmatch(cell) is not None
+    return cell.isdecimal() or _NUMBER.fullmatch(cell.translate(_SIGNS)) is not None
 
 
 def is_missing(cell: str) -> bool:
@@ -67,10 +68,10 @@ class Numbers:
             return float(cell)
         if is_missing(cell):
             raise ValueError("has no value. Write 0 where nothing was counted")
-        if is_number(cell):
+        if is_number(cell := cell.translate(_SIGNS)):
             with suppress(ValueError):
                 if self._is_clear(cell):
-                    return float(self._standard(cell.replace("−", "-")))
+                    return float(self._standard(cell))
             if _EITHER.fullmatch(cell):
                 raise ValueError(
                     "is ambiguous: its mark may group thousands or start a fraction. Save the "

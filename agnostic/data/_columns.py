@@ -26,7 +26,8 @@ def as_column(values: Any) -> np.ndarray:
         raise DataError(f"Expected one value for each row, but got {describe_array(values)}.")
     if hasattr(values, "isna"):
         # pandas would turn a column of integers with a gap into floats.
-        values = np.asarray(values if isinstance(values.dtype, np.dtype) else values.astype(object))
+        plain = isinstance(getattr(values, "dtype", None), np.dtype)
+        values = np.asarray(values if plain else values.astype(object))
     elif not hasattr(values, "shape"):
         values = np.fromiter(values, object)
     elif not isinstance(values, np.ndarray):
@@ -39,8 +40,8 @@ def as_column(values: Any) -> np.ndarray:
 
 
 def _plain(value: Any) -> Any:
-    if type(value) is str or value is None:
-        return value
+    if type(value) in (str, int, float) or value is None:
+        return value if value == value else None
     if isinstance(value, (str, bytes)):
         return as_text(value)
     if type(value).__name__ in ("NAType", "MaskedConstant") or np.any(value != value):

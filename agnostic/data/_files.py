@@ -32,6 +32,7 @@ _FOREIGN = {
     rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and give the folder",
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first",
     rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
+    rb'\s*(\{\s*"|\[\s*[\[{])': "JSON. Load it and pass the matrix",
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML, as a failed download often is",
 }
 _MARKS = {
@@ -109,7 +110,7 @@ def detect_format(path: Path) -> str:
             raise DataError(f"Expected {FORMATS}, but it is {what}.")
     text = head.decode(_encoding(head), "replace").lstrip()
     if re.search(r"[\x00-\x08\x0e-\x19]", text):
-        raise DataError(f"Expected {FORMATS}, but it is a binary file of another kind.")
+        raise DataError(f"Expected {FORMATS}, but it is binary, or text with NUL or control bytes.")
     if re.match(r"(?i)%+MatrixMarket", text):
         return "market"
     if ".mtx" in path.suffixes[-2:] and re.search(r"(?m)\A(%|\d+[ \t]+\d+[ \t]+\d+\s*$)", text):

@@ -47,8 +47,8 @@ def is_group(node: Node) -> bool:
     return hasattr(node, "keys")
 
 
-def find(group: Node, name: str) -> Node | None:
-    """The member of `group` at the relative path `name`, if there is one."""
+def find(group: Node, name: str) -> Node:
+    """The member of `group` at the relative path `name`, or `None`."""
     import h5py
 
     node = group
@@ -63,7 +63,7 @@ def find(group: Node, name: str) -> Node | None:
     if isinstance(node, h5py.Dataset):
         if node.is_virtual or node.external:
             raise _outside(name)
-        declared = math.prod(node.shape or ()) * node.dtype.itemsize
+        declared = max(map(math.prod, (node.shape or (), node.chunks or ()))) * node.dtype.itemsize
         check_stored(quote(node.name), declared, node.id.get_storage_size())
     return node
 

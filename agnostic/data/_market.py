@@ -19,7 +19,7 @@ from scipy.io import mmread
 
 from agnostic.data._buffers import Buffer
 from agnostic.data._files import open_bytes
-from agnostic.data._limits import checked_shape
+from agnostic.data._limits import MAX_EXPANSION, checked_shape
 from agnostic.data._messages import quote
 from agnostic.data._sparse import from_compressed, from_coordinates
 from agnostic.errors import DataError
@@ -54,6 +54,11 @@ def read_market(path: Path, *, transpose: bool) -> sparse.csr_array:
     """The matrix of a Matrix Market file, or its transpose."""
     with open_bytes(path) as stream:
         header = _header(stream)
+        if header.entries > MAX_EXPANSION * path.stat().st_size:
+            raise DataError(
+                f"It declares {header.entries:,} entries, and the file is too short for them. "
+                "It is cut off or damaged: download or write it again."
+            )
         entries = _entries(stream, header)
         if transpose:
             return _assemble(((j, i, x) for i, j, x in entries), header.shape[::-1])

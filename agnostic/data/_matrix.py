@@ -24,6 +24,8 @@ def as_csr(data: Any) -> sparse.csr_array:
         return _from_frame(data)
     if "sparse" in str(getattr(data, "layout", "")):
         return _from_sparse_tensor(data)
+    if is_array(getattr(data, "indices", None)):
+        raise DataError(f"Convert the sparse {type(data).__name__} to a SciPy matrix first.")
     if isinstance(data, (list, tuple)) or getattr(data, "dtype", None) is np.dtype(object):
         data = _from_python(data)
     if not (is_array(data) or isinstance(data, np.ndarray)):

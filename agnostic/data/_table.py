@@ -13,7 +13,8 @@ from agnostic.data._buffers import BLOCK, from_dense
 from agnostic.data._cells import Numbers, is_missing, split
 from agnostic.data._counts import Counts
 from agnostic.data._files import read_lines
-from agnostic.data._layout import Layout, Line, find_layout, is_comment
+from agnostic.data._header import is_comment
+from agnostic.data._layout import Layout, Line, find_layout
 from agnostic.data._messages import listing, quote, warn
 from agnostic.data._sparse import keep_columns
 from agnostic.errors import DataError
@@ -43,6 +44,8 @@ def read_table(
     rows = None if layout.names is None else body.names
     columns = top and [top[i] for i in layout.counts]
     obs = {top[i]: values for i, values in body.labels.items()} if top else {}
+    if empty := [top[i] for i in layout.empty if top and top[i]]:
+        warn(f"Left out columns without any value: {listing(empty)}.")
     if obs:
         fate = "were left out" if features_in_rows else "are in obs"
         warn(f"Columns of text are not counts, and {fate}: {listing(obs)}.")
@@ -104,7 +107,7 @@ class _Body:
         self.names: list[str] = []
         self.labels: dict[int, list[str | None]] = {i: [] for i in layout.labels}
         separator = r"\s+" if layout.separator == " " else re.escape(layout.separator)
-        name = rf'\s*(?:"([^"]*)"|([^"]*?)){separator}'
+        name = rf' *+(?:"([^"]*)"|([^"]*?)){separator}'
         plain = layout.counts == list(range(layout.names is not None, layout.width))
         self._name = re.compile(name if layout.names == 0 else "()()") if plain else None
 
@@ -177,13 +180,11 @@ class _Body:
                 f"{len(cells):,}. The file may be cut off, a name may lack its quotes, or the line "
                 "may be a note, which should be removed or start with #."
             )
-        taken = len(layout.counts) + len(layout.labels) + (layout.names is not None)
-        if taken < layout.width:
-            used = {*layout.counts, *layout.labels, layout.names}
-            for i in (i for i in range(layout.width) if cells[i] and i not in used):
+        for i in layout.empty:
+            if cells[i]:
                 raise DataError(
                     f"The cell {quote(cells[i])} {self._place(number, cells, i)} stands in a "
-                    "column that is otherwise empty. Remove it."
+                    "column that is empty above it. Fill that column, or remove it."
                 )
         return cells
 
