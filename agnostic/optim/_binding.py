@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
@@ -145,6 +145,25 @@ class Binding:
         with self._lock:
             arrays = self._arrays()
             self._start(self.rule, arrays, *self._first_state(self.rule, arrays))
+
+    def leaves(self) -> Outcome:
+        """The wrapped parameters with their state, and the shared state."""
+        arrays, (states, shared) = self._arrays(), self._stepper.state()
+        return [
+            Leaf(path, self.backend.stop_gradient(p), None, self._wrapped(slots))
+            for path, p, slots in zip(self.tree.paths, arrays, states, strict=True)
+        ], self._wrapped(shared)
+
+    def restart(self, edit: Callable[[], tuple[Rule, list[Leaf], Slots]]) -> None:
+        """Go on from the rule, leaves and shared state that `edit` makes from `leaves()`."""
+        with self._lock:
+            rule, leaves, shared = edit()
+            arrays = [leaf.p for leaf in leaves]
+            if self._assign is not None:
+                for p, new in zip(self._arrays(), arrays, strict=True):
+                    self._assign(p, new)
+                arrays = self._arrays()
+            self._start(rule, arrays, [leaf.state for leaf in leaves], shared)
 
     # Settings
 

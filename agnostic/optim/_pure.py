@@ -33,10 +33,9 @@ def update(
     tree = Parameters(rule, params)
     backend = tree.backend
     states, shared = read_state(rule, tree, state)
-    leaves = [
-        Leaf(*row)
-        for row in zip(tree.paths, tree.arrays, tree.gradients(grads), states, strict=True)
-    ]
+    omitted = grads is None and needs_no_gradients(rule)
+    given = [None] * len(states) if omitted else tree.gradients(grads)
+    leaves = [Leaf(*row) for row in zip(tree.paths, tree.arrays, given, states, strict=True)]
     inputs = {
         name: backend.wrap(x) if backend.owns(x) else x
         for name, x in step_inputs(rule, inputs).items()
@@ -62,20 +61,23 @@ def first_state(
     rule: Rule, xp: Namespace, paths: list[str], arrays: list[Array]
 ) -> tuple[list[Slots], Slots]:
     """The first state of each leaf, and the first shared state."""
-    states = []
-    for path, p in zip(paths, arrays, strict=True):
-        if dtype_name(p.dtype) in HALF:
-            wide = xp.astype(p, xp.float32)
-            state = {**rule._init_leaf(xp, path, wide), RESIDUAL: xp.zeros_like(wide)}
-        else:
-            state = rule._init_leaf(xp, path, p)
-        states.append(state)
+    states = [first_leaf(rule, xp, path, p) for path, p in zip(paths, arrays, strict=True)]
+    return states, first_shared(rule, xp, arrays)
+
+
+def first_leaf(rule: Rule, xp: Namespace, path: str, p: Array) -> Slots:
+    if dtype_name(p.dtype) not in HALF:
+        return rule._init_leaf(xp, path, p)
+    wide = xp.astype(p, xp.float32)
+    return {**rule._init_leaf(xp, path, wide), RESIDUAL: xp.zeros_like(wide)}
+
+
+def first_shared(rule: Rule, xp: Namespace, arrays: list[Array]) -> Slots:
     dtype = _widest(xp, arrays)
-    shared = {
+    return {
         name: scalar_beside(xp, arrays[0], value, xp.int32 if isinstance(value, int) else dtype)
         for name, value in rule._shared_slots().items()
     }
-    return states, shared
 
 
 def advance(
@@ -101,6 +103,11 @@ def plain_total(xp: Namespace) -> Total:
 def rule_compiles(rule: Rule) -> bool:
     """Whether a step reads no value back, so that it can be traced."""
     return all([part._compiles for part in rule._walk()])  # noqa: C419 (for torch.compile)
+
+
+def needs_no_gradients(rule: Rule) -> bool:
+    """Whether a step takes the loss function, from which it can find the gradients itself."""
+    return True in ["fn" in part._inputs() for part in rule._walk()]
 
 
 def step_inputs(rule: Rule, given: dict[str, Any]) -> dict[str, Any]:

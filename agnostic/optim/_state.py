@@ -34,15 +34,15 @@ def state_tree(
 
 def split_state(rule: Rule, tree: Parameters, state: Tree) -> tuple[list[Slots], Slots]:
     """The slots of each leaf and the shared ones, once their paths and names are right."""
-    _same_names(rule, "the state", ("shared", "leaves"), state)
-    _same_names(rule, "the shared state", rule._shared_slots(), state["shared"])
-    _same_names(rule, "the state's parameters", tree.paths, state["leaves"])
+    check_names(rule, "the state", ("shared", "leaves"), state)
+    check_names(rule, "the shared state", rule._shared_slots(), state["shared"])
+    check_names(rule, "the state's parameters", tree.paths, state["leaves"])
     states = [state["leaves"][path] for path in tree.paths]
     for path, slots, (_, dtype) in zip(tree.paths, states, tree.expected, strict=True):
         names = [*rule._leaf_slots(path), *([RESIDUAL] if dtype in HALF else [])]
         if isinstance(slots, Mapping):
             names += [name + CLEARED_AT for name in names if name + CLEARED_AT in slots]
-        _same_names(rule, f"the state of {describe(path)}", names, slots)
+        check_names(rule, f"the state of {describe(path)}", names, slots)
     return states, state["shared"]
 
 
@@ -83,7 +83,7 @@ def _wide(dtype: str) -> str:
     return "float32" if dtype in HALF else dtype
 
 
-def _same_names(rule: Rule, what: str, names: Iterable[str], given: Any) -> None:
+def check_names(rule: Rule, what: str, names: Iterable[str], given: Any) -> None:
     if not isinstance(given, Mapping):
         mismatch = f"expected a dict, but got {describe_array(given)}"
     elif set(names) == set(given):

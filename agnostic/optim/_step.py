@@ -23,6 +23,10 @@ class Step:
         """The step's keyword arguments, defaults included, and the tree as ``"parameters"``."""
         self._total, self._anchor = total, anchor
 
+    def with_inputs(self, **inputs: Any) -> Step:
+        """This step with other values for some of its inputs."""
+        return Step(self.xp, self._total, self._anchor, self.dtype, {**self.inputs, **inputs})
+
     def scalar(self, value: Any, dtype: Any = None) -> Array:
         """A number or a zero-dimensional array, as an array on the step's device."""
         dtype = self.dtype if dtype is None else dtype

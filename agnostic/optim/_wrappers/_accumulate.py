@@ -43,6 +43,9 @@ class Accumulate(Wrapper):
     def _inputs(self) -> dict[str, Any]:
         return {"weight": 1.0, "last": False}
 
+    def _spoils_search(self) -> str:
+        return "sum over the micro-batches inside the loss function instead"
+
     def _init_own(self, xp: Namespace, p: Array) -> list[Array]:
         return [xp.zeros_like(p), scalar_beside(xp, p, 0, xp.int32)]
 
@@ -59,8 +62,10 @@ class Accumulate(Wrapper):
         def added(leaf: Leaf) -> Leaf:
             if leaf.g is None:
                 return leaf
-            total = leaf.state[sum_slot] + xp.astype(weight, leaf.g.dtype) * leaf.g
-            return with_state(leaf, {sum_slot: total, count_slot: leaf.state[count_slot] + 1})
+            # The mean over no rows is NaN, which a weight of 0 would not remove.
+            g = xp.astype(weight, leaf.g.dtype) * xp.where(weight > 0, leaf.g, 0.0)
+            count = xp.where(weight > 0, leaf.state[count_slot] + 1, leaf.state[count_slot])
+            return with_state(leaf, {sum_slot: leaf.state[sum_slot] + g, count_slot: count})
 
         def emptied(slots: Slots, names: list[str]) -> Slots:
             return {x: xp.where(ends, xp.zeros_like(slots[x]), slots[x]) for x in names}
@@ -69,7 +74,8 @@ class Accumulate(Wrapper):
         means = [
             with_gradient(x, x.state[sum_slot] / xp.astype(divisor, x.p.dtype)) for x in leaves
         ]
-        stepped, new = self.rule._apply(step, means, shared)
+        # To an `Accumulate` further in, this group is one micro-batch of their joint weight.
+        stepped, new = self.rule._apply(step.with_inputs(weight=weights), means, shared)
         results = []
         for after, before in zip(stepped, leaves, strict=True):
             # A parameter whose gradient was None throughout the group is left alone.

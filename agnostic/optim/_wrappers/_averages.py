@@ -15,13 +15,25 @@ from agnostic.optim._wrappers._wrapper import Wrapper
 
 
 @dataclass(frozen=True)
-class _Follower(Wrapper):
+class Follower(Wrapper):
+    """A wrapper whose one slot starts as a copy of the parameter."""
+
     def _init_own(self, xp: Namespace, p: Array) -> list[Array]:
         return [xp.astype(p, p.dtype, copy=True)]
 
     def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
         """`leaf` after the wrapper's own part of a step. `moved` is false if the rule held back."""
         raise NotImplementedError
+
+    def _adopted(self, xp: Namespace, leaf: Leaf) -> Leaf:
+        """`leaf` with its parameter restarted from the wrapper's copy."""
+        name = self._name(self._own_slots[0])
+        copy = self._settled(leaf.state[name], leaf.p)
+        return with_state(leaf, {name: copy}, xp.astype(copy, copy.dtype, copy=True))
+
+    def _settled(self, slow: Array, fast: Array) -> Array:
+        """The copy as it is when the parameter restarts from it."""
+        return slow
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         stepped, shared = self.rule._apply(step, leaves, shared)
@@ -33,7 +45,7 @@ class _Follower(Wrapper):
 
 
 @dataclass(frozen=True)
-class Lookahead(_Follower):
+class Lookahead(Follower):
     """Lookahead (Zhang et al., 2019): after every `k` steps, `slow ← slow + α (p − slow)`, and
     the parameters restart from `slow`."""
 
@@ -45,15 +57,15 @@ class Lookahead(_Follower):
     def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
         name = self._name("slow")
         slow, syncs = leaf.state[name], moved & (leaf.state["step"] % self.k == 0)
-        slow = xp.where(syncs, self._between(slow, leaf.p), slow)
+        slow = xp.where(syncs, self._settled(slow, leaf.p), slow)
         return with_state(leaf, {name: slow}, xp.where(syncs, slow, leaf.p))
 
-    def _between(self, slow: Array, fast: Array) -> Array:
+    def _settled(self, slow: Array, fast: Array) -> Array:
         return slow + self.alpha * (fast - slow)
 
 
 @dataclass(frozen=True)
-class Average(_Follower):
+class Average(Follower):
     """Keep an average of the parameters, which `eval_params` returns. Training is not affected.
 
     It is a moving average with `decay`, or with `decay=None` the plain mean of stochastic weight

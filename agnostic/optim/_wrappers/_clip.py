@@ -47,6 +47,9 @@ class Clip(Wrapper):
                 "one Clip in another; the outer one acts first."
             )
 
+    def _spoils_search(self) -> str:
+        return "clipping would not reach the gradients that it uses"
+
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp = step.xp
         sums = {leaf.path: _squares(xp, leaf.g) for leaf in leaves if leaf.g is not None}

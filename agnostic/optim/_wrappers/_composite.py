@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
@@ -10,11 +11,11 @@ from agnostic.errors import OptimError
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import FINITE, optional, required, setting, several, with_values
 from agnostic.optim._step import Outcome, Step, prefixed, scalar_beside, scoped, with_state
-from agnostic.optim._wrappers._wrapper import RULE, check_nesting
+from agnostic.optim._wrappers._wrapper import RULE, Nest
 
 
 @dataclass(frozen=True)
-class Composite(Rule):
+class Composite(Nest):
     """Step by `Σ weight × update` over `rules`, which each keep their own state.
 
     All see the same parameters and gradients. Without `weights`, the updates are averaged.
@@ -25,7 +26,7 @@ class Composite(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_nesting(self)
+        self._check_parts()
         if self.weights is None:
             object.__setattr__(self, "weights", tuple(1 / len(self.rules) for _ in self.rules))
         if not self.rules or len(self.weights) != len(self.rules):
@@ -36,7 +37,7 @@ class Composite(Rule):
 
     def _scopes(self, path: str | None = None) -> list[tuple[str, Rule]]:
         """The rules, or those that train `path`, each with what its slots start with."""
-        named = [(f"part_{index}/", rule) for index, rule in enumerate(self.rules)]
+        named = [(self._prefixes(index)[0], rule) for index, rule in enumerate(self.rules)]
         return [(prefix, rule) for prefix, rule in named if path is None or rule._trains(path)]
 
     def _parts(self) -> tuple[Rule, ...]:
@@ -44,6 +45,15 @@ class Composite(Rule):
 
     def _with_parts(self, parts: tuple[Rule, ...]) -> Rule:
         return with_values(self, rules=parts)
+
+    def _with_part(self, index: int, part: Rule, settings: dict[str, Any]) -> Rule:
+        return self.replace(rules=(*self.rules[:index], part, *self.rules[index + 1 :]))
+
+    def _prefixes(self, index: int) -> tuple[str, str]:
+        return f"part_{index}/", f"part_{index}/"
+
+    def _spoils_search(self) -> str:
+        return "a weighted sum of updates would not end at the point that it chose"
 
     def _trains(self, path: str) -> bool:
         return len(self._scopes(path)) > 0

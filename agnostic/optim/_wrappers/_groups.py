@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,9 @@ from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._rule import Rule
-from agnostic.optim._settings import with_values
+from agnostic.optim._settings import require, with_values
 from agnostic.optim._step import Outcome, Step, prefixed, scoped
-from agnostic.optim._wrappers._wrapper import Wrapper
+from agnostic.optim._wrappers._wrapper import RULE, Wrapper, check_size
 from agnostic.tree._path import describe_all
 
 FROZEN = "frozen"
@@ -34,13 +35,14 @@ class Groups(Wrapper):
     groups: Any = ()
 
     def __post_init__(self) -> None:
-        try:
-            pairs = self.groups.items() if isinstance(self.groups, Mapping) else self.groups
-            groups = tuple([_normalized(*pair) for pair in pairs])
-        except TypeError:
+        require("Groups", "rule", self.rule, RULE)
+        pairs = tuple(self.groups.items()) if isinstance(self.groups, Mapping) else self.groups
+        if not _are_pairs(pairs):
             raise OptimError(
                 f"Groups needs a dict from patterns to settings, but got {self.groups!r}."
-            ) from None
+            )
+        check_size(len(self.rule._walk()) * len(pairs))
+        groups = tuple([_normalized(*pair) for pair in pairs])
         object.__setattr__(self, "groups", groups)
         # The rule of the remaining parameters, then that of each group, or None if it is frozen.
         rules = [self.rule, *[self._resolved(choice) for _, choice in groups]]
@@ -48,7 +50,7 @@ class Groups(Wrapper):
         super().__post_init__()
 
     def _resolved(self, choice: Any) -> Rule | None:
-        if isinstance(choice, tuple) and isinstance(self.rule, Rule):
+        if isinstance(choice, tuple):
             return self.rule.replace(**dict(choice))
         return choice if isinstance(choice, Rule) else None
 
@@ -74,6 +76,36 @@ class Groups(Wrapper):
         rules = tuple([None if rule is None else next(source) for rule in self._members])
         groups = [(g[0], r or FROZEN) for g, r in zip(self.groups, rules[1:], strict=True)]
         return with_values(self, rule=rules[0], groups=tuple(groups), _rules=rules)
+
+    def _position(self, index: int) -> int:
+        """The position in `_members` of one of `_parts`."""
+        return [i for i, rule in enumerate(self._members) if rule is not None][index]
+
+    def _trained_patterns(self) -> list[tuple[str, ...]]:
+        """The patterns of each of `_parts` but the first."""
+        return [patterns for patterns, choice in self.groups if choice != FROZEN]
+
+    def _with_part(self, index: int, part: Rule, settings: dict[str, Any]) -> Rule:
+        if index == 0:
+            return self.replace(rule=part)
+        groups, position = list(self.groups), self._position(index) - 1
+        patterns, old = groups[position]
+        groups[position] = patterns, part
+        # A group that was given as settings stays one, and so goes on following the main rule.
+        if isinstance(old, tuple):
+            with suppress(OptimError):
+                if self.rule.replace(**(merged := {**dict(old), **settings})) == part:
+                    groups[position] = patterns, merged
+        return self.replace(groups=groups)
+
+    def _prefixes(self, index: int) -> tuple[str, str]:
+        return "", self._prefix(self._position(index))
+
+    def _sends(self, index: int, path: str) -> bool:
+        return self._index(path) == self._position(index) and self._trains(path)
+
+    def _spoils_search(self) -> str | None:
+        return "its groups may only be frozen" if len(self._parts()) > 1 else None
 
     def _trains(self, path: str) -> bool:
         return self._member(path) is not None and self._member(path)._trains(path)
@@ -145,17 +177,25 @@ def _glob(pattern: str, text: str) -> bool:
     return text.startswith(first) and text[position:].endswith(last)
 
 
+def _are_pairs(items: Any) -> bool:
+    sequences = (tuple, list)
+    return isinstance(items, sequences) and all(
+        isinstance(item, sequences) and len(item) == 2 for item in items
+    )
+
+
 def _normalized(patterns: Any, choice: Any) -> tuple[tuple[str, ...], Any]:
     """One group in a form that is hashable and compares by value."""
-    patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+    patterns = tuple(patterns) if isinstance(patterns, (tuple, list)) else (patterns,)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise OptimError(f"Patterns of Groups must be strings, but got {patterns!r}.")
-    if isinstance(choice, Rule) or choice == FROZEN:
+    if isinstance(choice, Rule) or (isinstance(choice, str) and choice == FROZEN):
         return patterns, choice
-    if not isinstance(choice, (Mapping, tuple, list)):
+    pairs = tuple(choice.items()) if isinstance(choice, Mapping) else choice
+    if not _are_pairs(pairs) or not all(isinstance(name, str) for name, _ in pairs):
         raise OptimError(
             f"The group {patterns!r} must be given a dict of settings, a rule or {FROZEN!r}, "
             f"but got {choice!r}."
         )
-    settings = [(k, tuple(v) if isinstance(v, list) else v) for k, v in dict(choice).items()]
+    settings = [(k, tuple(v) if isinstance(v, list) else v) for k, v in pairs]
     return patterns, tuple(settings)

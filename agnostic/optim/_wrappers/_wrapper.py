@@ -9,23 +9,60 @@ from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._rule import Rule
-from agnostic.optim._settings import Check, required, with_values
+from agnostic.optim._settings import Check, require, required, with_values
 
 MAX_NESTING = 16
+MAX_RULES = 10_000
 
 RULE = Check("a rule, such as ag.optim.AdamW()", lambda x: isinstance(x, Rule))
 
 
-def check_nesting(rule: Rule, depth: int = 0) -> None:
-    """Refuse wrappers that are nested beyond `MAX_NESTING`."""
-    if depth > MAX_NESTING:
-        raise OptimError(f"Wrappers may be nested at most {MAX_NESTING} deep.")
-    for part in rule._parts():
-        check_nesting(part, depth + 1)
+def check_size(rules: int) -> None:
+    """Refuse a rule that is made of too many others."""
+    if rules > MAX_RULES:
+        raise OptimError(
+            f"A rule may be made of at most {MAX_RULES:,} others, but this one has more. "
+            "Put parameters with the same settings into one group."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
-class Wrapper(Rule):
+class Nest(Rule):
+    """A rule that acts through others."""
+
+    def _check_parts(self) -> None:
+        level, count = self._parts(), 0
+        for _ in range(MAX_NESTING):
+            check_size(count := count + len(level))
+            level = tuple([part for rule in level for part in rule._parts()])
+        if level:
+            raise OptimError(f"Wrappers may be nested at most {MAX_NESTING} deep.")
+        searching = [type(rule).__name__ for rule in self._walk() if "fn" in rule._inputs()]
+        if searching and (fault := self._spoils_search()):
+            raise OptimError(
+                f"{type(self).__name__} cannot hold {searching[0]}, which evaluates the loss "
+                f"itself: {fault}. Use a first-order rule, or no wrapper."
+            )
+
+    def _spoils_search(self) -> str | None:
+        """Why a rule that takes the loss function cannot work in here, if it cannot."""
+        return None
+
+    def _prefixes(self, index: int) -> tuple[str, str]:
+        """What the slots of a part start with: those of each leaf, and the shared ones."""
+        return "", ""
+
+    def _sends(self, index: int, path: str) -> bool:
+        """Whether a part steps the parameter at `path`."""
+        return self._parts()[index]._trains(path)
+
+    def _with_part(self, index: int, part: Rule, settings: dict[str, Any]) -> Rule:
+        """A checked copy with another part, which differs from the old one by `settings`."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Wrapper(Nest):
     """Passes everything on to `rule`. Subclasses add slots and write `_apply`."""
 
     rule: Rule = required(RULE)
@@ -35,13 +72,15 @@ class Wrapper(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_nesting(self)
+        self._check_parts()
 
     def replace(self, **settings: Any) -> Self:
         own = {field.name for field in dataclasses.fields(self)}
         mine = {name: value for name, value in settings.items() if name in own}
         if rest := {name: value for name, value in settings.items() if name not in own}:
-            mine["rule"] = mine.get("rule", self.rule).replace(**rest)
+            inner = mine.get("rule", self.rule)
+            require(type(self).__name__, "rule", inner, RULE)
+            mine["rule"] = inner.replace(**rest)
         return super().replace(**mine)
 
     def _name(self, slot: str) -> str:
@@ -78,6 +117,9 @@ class Wrapper(Rule):
 
     def _with_parts(self, parts: tuple[Rule, ...]) -> Rule:
         return with_values(self, rule=parts[0])
+
+    def _with_part(self, index: int, part: Rule, settings: dict[str, Any]) -> Rule:
+        return self.replace(rule=part)
 
     def _trains(self, path: str) -> bool:
         return self.rule._trains(path)

@@ -1,0 +1,136 @@
+"""Rules as plain JSON data, and back. A config only names classes: nothing is imported or run.
+
+A rule is ``{"name": ..., setting: value}``, a schedule is ``{"schedule": ..., setting: value}``,
+and a number that JSON lacks is ``{"float": "inf"}``.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from agnostic.backend._arrays import describe_array, is_array
+from agnostic.backend._registry import backend_of
+from agnostic.errors import OptimError
+from agnostic.optim._registry import find, name_of
+from agnostic.optim._rule import Rule
+from agnostic.optim._schedule import Schedule
+from agnostic.optim._settings import suggest
+from agnostic.optim._wrappers._groups import Groups
+
+MAX_DEPTH = 100
+MAX_VALUES = 1_000_000
+
+_TAGS: dict[str, type] = {"name": Rule, "schedule": Schedule}
+
+Config = dict[str, Any]
+
+
+def to_config(rule: Rule) -> Config:
+    """What `from_config` rebuilds `rule` from."""
+    return _described(rule, "the rule")
+
+
+def from_config(config: Mapping[str, Any], extra: Iterable[type] = ()) -> Rule:
+    """The rule that `config` describes. The classes in `extra` need not be registered."""
+    if not isinstance(config, Mapping) or "name" not in config:
+        got = f"the keys {list(config)}" if isinstance(config, Mapping) else describe_array(config)
+        raise OptimError(
+            f"A config must be a dict such as {{'name': 'adamw', 'lr': 0.001}}, but got {got}."
+        )
+    return _Builder(extra).value(config, 0)
+
+
+def classes_in(value: Any) -> set[type]:
+    """The classes of all the rules and schedules in `value`."""
+    if isinstance(value, (Rule, Schedule)):
+        return {type(value)} | classes_in(tuple(_settings(value).values()))
+    return set().union(*map(classes_in, value)) if isinstance(value, tuple) else set()
+
+
+def _settings(recipe: Any) -> dict[str, Any]:
+    return {x.name: getattr(recipe, x.name) for x in dataclasses.fields(recipe) if x.init}
+
+
+def _described(value: Any, where: str) -> Any:
+    for tag, base in _TAGS.items():
+        if isinstance(value, base):
+            settings = _settings(value)
+            if isinstance(value, Groups):
+                settings["groups"] = [
+                    (patterns, dict(choice) if isinstance(choice, tuple) else choice)
+                    for patterns, choice in value.groups
+                ]
+            return {tag: name_of(type(value)), **_entries(settings, type(value).__name__)}
+    if is_array(value) and tuple(value.shape) == ():
+        value = backend_of(value).to_numpy(value).tolist()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return [_described(x, where) for x in value]
+    if isinstance(value, Mapping):
+        return _entries(value, where)
+    remedy = (
+        "Use one of ag.optim.schedules, or subclass ag.optim.Schedule"
+        if callable(value)
+        else "Keep to numbers, text, None, and tuples and dicts of them"
+    )
+    raise OptimError(
+        f"A config cannot describe {where}, which is {describe_array(value)}. {remedy}; or save "
+        "state_dict() and build the rule in code."
+    )
+
+
+def _entries(settings: Mapping[Any, Any], owner: str) -> Config:
+    for key in settings:
+        if not isinstance(key, str) or key in (*_TAGS, "float"):
+            raise OptimError(
+                f"A config cannot describe {owner}, which has the key {key!r}. Keys must be text "
+                "other than 'name', 'schedule' and 'float'."
+            )
+    return {key: _described(x, f"{owner}.{key}") for key, x in settings.items()}
+
+
+class _Builder:
+    """Turns descriptions into objects, and passes on what already is one."""
+
+    def __init__(self, extra: Iterable[type]) -> None:
+        self._extra, self._values = tuple(extra), 0
+
+    def value(self, data: Any, depth: int) -> Any:
+        self._values += 1
+        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+            raise OptimError(
+                f"A config may be nested at most {MAX_DEPTH} deep and hold at most "
+                f"{MAX_VALUES:,} values. This one is larger, or contains itself."
+            )
+        if isinstance(data, (list, tuple)):
+            return tuple([self.value(x, depth + 1) for x in data])
+        if not isinstance(data, Mapping):
+            return data
+        if len(data) == 1 and data.get("float") in ("inf", "-inf", "nan"):
+            return float(data["float"])
+        for tag, base in _TAGS.items():
+            if tag in data:
+                settings = {key: x for key, x in data.items() if key != tag}
+                return self._recipe(find(data[tag], base, self._extra), settings, depth)
+        return {key: self.value(x, depth + 1) for key, x in data.items()}
+
+    def _recipe(self, cls: type, settings: dict[Any, Any], depth: int) -> Any:
+        fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
+        for name in settings:
+            if name not in fields:
+                raise OptimError(f"{cls.__name__} has no setting {name!r}. {suggest(name, fields)}")
+        for name, field in fields.items():
+            optional = {id(field.default), id(field.default_factory)} != {id(dataclasses.MISSING)}
+            if not optional and name not in settings:
+                raise OptimError(
+                    f"{cls.__name__} needs the setting {name!r}, which has no default."
+                )
+        if issubclass(cls, Groups) and isinstance(settings.get("groups"), Mapping):
+            settings["groups"] = list(settings["groups"].items())  # a pattern may be "name"
+        return cls(**{name: self.value(x, depth + 1) for name, x in settings.items()})

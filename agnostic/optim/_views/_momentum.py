@@ -1,0 +1,122 @@
+"""The classes of rules that keep moments of the gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Leaf
+from agnostic.errors import OptimError
+from agnostic.optim._elementwise import Moment
+from agnostic.optim._formulas import bias_correction
+from agnostic.optim._settings import integer, require
+from agnostic.optim._state import CLEARED_AT
+from agnostic.optim._step import with_state
+from agnostic.optim._views._rate import number
+from agnostic.optim._views._setting import Setting
+from agnostic.optim._views._stateful import StatefulOptimizer
+from agnostic.tree import _structure
+from agnostic.tree._structure import Tree
+
+
+class MomentumOptimizer(StatefulOptimizer):
+    """The optimizer of a rule that keeps a running average of gradients or updates."""
+
+    @property
+    def momentum_coeff(self) -> float:
+        """The decay of that average: `momentum`, or the first of `betas`."""
+        return self._decay(self._place.rule._first_moment)
+
+    @momentum_coeff.setter
+    def momentum_coeff(self, value: float) -> None:
+        self._set_decay(self._place.rule._first_moment, "momentum", value)
+
+    @property
+    def momentum_buffers(self) -> dict[str, Array]:
+        """The average of each parameter by path, valid until the next step."""
+        return self._buffers(self._place.rule._first_moment)
+
+    def clear_momentum(self) -> None:
+        """Start the average afresh. Its bias correction restarts with it."""
+        self._clear(self._place.rule._first_moment)
+
+    def _decay(self, moment: Moment | None) -> float:
+        if moment is None:
+            return 0.0
+        value = getattr(self.rule, moment.setting)
+        return value if moment.position is None else value[moment.position]
+
+    def _set_decay(self, moment: Moment | None, what: str, value: Any) -> None:
+        if moment is None:
+            raise OptimError(f"{type(self.rule).__name__} keeps no {what}, so it has no decay.")
+        value = number(value)
+        if moment.position is not None:
+            values = list(getattr(self.rule, moment.setting))
+            values[moment.position] = value
+            value = values
+        self._place.replace(**{moment.setting: value})
+
+    def _buffers(self, moment: Moment | None) -> dict[str, Array]:
+        return {} if moment is None else self._place.buffers(moment.slots[0])
+
+    def _clear(self, moment: Moment | None) -> None:
+        rule = self._place.rule
+        slots = [slot for slot in (moment.slots if moment else ()) if slot in rule.slots]
+
+        def cleared(xp: Namespace, leaf: Leaf) -> Leaf:
+            first = rule._init_leaf(xp, leaf.path, leaf.p)
+            since = {slots[0] + CLEARED_AT: xp.astype(leaf.state["step"], leaf.p.dtype)}
+            return with_state(leaf, {**{slot: first[slot] for slot in slots}, **since})
+
+        if slots:
+            self._place.edit_leaves(cleared)
+
+
+class ClassicalMomentumOptimizer(MomentumOptimizer):
+    """The optimizer of a rule with a heavy-ball buffer, such as `SGD`."""
+
+    dampening = Setting[float]("dampening", "The share of each gradient left out.", absent=0.0)
+    nesterov = Setting[bool]("nesterov", "Whether the step looks ahead.", absent=False)
+
+
+class AdaptiveMomentumOptimizer(MomentumOptimizer):
+    """The optimizer of a rule that scales its steps by a second moment, such as `Adam`."""
+
+    epsilon = Setting[float]("eps", "What keeps the divisor from zero.", absent=0.0)
+
+    @property
+    def variance_coeff(self) -> float:
+        """The decay of the second moment, such as the second of `betas`."""
+        return self._decay(self._place.rule._second_moment)
+
+    @variance_coeff.setter
+    def variance_coeff(self, value: float) -> None:
+        self._set_decay(self._place.rule._second_moment, "variance", value)
+
+    @property
+    def variance_buffers(self) -> dict[str, Array]:
+        """The second moment of each parameter by path, valid until the next step."""
+        return self._buffers(self._place.rule._second_moment)
+
+    def clear_variance(self) -> None:
+        """Start the second moment afresh. Its bias correction restarts with it."""
+        self._clear(self._place.rule._second_moment)
+
+    def apply_bias_correction(self, momentum: Tree, variance: Tree, step: int) -> tuple[Tree, Tree]:
+        """`momentum / (1 − β₁^step)` and `variance / (1 − β₂^step)`, for arrays or trees.
+
+        >>> import numpy as np
+        >>> from agnostic.optim import Adam
+        >>> Adam(betas=(0.5, 0.75)).bind(np.zeros(1)).apply_bias_correction(1.0, 1.0, step=1)
+        (2.0, 4.0)
+        """
+        step = number(step)
+        require("apply_bias_correction", "step", step, integer(1))
+
+        def corrected(tree: Tree, decay: float) -> Tree:
+            correction = float(bias_correction(np, decay, np.float64(step)))
+            return _structure.map(lambda x: None if x is None else x / correction, tree)
+
+        return corrected(momentum, self.momentum_coeff), corrected(variance, self.variance_coeff)
