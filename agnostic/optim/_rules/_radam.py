@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._arrays import Array, Namespace, dtype_name
 from agnostic.backend._stepper import Slots
 from agnostic.optim._elementwise import ElementwiseRule, Moment
 from agnostic.optim._formulas import (
@@ -34,7 +34,8 @@ class RAdam(ElementwiseRule):
         p ← p − lr r (m / c₁) √c₂ / (√v + ε)     if ρ > 5
         p ← p − lr m / c₁                        until then
 
-    optax rectifies from ρ ≥ 5, and adds ε to `√(v / c₂)`.
+    optax rectifies from ρ ≥ 5, and adds ε to `√(v / c₂)`. For float32 it also rounds β₂ in the
+    second term of ρ, which moves the early steps by up to 1%, and ``like="optax"`` follows that.
     """
 
     lr: Rate = setting(1e-3, RATE)
@@ -58,7 +59,11 @@ class RAdam(ElementwiseRule):
         limit = 2 / (1 - beta2) - 1
         if limit <= 5:
             return p - rate * m, {"m": m, "v": v}
-        rho, root = _length(xp, beta2, t), xp.sqrt(bias_correction(xp, beta2, t))
+        rounds = self.like == "optax" and dtype_name(p.dtype) == "float32"
+        rho = _length(
+            xp, limit, min(round(beta2 * 2**24), 2**24 - 1) / 2**24 if rounds else beta2, t
+        )
+        root = xp.sqrt(bias_correction(xp, beta2, t))
         rectified = rho >= 5 if self.like == "optax" else rho > 5
         rho = xp.clip(rho, 5.0, None)
         r = xp.sqrt((rho - 4) * (rho - 2) / rho * (limit / ((limit - 4) * (limit - 2))))
@@ -67,13 +72,13 @@ class RAdam(ElementwiseRule):
         return p - rate * m / xp.where(rectified, xp.sqrt(v) + eps, 1.0), {"m": m, "v": v}
 
 
-def _length(xp: Namespace, beta: float, t: Array) -> Array:
+def _length(xp: Namespace, limit: float, beta: float, t: Array) -> Array:
     """ρ, the length of the plain average that a moving average of `t` values is worth.
 
     At first it is a difference of numbers near 2 / (1 − β), which float32 cannot take. There it
     comes from the series 1/x − 1/(eˣ − 1) = 1/2 − x/12 + x³/720 − …, at x = −t log β.
     """
-    limit, h = 2 / (1 - beta) - 1, -math.log(beta)
+    h = -math.log(beta)
     x = xp.clip(t * h, None, 0.5)
     y = x * x
     odd = x * (1 / 12 - y * (1 / 720 - y * (1 / 30240 - y * (1 / 1209600 - y / 47900160))))

@@ -29,7 +29,8 @@ class ScheduleFreeAdamW(ElementwiseRule):
         p = β₁ x + (1 − β₁) z
 
     optax warms up the step of `z` one step later. Keras weighs all steps equally, and takes the
-    decay from `p` beforehand.
+    decay from `p` beforehand. On TensorFlow it also overwrites the old `z` before using it, which
+    makes `p` equal to `x` whatever β₁ is, and ``like="keras"`` follows that.
     """
 
     lr: Rate = setting(2.5e-3, RATE)
@@ -54,7 +55,7 @@ class ScheduleFreeAdamW(ElementwiseRule):
     def update_leaf(
         self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
     ) -> tuple[Array, Slots]:
-        (beta1, beta2), z = self.betas, state["z"]
+        beta1, beta2, z = self._mix(), self.betas[1], state["z"]
         lr_max = xp.maximum(state["lr_max"], self._rate(xp, step))
         weight = lr_max**self.weight_lr_power
         total = state["weight_sum"] + weight
@@ -67,8 +68,12 @@ class ScheduleFreeAdamW(ElementwiseRule):
         p = p + (share * (z - p) - (1 - beta1 + beta1 * share) * u)
         return p, {"z": z - u, "v": v, "lr_max": lr_max, "weight_sum": total}
 
+    def _mix(self) -> float:
+        """The share of `x` in `p`."""
+        return 1.0 if self.like == "keras" else self.betas[0]
+
     def _rate(self, xp: Namespace, t: Array) -> Array:
         return self.lr * xp.clip(t / self.warmup_steps, None, 1.0) if self.warmup_steps else self.lr
 
     def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
-        return leaf.p + (1 / self.betas[0] - 1) * (leaf.p - leaf.state["z"])
+        return leaf.p + (1 / self._mix() - 1) * (leaf.p - leaf.state["z"])

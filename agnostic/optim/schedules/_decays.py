@@ -93,6 +93,14 @@ class Exponential(Schedule):
     final_lr: float = setting(0.0, NON_NEGATIVE)
     like: str | None = conventions("torch", "optax", "keras")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.final_lr and (self.final_lr - self.lr) * (self.gamma - 1) < 0:
+            raise OptimError(
+                f"Exponential never reaches final_lr={self.final_lr} from lr={self.lr} with "
+                f"gamma={self.gamma}. Use a gamma below 1 to fall, and above 1 to rise."
+            )
+
     def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
         exponent = t / self.steps
         if self.final_lr and self.lr and self.gamma != 1:
