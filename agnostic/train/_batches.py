@@ -1,0 +1,160 @@
+"""`Batches`: arrays in memory, shuffled by the portable random stream."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnostic import random
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, describe_array, is_array, numpy_dtype
+from agnostic.backend._primitives import device_near
+from agnostic.backend._registry import backend_of
+from agnostic.errors import DataError
+from agnostic.train._checks import flag, whole_number
+from agnostic.train._source import Batch, Layout, Pass, Place, Source, take_apart
+from agnostic.tree._path import describe
+from agnostic.tree._structure import Tree, flatten
+from agnostic.tree._structure import map as tree_map
+
+MAX_ROWS = 2**31 - 1
+MAX_MOVED_BYTES = 256 * 2**20
+"""Data up to this size is moved to the device once. Larger data is moved batch by batch."""
+
+
+class Batches:
+    """The rows of an array, or of a tree of arrays of any framework, in batches.
+
+    Each epoch has its own order, which depends only on the learner's seed, so it is the same on
+    every backend and after a resume. The last batch holds the rows that are left, unless
+    `drop_last` is set. Validation takes all rows, in order.
+
+    >>> import numpy as np
+    >>> len(Batches((np.zeros((5, 3)), np.zeros(5)), batch_size=2))
+    3
+    """
+
+    def __init__(
+        self, data: Tree, batch_size: int, *, shuffle: bool = True, drop_last: bool = False
+    ) -> None:
+        self.data, self.rows = data, _count_rows(data)
+        self.batch_size = whole_number("batch_size", batch_size, least=1)
+        self.shuffle, self.drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
+        if len(self) == 0:
+            raise DataError(
+                f"With drop_last=True, {self.rows} rows give no batch of {self.batch_size}. "
+                "Use a smaller batch_size, or keep the last batch."
+            )
+
+    def __len__(self) -> int:
+        return (self.rows + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+
+    def __repr__(self) -> str:
+        return f"<Batches: {self.rows} rows in {len(self)} batches of {self.batch_size}>"
+
+
+def _count_rows(data: Tree) -> int:
+    leaves, structure = flatten(data)
+    lengths = {}
+    for path, x in zip(structure.paths(), leaves, strict=True):
+        if x is None:
+            continue
+        if not is_array(x) or len(x.shape) == 0 or hasattr(x, "toarray") or hasattr(x, "iloc"):
+            got = f"a {type(x).__name__}" if getattr(x, "ndim", 0) else describe_array(x)
+            raise DataError(
+                f"Batches needs dense numeric arrays with one row for each example, but "
+                f"{describe(path)} is {got}. Convert it to a NumPy array, or give fit an iterable "
+                "of batches."
+            )
+        lengths[path] = int(x.shape[0])
+    rows = next(iter(lengths.values()), 0)
+    for path, length in lengths.items():
+        if length != rows:
+            raise DataError(
+                f"The arrays of Batches must have equally many rows, but "
+                f"{describe(next(iter(lengths)))} has {rows} and {describe(path)} has {length}."
+            )
+    if not 0 < rows <= MAX_ROWS:
+        raise DataError(f"Batches needs from 1 to {MAX_ROWS:,} rows, but the data has {rows:,}.")
+    return rows
+
+
+class _Gather(Layout):
+    """Takes its rows from the whole data, inside the compiled step. The last array is the order."""
+
+    def __init__(self, structure: Any, frame: Any, size: int, stride: int, *fixed: Any) -> None:
+        super().__init__(structure, frame, size, stride, *fixed)
+        self._size, self._stride = size, stride
+
+    def batch(self, backend: Backend, arrays: Sequence[Array], index: Array) -> Tree:
+        xp, (*data, order) = backend.xp, arrays
+        offsets = xp.arange(self._size, dtype=xp.int32, device=device_near(order))
+        rows = xp.take(order, index * self._stride + offsets)
+        return self.fill([xp.take(x, rows, axis=0) for x in data])
+
+
+class ArraySource(Source):
+    """`Batches`, as one run goes through them."""
+
+    length: int
+
+    def __init__(self, batches: Batches, place: Place, *, training: bool) -> None:
+        self._rows, self._size = batches.rows, min(batches.batch_size, batches.rows)
+        self._shuffle = batches.shuffle and training
+        self._batches, self._place = batches, place
+        self.length = len(batches) if training else math.ceil(self._rows / self._size)
+        self._last_size = min(self._size, self._rows - (self.length - 1) * self._size)
+        self._moved = _fits_on(place, batches.data)
+        if self._moved:
+            moved = place.put(batches.data, "the data")
+            self._arrays, structure, frame = take_apart(place.backend, moved)
+            fixed = [place.backend.signature(x) for x in self._arrays]
+            self._layouts = [
+                _Gather(structure, frame, size, self._size, *fixed)
+                for size in (self._size, self._last_size)
+            ]
+
+    def settings(self) -> dict[str, Any]:
+        names = ("rows", "batch_size", "shuffle", "drop_last")
+        return {name: getattr(self._batches, name) for name in names}
+
+    def batches(self, visit: Pass) -> Iterator[Batch]:
+        if visit.start >= self.length:
+            return
+        if self._shuffle:
+            order = random.permutation(visit.key, self._rows)
+        else:
+            order = np.arange(self._rows, dtype=np.int32)
+        if not self._moved:
+            for index in range(visit.start, self.length):
+                rows = order[index * self._size :][: self._size]
+                yield self._place.batch(self._taken(rows), len(rows), index == self.length - 1)
+            return
+        arrays = [*self._arrays, self._place.put(order, "the order")]
+        full = Batch(arrays, self._layouts[0], self._size)
+        for _ in range(visit.start, self.length - 1):
+            yield full
+        yield Batch(arrays, self._layouts[1], self._last_size, last=True)
+
+    def _taken(self, rows: np.ndarray) -> Tree:
+        def take(x: Any) -> Any:
+            if x is None or isinstance(x, np.ndarray):
+                return None if x is None else np.asarray(x[rows])
+            owner = backend_of(x)
+            indices = owner.wrap(owner.asarray(rows, device=owner.device_of(x)))
+            return owner.xp.take(owner.wrap(x), indices, axis=0)
+
+        return tree_map(take, self._batches.data)
+
+
+def _fits_on(place: Place, data: Tree) -> bool:
+    """Whether the arrays that are not on the device yet are small enough to be moved there."""
+    size = 0
+    for x in flatten(data)[0]:
+        there = place.backend.owns(x) and place.backend.device_of(x) == place.device
+        if x is not None and (not there or isinstance(x, np.memmap)):
+            size += math.prod(x.shape) * numpy_dtype(x.dtype).itemsize
+    return size <= MAX_MOVED_BYTES

@@ -1,0 +1,186 @@
+"""When checkpoints are written, what they hold, and whether one fits a run.
+
+The layout is described in ``docs/learner.md``. A change to it needs a new `VERSION`, and a reader
+for the old one.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic.data._messages import warn
+from agnostic.errors import DataError, SnapshotError
+from agnostic.snapshot import Repository
+from agnostic.train._checks import whole_number
+from agnostic.train._metrics import Totals
+from agnostic.train._passes import Held
+from agnostic.train._position import Position
+from agnostic.tree._path import describe, describe_mismatch
+from agnostic.tree._structure import Tree, flatten, to_paths
+
+FORMAT, VERSION = "agnostic.train", 1
+KEEP_LAST = 3
+
+
+class Checkpoint(NamedTuple):
+    """A run, between two steps."""
+
+    held: Held
+    position: Position
+    settings: dict[str, Any]
+    """Plain values that a resumed run must share, such as the seed."""
+    extras: dict[str, Tree]
+    """The state of callbacks and of whatever else takes part, by name."""
+    metadata: Tree
+    """Whatever the owner of the run wants to find again."""
+
+    def tree(self) -> Tree:
+        position = self.position
+        counters = {f.name: getattr(position, f.name) for f in fields(position) if f.type == "int"}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "params": self.held.params,
+            "buffers": self.held.buffers,
+            "optimizer": self.held.state,
+            "position": counters,
+            # As text, so that a metric that is NaN does not make the model look diverged.
+            "totals": json.dumps([vars(totals) for totals in position.totals]),
+            "history": json.dumps(position.history),
+            "settings": self.settings,
+            "extras": self.extras,
+            "metadata": self.metadata,
+        }
+
+    @classmethod
+    def of(cls, tree: Tree, where: object) -> Checkpoint:
+        """The inverse of `tree`."""
+        if not isinstance(tree, dict) or str(tree.get("format")) != FORMAT:
+            raise SnapshotError(
+                f"{where} is not a checkpoint of a training run. Use another folder."
+            )
+        if tree.get("version") != VERSION:
+            raise SnapshotError(
+                f"{where} has version {tree.get('version')!r} of the checkpoint layout, and this "
+                f"release reads version {VERSION}. Upgrade agnostic-train."
+            )
+        try:
+            totals = [Totals(**entry) for entry in json.loads(tree["totals"])]
+            history = json.loads(tree["history"])
+            return cls(
+                Held(tree["params"], tree["buffers"], tree["optimizer"]),
+                Position(**tree["position"], totals=totals, history=history),
+                dict(tree["settings"]),
+                dict(tree["extras"]),
+                tree["metadata"],
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise SnapshotError(
+                f"{where} lacks part of a checkpoint ({error!r}). Remove it to resume from the "
+                "one before."
+            ) from error
+
+
+class Checkpoints:
+    """The checkpoints of one run, in a folder or a `Repository`."""
+
+    def __init__(
+        self, directory: Any, every_steps: int | None = None, every_epochs: int | None = 1
+    ) -> None:
+        if not isinstance(directory, (str, os.PathLike, Repository)):
+            raise DataError(
+                f"directory must be a path or an ag.snapshot.Repository, not {directory!r}."
+            )
+        if not isinstance(directory, Repository):
+            directory = Repository(directory, KEEP_LAST)
+        self.repository: Repository = directory
+        self.folder = self.repository.folder
+        self.every_steps, self.every_epochs = (
+            None if every is None else whole_number(f"save_every_{unit}", every, least=1)
+            for unit, every in (("steps", every_steps), ("epochs", every_epochs))
+        )
+        self._ours = False
+
+    def latest(self) -> Checkpoint | None:
+        """The latest checkpoint that is intact and has not diverged, with NumPy arrays."""
+        steps = self.repository.steps()
+        if not steps:
+            return None
+        step, tree = self.repository.load_latest(finite=True)
+        if step != steps[-1]:
+            warn(
+                f"Resuming from step {step}: later ones in {self.folder} are not finite or intact."
+            )
+        return Checkpoint.of(tree, self.repository.path(step))
+
+    def claim(self, *, resumed: bool) -> None:
+        """Make sure that saving will work, and will replace no other run."""
+        if not (self._ours or resumed) and (steps := self.repository.steps()):
+            raise SnapshotError(
+                f"{self.folder} holds a run already, at step {steps[-1]}. Resume it (resume=True), "
+                "or choose another folder, or delete this one."
+            )
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not os.access(self.folder, os.W_OK | os.X_OK):
+                raise PermissionError("it is not writable")
+        except OSError as error:
+            raise SnapshotError(f"Cannot keep checkpoints in {self.folder}: {error}") from error
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Start writing in the background. The arrays are copied before this returns."""
+        position = checkpoint.position
+        ended = position.history[-1] if position.history and not position.within_epoch else {}
+        metrics = {name: x for name, x in ended.items() if math.isfinite(x)}
+        # The guard keeps a diverged model finite, so the repository has to be told of it. One
+        # skipped step proves little, unless the next save is too near for that to matter.
+        if position.skipped_in_a_row > (0 if self.every_steps == 1 else 1):
+            metrics["loss"] = math.nan
+        self.repository.save(position.step, checkpoint.tree(), metrics, background=True)
+        self._ours = True
+
+
+def check_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    """Refuse to go on with a run under other settings."""
+    before, now = to_paths(saved), to_paths(given)
+    changed = [path for path in {**before, **now} if before.get(path) != now.get(path)]
+    if changed:
+        listed = "; ".join(
+            f"{path} was {before.get(path)!r} and is now {now.get(path)!r}" for path in changed[:8]
+        )
+        raise DataError(
+            f"The run cannot go on with other settings: {listed}. Use those that it started with, "
+            "or start a new run, in another folder."
+        )
+
+
+def like(template: Tree, saved: Tree, what: str) -> Tree:
+    """The saved arrays in the containers of `template`, if paths, shapes and dtypes agree."""
+    (leaves, structure), found = flatten(template), to_paths(saved)
+    paths = structure.paths()
+    wanted, got = (
+        {path: x for path, x in pairs if x is not None}
+        for pairs in (zip(paths, leaves, strict=True), found.items())
+    )
+    faults = [mismatch] if (mismatch := describe_mismatch(wanted, got)) else []
+    faults += [
+        f"{describe(path)} is {describe_array(x)} here and {describe_array(got[path])} there"
+        for path, x in wanted.items()
+        if path in got and _kind(x) != _kind(got[path])
+    ]
+    if faults:
+        raise DataError(
+            f"The checkpoint holds the {what} of another model: {'; '.join(faults[:8])}. Resume "
+            "with the model that it was trained with, or start a new run, in another folder."
+        )
+    return structure.unflatten([got.get(path) for path in paths])
+
+
+def _kind(x: Any) -> Any:
+    return (tuple(x.shape), dtype_name(x.dtype)) if is_array(x) else None

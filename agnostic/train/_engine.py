@@ -1,0 +1,150 @@
+"""Engines hold what is on the device and take steps, reading nothing back.
+
+`StagedEngine` makes three calls for a step: the compiled gradient, the optimizer in place, and a
+small compiled one that keeps the books. `WholeEngine`, for small models under XLA, makes one.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+import numpy as np
+
+from agnostic.backend._arrays import Array
+from agnostic.optim._execution import Execution
+from agnostic.optim._parameters import Parameters
+from agnostic.train._metrics import Names, appended
+from agnostic.train._passes import Held, Outcome, PerStep, Setup, context
+from agnostic.train._source import Batch, Layout
+from agnostic.train._steps import TrainStep, mean_of
+from agnostic.train._updates import BoundUpdate, PureUpdate
+from agnostic.tree._structure import Tree, flatten
+from agnostic.tree._structure import map as tree_map
+
+
+class Predictor(Protocol):
+    """Supplies gradients for steps that skip the forward and backward pass, and use no batch.
+
+    Gradients are dicts of wrapped arrays by path, over the parameters that are trained.
+    """
+
+    def predict(self) -> dict[str, Array | None] | None:
+        """Gradients for the next step, or `None` if it needs a batch. Asked until it is `None`."""
+
+    def observe(self, grads: dict[str, Array | None], loss: Array | None) -> None:
+        """The gradients and loss of the batch that followed. They may not be finite."""
+
+
+class Engine(ABC):
+    """The parameters, buffers and optimizer of a run."""
+
+    execution: Execution
+
+    @abstractmethod
+    def load(self, held: Held) -> None:
+        """Take over the parameters and buffers, and copy the state. An error changes nothing."""
+
+    @abstractmethod
+    def load_state(self, state: Tree) -> None:
+        """Go on from a copy of another state of the optimizer."""
+
+    @abstractmethod
+    def held(self) -> Held:
+        """Everything, valid until the next step."""
+
+    @abstractmethod
+    def begin(self, clock: Array) -> None:
+        """Start a pass, or go on with one."""
+
+    @abstractmethod
+    def step(self, step: TrainStep, batch: Batch, inputs: dict[str, Any]) -> Names:
+        """Train on `batch`. Returns the names of the metrics that were appended to the log."""
+
+    @abstractmethod
+    def log(self) -> np.ndarray:
+        """The log, read from the device."""
+
+
+class StagedEngine(Engine):
+    """The gradient and the update as calls of their own."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        held: Held,
+        update: type[BoundUpdate | PureUpdate],
+        predictor: Predictor | None,
+    ) -> None:
+        self._setup, self._backend = setup, setup.place.backend
+        self._update_class, self._predictor = update, predictor
+        self._paths = Parameters(setup.rule, held.params).paths
+        self._log = setup.new_log()
+        self._outcome = PerStep(setup, self._outcome_of)
+        self._books = setup.compiled(self._books_after)
+        self.load(held)
+
+    def load(self, held: Held) -> None:
+        self._update = self._update_class(self._setup, held.params, held.state)
+        self._buffers, self._structure = flatten(held.buffers)
+        self.execution = self._update.execution
+
+    def load_state(self, state: Tree) -> None:
+        self._update.load_state(state)
+
+    def held(self) -> Held:
+        buffers = self._structure.unflatten(self._buffers)
+        return Held(self._update.params(), buffers, self._update.state())
+
+    def begin(self, clock: Array) -> None:
+        self._clock = clock
+
+    def log(self) -> np.ndarray:
+        return self._backend.to_host(self._log)
+
+    def step(self, step: TrainStep, batch: Batch, inputs: dict[str, Any]) -> Names:
+        predictor = self._predictor
+        while predictor is not None and (predicted := predictor.predict()) is not None:
+            during = {**inputs, "last": False} if "last" in inputs else inputs
+            self._update.apply(step, [[predicted[path] for path in self._paths]], during)
+        sets, changes, metrics = self._gradients(step, batch)
+        if predictor is not None:
+            grads = sets[0] if len(sets) == 1 else mean_of(sets)
+            predictor.observe(dict(zip(self._paths, grads, strict=True)), metrics.get("loss"))
+        self._update.apply(step, sets, inputs)
+        old = {at: self._buffers[at] for at in changes}
+        counter = self._update.shared()[self._setup.counter]
+        self._clock, self._log, changes = self._books(
+            self._clock, self._log, counter, metrics, changes, old
+        )
+        for at, x in changes.items():
+            self._buffers[at] = x
+        return tuple(metrics)
+
+    def _gradients(self, step: TrainStep, batch: Batch) -> tuple[list[Any], Any, Any]:
+        """The sets of gradients, the buffers that change, and the metrics."""
+        grads, changes, metrics = self._outcome[step](
+            self._update.params(), self._buffers, self._clock, batch.arrays, batch.layout
+        )
+        return [grads], changes, metrics
+
+    def _outcome_of(
+        self,
+        step: TrainStep,
+        params: Tree,
+        buffers: list[Any],
+        clock: Array,
+        arrays: list[Array],
+        layout: Layout,
+    ) -> Outcome:
+        backend = self._backend
+        params = tree_map(lambda x: backend.wrap(x) if backend.owns(x) else x, params)
+        ctx = context(clock, self._structure.unflatten(buffers), train=True)
+        return self._setup.outcome(step, params, layout.batch(backend, arrays, clock[1]), ctx)
+
+    def _books_after(
+        self, clock: Array, log: Array, counter: Array, metrics: Any, new: Any, old: Any
+    ) -> tuple[Array, Array, dict[int, Array]]:
+        setup, skipped = self._setup, self._backend.wrap(counter) > 0
+        log = appended(self._backend, log, skipped, metrics)
+        return setup.ticked(clock), log, setup.unless_skipped(skipped, new, old)

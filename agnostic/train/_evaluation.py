@@ -1,0 +1,70 @@
+"""One pass over data without gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from agnostic.backend._arrays import Array
+from agnostic.errors import DataError
+from agnostic.train._metrics import Names, Totals, Unread, appended
+from agnostic.train._passes import PerStep, Setup, context
+from agnostic.train._source import Layout, Pass, Source
+from agnostic.train._steps import InferenceStep
+from agnostic.tree._structure import Tree
+
+
+class Evaluator:
+    """Keeps the compiled steps from one pass to the next."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._backend = setup, setup.place.backend
+        self._steps = PerStep(setup, self._step)
+
+    def totals(
+        self,
+        step: InferenceStep,
+        model: tuple[Tree, Tree],
+        source: Source,
+        visit: Pass,
+        *,
+        trained: int = 0,
+        stopping: Callable[[], bool] = lambda: False,
+    ) -> Totals | None:
+        """The sums for these parameters and buffers; `None` if `stopping` cut the pass short."""
+        setup, run, unread, totals = self._setup, self._steps[step], Unread(), Totals()
+        model = setup.place.put(model, "the model")
+        clock, log, seen = setup.new_clock(trained, 0, visit.key), setup.new_log(), False
+
+        def read() -> None:
+            for _, *entry in unread.read(self._backend.to_host(log)):
+                totals.add(*entry)  # type: ignore[arg-type]
+
+        for batch in source.batches(visit):
+            if stopping():
+                return None
+            (clock, log, names), seen = run(*model, clock, log, batch.arrays, batch.layout), True
+            if unread.add(names, batch.rows):
+                read()
+        if not seen:
+            raise DataError(
+                "The data to evaluate has no batches. Check its source, and that it can be gone "
+                "through more than once."
+            )
+        read()
+        return totals
+
+    def _step(
+        self,
+        step: InferenceStep,
+        params: Tree,
+        buffers: Tree,
+        clock: Array,
+        log: Array,
+        arrays: list[Array],
+        layout: Layout,
+    ) -> tuple[Array, Array, Names]:
+        setup, backend, ctx = self._setup, self._backend, context(clock, buffers, train=False)
+        item = step.step(params, layout.batch(backend, arrays, clock[1]), ctx)
+        metrics = setup.measure(item, ctx)
+        log = appended(backend, log, backend.xp.zeros_like(ctx.step), metrics)
+        return setup.ticked(clock, train=False), log, tuple(metrics)

@@ -1,0 +1,220 @@
+"""`Learner`: training, validation, checkpoints and display, for any step on any backend."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from agnostic import random
+from agnostic.backend._arrays import describe_array
+from agnostic.data._messages import warn
+from agnostic.errors import DataError
+from agnostic.optim import Rule
+from agnostic.optim._execution import Execution
+from agnostic.train._callbacks import Callback, Run, checked_callbacks, monitored, stateful
+from agnostic.train._checkpoints import Checkpoints
+from agnostic.train._checks import flag, whole_number
+from agnostic.train._display import renderer_of
+from agnostic.train._evaluation import Evaluator
+from agnostic.train._iterables import source_of
+from agnostic.train._loop import MAX_SKIPPED, Level, Loop, Plan
+from agnostic.train._metrics import VALID, MetricFunctions, means
+from agnostic.train._model import Model
+from agnostic.train._position import Record
+from agnostic.train._renderers import JsonRenderer, Renderer
+from agnostic.train._source import Pass, Source
+from agnostic.train._steps import (
+    InferenceStep,
+    LossFunction,
+    LossStep,
+    TrainStep,
+    customizes_update,
+    inference_of,
+)
+from agnostic.tree._structure import Tree
+
+HISTORY_FILE = "history.jsonl"
+
+
+@dataclass(frozen=True, eq=False)
+class LearningResult:
+    """What `Learner.fit` returns. Its arrays are copies, which further training leaves alone."""
+
+    model: Tree = field(repr=False)
+    """The parameters: the best ones after early stopping, and averaged if the rule averages."""
+    buffers: Tree = field(repr=False)
+    history: list[Record] = field(repr=False)
+    """For each epoch: ``epoch``, ``step``, the metrics, the ``valid_`` ones, and ``skipped``."""
+    renderer: Renderer
+    status: str
+    """``"finished"``, ``"stopped"`` by a callback, or ``"interrupted"`` by a signal or `stop`."""
+
+
+class Learner:
+    """Trains a copy of `params` with `rule`, on the backend and device that they are on.
+
+    `step` is a `TrainStep`, or a function `loss_fn(params, batch, ctx)` that returns the mean loss
+    of the batch, or that and an `Aux`. ``docs/learner.md`` describes the other arguments.
+
+    >>> import numpy as np
+    >>> import agnostic as ag
+    >>> def loss_fn(w, batch, ctx):
+    ...     return ag.array_namespace(w).mean((batch[0] * w - batch[1]) ** 2)
+    >>> x = np.linspace(-1, 1, 20)
+    >>> learner = Learner(loss_fn, np.zeros(1), ag.optim.SGD(lr=0.5))
+    >>> result = learner.fit(ag.train.Batches((x, 3 * x), 4), epochs=10, renderer="silent")
+    >>> result.model.round(3)
+    array([3.])
+    """
+
+    def __init__(
+        self,
+        step: TrainStep | LossFunction,
+        params: Tree,
+        rule: Rule,
+        buffers: Tree = None,
+        seed: int = 0,
+        directory: Any = None,
+        *,
+        inference: InferenceStep | None = None,
+        metrics: MetricFunctions | None = None,
+        accumulate: int = 1,
+        monitor: str | None = None,
+        save_every_steps: int | None = None,
+        save_every_epochs: int | None = 1,
+        max_skipped: int = MAX_SKIPPED,
+        devices: Sequence[str] | None = None,
+        compile: bool = True,
+        donate: bool = False,
+    ) -> None:
+        _check_code(step, inference, metrics)
+        checkpoints = None
+        if directory is not None:
+            checkpoints = Checkpoints(directory, save_every_steps, save_every_epochs)
+        elif save_every_steps is not None:
+            raise DataError("save_every_steps needs a folder to save in. Pass it as directory=.")
+        self._model = Model(
+            params,
+            rule,
+            buffers=buffers,
+            metrics=metrics,
+            accumulate=accumulate,
+            devices=devices,
+            custom=isinstance(step, TrainStep) and customizes_update(step),
+            compile=compile,
+            donate=donate,
+        )
+        self._loop = Loop(self._model, seed=seed, checkpoints=checkpoints, max_skipped=max_skipped)
+        self._step = step if isinstance(step, TrainStep) else LossStep(step, rule._trains)
+        self._inference = inference or inference_of(step)
+        self._evaluator, self._monitor = Evaluator(self._model.setup), monitor
+        self._chosen: tuple[Tree, Tree] | None = None
+
+    @property
+    def execution(self) -> Execution:
+        """How the optimizer runs: ``"fused"`` in place, ``"compiled"`` or ``"plain"``."""
+        return self._model.execution
+
+    def fit(
+        self,
+        data: Any,
+        epochs: int = 1,
+        *,
+        valid: Any = None,
+        resume: bool = False,
+        callbacks: Sequence[Callback] = (),
+        renderer: Renderer | str = "auto",
+        stop: threading.Event | None = None,
+    ) -> LearningResult:
+        """Train until `epochs` epochs are finished, counting those of earlier calls and runs.
+
+        `data` and `valid` are `Batches`, any iterable of batches, or a function from the epoch's
+        number to one. With `resume=True`, go on from the folder's latest checkpoint, if it has one.
+        """
+        loop, run, resume = self._loop, Run(self._loop), flag("resume", resume)
+        callbacks, renderer = checked_callbacks(callbacks), renderer_of(renderer)
+        if stop is not None and not hasattr(stop, "is_set"):
+            raise DataError(f"stop must be a threading.Event, but got {describe_array(stop)}.")
+        left = whole_number("epochs", epochs, least=0) - loop.position.epoch
+        if left <= 0 < loop.position.epoch and not resume:
+            warn(f"epochs={epochs} is the total, and {loop.position.epoch} are finished already.")
+        level = Level(self._step, self._source(data, left, training=True))
+        validation = None if valid is None else self._source(valid, left, training=False)
+
+        def validate() -> dict[str, float] | None:
+            if validation is None:
+                return {}
+            found = self._scores(self._model.evaluated(), validation, loop.stopping)
+            return None if found is None else {VALID + name: x for name, x in found.items()}
+
+        def on_epoch() -> None:
+            self._model.observe(lambda: monitored(loop.position.history[-1], self._monitor))
+            _call(callbacks, "on_epoch", run)
+
+        stepwise = [x for x in callbacks if type(x).on_step is not Callback.on_step]
+        files = [JsonRenderer(loop.checkpoints.folder / HISTORY_FILE)] if loop.checkpoints else []
+        plan = Plan(
+            [level],
+            epochs,
+            resume,
+            [*files, renderer],
+            stop,
+            validate=validate,
+            extras=stateful(callbacks),
+            on_start=lambda: _call(callbacks, "on_start", run),
+            on_step=(lambda: _call(stepwise, "on_step", run)) if stepwise else None,
+            on_epoch=on_epoch,
+        )
+        status = loop.run(plan)
+        if status != "interrupted":
+            _call(callbacks, "on_end", run)
+        self._chosen = run._chosen and self._model.fitted(*run._chosen)
+        params, buffers = self._model.copied(self._chosen or self._model.evaluated())
+        return LearningResult(params, buffers, run.history, renderer, status)
+
+    def evaluate(self, data: Any, *, renderer: Renderer | str = "silent") -> dict[str, float]:
+        """The metrics on `data` of the model that `fit` last returned, each a mean over rows."""
+        shown, source = renderer_of(renderer), self._source(data, 1, training=False)
+        found = self._scores(self._chosen or self._model.evaluated(), source, lambda: False) or {}
+        shown.evaluated(found)
+        return found
+
+    def _source(self, data: Any, passes: int, *, training: bool) -> Source:
+        place, compile = self._model.place, self._model.setup.compile
+        return source_of(data, place, training=training, passes=passes, compile=compile)
+
+    def _scores(
+        self, model: tuple[Tree, Tree], source: Source, stopping: Callable[[], bool]
+    ) -> dict[str, float] | None:
+        # Every evaluation has the same keys, so that scores differ only through the model.
+        loop = self._loop
+        visit = Pass(self._model.place, random.fold(loop.key, "evaluation"), loop.position.epoch)
+        totals = self._evaluator.totals(
+            self._inference, model, source, visit, trained=loop.position.step, stopping=stopping
+        )
+        return None if totals is None else means([totals])
+
+
+def _call(callbacks: Sequence[Callback], event: str, run: Run) -> None:
+    for callback in callbacks:
+        getattr(callback, event)(run)
+
+
+def _check_code(step: Any, inference: Any, metrics: Any) -> None:
+    if isinstance(step, type) or not (isinstance(step, TrainStep) or callable(step)):
+        raise DataError(
+            "The learner needs a function loss_fn(params, batch, ctx) or an instance of "
+            f"ag.train.TrainStep, but got {describe_array(step)}."
+        )
+    if not isinstance(inference, InferenceStep | None):
+        raise DataError(
+            "inference must be an instance of ag.train.InferenceStep, but got "
+            f"{describe_array(inference)}."
+        )
+    named = isinstance(metrics, Mapping) and all(isinstance(name, str) for name in metrics)
+    if metrics is not None and not (named and all(map(callable, metrics.values()))):
+        raise DataError(
+            f"metrics must be a dict from names to functions of a step's item, but got {metrics!r}."
+        )

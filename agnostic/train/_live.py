@@ -1,0 +1,138 @@
+"""The live display for terminals: progress, rate, metrics and a loss curve."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from time import monotonic
+from typing import IO
+
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from agnostic.train._curve import Curve
+from agnostic.train._metrics import VALID
+from agnostic.train._renderers import Progress, Renderer, listed, shown
+
+_WIDEST, _CURVE_ROWS, _RATE_SECONDS = 100, 8, 5.0
+
+
+class LiveRenderer(Renderer):
+    """Redraws in place, on `stream` or standard error. Passed on, it continues its curve."""
+
+    interval = 0.2
+
+    def __init__(self, stream: IO[str] | None = None) -> None:
+        self._console = Console(file=stream, stderr=True, highlight=False)
+        self._curve = Curve()
+
+    def start(self, progress: Progress) -> None:
+        if not self._curve:  # a resumed run has the epochs' means to show
+            before = 0
+            for record in progress.history:
+                if "loss" in record:
+                    self._curve.add_mean(record["loss"], record["step"] - before)
+                before = record["step"]
+        self._progress, self._status = progress, ""
+        self._started, self._drawn = monotonic(), 0.0
+        self._times: deque[tuple[float, int]] = deque()
+        # Only a stream that shares the terminal may be rerouted to print above the display.
+        reroute = Console().is_terminal
+        self._live = Live(self, console=self._console, auto_refresh=False, redirect_stdout=reroute)
+        self._live.start(refresh=True)
+
+    def update(self, progress: Progress) -> None:
+        self._progress, now = progress, monotonic()
+        self._curve.extend(progress.losses)
+        if now - self._drawn >= self.interval / 2:
+            self._times.append((now, progress.step))
+            while len(self._times) > 2 and now - self._times[1][0] > _RATE_SECONDS:
+                self._times.popleft()
+            self._live.refresh()
+            self._drawn = monotonic()
+
+    def epoch(self, progress: Progress) -> None:
+        self.update(progress)
+
+    def finish(self, progress: Progress, status: str) -> None:
+        self._progress, self._status = progress, status
+        self._curve.extend(progress.losses)
+        self._live.stop()
+
+    def evaluated(self, metrics: Mapping[str, float]) -> None:
+        self._console.print(Text.assemble(("evaluation", "bold"), "  ", listed(metrics)))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        width = min(options.max_width, _WIDEST)
+        lines: list[RenderableType] = [
+            self._bar(width),
+            _line(self._pace(), "dim"),
+            *self._metrics(),
+        ]
+        yield from lines
+        rows = min(_CURVE_ROWS, console.height - len(lines) - 2)
+        for label, dots in self._curve.drawn(width, rows, plain=options.ascii_only):
+            yield Text.assemble((label, "dim"), (dots, "cyan"), no_wrap=True, overflow="crop")
+
+    def _done(self) -> float:
+        """Epochs finished, with the share of the current one."""
+        at = self._progress
+        return at.epoch + (min(at.batch / at.batches, 1) if at.batches else 0)
+
+    def _bar(self, width: int) -> Table:
+        at = self._progress
+        current = at.epoch + (at.epoch < at.epochs and (at.batch > 0 or not self._status))
+        share = min(self._done() / at.epochs, 1) if at.epochs else 1
+        left, right = (
+            f"epoch {current:>{len(str(at.epochs))}}/{at.epochs} ",
+            f" {share // 0.01:3.0f}%",
+        )
+        right = " 100%" if share == 1 else right
+        bar = ProgressBar(1, share, max(width - len(left) - len(right), 1), complete_style="cyan")
+        row = Table.grid()
+        row.add_row(_line(left, "bold"), bar, _line(right))
+        return row
+
+    def _pace(self) -> str:
+        at, elapsed = self._progress, _clock(monotonic() - self._started)
+        parts = [f"step {at.step:,}"]
+        # The first steps include compiling, so the rate is taken between later reports.
+        rate = None
+        if len(self._times) > 1 and self._times[-1][1] > self._times[0][1]:
+            (start, first), (end, last) = self._times[0], self._times[-1]
+            rate = (last - first) / (end - start)
+            parts.append(
+                f"{rate:,.{int(rate < 100)}f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step"
+            )
+        parts.append(f"{self._status} after {elapsed}" if self._status else elapsed)
+        if rate and at.batches and not self._status:
+            parts.append(f"{_clock((at.epochs - self._done()) * at.batches / rate)} left")
+        return "  ".join(parts)
+
+    def _metrics(self) -> list[Text]:
+        at = self._progress
+        last = at.history[-1] if at.history else {}
+        train = at.metrics or {k: x for k, x in last.items() if not k.startswith(VALID)}
+        valid = {k.removeprefix(VALID): x for k, x in last.items() if k.startswith(VALID)}
+        lines = []
+        for title, metrics in (("train", train), ("valid", valid)):
+            if metrics:
+                line = _line("")
+                line.append(title, "bold")
+                for name, value in shown(metrics).items():
+                    line.append(f"  {name} ").append(f"{value:<9}", "cyan")
+                lines.append(line)
+        return lines
+
+
+def _line(text: str, style: str = "") -> Text:
+    return Text(text, style, no_wrap=True, overflow="crop")
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"

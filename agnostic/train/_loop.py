@@ -1,0 +1,250 @@
+"""The one training loop, behind `Learner` and the topic trainers."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any, NamedTuple, Protocol
+
+from agnostic import random
+from agnostic.errors import DataError, OptimError
+from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
+from agnostic.train._checks import whole_number
+from agnostic.train._metrics import Totals, Unread, means
+from agnostic.train._model import Model
+from agnostic.train._position import Position
+from agnostic.train._renderers import Progress, Renderer
+from agnostic.train._signals import stopping_on_signals
+from agnostic.train._source import Pass, Source
+from agnostic.train._steps import TrainStep
+from agnostic.tree._path import describe_mismatch
+from agnostic.tree._structure import Tree
+
+MAX_SKIPPED = 50
+_LOSSES_KEPT = 2**16
+
+
+class Level(NamedTuple):
+    """Data, and the step that trains on it. An epoch visits every level in turn."""
+
+    step: TrainStep
+    source: Source
+
+
+class Stateful(Protocol):
+    """Something with state that checkpoints hold. It is loaded with NumPy arrays."""
+
+    def state_dict(self) -> Tree: ...
+    def load_state_dict(self, state: Tree) -> None: ...
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass
+class Plan:
+    """One call of `Loop.run`."""
+
+    levels: Sequence[Level]
+    epochs: int
+    """The total, counting those that are finished already."""
+    resume: bool = False
+    renderers: Sequence[Renderer] = ()
+    stop: threading.Event | None = None
+    summarize: Callable[[list[Totals]], dict[str, float]] = means
+    """The metrics of an epoch, or of its part so far, from the totals of each level begun."""
+    validate: Callable[[], dict[str, float] | None] = dict
+    """More metrics at the end of an epoch, or `None` if it gave up because the run is stopping."""
+    extras: Mapping[str, Stateful] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Plain values that a resumed run must share, besides the seed and the sources' own."""
+    metadata: Tree = None
+    on_start: Callable[[], None] = _nothing
+    on_step: Callable[[], None] | None = None
+    on_epoch: Callable[[], None] = _nothing
+
+
+class Loop:
+    """Trains `model`, and can be stopped and resumed between any two steps."""
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        seed: int = 0,
+        checkpoints: Checkpoints | None = None,
+        max_skipped: int = MAX_SKIPPED,
+    ) -> None:
+        self.model, self.position, self.checkpoints = model, Position(), checkpoints
+        self.key, self._seed = random.key(seed), int(seed)
+        self._max_skipped = whole_number("max_skipped", max_skipped, least=1)
+        self._unread, self._losses = Unread(), deque[float](maxlen=_LOSSES_KEPT)
+        self._settings: dict[str, Any] = {}
+        self._running = threading.Lock()
+        self._status: str | None = None
+
+    def run(self, plan: Plan) -> str:
+        """Train, and return ``"finished"``, ``"stopped"`` (by `stop`) or ``"interrupted"``."""
+        whole_number("epochs", plan.epochs, least=0)
+        if not self._running.acquire(blocking=False):
+            raise DataError("This run is training already. Wait for it, or stop it, first.")
+        with ExitStack() as cleanup:
+            cleanup.callback(self._running.release)
+            self._prepare(plan)
+            cleanup.enter_context(stopping_on_signals(lambda: self.stop("interrupted")))
+            status = "failed"
+            for renderer in plan.renderers:
+                renderer.start(self._progress())
+                cleanup.callback(lambda r: r.finish(self._progress(), status), renderer)
+            if self.checkpoints is not None:
+                cleanup.callback(self.checkpoints.repository.wait)
+            status = self._train()
+        return status
+
+    def stop(self, status: str = "stopped") -> None:
+        """End the run after the current step."""
+        self._status = self._status or status
+
+    def stopping(self) -> bool:
+        """Whether the run has been asked to end."""
+        if self._plan.stop is not None and self._plan.stop.is_set():
+            self.stop("interrupted")
+        return self._status is not None
+
+    # Starting
+
+    def _prepare(self, plan: Plan) -> None:
+        data = [level.source.settings() for level in plan.levels]
+        settings = {"seed": self._seed, **self.model.settings, **plan.settings, "data": data}
+        if plan.resume and self.checkpoints is None:
+            raise DataError("resume=True needs the folder of the run. Pass it as directory=.")
+        saved = self.checkpoints.latest() if self.checkpoints and plan.resume else None
+        if self.checkpoints is not None:
+            self.checkpoints.claim(resumed=saved is not None)
+        if saved is not None:
+            check_settings(saved.settings, settings)
+            self._restore(saved, plan.extras)
+        elif self.position.within_epoch:
+            check_settings(self._settings, settings)
+        self._plan, self._settings, self._status = plan, settings, None
+        self._saved_at = self._place() if saved or not self.position.step else None
+        self._interval = min([r.interval for r in plan.renderers], default=float("inf"))
+        self._due = monotonic() + self._interval
+        self._lengths = [level.source.length for level in plan.levels]
+
+    def _restore(self, saved: Checkpoint, extras: Mapping[str, Stateful]) -> None:
+        if mismatch := describe_mismatch(extras, saved.extras):
+            raise DataError(
+                f"The checkpoint does not match what takes part in this run: {mismatch}. "
+                "Resume with the callbacks and options that the run started with."
+            )
+        with ExitStack() as undo:
+            for name, extra in extras.items():
+                undo.callback(extra.load_state_dict, extra.state_dict())
+                extra.load_state_dict(saved.extras[name])
+            self.model.load(saved.held)
+            undo.pop_all()
+        self.position, self._unread = saved.position, Unread()
+
+    # Training
+
+    def _train(self) -> str:
+        plan, position = self._plan, self.position
+        plan.on_start()
+        while position.epoch < plan.epochs and not self.stopping():
+            if position.level < len(plan.levels):
+                self._visit(plan.levels[position.level])
+            elif (validated := plan.validate()) is not None:
+                self._close_epoch({**plan.summarize(position.totals), **validated})
+        self._save()
+        return "finished" if position.epoch >= plan.epochs else self._status or "finished"
+
+    def _visit(self, level: Level) -> None:
+        """Go through what is left of one level's pass, or stop on the way."""
+        position, model, on_step = self.position, self.model, self._plan.on_step
+        every = self.checkpoints.every_steps if self.checkpoints else None
+        rows_key, noise_key = (
+            random.fold(self.key, use, position.level, position.epoch) for use in ("rows", "noise")
+        )
+        visit = Pass(model.place, rows_key, position.epoch, position.batch, position.rows)
+        if len(position.totals) == position.level:
+            position.totals.append(Totals())
+        model.begin(position.step, position.batch, noise_key)
+        for batch in level.source.batches(visit):
+            full = self._unread.add(model.step(level.step, batch), batch.rows)
+            position.step += 1
+            position.batch += 1
+            position.rows += batch.rows
+            if full:
+                self._read()
+            if on_step is not None:
+                on_step()
+            if every and position.step % every == 0:
+                self._save()
+            if monotonic() >= self._due:
+                self._report("update")
+            if self.stopping() and not batch.last:
+                return self._read()
+        if position.batch == 0:
+            raise DataError(
+                f"The data has no batches in epoch {position.epoch + 1}. Check its source, and "
+                "that it can be gone through more than once."
+            )
+        self._read()
+        self._lengths[position.level] = position.batch
+        position.level, position.batch, position.rows = position.level + 1, 0, 0
+
+    def _close_epoch(self, metrics: dict[str, float]) -> None:
+        self.position.close_epoch(metrics)
+        self._report("epoch")
+        self._plan.on_epoch()
+        every = self.checkpoints.every_epochs if self.checkpoints else None
+        if every and self.position.epoch % every == 0:
+            self._save()
+
+    def _read(self) -> None:
+        """Bring the sums up to date with the device."""
+        if not self._unread:
+            return
+        in_a_row = self.position.count(self._unread.read(self.model.log()), self._losses)
+        if in_a_row >= self._max_skipped:
+            raise OptimError(
+                f"The loss or its gradient was not finite in {in_a_row} steps in a row, up to step "
+                f"{self.position.step}. Those steps changed nothing. Check the data for NaN, "
+                "lower the learning rate, or clip the gradients."
+            )
+
+    def _place(self) -> tuple[int, int]:
+        return self.position.step, self.position.epoch
+
+    def _save(self) -> None:
+        if self.checkpoints is not None and self._saved_at != self._place():
+            self._read()
+            plan, held = self._plan, self.model.held()
+            extras = {name: extra.state_dict() for name, extra in plan.extras.items()}
+            self.checkpoints.save(
+                Checkpoint(held, self.position, self._settings, extras, plan.metadata)
+            )
+            self._saved_at = self._place()
+
+    # Showing
+
+    def _report(self, event: str) -> None:
+        self._read()
+        progress = self._progress()
+        for renderer in self._plan.renderers:
+            getattr(renderer, event)(progress)
+        self._due = monotonic() + self._interval
+
+    def _progress(self) -> Progress:
+        at, losses, known = self.position, list(self._losses), list(filter(None, self._lengths))
+        self._losses.clear()
+        batch = at.batch + sum(filter(None, self._lengths[: at.level]))
+        batches = sum(known) if len(known) == len(self._lengths) else None
+        epochs, metrics = self._plan.epochs, self._plan.summarize(at.totals) if at.totals else {}
+        return Progress(at.epoch, epochs, batch, batches, at.step, metrics, losses, at.history)

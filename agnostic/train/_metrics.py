@@ -1,0 +1,157 @@
+"""Metrics: from a step's item to numbers on the device, and from those to sums on the host."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
+from agnostic.backend._registry import backend_of
+from agnostic.errors import DataError
+from agnostic.tree._structure import children_of
+
+MAX_METRICS = 127
+LOG_LENGTH = 512
+"""How many numbers the log on the device holds. Each step appends a flag and its metrics."""
+VALID = "valid_"
+_RESERVED = ("epoch", "step", "skipped")
+
+MetricFunctions = Mapping[str, Callable[[Any], Any]]
+Names = tuple[str, ...]
+
+
+def accuracy(scores: Array, labels: Array) -> Array:
+    """The share of `labels` that are the highest of their `scores`, whose last axis is the class.
+
+    >>> import numpy as np
+    >>> float(accuracy(np.array([[2.0, 1.0], [0.0, 3.0]]), np.array([0, 0])))
+    0.5
+    """
+    fits = is_array(scores) and is_array(labels) and len(scores.shape) > 0
+    if not fits or tuple(scores.shape)[:-1] != tuple(labels.shape):
+        raise DataError(
+            "accuracy needs scores[..., classes] and one class number for each, but got "
+            f"{describe_array(scores)} and {describe_array(labels)}. For one-hot labels, pass "
+            "xp.argmax(labels, axis=-1)."
+        )
+    backend = backend_of(scores)
+    xp, wanted = backend.xp, backend.wrap(labels)
+    hits = xp.astype(xp.argmax(backend.wrap(scores), axis=-1), wanted.dtype) == wanted
+    share = xp.mean(xp.astype(hits, xp.float32))
+    return share if backend.is_wrapped(scores) else backend.unwrap(share)
+
+
+def mean_over_rows(name: str, value: Any) -> Any:
+    """A metric as one number."""
+    if isinstance(value, (int, float)):
+        return value
+    if not is_array(value) or len(value.shape) > 1 or "complex" in dtype_name(value.dtype):
+        raise DataError(
+            f"The metric {name!r} must be a real scalar, or one value for each row, but it is "
+            f"{describe_array(value)}. Reduce it with xp.mean."
+        )
+    if len(value.shape) == 0:
+        return value
+    backend = backend_of(value)
+    xp, wide = backend.xp, dtype_name(value.dtype) == "float64"
+    return xp.mean(xp.astype(backend.wrap(value), xp.float64 if wide else xp.float32))
+
+
+def measure(
+    backend: Backend, item: Any, functions: MetricFunctions, zero: Array
+) -> dict[str, Array]:
+    """The metrics of one batch, as scalars like `zero`: the item's own, then the functions'."""
+    parts = children_of(item)
+    entries = {"loss": item} if parts is None else dict(zip(*parts, strict=True))
+    if "loss" in entries and not _is_scalar(entries["loss"]):
+        raise DataError(
+            f"The loss in a step's item must be a scalar, but it is "
+            f"{describe_array(entries['loss'])}. Give its mean over the batch's rows."
+        )
+    found = {k: x for k, x in entries.items() if isinstance(k, str) and _is_scalar(x)}
+    found.update({name: mean_over_rows(name, fn(item)) for name, fn in functions.items()})
+    _check_names(list(found))
+    xp = backend.xp
+    return {
+        name: xp.astype(backend.stop_gradient(backend.wrap(x)), zero.dtype)
+        if backend.owns(x)
+        else zero + float(x)
+        for name, x in found.items()
+    }
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, (int, float)) or (is_array(x) and len(x.shape) == 0)
+
+
+def _check_names(names: list[str]) -> None:
+    if len(names) > MAX_METRICS:
+        raise DataError(f"A step may report at most {MAX_METRICS} metrics, not {len(names)}.")
+    for name in names:
+        if name in _RESERVED or name.startswith(VALID):
+            raise DataError(
+                f"The history keeps {', '.join(map(repr, _RESERVED))} and names that start with "
+                f"{VALID!r} for itself. Give the metric {name!r} another name."
+            )
+
+
+def appended(backend: Backend, log: Array, skipped: Array, metrics: Mapping[str, Array]) -> Array:
+    """`log` with one step's numbers at its end, and as many dropped from its start."""
+    xp = backend.xp
+    row = xp.stack([xp.astype(skipped, log.dtype), *metrics.values()])
+    return xp.concat([log[1 + len(metrics) :], row])
+
+
+class Unread:
+    """The steps that are in the log on the device and not yet in any sum."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Names, int]] = []
+        self._length = 0
+
+    def __bool__(self) -> bool:
+        return self._length > 0
+
+    def add(self, names: Names, rows: int) -> bool:
+        """Note one more step. Returns whether the log has to be read before the next."""
+        self._steps.append((names, rows))
+        self._length += 1 + len(names)
+        return self._length >= LOG_LENGTH - MAX_METRICS
+
+    def read(self, log: np.ndarray) -> Iterator[tuple[bool, Names, list[float], int]]:
+        """For each step: whether it was skipped, its metrics' names and values, and its rows."""
+        numbers, steps = log[LOG_LENGTH - self._length :].tolist(), self._steps
+        self._steps, self._length, at = [], 0, 0
+        for names, rows in steps:
+            end = at + 1 + len(names)
+            yield numbers[at] > 0, names, numbers[at + 1 : end], rows
+            at = end
+
+
+@dataclass
+class Totals:
+    """Sums in float64, taken step by step, so they do not depend on when the log was read."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    """Each metric times its batch's rows."""
+    rows: dict[str, int] = field(default_factory=dict)
+    """The rows behind each sum."""
+
+    def add(self, names: Names, values: Sequence[float], rows: int) -> None:
+        for name, value in zip(names, values, strict=True):
+            self.sums[name] = self.sums.get(name, 0.0) + value * rows
+            self.rows[name] = self.rows.get(name, 0) + rows
+
+
+def means(totals: Sequence[Totals]) -> dict[str, float]:
+    """Each metric's mean over all rows; NaN if every step that reported it was skipped."""
+    found = {}
+    for name in dict.fromkeys(name for part in totals for name in part.sums):
+        rows = sum(part.rows.get(name, 0) for part in totals)
+        found[name] = sum(part.sums.get(name, 0.0) for part in totals) / rows if rows else math.nan
+    return found

@@ -1,0 +1,168 @@
+"""`Model`: parameters, buffers and their optimizer on a device, behind the engine that fits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic.errors import DataError, OptimError
+from agnostic.optim import Accumulate, Clip, Rule, Schedule
+from agnostic.optim._execution import Execution
+from agnostic.optim._parameters import Parameters
+from agnostic.optim._pure import needs_no_gradients, rule_compiles, step_inputs
+from agnostic.optim._step import scoped
+from agnostic.train._checkpoints import like
+from agnostic.train._checks import flag, whole_number
+from agnostic.train._devices import DevicesEngine
+from agnostic.train._engine import Engine, Predictor, StagedEngine
+from agnostic.train._metrics import MetricFunctions, Names
+from agnostic.train._passes import Held, Setup
+from agnostic.train._source import Batch, Place
+from agnostic.train._step_optimizer import rated
+from agnostic.train._steps import TrainStep
+from agnostic.train._updates import BoundUpdate, PureUpdate
+from agnostic.train._whole import MAX_NUMBERS, WholeEngine
+from agnostic.tree._path import describe
+from agnostic.tree._structure import Tree, leaves, to_paths
+from agnostic.tree._structure import map as tree_map
+
+
+class Model:
+    """What a `Loop` trains. It runs on the backend and device of `params`.
+
+    `fused` asks for the bound optimizer even where one compiled call would be quicker. `custom`
+    says that steps have an `optimize` of their own, which the bound optimizer cannot run.
+    """
+
+    def __init__(
+        self,
+        params: Tree,
+        rule: Rule,
+        *,
+        buffers: Tree = None,
+        metrics: MetricFunctions | None = None,
+        accumulate: int = 1,
+        devices: Sequence[str] | None = None,
+        predictor: Predictor | None = None,
+        fused: bool = False,
+        custom: bool = False,
+        compile: bool = True,
+        donate: bool = False,
+    ) -> None:
+        self.settings = {"accumulate": whole_number("accumulate", accumulate, least=1)}
+        guarded = _guarded(rule, accumulate)
+        tree = Parameters(guarded, params)
+        backend = tree.backend
+        if isinstance(devices, str):
+            raise DataError(f"devices must be a list of names, such as [{devices!r}].")
+        names = [backend.resolve_device(x) for x in devices or [backend.device_of(tree.arrays[0])]]
+        self.place = Place(backend, names[0])
+        wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
+        log_dtype = "float64" if wide else "float32"
+        setup = Setup(self.place, guarded, metrics or {}, flag("compile", compile), log_dtype)
+        self.setup, self._weighted = setup, "weight" in step_inputs(guarded, {})
+        _check_buffers(buffers)
+        params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
+        held = Held(params, buffers, None)
+
+        update = PureUpdate if custom else BoundUpdate
+        size = sum(math.prod(x.shape) for x in leaves(held) if is_array(x))
+        one_call = compile and backend.compiles_to_kernels and rule_compiles(guarded)
+        self._engine: Engine
+        if len(names) > 1:
+            self.settings["devices"] = len(names)
+            self._engine = DevicesEngine(setup, held, update, predictor, devices=names)
+        elif one_call and predictor is None and not fused and (custom or size <= MAX_NUMBERS):
+            self._engine = WholeEngine(setup, held)
+        else:
+            self._engine = StagedEngine(setup, held, update, predictor)
+
+    @property
+    def execution(self) -> Execution:
+        """How the optimizer runs."""
+        return self._engine.execution
+
+    def begin(self, step: int, index: int, key: np.ndarray) -> None:
+        """Start a pass at its batch `index`. `key` is the root of its batches' keys."""
+        self._engine.begin(self.setup.new_clock(step, index, key))
+
+    def step(self, step: TrainStep, batch: Batch) -> Names:
+        """Train on `batch`, and append the metrics with the returned names to the log."""
+        inputs = {"weight": batch.rows, "last": batch.last} if self._weighted else {}
+        return self._engine.step(step, batch, inputs)
+
+    def log(self) -> np.ndarray:
+        return self._engine.log()
+
+    def held(self) -> Held:
+        """Everything, as the framework's own arrays, valid until the next step."""
+        return tree_map(self.place.backend.unwrap, self._engine.held())
+
+    def evaluated(self) -> tuple[Tree, Tree]:
+        """The parameters to evaluate and the buffers, valid until the next step."""
+        params, buffers, state = self.held()
+        return self.setup.rule.eval_params(params, state), buffers
+
+    def copied(self, tree: Tree) -> Tree:
+        """A copy of `tree` on the model's device, as the framework's own arrays."""
+        return tree_map(self.place.backend.unwrap, self._taken(tree, copy=True))
+
+    def load(self, saved: Held) -> None:
+        """Go on from a copy of `saved`. An error changes nothing."""
+        self._engine.load(Held(*self.fitted(saved.params, saved.buffers), saved.state))
+
+    def fitted(self, params: Tree, buffers: Tree) -> tuple[Tree, Tree]:
+        """A wrapped copy of saved parameters and buffers, in the containers of this model's."""
+        now = self._engine.held()
+        fitting = like(now.params, params, "parameters"), like(now.buffers, buffers, "buffers")
+        return self._taken(fitting, copy=True)
+
+    def observe(self, metric: Callable[[], float]) -> None:
+        """Report an epoch's metric to the schedules that follow one, if there are any."""
+        followers = [
+            (prefix, lr)
+            for _, prefix, lr in rated(self.setup.rule)
+            if isinstance(lr, Schedule) and lr._slots()
+        ]
+        if followers:
+            state, value = self._engine.held().state, metric()
+            shared = {name: self.place.backend.to_numpy(x) for name, x in state["shared"].items()}
+            for prefix, schedule in followers:
+                numbers = {name: x.item() for name, x in scoped(prefix, shared).items()}
+                for name, x in schedule._observe(numbers, value).items():
+                    shared[prefix + name] = np.asarray(x, shared[prefix + name].dtype)
+            self._engine.load_state({**state, "shared": shared})
+
+    def _taken(self, tree: Tree, *, copy: bool) -> Tree:
+        backend = self.place.backend
+        moved = self.place.put(tree, "the model", copy=copy)
+        return tree_map(lambda x: backend.stop_gradient(x) if backend.owns(x) else x, moved)
+
+
+def _guarded(rule: Any, accumulate: int) -> Clip:
+    """The guard goes outermost, so that a bad batch does not spoil an accumulated sum."""
+    if not isinstance(rule, Rule):
+        raise OptimError(
+            f"Expected a rule, such as ag.optim.AdamW(lr=1e-3), but got {describe_array(rule)}."
+        )
+    if needs_no_gradients(rule):
+        raise OptimError(
+            f"{type(rule).__name__} evaluates the loss by itself, so it cannot train on batches "
+            "here. Use rule.bind(params) and step it with the loss function."
+        )
+    if accumulate > 1:
+        rule = Accumulate(rule, accumulate)
+    return rule if isinstance(rule, Clip) else Clip(rule)
+
+
+def _check_buffers(buffers: Tree) -> None:
+    for path, x in to_paths(buffers).items():
+        if x is not None and not is_array(x):
+            raise DataError(
+                f"Buffers must be arrays, but {describe(path)} is {describe_array(x)}. "
+                "Convert it with be.asarray."
+            )

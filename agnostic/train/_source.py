@@ -1,0 +1,113 @@
+"""What the loop asks of data: a `Source` of batches, each a list of arrays with a `Layout`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, is_array
+from agnostic.errors import BackendError
+from agnostic.tree._path import describe
+from agnostic.tree._structure import Structure, Tree, flatten
+
+_ARRAY = object()
+
+
+class Layout:
+    """A tree without its arrays. Equal layouts share one compiled step."""
+
+    def __init__(self, structure: Structure, frame: Sequence[Any], *fixed: Any) -> None:
+        self._structure, self._frame = structure, frame
+        self._identity = (type(self), structure, *[(type(x), x) for x in frame], *fixed)
+        self._hash: int | None = None
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(self._identity)
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._identity == other._identity
+
+    def fill(self, arrays: Sequence[Array]) -> Tree:
+        """The tree that holds `arrays`."""
+        source = iter(arrays)
+        return self._structure.unflatten([next(source) if x is _ARRAY else x for x in self._frame])
+
+    def batch(self, backend: Backend, arrays: Sequence[Array], index: Array) -> Tree:
+        """What the step is given as batch number `index` of its pass. This is compiled."""
+        return self.fill(arrays)
+
+
+def take_apart(backend: Backend, tree: Tree) -> tuple[list[Array], Structure, list[Any]]:
+    """The wrapped arrays of `tree`, and what a `Layout` needs to put them back."""
+    leaves, structure = flatten(tree)
+    arrays = [backend.wrap(x) for x in leaves if backend.owns(x)]
+    return arrays, structure, [_ARRAY if backend.owns(x) else x for x in leaves]
+
+
+class Batch(NamedTuple):
+    """One batch, on the device."""
+
+    arrays: list[Array]
+    layout: Layout
+    rows: int
+    """The weight of this batch in metrics and in accumulated gradients."""
+    last: bool = False
+    """Whether it ends its pass, and with that a group of accumulated gradients."""
+
+
+class Place(NamedTuple):
+    """Where training runs."""
+
+    backend: Backend
+    device: str
+
+    def put(self, tree: Tree, what: str, *, copy: bool = False) -> Tree:
+        """`tree` with its arrays, from whichever framework, here and wrapped."""
+        backend, (leaves, structure) = self.backend, flatten(tree)
+        for position, x in enumerate(leaves):
+            if is_array(x):
+                try:
+                    moved = backend.asarray(x, device=self.device, copy=copy)
+                except BackendError as error:
+                    path = describe(structure.paths()[position])
+                    raise BackendError(f"Cannot convert {path} of {what}. {error}") from error
+                leaves[position] = backend.wrap(moved)
+        return structure.unflatten(leaves)
+
+    def batch(self, tree: Tree, rows: int, last: bool = False) -> Batch:
+        """A batch from a tree. Its shapes, and its leaves that are not arrays, select a trace."""
+        arrays, structure, frame = take_apart(self.backend, self.put(tree, "a batch"))
+        layout = Layout(structure, frame, *map(self.backend.signature, arrays))
+        return Batch(arrays, layout, rows, last)
+
+
+class Pass(NamedTuple):
+    """One visit to a source."""
+
+    place: Place
+    key: Array
+    """A NumPy key of this visit's own, for choosing rows."""
+    epoch: int
+    start: int = 0
+    """How many batches were used before the run was stopped."""
+    rows: int = 0
+    """How many rows those held."""
+
+
+class Source(ABC):
+    """Data that can be gone through again and again, from any batch on."""
+
+    length: int | None = None
+    """Batches in one pass, if that is known."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Plain values, such as the batch size, that a resumed run must share."""
+
+    @abstractmethod
+    def batches(self, visit: Pass) -> Iterator[Batch]:
+        """The batches of one pass, from `visit.start` on."""

@@ -1,0 +1,134 @@
+"""The optimizer as `TrainStep.optimize` sees it, inside the compiled step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
+from agnostic.backend._stepper import Slots
+from agnostic.errors import OptimError
+from agnostic.optim import Composite, Groups, Rule, Schedule
+from agnostic.optim._parameters import Parameters
+from agnostic.optim._schedule import rate_at
+from agnostic.optim._settings import RATE, with_values
+from agnostic.optim._step import Step, scoped
+from agnostic.train._passes import Setup
+from agnostic.train._steps import TrainStep, customizes_update
+from agnostic.tree._path import describe, describe_mismatch
+from agnostic.tree._structure import Tree, align, flatten
+
+DEFAULT = "default"
+
+
+class StepOptimizer:
+    """The parameters and the optimizer during one step. `params` and `lr` may be set.
+
+    `lr` is a scalar, or a dict with ``"default"`` and the pattern of each group. A new rate holds
+    for this step only.
+    """
+
+    def __init__(self, setup: Setup, params: Tree, state: Tree, inputs: dict[str, Any]) -> None:
+        self.params = params
+        self._rule, self._state, self._inputs = setup.rule, state, inputs
+        tree = Parameters(setup.rule, params)
+        xp, shared = tree.backend.xp, state["shared"]
+        wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
+        step = Step(xp, sum, shared[min(shared)], xp.float64 if wide else xp.float32, inputs)
+        self._rates = {
+            name: rate_at(step, lr, scoped(prefix, shared))
+            for name, prefix, lr in rated(setup.rule)
+        }
+        self.lr: Any = dict(self._rates) if len(self._rates) > 1 else self._rates.get(DEFAULT)
+
+    def step(self, grads: Tree) -> None:
+        """Apply the rule to `params`, at the rate `lr`."""
+        rule = _with_rates(self._rule, iter(self._new_rates()))
+        self.params, self._state = rule.update(self.params, grads, self._state, **self._inputs)
+
+    def _new_rates(self) -> list[Any]:
+        """For each part with a rate, the new one, or `None` if it stays."""
+        given = self.lr if isinstance(self.lr, Mapping) else dict.fromkeys(self._rates, self.lr)
+        if mismatch := describe_mismatch(self._rates, given):
+            raise OptimError(f"lr must have one rate for each group: {mismatch}.")
+        for name, rate in given.items():
+            if not RATE.holds(rate) or (callable(rate) and not is_array(rate)):
+                raise OptimError(
+                    f"The rate for {name!r} must be a scalar that is not negative, not {rate!r}."
+                )
+        return [None if given[name] is old else given[name] for name, old in self._rates.items()]
+
+
+def rated(rule: Rule, name: str = DEFAULT, prefix: str = "") -> Iterator[tuple[str, str, Any]]:
+    """Each part that has a rate: its name, what its shared slots start with, and the rate."""
+
+    def within(label: str) -> str:
+        return label if name == DEFAULT else f"{name}/{label}"
+
+    if isinstance(rule, Groups):
+        labels = [name, *[within(patterns[0]) for patterns, _ in rule.groups]]
+        for index, member in enumerate(rule._members):
+            if member is not None:
+                yield from rated(member, labels[index], prefix + rule._prefix(index))
+    elif isinstance(rule, Composite):
+        for scope, part in rule._scopes():
+            yield from rated(part, within(scope.rstrip("/")), prefix + scope)
+    elif rule._parts():
+        yield from rated(rule._parts()[0], name, prefix)
+    elif (lr := getattr(rule, "lr", None)) is not None:
+        yield name, prefix, lr
+
+
+@dataclass(frozen=True)
+class _Given(Schedule):
+    """A rate for one step, which leaves the state of the schedule that it replaces in place."""
+
+    rate: Any
+    replaced: Any
+
+    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+        return xp.astype(self.rate, t.dtype) if is_array(self.rate) else xp.full_like(t, self.rate)
+
+    def _slots(self) -> dict[str, int | float]:
+        return self.replaced._slots() if isinstance(self.replaced, Schedule) else {}
+
+
+def _with_rates(rule: Rule, rates: Iterator[Any]) -> Rule:
+    if parts := rule._parts():
+        return rule._with_parts(tuple([_with_rates(part, rates) for part in parts]))
+    lr = getattr(rule, "lr", None)
+    rate = None if lr is None else next(rates)
+    return rule if rate is None else with_values(rule, lr=_Given(rate, lr))
+
+
+def updated(
+    setup: Setup,
+    step: TrainStep,
+    params: Tree,
+    state: Tree,
+    sets: Sequence[Sequence[Array | None]],
+    inputs: dict[str, Any],
+) -> tuple[Tree, Tree]:
+    """The parameters and state after `step` has optimized with one or more sets of gradients."""
+    tree = Parameters(setup.rule, params)
+    old, tree.frame = tree.frame, [None] * len(tree.frame)
+    grads = [tree.rebuild(one) for one in sets]
+    if len(grads) == 1 and not customizes_update(step):
+        return setup.rule.update(params, grads[0], state, **inputs)
+    optimizer = StepOptimizer(setup, params, state, inputs)
+    if len(grads) == 1:
+        step.optimize(optimizer, optimizer.lr, grads[0])
+    else:
+        step.optimize_multi(optimizer, optimizer.lr, grads)
+    backend, skipped = tree.backend, optimizer._state["shared"][setup.counter] > 0
+    new = align(flatten(params)[1], optimizer.params)
+    for at, (path, before, after) in enumerate(zip(tree.all_paths, old, new, strict=True)):
+        if describe_array(after) != describe_array(before):
+            raise OptimError(
+                f"{type(step).__name__}.optimize must leave {describe(path)} as "
+                f"{describe_array(before)}, but made it {describe_array(after)}."
+            )
+        if after is not before:
+            new[at] = backend.xp.where(skipped, before, backend.wrap(after))
+    return tree.structure.unflatten(new), optimizer._state

@@ -1,0 +1,182 @@
+"""What users write: a loss function, or a `TrainStep` and an `InferenceStep`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, is_array
+from agnostic.backend._registry import get_backend
+from agnostic.errors import DataError
+from agnostic.train._metrics import mean_over_rows
+from agnostic.tree._structure import Tree, flatten
+from agnostic.tree._structure import map as tree_map
+
+if TYPE_CHECKING:
+    from agnostic.train._step_optimizer import StepOptimizer
+
+
+class Context(NamedTuple):
+    """What a step is told besides its parameters and batch."""
+
+    key: Array
+    """A random key of this batch's own. Derive others with `ag.random.fold`."""
+    train: bool
+    """False in validation and evaluation. It is a Python value, so code may branch on it."""
+    step: Array
+    """How many batches have been trained on before this one, as an int32 scalar."""
+    buffers: Tree
+    """State that is not trained, such as running statistics."""
+
+
+class Aux(NamedTuple):
+    """What a loss function may return beside its loss."""
+
+    buffers: Tree = None
+    """The new buffers, if they change. They are ignored in evaluation."""
+    metrics: Mapping[str, Any] | None = None
+    """By name, the mean over the batch's rows, or one value for each row."""
+
+
+class TrainOutput(NamedTuple):
+    """The result of a forward and backward pass."""
+
+    grads: Tree
+    """A tree like the parameters, or a dict by path. `None` leaves a parameter alone."""
+    item: Any
+    """The loss, or a dict of whatever the metrics need. Its scalars are reported as they are."""
+    buffers: Tree = None
+    """The new buffers, if they change."""
+
+
+class TrainStep(ABC):
+    """One step of training. All three methods run inside compiled code."""
+
+    @abstractmethod
+    def step(self, params: Tree, batch: Tree, ctx: Context) -> TrainOutput:
+        """The forward and backward pass. Gradients are means over the batch's rows."""
+
+    def optimize(self, optimizer: StepOptimizer, lr: Any, grads: Tree) -> None:
+        """Update `optimizer.params` with `grads`, a tree like them.
+
+        `lr` is this step's learning rate as a scalar array, or a dict of them by group.
+        """
+        optimizer.lr = lr
+        optimizer.step(grads)
+
+    def optimize_multi(self, optimizer: StepOptimizer, lr: Any, grads: Sequence[Tree]) -> None:
+        """Update with one set of gradients from each device. Their mean is the whole batch's."""
+        self.optimize(optimizer, lr, mean_of(grads))
+
+
+class InferenceStep(ABC):
+    """One step of validation, without gradients."""
+
+    @abstractmethod
+    def step(self, params: Tree, batch: Tree, ctx: Context) -> Any:
+        """An item, as in `TrainOutput`. `ctx.train` is false."""
+
+
+def mean_of(sets: Sequence[Tree]) -> Tree:
+    """The mean of several trees of gradients, in which `None` counts as zero."""
+
+    def mean(*grads: Array | None) -> Array | None:
+        given = [g for g in grads if g is not None]
+        return sum(given[1:], given[0]) / len(grads) if given else None
+
+    return tree_map(mean, *sets)
+
+
+def customizes_update(step: TrainStep) -> bool:
+    """Whether `step` has an `optimize` or `optimize_multi` of its own."""
+    return any(
+        getattr(getattr(step, name), "__func__", None) is not getattr(TrainStep, name)
+        for name in ("optimize", "optimize_multi")
+    )
+
+
+LossFunction = Callable[[Tree, Tree, Context], Any]
+
+
+class LossStep(TrainStep):
+    """A loss function as a step. Parameters whose paths `trains` refuses get no gradient."""
+
+    def __init__(
+        self, loss_fn: LossFunction, trains: Callable[[str], bool] = lambda path: True
+    ) -> None:
+        self._loss_fn, self._trains = loss_fn, trains
+
+    def step(self, params: Tree, batch: Tree, ctx: Context) -> TrainOutput:
+        leaves, structure = flatten(params)
+        paths = structure.paths()
+        chosen = [x if self._trains(path) else None for path, x in zip(paths, leaves, strict=True)]
+
+        def loss_of(chosen: list[Any]) -> tuple[Array, Any]:
+            merged = [old if new is None else new for new, old in zip(chosen, leaves, strict=True)]
+            item, buffers = read_loss(self._loss_fn(structure.unflatten(merged), batch, ctx))
+            # Differentiation may return new arrays, which would hide that a buffer is unchanged.
+            kept = {id(x): _Kept(x) for x in flatten(ctx.buffers)[0]}
+            return item["loss"], (item, tree_map(lambda x: kept.get(id(x), x), buffers))
+
+        backend = get_backend(ctx.key)
+        (_, (item, buffers)), grads = backend.value_and_grad(loss_of, has_aux=True)(chosen)
+        buffers = tree_map(lambda x: x.value if isinstance(x, _Kept) else x, buffers)
+        return TrainOutput(structure.unflatten(grads), item, buffers)
+
+
+class _Kept:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _Inference(InferenceStep):
+    def __init__(self, step: TrainStep | LossFunction) -> None:
+        self._step = step
+
+    def step(self, params: Tree, batch: Tree, ctx: Context) -> Any:
+        if isinstance(self._step, TrainStep):
+            return checked_output(self._step, self._step.step(params, batch, ctx)).item
+        return read_loss(self._step(params, batch, ctx))[0]
+
+
+def inference_of(step: TrainStep | LossFunction) -> InferenceStep:
+    """Validation by the training code. Compiling drops the gradients that a `TrainStep` makes."""
+    return _Inference(step)
+
+
+def checked_output(step: TrainStep, output: Any) -> TrainOutput:
+    """`output`, if it is what `step.step` has to return."""
+    if not isinstance(output, TrainOutput):
+        raise DataError(
+            f"{type(step).__name__}.step must return ag.train.TrainOutput(grads, item), but it "
+            f"returned {describe_array(output)}."
+        )
+    return output
+
+
+def split_loss(result: Any) -> tuple[Array, Aux]:
+    """The loss and the `Aux` in what a loss function returned."""
+    paired = isinstance(result, tuple) and len(result) == 2
+    loss, aux = result if paired else (result, Aux())
+    if not isinstance(aux, Aux) or not isinstance(aux.metrics, Mapping | None):
+        got = f"metrics that are {describe_array(aux.metrics)}" if isinstance(aux, Aux) else None
+        raise DataError(
+            "A loss function must return a loss, or (loss, ag.train.Aux(buffers=..., "
+            f"metrics={{name: value}})), but beside the loss came {got or describe_array(aux)}."
+        )
+    if not is_array(loss) or tuple(loss.shape) != () or dtype_name(loss.dtype) not in FLOATING:
+        raise DataError(
+            f"The loss must be a floating-point scalar array, but it is {describe_array(loss)}. "
+            "Return its mean over the batch's rows, as from xp.mean."
+        )
+    return loss, aux
+
+
+def read_loss(result: Any) -> tuple[dict[str, Any], Tree]:
+    """The item and the new buffers in what a loss function returned."""
+    loss, aux = split_loss(result)
+    metrics = aux.metrics or {}
+    if "loss" in metrics:
+        raise DataError("The loss is reported as 'loss' already. Give that metric another name.")
+    return {"loss": loss, **{k: mean_over_rows(k, x) for k, x in metrics.items()}}, aux.buffers

@@ -1,0 +1,91 @@
+"""Two ways to apply gradients: the bound optimizer in place, or the rule as a compiled function."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from agnostic.backend._arrays import Array
+from agnostic.optim._binding import Binding
+from agnostic.optim._execution import Execution
+from agnostic.train._passes import PerStep, Setup
+from agnostic.train._step_optimizer import updated
+from agnostic.train._steps import TrainStep, mean_of
+from agnostic.tree._structure import Tree
+from agnostic.tree._structure import map as tree_map
+
+Sets = Sequence[Sequence[Array | None]]
+
+
+class BoundUpdate:
+    """The fused step, which writes into the parameters and so never copies them."""
+
+    def __init__(self, setup: Setup, params: Tree, state: Tree) -> None:
+        self._backend = backend = setup.place.backend
+        plain = tree_map(backend.unwrap, params)
+        self._binding = Binding(setup.rule, plain, donate=True, compile=setup.compile)
+        if state is not None:
+            self.load_state(state)
+        self._mean = setup.compiled(mean_of)
+        self.execution = self._binding.execution
+
+    def apply(self, step: TrainStep, sets: Sets, inputs: dict[str, Any]) -> None:
+        grads = sets[0] if len(sets) == 1 else self._mean(sets)
+        unwrap = self._backend.unwrap
+        self._binding.step_leaves([None if g is None else unwrap(g) for g in grads], inputs)
+
+    def load_state(self, state: Tree) -> None:
+        self._binding.load_state(state)
+
+    def params(self) -> Tree:
+        return self._binding.params()
+
+    def state(self) -> Tree:
+        return self._binding.state()
+
+    def shared(self) -> dict[str, Array]:
+        return self._binding.shared()
+
+
+class PureUpdate:
+    """The step's own `optimize`, compiled together with the rule."""
+
+    _state: Tree
+
+    def __init__(self, setup: Setup, params: Tree, state: Tree) -> None:
+        self._setup, self._params = setup, params
+        self.load_state(state)
+        self._updated = PerStep(setup, partial(updated, setup))
+        self.execution = compiled_execution(setup, "the step has an optimize of its own")
+
+    def apply(self, step: TrainStep, sets: Sets, inputs: dict[str, Any]) -> None:
+        self._params, self._state = self._updated[step](self._params, self._state, sets, inputs)
+
+    def load_state(self, state: Tree) -> None:
+        self._state = first_state(self._setup, self._params, state)
+
+    def params(self) -> Tree:
+        return self._params
+
+    def state(self) -> Tree:
+        return self._state
+
+    def shared(self) -> dict[str, Array]:
+        return self._state["shared"]
+
+
+def first_state(setup: Setup, params: Tree, saved: Tree) -> Tree:
+    """The state for the pure form of the rule: a new one, or `saved` if it fits."""
+    if saved is None:
+        return setup.rule.init(params)
+    binding = Binding(setup.rule, params, donate=True, compile=False)
+    binding.load_state(saved)
+    return tree_map(setup.place.backend.wrap, binding.state())
+
+
+def compiled_execution(setup: Setup, reason: str) -> Execution:
+    """How the optimizer runs when it is not the bound one."""
+    execution = Execution("compiled" if setup.compile else "plain")
+    execution.engine, execution.reason = setup.place.backend.name, reason
+    return execution
