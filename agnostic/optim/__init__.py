@@ -18,9 +18,11 @@ from agnostic.optim._rules._asgd import ASGD
 from agnostic.optim._rules._ftrl import FTRL
 from agnostic.optim._rules._lamb import LAMB
 from agnostic.optim._rules._lars import LARS
+from agnostic.optim._rules._lbfgs import LBFGS
 from agnostic.optim._rules._lion import Lion
 from agnostic.optim._rules._muon import Muon
 from agnostic.optim._rules._nadam import NAdam
+from agnostic.optim._rules._newton_cg import NewtonCG
 from agnostic.optim._rules._novograd import NovoGrad
 from agnostic.optim._rules._radam import RAdam
 from agnostic.optim._rules._rmsprop import RMSprop
@@ -41,6 +43,7 @@ from agnostic.optim._views._momentum import (
     ClassicalMomentumOptimizer,
     MomentumOptimizer,
 )
+from agnostic.optim._views._second_order import SecondOrderOptimizer
 from agnostic.optim._views._stateful import SerializableOptimizer, StatefulOptimizer
 from agnostic.optim._wrappers._accumulate import Accumulate
 from agnostic.optim._wrappers._averages import Average, Lookahead
@@ -54,6 +57,7 @@ __all__ = [
     "FTRL",
     "LAMB",
     "LARS",
+    "LBFGS",
     "SGD",
     "Accumulate",
     "AdEMAMix",
@@ -81,6 +85,7 @@ __all__ = [
     "MomentumOptimizer",
     "Muon",
     "NAdam",
+    "NewtonCG",
     "NovoGrad",
     "Optimizer",
     "OptimizerFactory",
@@ -91,6 +96,7 @@ __all__ = [
     "Schedule",
     "ScheduleFreeAdamW",
     "ScheduledOptimizer",
+    "SecondOrderOptimizer",
     "SerializableOptimizer",
     "StatefulOptimizer",
     "Yogi",

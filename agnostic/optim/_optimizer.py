@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from typing import Any
 
@@ -96,9 +95,9 @@ class Optimizer:
     def __setattr__(self, name: str, value: Any) -> None:
         # A misspelt setting would otherwise be stored, and change nothing.
         if not name.startswith("_") and not hasattr(type(self), name):
-            members = inspect.getmembers(type(self), lambda x: getattr(x, "fset", None))
+            known = [x for x in dir(type(self)) if getattr(getattr(type(self), x, 0), "fset", None)]
             raise OptimError(
-                f"{type(self).__name__} has no setting {name!r}. {suggest(name, dict(members))} "
+                f"{type(self).__name__} has no setting {name!r}. {suggest(name, known)} "
                 "Reach a wrapped rule through base_optimizer, and any setting through config."
             )
         object.__setattr__(self, name, value)

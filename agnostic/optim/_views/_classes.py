@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from agnostic.optim._rule import Rule
+from agnostic.optim._rules._second_order import SecondOrderRule
 from agnostic.optim._views._meta import (
     CompositeOptimizer,
     GroupedOptimizer,
@@ -18,6 +19,7 @@ from agnostic.optim._views._momentum import (
     ClassicalMomentumOptimizer,
     MomentumOptimizer,
 )
+from agnostic.optim._views._second_order import SecondOrderOptimizer
 from agnostic.optim._views._stateful import SerializableOptimizer, StatefulOptimizer
 from agnostic.optim._wrappers._averages import Lookahead
 from agnostic.optim._wrappers._composite import Composite
@@ -33,6 +35,7 @@ def class_for(rule: Rule, bare: bool) -> Any:
         LookaheadOptimizer: isinstance(rule, Lookahead),
         CompositeOptimizer: isinstance(rule, Composite),
         GroupedOptimizer: isinstance(rule, Groups),
+        SecondOrderOptimizer: isinstance(rule, SecondOrderRule),
         AdaptiveMomentumOptimizer: second is not None,
         ClassicalMomentumOptimizer: first and not second and hasattr(rule, "nesterov"),
         MomentumOptimizer: first is not None,

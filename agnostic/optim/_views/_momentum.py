@@ -67,7 +67,7 @@ class MomentumOptimizer(StatefulOptimizer):
 
         def cleared(xp: Namespace, leaf: Leaf) -> Leaf:
             first = rule._init_leaf(xp, leaf.path, leaf.p)
-            since = {slots[0] + CLEARED_AT: xp.astype(leaf.state["step"], leaf.p.dtype)}
+            since = {x + CLEARED_AT: xp.astype(leaf.state["step"], leaf.p.dtype) for x in slots}
             return with_state(leaf, {**{slot: first[slot] for slot in slots}, **since})
 
         if slots:

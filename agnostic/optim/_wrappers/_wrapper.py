@@ -123,3 +123,8 @@ class Wrapper(Nest):
 
     def _trains(self, path: str) -> bool:
         return self.rule._trains(path)
+
+
+def innermost(rule: Rule) -> Any:
+    """The rule inside all the wrappers around it."""
+    return innermost(rule.rule) if isinstance(rule, Wrapper) else rule
