@@ -80,9 +80,9 @@ class CuPyBackend(TapeBackend):
         return x.shape, x.dtype, x.device.id
 
     def stepper(self, spec: StepSpec) -> Stepper:
-        from agnostic_trace.fusion import cuda_stepper
+        from agnostic_cupy._stepper import make_stepper
 
-        return cuda_stepper(spec)
+        return make_stepper(self, spec)
 
     def devices(self) -> list[str]:
         return [f"gpu:{number}" for number in range(self._device_count)]

@@ -10,6 +10,7 @@ import numpy as np
 from agnostic.backend._arrays import Array, is_array, numpy_dtype
 from agnostic_numpy._half import HALF_PRECISION
 from agnostic_numpy._kernels import KERNELS
+from agnostic_numpy._shortcuts import SHORTCUTS
 from agnostic_trace import TapeBackend
 from agnostic_trace._tape import Recorded, read
 
@@ -22,7 +23,7 @@ class NumPyBackend(TapeBackend):
     version = np.__version__
 
     def __init__(self) -> None:
-        super().__init__(array_api_compat.numpy, KERNELS | HALF_PRECISION)
+        super().__init__(array_api_compat.numpy, KERNELS | SHORTCUTS | HALF_PRECISION)
 
     def owns(self, x: Any) -> bool:
         # NumPy gives scalars where the standard has zero-dimensional arrays.

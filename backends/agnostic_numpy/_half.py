@@ -12,6 +12,7 @@ import array_api_compat.numpy as base
 import numpy as np
 
 from agnostic.backend._arrays import HALF, dtype_name, numpy_dtype
+from agnostic_numpy._shortcuts import SHORTCUTS
 
 
 def _in_float32(fn: Callable[..., Any], operands: int) -> Callable[..., Any]:
@@ -47,7 +48,7 @@ def _finfo(x: Any, /) -> Any:
 _REDUCTIONS = ("cumulative_prod", "cumulative_sum", "mean", "prod", "std", "sum", "var")
 
 HALF_PRECISION: dict[str, Callable[..., Any]] = {
-    **{name: _in_float32(getattr(base, name), 1) for name in _REDUCTIONS},
+    **{name: _in_float32(SHORTCUTS.get(name, getattr(base, name)), 1) for name in _REDUCTIONS},
     **{name: _in_float32(getattr(np, name), 2) for name in ("matmul", "vecdot")},
     "finfo": _finfo,
     "isdtype": _isdtype,

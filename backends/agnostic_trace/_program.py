@@ -24,14 +24,14 @@ class Program:
     def __init__(self, tape: Tape, inputs: Sequence[Recorded], outputs: Sequence[Any]) -> None:
         self.constants: dict[str, Any] = {}
         names: dict[int, str] = {}
-        base = tape.backend.xp.base
+        outputs = [tape.keep(x) for x in outputs]
 
         def name(x: Any) -> str:
             if tape.holds(x):
                 return f"v{x.index}"
             if id(x) not in names:
                 names[id(x)] = f"c{len(names)}"
-                self.constants[names[id(x)]] = _frozen(base, x)
+                self.constants[names[id(x)]] = x
             return names[id(x)]
 
         nodes = _needed(tape, outputs)
@@ -39,7 +39,7 @@ class Program:
         self._steps = [_Step(name(n), n.op, [name(x) for x in n.args], n.options) for n in nodes]
         self._closed = not any(isinstance(x, Recorded) for x in self.constants.values())
         layouts = {name(n): (concrete(n).shape, concrete(n).dtype) for n in nodes}
-        self.source, scope = self._emit(layouts, base.ufunc)
+        self.source, scope = self._emit(layouts, tape.backend.xp.base.ufunc)
         exec(compile(self.source, "<agnostic compiled function>", "exec"), scope)
         self._run: Callable[..., list[Any]] = scope.pop("run")
 
@@ -86,13 +86,3 @@ def _needed(tape: Tape, outputs: Sequence[Any]) -> list[Any]:
         if node.index in wanted:
             wanted.update(arg.index for arg in node.args if tape.holds(arg))
     return [node for node in tape.nodes if node.index in wanted and node.op is not None]
-
-
-def _frozen(base: Any, x: Any) -> Any:
-    """A constant that later changes to `x` do not reach. A broadcast array stays small."""
-    if not isinstance(x, base.ndarray):
-        return x
-    if 0 not in x.strides:
-        return x.copy(order="K")
-    core = x[tuple(slice(None if stride else 1) for stride in x.strides)]
-    return base.broadcast_to(core.copy(), x.shape)

@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError
 
+MAX_COPIED_BYTES = 2**20
+"""The largest constant that a gradient's tape copies. A tape that is replayed copies them all."""
+
 
 class Op(NamedTuple):
     """An operation: its name in the standard, and the function that runs it on plain arrays."""
@@ -57,6 +60,7 @@ class Tape:
         self.level = next(self._levels)
         self.nodes: list[Recorded] = []
         self.active = True
+        self._copies: dict[int, Any] = {}
 
     def __enter__(self) -> Tape:
         return self
@@ -64,6 +68,7 @@ class Tape:
     def __exit__(self, *exception: object) -> None:
         self.active = False
         self.nodes = []  # nodes point back at the tape; without the cycle they are freed at once
+        self._copies = {}
 
     def input(self, value: Any) -> Any:
         """Start recording what is computed from `value`."""
@@ -72,6 +77,26 @@ class Tape:
     def holds(self, x: Any) -> bool:
         """Whether `x` is an array of this tape."""
         return isinstance(x, Recorded) and x.tape is self
+
+    def keep(self, x: Any) -> Any:
+        """The operand `x` as it is now, whatever is later written to it."""
+        base = self.backend.xp.base
+        if not isinstance(x, base.ndarray):
+            return x
+        if 0 in x.strides and x.size > 1:  # a broadcast array stays small
+            core = x[tuple(slice(None if stride else 1) for stride in x.strides)]
+            return base.broadcast_to(core.copy(), x.shape)
+        if self.readable:
+            return x.copy(order="K") if x.nbytes <= MAX_COPIED_BYTES else x
+        # One copy serves every use of an array that has not changed.
+        copy = self._copies.get(id(x))
+        if copy is None or _contents(copy) != _contents(x):
+            copy = self._copies[id(x)] = x.copy(order="K")
+        return copy
+
+
+def _contents(x: Any) -> tuple[Any, ...]:
+    return x.shape, x.dtype, x.tobytes()
 
 
 def apply(op: Op, *args: Any, **options: Any) -> Any:
@@ -97,7 +122,7 @@ def apply(op: Op, *args: Any, **options: Any) -> Any:
                 f"A gradient through the complex result of {op.name}",
                 "Keep real and imaginary parts in two real arrays.",
             )
-    return tape.node(tape, value, op, args, options)
+    return tape.node(tape, value, op, tuple(map(tape.keep, args)), options)
 
 
 def concrete(x: Any) -> Any:

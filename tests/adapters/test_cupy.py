@@ -91,9 +91,10 @@ def add_in_place(a, b):
         (add_in_place, "add"),
     ],
 )
-def test_a_cupy_array_hands_its_operators_to_a_tracer(fn, name):
+def test_a_cupy_array_hands_its_operators_to_a_tracer(monkeypatch, fn, name):
     be, plain = CuPyBackend(1), without_memory((2, 2))
-    be.xp.ops[name] = Op(name, lambda a, b: a)  # the kernel alone needs a GPU
+    be.xp.ops[name] = Op(name, lambda a, b: a)  # the kernel and the copy need a GPU
+    monkeypatch.setattr(Tape, "keep", lambda tape, x: x)
     with Tape(be, Tracer, readable=False) as tape:
         result = fn(plain, tape.input(plain))
     assert result.op.name == name and result.args[0] is plain

@@ -1,5 +1,6 @@
 """What is particular to the NumPy adapter: scalars, half precision and lazy imports."""
 
+import itertools
 import subprocess
 import sys
 
@@ -85,3 +86,31 @@ def test_dtype_queries_know_bfloat16():
     assert not xp.isdtype(x.dtype, xp.float16) and not xp.isdtype(xp.int32, "real floating")
     assert xp.finfo(x).eps == xp.finfo(x.dtype).eps == 2**-7
     assert xp.finfo(xp.float32).eps == 2**-23
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize("shape", [(1031, 10), (300, 7, 5), (2, 4099, 1), (9000,), (3, 4)])
+@pytest.mark.parametrize("order", "CF")
+def test_reductions_match_numpys_own(name, shape, order):
+    x = np.random.default_rng(0).normal(size=shape).copy(order)
+    x[(-1,) * x.ndim] = np.nan
+    before = x.copy()
+    choices = [c for n in range(x.ndim + 1) for c in itertools.permutations(range(x.ndim), n)]
+    for axis, keepdims in itertools.product([None, 0, -1, *choices], [False, True]):
+        got, expected = (getattr(m, name)(x, axis=axis, keepdims=keepdims) for m in (xp, np))
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-11, strict=True)
+        assert not np.shares_memory(got, x)
+    np.testing.assert_array_equal(x, before)
+
+
+def test_a_million_float32_rows_add_up_accurately():
+    np.testing.assert_allclose(xp.sum(np.full((10**6, 2), 0.1, "float32"), axis=0), 1e5, rtol=3e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_where_with_zero_gives_numpys_bits(dtype):
+    x = np.resize(np.array([np.nan, -np.inf, -0.0, -1.5, 2.0], dtype), (3, 4000))[:, ::-1]
+    for mask in (np.arange(4000) % 3 == 0, np.array([[[True]], [[False]]]), True):
+        for operands in ((x, 0), (0, x)):
+            got, expected = xp.where(mask, *operands), np.where(mask, *operands)
+            assert (got.shape, got.tobytes()) == (expected.shape, expected.tobytes())

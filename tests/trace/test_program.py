@@ -121,6 +121,27 @@ def test_changing_a_result_or_a_captured_array_does_not_reach_later_calls():
 
 
 @pytest.mark.parametrize("prepare", [lambda fn: fn, be.compile])
+def test_a_constant_that_is_updated_in_place_counts_as_it_was_at_each_use(prepare):
+    def loss(x):
+        weight, total = xp.ones(2), 0
+        for _ in range(3):
+            total += xp.sum(x * weight) + xp.sum(x * xp.broadcast_to(weight, (10, 2)))
+            weight += 1
+        return total
+
+    for fn in (prepare(be.value_and_grad(loss)), be.value_and_grad(prepare(loss))):
+        value, grad = fn(np.ones(2))
+        assert (value, *grad) == (132, 66, 66)
+
+
+def test_a_captured_array_is_copied_once():
+    table = np.ones(3)
+    with Tape(be, Tracer, readable=False) as tape:
+        x = tape.input(np.ones(3))
+        assert len(Program(tape, [x], [x * table + table]).constants) == 1
+
+
+@pytest.mark.parametrize("prepare", [lambda fn: fn, be.compile])
 def test_gradients_are_arrays_of_their_own(prepare):
     def loss(p):
         return xp.sum((p[0] + p[1]) ** 2) + xp.sum(p[2].T * np.ones((3, 2))) + xp.sum(p[3]) + p[4]
