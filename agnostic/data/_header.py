@@ -24,10 +24,11 @@ def find_header(rows: list[Row], header: bool | None) -> tuple[list[str] | None,
     widths = Counter(len(cells) for _, cells in reversed(rows) if has_counts(cells))
     width = widths.most_common(1)[0][0]
     top, body = _split_at_counts(rows, width)
-    if top is None and body and (header or (header is None and _is_numeric_header(body, width))):
-        top, body = body[0], body[1:]
-    elif top is not None and header is False:
-        top, body = None, [top, *body]
+    if top is not None and header is False:
+        body.insert(0, top)
+        top = None
+    elif top is None and body and (header or (header is None and _is_numeric_header(body, width))):
+        top = body.pop(0)
     if not body:
         raise DataError("The table has a header but no rows. The file may be cut off.")
     width = min(width, max(len(_trim(cells)) for _, cells in body))
@@ -46,7 +47,9 @@ def has_counts(cells: list[str]) -> bool:
 
 def is_comment(cells: list[str]) -> bool:
     """Whether a line starts with "#" and is not a row with such a name."""
-    return cells[0] == "#" or (cells[0].startswith("#") and not all(map(is_number, cells[-1:])))
+    if cells[0] == "#" and any(map(is_text, cells[1:])):
+        return True
+    return cells[0].startswith("#") and not has_counts(cells)
 
 
 def count_up(cells: Sequence[str]) -> bool:

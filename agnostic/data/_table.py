@@ -1,7 +1,7 @@
 """CSV and TSV tables, as people really save them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain
 from pathlib import Path
@@ -107,9 +107,8 @@ class _Body:
         self.names: list[str] = []
         self.labels: dict[int, list[str | None]] = {i: [] for i in layout.labels}
         separator = r"\s+" if layout.separator == " " else re.escape(layout.separator)
-        name = rf' *+(?:"([^"]*)"|([^"]*?)){separator}'
-        plain = layout.counts == list(range(layout.names is not None, layout.width))
-        self._name = re.compile(name if layout.names == 0 else "()()") if plain else None
+        cell = rf'(?> *+(?:"[^"]*"|[^"]*?){separator})'
+        self._before_counts = re.compile(f"{cell}{{{layout.counts[0]}}}")
 
     def blocks(self, records: Iterator[Line]) -> Iterator[np.ndarray]:
         while block := _take(records, max(1, BLOCK // self.layout.width), 8 * BLOCK):
@@ -117,20 +116,35 @@ class _Body:
             yield self._read_cells(block) if values is None else values
 
     def _read_plain(self, block: list[Line]) -> np.ndarray | None:
-        """The quick way, for lines of an optional name and then plain numbers."""
-        if self._name is None:
+        """The quick way, which splits only the ends of lines around one run of plain numbers."""
+        layout, separator = self.layout, self.layout.separator
+        first, last = layout.counts[0], layout.counts[-1]
+        if last - first >= len(layout.counts):
             return None
-        names, texts = [], []
+        places = [*range(first + 1), *range(last + 1, layout.width)]
+        delimiter = None if separator == " " else separator
+        ends, texts = [], []
         for _, line in block:
-            if not (match := self._name.match(line)):
+            if not (before := self._before_counts.match(line)):
                 return None
-            names.append((match[1] or match[2] or "").strip())
-            texts.append(line[match.end() :])
-        separator = self.layout.separator
-        values = self._convert(texts, None if separator == " " else separator)
+            text, *after = line[before.end() :].rsplit(delimiter, layout.width - last - 1) or [""]
+            cells = split(separator.join([before[0] + "0", *after]), separator)
+            if len(cells) != len(places):
+                return None
+            ends.append(dict(zip(places, cells, strict=True)))
+            texts.append(text)
+        if any(cells[i] for cells in ends for i in layout.empty):
+            return None
+        values = self._convert(texts, delimiter)
         if values is not None:
-            self.names += names
+            self._keep_text(ends)
         return values
+
+    def _keep_text(self, rows: Sequence[dict[int, str] | list[str]]) -> None:
+        if self.layout.names is not None:
+            self.names += [cells[self.layout.names] for cells in rows]
+        for i, labels in self.labels.items():
+            labels += [None if is_missing(cells[i]) else cells[i] for cells in rows]
 
     def _convert(self, texts: list[str], separator: str | None) -> np.ndarray | None:
         """The numbers of `texts`, if NumPy's parser reads them all and surely reads them right."""
@@ -138,7 +152,7 @@ class _Body:
             return None
         for dtype in (np.int64, np.float64) if self.numbers.point_is_decimal else (np.int64,):
             with suppress(ValueError):
-                values = np.loadtxt(texts, dtype, None, separator, ndmin=2)
+                values = np.loadtxt(texts, dtype, None, separator, ndmin=2, quotechar='"')
                 if values.shape == (len(texts), len(self.layout.counts)):
                     return values
         return None
@@ -148,10 +162,7 @@ class _Body:
         layout = self.layout
         rows = [(n, cells) for n, line in block if (cells := self._split(n, line)) is not None]
         table = [[cells[i] for i in layout.counts] for _, cells in rows]
-        if layout.names is not None:
-            self.names += [cells[layout.names] for _, cells in rows]
-        for i, labels in self.labels.items():
-            labels += [None if is_missing(cells[i]) else cells[i] for _, cells in rows]
+        self._keep_text([cells for _, cells in rows])
         if not table:
             return np.empty((0, len(layout.counts)))
         self.numbers.learn(dict.fromkeys(chain.from_iterable(table)))
