@@ -31,12 +31,16 @@ def _fixed(x: Any) -> Any:
 class _Trace:
     """One function, traced for one signature."""
 
+    fill: Callable[[list[Array]], Tree]
+
     def __init__(self, backend: Backend, fn: Callable[..., Any], inputs: Split) -> None:
         def flat(arrays: list[Array]) -> list[Array]:
             call = inputs.fill(arrays)
             outputs = Split(backend, fn(*call["args"], **call["kwargs"]), "the result")
-            self.fill = filler(outputs.structure, outputs.frame, GAP)
-            return outputs.arrays
+            # An adapter that cannot replay runs this at every call: generate code only at first.
+            first = not hasattr(self, "fill")
+            self.fill = filler(outputs.structure, outputs.frame, GAP) if first else outputs.fill
+            return outputs.release()
 
         self.backend, self.inputs = backend, inputs
         self.flatten = flattener(inputs.structure)
@@ -44,8 +48,7 @@ class _Trace:
         self.is_array = [x is GAP for x in inputs.frame]
         self.fixed = [(at, _fixed(x)) for at, x in enumerate(inputs.frame) if x is not GAP]
         self.signatures = list(map(backend.signature, inputs.arrays))
-        self.run = backend.trace(flat, inputs.arrays)
-        inputs.release()
+        self.run = backend.trace(flat, inputs.release())
 
     def match(self, call: Tree) -> list[Array] | None:
         """The arrays of `call`, if it has this trace's signature."""

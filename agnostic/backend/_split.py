@@ -51,6 +51,7 @@ class Split:
         """Results are wrapped when these arguments were, so that nested calls stay portable."""
         return results if self.wrapped else list(map(backend.unwrap, results))
 
-    def release(self) -> None:
-        """Let go of the arrays, for a split that outlives the call."""
-        self.leaves, self.arrays = [], []
+    def release(self) -> list[Array]:
+        """Hand over the arrays, which a split that outlives the call must not keep alive."""
+        arrays, self.leaves, self.arrays = self.arrays, [], []
+        return arrays

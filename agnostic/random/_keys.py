@@ -40,7 +40,7 @@ def key(seed: int, backend: Any = "numpy", device: str | None = None) -> Array:
     return get_backend(backend).asarray(words, device=device)
 
 
-def fold(key: Array, *parts: str | int | Array) -> Array:
+def fold(key: Array, *parts: Any) -> Array:
     """A new key for each sequence of names and indices, independent of `key` and of each other.
 
     An index is a Python integer or, where it changes inside compiled code, an int32 scalar array.

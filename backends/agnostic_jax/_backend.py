@@ -1,7 +1,6 @@
 """JAX behind the backend protocol: `jax.grad` for gradients and `jax.jit` to compile."""
 
 from functools import cached_property
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -72,7 +71,8 @@ class JaxBackend(Backend):
 
         return jax.jit(guarded)
 
-    signature = staticmethod(attrgetter("aval"))
+    def signature(self, x: Array) -> Any:
+        return x.aval
 
     def stepper(self, spec: "StepSpec") -> "Stepper":
         from agnostic_jax._stepper import make_stepper

@@ -1,11 +1,15 @@
 """The named primitives on JAX."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 
 from agnostic.backend._arrays import Array
 from agnostic_jax._sparse import sampled_matmul, scatter_add, sparse_matmul
+
+Elementwise = Callable[[Array], Array]
 
 
 @jax.jit
@@ -14,8 +18,22 @@ def threefry(key: Array, counters: Array) -> Array:
     return jnp.stack(threefry2x32_p.bind(*key, *counters)).view(jnp.int32)
 
 
+def _trigamma(x: Array) -> Array:
+    """By reflection for negative `x`, where XLA's polygamma is wrong from about -7 down."""
+    negative = x < 0
+    direct = jax.lax.polygamma(jnp.ones_like(x), jnp.where(negative, 1 - x, x))
+    sine = jnp.sin(jnp.pi * jnp.where(negative, x - jnp.round(x), 0.5))
+    return jnp.where(negative, (jnp.pi / sine) ** 2 - direct, direct)
+
+
+def _with_derivative(fn: Elementwise, derivative: Elementwise) -> Elementwise:
+    custom = jax.custom_jvp(fn)
+    custom.defjvps(lambda tangent, result, x: tangent * derivative(x))
+    return custom
+
+
 PRIMITIVES = {
-    "lgamma": jax.lax.lgamma,
+    "lgamma": _with_derivative(jax.lax.lgamma, _with_derivative(jax.lax.digamma, _trigamma)),
     "scatter_add": scatter_add,
     "sparse_matmul": sparse_matmul,
     "sampled_matmul": sampled_matmul,

@@ -42,7 +42,7 @@ def _with_tensor_operand(call: Call) -> tuple[Any, tuple[Any, ...], dict[str, An
         x, number = args
         plain = isinstance(x, torch.Tensor) and x.is_cpu and type(number) in (int, float)
         if plain and x.dtype in (torch.float32, torch.float64):
-            return op.overloadpacket.Tensor, (x, torch.tensor(number, dtype=x.dtype)), kwargs
+            return op.overloadpacket.Tensor, (x, x.new_tensor(number)), kwargs
     return op, args, kwargs
 
 

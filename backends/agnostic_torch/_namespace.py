@@ -7,6 +7,7 @@ from typing import Any
 import array_api_compat.torch as _compat
 import numpy as _np
 import torch as _torch
+from array_api_compat.common._aliases import UniqueAllResult
 from array_api_compat.torch import *  # noqa: F403
 
 from agnostic_torch import _host
@@ -16,7 +17,8 @@ def asarray(
     obj: Any, /, *, dtype: Any = None, device: Any = None, copy: bool | None = None
 ) -> _torch.Tensor:
     """Leaves a tensor's flags and graph alone, and takes NumPy arrays of any layout."""
-    if isinstance(obj, (_np.ndarray, _np.generic)) and copy is not False:
+    from_host = isinstance(obj, (_np.ndarray, _np.generic)) and not _torch.compiler.is_compiling()
+    if from_host and copy is not False:
         obj = _host.from_numpy(_np.asarray(obj), copy=False)
     if not isinstance(obj, _torch.Tensor):
         return _torch.asarray(obj, dtype=dtype, device=device, copy=copy)
@@ -31,6 +33,13 @@ def take_along_axis(
 ) -> _torch.Tensor:
     """Takes indices of any integer dtype."""
     return _compat.take_along_axis(x, indices.to(_torch.int64), axis=axis)
+
+
+def unique_all(x: _torch.Tensor, /) -> UniqueAllResult:
+    """Adds the first position of each value, which `torch.unique` does not give."""
+    values, inverse, counts = _torch.unique(x, return_inverse=True, return_counts=True)
+    first = _torch.argsort(inverse.reshape(-1), stable=True)[counts.cumsum(0) - counts]
+    return UniqueAllResult(values, first, inverse, counts)
 
 
 def searchsorted(x1: _torch.Tensor, x2: Any, /, **options: Any) -> _torch.Tensor:

@@ -5,6 +5,7 @@ tensors, so the first call is the recording.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,9 @@ class Recording(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if _is_composite(op):
+            with self:
+                return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if self.varies(_read_by(op, args, kwargs)):
             raise branch_error()
         result = op(*args, **kwargs)
@@ -98,6 +102,14 @@ class ReadGuard(TorchFunctionMode):
                 position = torch.where(part < 0, part + x.shape[axis], part).reshape(1)
                 x, parts[at] = x.index_select(axis, position.long()), 0
         return x[tuple(parts) if isinstance(key, tuple) else parts[0]]
+
+
+def _is_composite(op: Any) -> bool:
+    """Whether `op` only calls others. Autograd unpacks these, but not in inference mode."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    backed = ("CPU", "CUDA", "CompositeExplicitAutograd")
+    aten = op.namespace == "aten"
+    return aten and has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, backed))
 
 
 def _is_mask(x: Any) -> bool:

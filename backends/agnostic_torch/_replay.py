@@ -24,6 +24,8 @@ class Traced:
         self._program: _Program | None = None
 
     def __call__(self, arrays: Tensors) -> Tensors:
+        if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
+            return self._fn(arrays)  # both rewrite calls above the level that is recorded
         if self._program is None:
             return self._record(arrays)
         if torch.is_grad_enabled():
@@ -54,8 +56,7 @@ class _Program:
             done = {id(x) for x in tensors_in(call[1:]) if last_use[id(x)] == at} - returned
             lines += [f"del {self._names[x]}" for x in done if x in self._names]
         lines.append(f"return {self._source(outputs)}")
-        self.captured = [x for x in tensors_in(self._scope) if x.requires_grad]
-        """The trainable tensors that `fn` closes over."""
+        self.captured = _captured(recording)
         exec(compile("\n    ".join(lines), "<compiled>", "exec"), self._scope)
         self.run: Callable[..., Tensors] = self._scope.pop("run")
 
@@ -79,6 +80,17 @@ class _Program:
         name = f"c{len(self._scope)}"
         self._scope[name] = value
         return name
+
+
+def _captured(recording: Recording) -> Tensors:
+    """The tensors that the function closes over."""
+    own = {id(x) for x in recording.inputs}
+    captured: dict[int, torch.Tensor] = {}
+    for call in recording.calls:
+        if not call.literal:
+            captured |= {id(x): x for x in tensors_in((call.args, call.kwargs)) if id(x) not in own}
+        own.update(map(id, tensors_in(call.result)))
+    return list(captured.values())
 
 
 def _written(call: Call) -> Tensors:
