@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from operator import attrgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +83,11 @@ class Backend(ABC):
         """The framework's own array for a result of the namespace."""
         return x
 
+    @cached_property
+    def _wraps(self) -> bool:
+        """Whether `wrap` can change an array. If not, a hot path skips it and `unwrap`."""
+        return type(self).wrap is not Backend.wrap
+
     def is_wrapped(self, x: Array) -> bool:
         """Whether `x` is of the namespace's own array class, where that is not the framework's."""
         return False
@@ -130,9 +137,26 @@ class Backend(ABC):
         raises `branch_error()`. All arrays in and out are wrapped.
         """
 
-    def signature(self, x: Array) -> Any:
-        """What must stay the same about a wrapped argument for a traced function to be reused."""
-        return x.shape, x.dtype
+    def trace_repeated(
+        self, fn: FlatFunction, arrays: list[Array], carried: int
+    ) -> Callable[[int, list[Array]], list[Array]]:
+        """`trace` as `run(count, arrays)`, which applies `fn` `count` times, at least once.
+
+        Each time, the results replace the first `carried` arrays. The bits must not depend on how
+        the repeats are divided among calls. An adapter may loop inside its compiled code.
+        """
+        once = self.trace(fn, arrays)
+
+        def run(count: int, arrays: list[Array]) -> list[Array]:
+            results = once(arrays)
+            for _ in range(count - 1):
+                results = once(results + arrays[carried:])
+            return results
+
+        return run
+
+    signature: Callable[..., Any] = attrgetter("shape", "dtype")
+    """What must stay the same about a wrapped argument for a traced function to be reused."""
 
     def value_and_grad(
         self, fn: Callable[..., Any], *, has_aux: bool = False

@@ -85,6 +85,8 @@ def _count_rows(data: Tree) -> int:
 class _Gather(Layout):
     """Takes its rows from the whole data, inside the compiled step. The last array is the order."""
 
+    repeats = True
+
     def __init__(self, structure: Any, frame: Any, size: int, stride: int, *fixed: Any) -> None:
         super().__init__(structure, frame, size, stride, *fixed)
         self._size, self._stride = size, stride
@@ -134,9 +136,8 @@ class ArraySource(Source):
                 yield self._place.batch(self._taken(rows), len(rows), index == self.length - 1)
             return
         arrays = [*self._arrays, self._place.put(order, "the order")]
-        full = Batch(arrays, self._layouts[0], self._size)
-        for _ in range(visit.start, self.length - 1):
-            yield full
+        if full := self.length - 1 - visit.start:
+            yield Batch(arrays, self._layouts[0], self._size, times=full)
         yield Batch(arrays, self._layouts[1], self._last_size, last=True)
 
     def _taken(self, rows: np.ndarray) -> Tree:

@@ -58,8 +58,13 @@ class Engine(ABC):
         """Start a pass, or go on with one."""
 
     @abstractmethod
-    def step(self, step: TrainStep, batch: Batch, inputs: dict[str, Any]) -> Names:
-        """Train on `batch`. Returns the names of the metrics that were appended to the log."""
+    def steps(
+        self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
+    ) -> tuple[Names, int]:
+        """Train on `batch` from 1 to `most` times, appending at most `room` numbers to the log.
+
+        Returns the names of each step's metrics, and how many steps there were.
+        """
 
     @abstractmethod
     def log(self) -> np.ndarray:
@@ -102,7 +107,9 @@ class StagedEngine(Engine):
     def log(self) -> np.ndarray:
         return self._backend.to_host(self._log)
 
-    def step(self, step: TrainStep, batch: Batch, inputs: dict[str, Any]) -> Names:
+    def steps(
+        self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
+    ) -> tuple[Names, int]:
         predictor = self._predictor
         while predictor is not None and (predicted := predictor.predict()) is not None:
             during = {**inputs, "last": False} if "last" in inputs else inputs
@@ -119,7 +126,7 @@ class StagedEngine(Engine):
         )
         for at, x in changes.items():
             self._buffers[at] = x
-        return tuple(metrics)
+        return tuple(metrics), 1
 
     def _gradients(self, step: TrainStep, batch: Batch) -> tuple[list[Any], Any, Any]:
         """The sets of gradients, the buffers that change, and the metrics."""
@@ -145,6 +152,6 @@ class StagedEngine(Engine):
     def _books_after(
         self, clock: Array, log: Array, counter: Array, metrics: Any, new: Any, old: Any
     ) -> tuple[Array, Array, dict[int, Array]]:
-        setup, skipped = self._setup, self._backend.wrap(counter) > 0
-        log = appended(self._backend, log, skipped, metrics)
-        return setup.ticked(clock), log, setup.unless_skipped(skipped, new, old)
+        setup, counter = self._setup, self._backend.wrap(counter)
+        log = appended(self._backend, log, counter, metrics)
+        return setup.ticked(clock), log, setup.unless_skipped(counter > 0, new, old)

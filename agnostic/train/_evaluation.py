@@ -39,7 +39,7 @@ class Evaluator:
             for _, *entry in unread.read(self._backend.to_host(log)):
                 totals.add(*entry)  # type: ignore[arg-type]
 
-        for batch in source.batches(visit):
+        for batch in (x for x in source.batches(visit) for _ in range(x.times)):
             if stopping():
                 return None
             (clock, log, names), seen = run(*model, clock, log, batch.arrays, batch.layout), True

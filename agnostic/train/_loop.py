@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from agnostic import random
 from agnostic.errors import DataError, OptimError
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
@@ -19,13 +21,15 @@ from agnostic.train._model import Model
 from agnostic.train._position import Position
 from agnostic.train._renderers import Progress, Renderer
 from agnostic.train._signals import stopping_on_signals
-from agnostic.train._source import Pass, Source
+from agnostic.train._source import Batch, Pass, Source
 from agnostic.train._steps import TrainStep
 from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Tree
 
 MAX_SKIPPED = 50
 _LOSSES_KEPT = 2**16
+_CALL_SECONDS = 0.02
+"""The most work that is sent to the device in one call, unless one step takes longer."""
 
 
 class Level(NamedTuple):
@@ -103,6 +107,8 @@ class Loop:
                 cleanup.callback(lambda r: r.finish(self._progress(), status), renderer)
             if self.checkpoints is not None:
                 cleanup.callback(self.checkpoints.repository.wait)
+            # NumPy alone would warn of the overflows that the guard is there to catch.
+            cleanup.enter_context(np.errstate(over="ignore", invalid="ignore", divide="ignore"))
             status = self._train()
         return status
 
@@ -131,6 +137,12 @@ class Loop:
             self._restore(saved, plan.extras)
         elif self.position.within_epoch:
             check_settings(self._settings, settings)
+        if settings != self._settings:
+            self._at_once = 1
+        self._keys = [
+            [random.fold(self.key, use, number) for use in ("rows", "noise")]
+            for number in range(len(plan.levels))
+        ]
         self._plan, self._settings, self._status = plan, settings, None
         self._saved_at = self._place() if saved or not self.position.step else None
         self._interval = min([r.interval for r in plan.renderers], default=float("inf"))
@@ -166,30 +178,19 @@ class Loop:
 
     def _visit(self, level: Level) -> None:
         """Go through what is left of one level's pass, or stop on the way."""
-        position, model, on_step = self.position, self.model, self._plan.on_step
-        every = self.checkpoints.every_steps if self.checkpoints else None
-        rows_key, noise_key = (
-            random.fold(self.key, use, position.level, position.epoch) for use in ("rows", "noise")
-        )
+        position, model = self.position, self.model
+        rows_key, noise_key = (random.fold(x, position.epoch) for x in self._keys[position.level])
         visit = Pass(model.place, rows_key, position.epoch, position.batch, position.rows)
         if len(position.totals) == position.level:
             position.totals.append(Totals())
         model.begin(position.step, position.batch, noise_key)
+        self._read_at = monotonic()
         for batch in level.source.batches(visit):
-            full = self._unread.add(model.step(level.step, batch), batch.rows)
-            position.step += 1
-            position.batch += 1
-            position.rows += batch.rows
-            if full:
-                self._read()
-            if on_step is not None:
-                on_step()
-            if every and position.step % every == 0:
-                self._save()
-            if monotonic() >= self._due:
-                self._report("update")
-            if self.stopping() and not batch.last:
-                return self._read()
+            end = position.batch + batch.times
+            while position.batch < end:
+                self._steps(level.step, batch, end - position.batch)
+                if self.stopping() and not batch.last:
+                    return self._read()
         if position.batch == 0:
             raise DataError(
                 f"The data has no batches in epoch {position.epoch + 1}. Check its source, and "
@@ -198,6 +199,26 @@ class Loop:
         self._read()
         self._lengths[position.level] = position.batch
         position.level, position.batch, position.rows = position.level + 1, 0, 0
+
+    def _steps(self, step: TrainStep, batch: Batch, most: int) -> None:
+        """Take one step, or several quick ones if nothing has to happen between them."""
+        position, plan = self.position, self._plan
+        every = self.checkpoints.every_steps if self.checkpoints else None
+        most = min(most, self._at_once) if plan.on_step is None and plan.stop is None else 1
+        if every:
+            most = min(most, every - position.step % every)
+        names, times = self.model.steps(step, batch, most, self._unread.room)
+        position.step += times
+        position.batch += times
+        position.rows += times * batch.rows
+        if self._unread.add(names, batch.rows, times):
+            self._read()
+        if plan.on_step is not None:
+            plan.on_step()
+        if every and position.step % every == 0:
+            self._save()
+        if monotonic() >= self._due:
+            self._report("update")
 
     def _close_epoch(self, metrics: dict[str, float]) -> None:
         self.position.close_epoch(metrics)
@@ -211,7 +232,10 @@ class Loop:
         """Bring the sums up to date with the device."""
         if not self._unread:
             return
-        in_a_row = self.position.count(self._unread.read(self.model.log()), self._losses)
+        log, before, self._read_at = self.model.log(), self._read_at, monotonic()
+        seconds = max(self._read_at - before, 1e-6) / len(self._unread)
+        self._at_once = max(int(_CALL_SECONDS / seconds), 1)
+        in_a_row = self.position.count(self._unread.read(log), self._losses)
         if in_a_row >= self._max_skipped:
             raise OptimError(
                 f"The loss or its gradient was not finite in {in_a_row} steps in a row, up to step "

@@ -78,7 +78,7 @@ def measure(
     _check_names(list(found))
     xp = backend.xp
     return {
-        name: xp.astype(backend.stop_gradient(backend.wrap(x)), zero.dtype)
+        name: xp.astype(backend.stop_gradient(backend.wrap(x)), zero.dtype, copy=False)
         if backend.owns(x)
         else zero + float(x)
         for name, x in found.items()
@@ -114,13 +114,18 @@ class Unread:
         self._steps: list[tuple[Names, int]] = []
         self._length = 0
 
-    def __bool__(self) -> bool:
-        return self._length > 0
+    def __len__(self) -> int:
+        return len(self._steps)
 
-    def add(self, names: Names, rows: int) -> bool:
-        """Note one more step. Returns whether the log has to be read before the next."""
-        self._steps.append((names, rows))
-        self._length += 1 + len(names)
+    @property
+    def room(self) -> int:
+        """How many more numbers the log can take."""
+        return LOG_LENGTH - self._length
+
+    def add(self, names: Names, rows: int, times: int = 1) -> bool:
+        """Note more steps. Returns whether the log has to be read before the next."""
+        self._steps += [(names, rows)] * times
+        self._length += (1 + len(names)) * times
         return self._length >= LOG_LENGTH - MAX_METRICS
 
     def read(self, log: np.ndarray) -> Iterator[tuple[bool, Names, list[float], int]]:

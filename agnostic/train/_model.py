@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,9 +24,9 @@ from agnostic.train._source import Batch, Place
 from agnostic.train._step_optimizer import rated
 from agnostic.train._steps import TrainStep
 from agnostic.train._updates import BoundUpdate, PureUpdate
-from agnostic.train._whole import MAX_NUMBERS, WholeEngine
+from agnostic.train._whole import WholeEngine, is_small
 from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, leaves, to_paths
+from agnostic.tree._structure import Tree, to_paths
 from agnostic.tree._structure import map as tree_map
 
 
@@ -70,13 +69,12 @@ class Model:
         held = Held(params, buffers, None)
 
         update = PureUpdate if custom else BoundUpdate
-        size = sum(math.prod(x.shape) for x in leaves(held) if is_array(x))
         one_call = compile and backend.compiles_to_kernels and rule_compiles(guarded)
         self._engine: Engine
         if len(names) > 1:
             self.settings["devices"] = len(names)
             self._engine = DevicesEngine(setup, held, update, predictor, devices=names)
-        elif one_call and predictor is None and not fused and (custom or size <= MAX_NUMBERS):
+        elif one_call and predictor is None and not fused and (custom or is_small(held)):
             self._engine = WholeEngine(setup, held)
         else:
             self._engine = StagedEngine(setup, held, update, predictor)
@@ -90,10 +88,10 @@ class Model:
         """Start a pass at its batch `index`. `key` is the root of its batches' keys."""
         self._engine.begin(self.setup.new_clock(step, index, key))
 
-    def step(self, step: TrainStep, batch: Batch) -> Names:
-        """Train on `batch`, and append the metrics with the returned names to the log."""
+    def steps(self, step: TrainStep, batch: Batch, most: int, room: int) -> tuple[Names, int]:
+        """See `Engine.steps`."""
         inputs = {"weight": batch.rows, "last": batch.last} if self._weighted else {}
-        return self._engine.step(step, batch, inputs)
+        return self._engine.steps(step, batch, inputs, most, room)
 
     def log(self) -> np.ndarray:
         return self._engine.log()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,6 +12,7 @@ import numpy as np
 
 from agnostic import random
 from agnostic.backend._arrays import Array, describe_array
+from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError
 from agnostic.optim import Clip
 from agnostic.optim._parameters import Parameters
@@ -63,7 +65,8 @@ class Setup:
 
     def ticked(self, clock: Array, *, train: bool = True) -> Array:
         """The clock of the next batch."""
-        return self.place.backend.xp.concat([clock[:1] + int(train), clock[1:2] + 1, clock[2:]])
+        xp = self.place.backend.xp
+        return clock + xp.asarray([int(train), 1, 0, 0], dtype=xp.int32, device=device_near(clock))
 
     @cached_property
     def counter(self) -> str:
@@ -82,11 +85,11 @@ class Setup:
         output = checked_output(step, step.step(params, batch, ctx))
         grads = Parameters(self.rule, params).gradients(output.grads)
         metrics = self.measure(output.item, ctx)
-        given = [at for at, g in enumerate(grads) if g is not None]
+        given = {at: g for at, g in enumerate(grads) if g is not None and 0 not in g.shape}
         if given and "loss" in metrics:
-            # The guard looks at gradients, so a loss that is not finite spoils the smallest.
-            at = min(given, key=lambda at: int(np.prod(getattr(grads[at], "shape", ()))) or np.inf)
-            grads[at] = backend.xp.where(backend.xp.isfinite(metrics["loss"]), grads[at], np.nan)
+            # The guard looks at gradients, so a loss that is not finite puts NaN in the smallest.
+            at, loss = min(given, key=lambda at: math.prod(given[at].shape)), metrics["loss"]
+            grads[at] = given[at] + backend.xp.astype(loss - loss, given[at].dtype, copy=False)
         return Outcome(grads, self._changes(ctx.buffers, output.buffers), metrics)
 
     def _changes(self, old: Tree, new: Tree) -> dict[int, Array]:

@@ -18,6 +18,9 @@ _ARRAY = object()
 class Layout:
     """A tree without its arrays. Equal layouts share one compiled step."""
 
+    repeats = False
+    """Whether one `Batch` may stand for several, because `batch` chooses rows by its index."""
+
     def __init__(self, structure: Structure, frame: Sequence[Any], *fixed: Any) -> None:
         self._structure, self._frame = structure, frame
         self._identity = (type(self), structure, *[(type(x), x) for x in frame], *fixed)
@@ -57,6 +60,8 @@ class Batch(NamedTuple):
     """The weight of this batch in metrics and in accumulated gradients."""
     last: bool = False
     """Whether it ends its pass, and with that a group of accumulated gradients."""
+    times: int = 1
+    """How many batches in a row this stands for."""
 
 
 class Place(NamedTuple):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, is_array
 from agnostic.backend._compile import MAX_TRACES
-from agnostic.backend._protocol import FlatFunction
 from agnostic.train._engine import Engine
 from agnostic.train._metrics import Names, appended
 from agnostic.train._passes import Held, Setup, context, with_changes
@@ -19,7 +21,12 @@ from agnostic.train._updates import compiled_execution, first_state
 from agnostic.tree._structure import Tree, align, flatten
 
 MAX_NUMBERS = 2**17
-"""The most parameters and buffers for this engine, which writes new arrays at each step."""
+
+
+def is_small(held: Held) -> bool:
+    """Whether writing new arrays at each call costs less than the calls that it saves."""
+    arrays = filter(is_array, flatten((held.params, held.buffers))[0])
+    return sum(math.prod(x.shape) for x in arrays) <= MAX_NUMBERS
 
 
 class WholeEngine(Engine):
@@ -27,6 +34,8 @@ class WholeEngine(Engine):
 
     def __init__(self, setup: Setup, held: Held) -> None:
         self._setup, self._backend = setup, setup.place.backend
+        # A loop inside compiled code starts by copying what it carries.
+        self._small = is_small(held)
         self._traces: dict[Any, _Trace] = {}
         self._carried = [None, setup.new_log()]
         self.execution = compiled_execution(setup, "it is part of the compiled training step")
@@ -51,18 +60,19 @@ class WholeEngine(Engine):
     def log(self) -> np.ndarray:
         return self._backend.to_host(self._carried[1])
 
-    def step(self, step: TrainStep, batch: Batch, inputs: dict[str, Any]) -> Names:
+    def steps(
+        self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
+    ) -> tuple[Names, int]:
         key, arrays = (id(step), batch.layout, *inputs.values()), self._carried + batch.arrays
-        trace = self._traces.get(key)
-        if trace is None:
-            trace = self._trace(step, batch.layout, inputs, arrays)
-            self._carried = trace.run(arrays)
+        known = self._traces.get(key)
+        trace = known or self._trace(step, batch.layout, inputs, arrays)
+        times = 1 if known is None else min(most, room // (1 + len(known.names)))
+        self._carried = trace.run(times, arrays)
+        if known is None:
             self._traces[key] = trace
             if len(self._traces) > MAX_TRACES:
                 del self._traces[next(iter(self._traces))]
-        else:
-            self._carried = trace.run(arrays)
-        return trace.names
+        return trace.names, times
 
     def _trace(
         self, step: TrainStep, layout: Layout, inputs: dict[str, Any], example: list[Array]
@@ -83,10 +93,13 @@ class WholeEngine(Engine):
             log = appended(backend, log, skipped, metrics)
             return [setup.ticked(clock), log, *take_apart(backend, held)[0]]
 
-        trace.run = backend.trace(whole_step, example)
+        if layout.repeats and self._small:
+            trace.run = backend.trace_repeated(whole_step, example, count)
+        else:
+            trace.run = Backend.trace_repeated(backend, whole_step, example, count)
         return trace
 
 
 class _Trace:
-    run: FlatFunction
+    run: Callable[[int, list[Array]], list[Array]]
     names: Names

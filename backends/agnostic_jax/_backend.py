@@ -1,6 +1,7 @@
 """JAX behind the backend protocol: `jax.grad` for gradients and `jax.jit` to compile."""
 
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -29,6 +30,7 @@ class JaxBackend(Backend):
     version = jax.__version__
     xp = jnp
     primitives = PRIMITIVES
+    signature = attrgetter("aval")
     compiles_to_kernels = True
 
     def owns(self, x: Any) -> bool:
@@ -71,8 +73,17 @@ class JaxBackend(Backend):
 
         return jax.jit(guarded)
 
-    def signature(self, x: Array) -> Any:
-        return x.aval
+    def trace_repeated(self, fn: FlatFunction, arrays: list[Array], carried: int) -> Any:
+        once = self.trace(fn, arrays)
+        # On a CPU, XLA runs the gradient of a convolution over ten times slower inside a loop.
+        if "conv_general_dilated" in str(jax.make_jaxpr(once)(arrays)):
+            return super().trace_repeated(once, arrays, carried)
+
+        def run(count: Array, arrays: list[Array]) -> list[Array]:
+            fixed = arrays[carried:]
+            return jax.lax.fori_loop(0, count, lambda _, held: once(held + fixed), arrays[:carried])
+
+        return jax.jit(run)
 
     def stepper(self, spec: "StepSpec") -> "Stepper":
         from agnostic_jax._stepper import make_stepper
