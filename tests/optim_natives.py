@@ -224,7 +224,8 @@ def main():
         cells = []
         for like in ALL.split():
             gaps = [gap_to(native(c), c) for c in CASES if (c.name, c.like) == (name, like)]
-            cells.append(f"{max(gaps):.0e}".replace("e-0", "e-") if gaps else "")
+            text = f"{max(gaps):.0e}" if gaps else ""
+            cells.append(text.replace("e-0", "e-").replace("0e+00", "0"))
         print(f"| {name} | {' | '.join(cells)} |")
 
 

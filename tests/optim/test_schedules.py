@@ -157,6 +157,18 @@ def test_torch_compile_takes_a_step_with_each():
     np.testing.assert_allclose(torch.cat(moved), [x.lr(0) for x in rules], rtol=1e-6)
 
 
+def test_each_runs_inside_the_fused_step():
+    parts = [*{type(x): x for x in ALL}.values(), Restarts(LR, 1, 2), Step(LR, milestones=[2])]
+    rule = ag.optim.SGD(Joined(parts, [4 * i for i in range(1, len(parts))]))
+    opt, rates = rule.bind(np.zeros(1, np.float32)), []
+    assert opt.execution == "fused", opt.execution.reason
+    for _ in range(STEPS):
+        before = opt.params[0]
+        opt.step(-np.ones(1, np.float32))
+        rates.append(opt.params[0] - before)
+    assert_follows(rule.lr, rates, atol=5e-7)
+
+
 def test_drops_and_restarts_fall_on_their_steps_in_compiled_float32(be):
     lengths = (3, 7, 41, 47, 1000, 12345)
 

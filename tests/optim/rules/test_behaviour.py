@@ -44,7 +44,13 @@ def test_only_the_standard_is_used(rule):
     assert_close(short_run(rule, array_api_strict.asarray), short_run(rule))
 
 
-@pytest.mark.parametrize("rule", RULES, ids=label)
+@pytest.mark.parametrize("rule", [x for x in RULES if not x._elementwise], ids=label)
+def test_rules_that_are_not_fused_compile_on_every_backend(rule, be):
+    result = short_run(rule, be.asarray, be.compile(rule.update))
+    assert_close(ag.convert(result, "numpy"), short_run(rule))
+
+
+@pytest.mark.parametrize("rule", USUAL, ids=label)
 def test_torch_compile_takes_the_whole_step(rule):
     import torch
 
@@ -125,6 +131,14 @@ def test_adafactor_keeps_two_vectors_for_a_matrix():
     opt = optim.Adafactor().bind({"w": np.ones((30, 20), np.float32)})
     sizes = {name: x.size for name, x in opt.state_dict()["leaves"]["w"].items()}
     assert sizes == {"step": 1, "v": 1, "v_row": 30, "v_col": 20}
+
+
+def test_a_bound_adafactor_can_stop_factoring():
+    opt, g = optim.Adafactor().bind({"w": np.ones((3, 2))}), np.arange(6.0).reshape(3, 2)
+    opt.step({"w": g})
+    opt.config = optim.Adafactor(min_dim_size_to_factor=3).bind({"w": g}).config
+    opt.step({"w": g})
+    np.testing.assert_array_equal(opt.state_dict()["leaves"]["w"]["v"], g * g)
 
 
 def test_ftrl_gives_exact_zeros():

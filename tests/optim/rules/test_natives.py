@@ -41,7 +41,7 @@ def test_on_another_framework(case):
     assert gap_to(native(case), case, ABROAD[case.like]) <= tolerance(case)
 
 
-@pytest.mark.parametrize("case", filter(in_half_precision, CASES), ids=str)
+@pytest.mark.parametrize("case", [x for x in CASES if in_half_precision(x)], ids=str)
 def test_muon_differs_from_pytorch_only_in_precision(case, monkeypatch):
     import torch
 
