@@ -14,7 +14,7 @@ from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError, DataError
 from agnostic_tensorflow._devices import device_of, moved
 from agnostic_tensorflow._internals import CompositeGradient
-from agnostic_tensorflow._promotion import DType
+from agnostic_tensorflow._promotion import KIND, DType
 
 Tensor = Any
 
@@ -36,8 +36,9 @@ def host_values(tensor: Tensor) -> np.ndarray:
     """A tensor's values, in its own memory where possible. A traced tensor has none."""
     if tf.is_symbolic_tensor(tensor):
         raise branch_error()
-    # The buffer protocol avoids a copy, but has no format for bfloat16.
-    return np.asarray(tensor.numpy() if tensor.dtype == tf.bfloat16 else tensor)
+    # The buffer protocol avoids a copy, but has no format for bfloat16, float8 and the like.
+    shared = tensor.dtype in KIND and tensor.dtype is not tf.bfloat16
+    return np.asarray(tensor if shared else tensor.numpy())
 
 
 class _Gradient(CompositeGradient):

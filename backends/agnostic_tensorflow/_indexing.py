@@ -14,7 +14,7 @@ _LIMIT = 2**31 - 1
 
 
 def getitem(self: Array, key: Any) -> Array:
-    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    items = _items(key)
     if any(isinstance(item, tf.Tensor) for item in items):
         return Array(_gathered(self.tensor, items))
     return Array(_sliced(self.tensor, _without_ellipsis(items, self.ndim)))
@@ -24,8 +24,9 @@ def setitem(self: Array, key: Any, value: Any) -> None:
     """Points this `Array` at an updated tensor. The old tensor, and other holders, see nothing."""
     x = self.tensor
     value = cast(promoted(x, value)[1], x.dtype)
-    if not rank(value) and isinstance(mask := _item(key), tf.Tensor) and _covers(mask, x):
-        self.tensor = tf.where(mask, value, x)
+    items = _items(key)
+    if not rank(value) and len(items) == 1 and _covers(items[0], x):
+        self.tensor = tf.where(items[0], value, x)
         return
     positions = getitem(Array(tf.reshape(tf.range(tf.size(x)), sizes(x))), key).tensor
     values = tf.reshape(tf.broadcast_to(value, sizes(positions)), [-1])
@@ -61,8 +62,12 @@ def broadcast(tensors: list[Tensor]) -> list[Tensor]:
     return [x if x.shape == common else tf.broadcast_to(x, common) for x in tensors]
 
 
-def _covers(mask: Tensor, x: Tensor) -> bool:
-    return mask.dtype.is_bool and mask.shape.is_compatible_with(x.shape)
+def _covers(item: Any, x: Tensor) -> bool:
+    return _is_mask(item) and item.shape.is_compatible_with(x.shape)
+
+
+def _items(key: Any) -> list[Any]:
+    return [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
 
 
 def _item(item: Any) -> Any:

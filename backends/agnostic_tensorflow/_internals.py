@@ -1,4 +1,4 @@
-"""Every use of a private part of TensorFlow, in one place. Each has a test of its own."""
+"""Every use of a private part of TensorFlow, in one place."""
 
 from collections.abc import Callable
 from typing import Any

@@ -61,9 +61,9 @@ def floating(x: Any) -> Tensor:
     return x if KIND[x.dtype] >= FLOATING else cast(x, tf.float32)
 
 
-def scalar(value: complex, dtype: DType) -> Tensor:
+def scalar(value: Any, dtype: DType) -> Tensor:
     """A Python number, rounded once, to `dtype`."""
-    if type(value) is complex or not tf.executing_eagerly():
+    if isinstance(value, complex) or not tf.executing_eagerly():
         return _scalar(value, dtype)
     return _eager_scalar(value, dtype, value == 0 and math.copysign(1, value))
 
@@ -157,8 +157,10 @@ def many_axes(axes: Axes, ndim: int) -> list[int]:
 
 def integers(values: Any) -> list[Any]:
     """One integer or a sequence, such as a shape, as Python integers and traced int32 scalars."""
-    if isinstance(values, tf.TensorShape) or (isinstance(values, ARRAYS) and len(values.shape)):
-        values = list(values) if isinstance(values, tf.TensorShape) else tf.unstack(tensor(values))
+    if isinstance(values, tf.TensorShape):
+        values = values.as_list()
+    elif isinstance(values, (*ARRAYS, np.ndarray)) and len(values.shape):
+        values = tf.unstack(tensor(values))
     return [_integer(x) for x in (values if isinstance(values, Sequence) else [values])]
 
 

@@ -7,7 +7,13 @@ from typing import Any
 import tensorflow as tf
 
 from agnostic_tensorflow._array import Array, Tensor
-from agnostic_tensorflow._namespace._kernels import in_float32, in_int64, needs_gradient, select
+from agnostic_tensorflow._namespace._kernels import (
+    in_float32,
+    in_int64,
+    may_lose_nan,
+    needs_gradient,
+    select,
+)
 from agnostic_tensorflow._namespace._unary import signbit
 from agnostic_tensorflow._operands import cast, floating, pair, promoted, scalar, tensor
 
@@ -75,8 +81,8 @@ def pow(x1: Any, x2: Any, /) -> Array:
     number = type(x2) in (int, float)
     if number and x2 in (1, 2):
         return Array(x if x2 == 1 else _raw.Mul(x=x, y=x))
-    if needs_gradient(x) and not (number and x2 != 0):
-        # The slope of x**0 is zero, but TensorFlow computes it at x = 0 as zero times infinity.
+    if (needs_gradient(x) or x.dtype.is_complex) and not (number and x2 != 0):
+        # At 0**0, TensorFlow gives NaN for the slope, and for a complex value.
         x = select(tf.equal(x, 0) & tf.equal(y, 0), 1, x)
     return Array(in_int64(lambda x, y: _raw.Pow(x=x, y=y), x, y))
 
@@ -98,8 +104,17 @@ def bitwise_right_shift(x1: Any, x2: Any, /) -> Array:
     return _shifted(_raw.RightShift, x1, x2)
 
 
+def _larger(x: Tensor, y: Tensor) -> Tensor:
+    """The maximum, with the whole gradient going to `x` at a tie."""
+    return select((x < y) | tf.math.is_nan(y), y, x) if may_lose_nan(x) else _raw.Maximum(x=x, y=y)
+
+
+def _smaller(x: Tensor, y: Tensor) -> Tensor:
+    return select((x > y) | tf.math.is_nan(y), y, x) if may_lose_nan(x) else _raw.Minimum(x=x, y=y)
+
+
 def _extreme(kernel: Kernel, x: Tensor, y: Tensor) -> Tensor:
-    result = kernel(x=x, y=y)
+    result = kernel(x, y)
     if not needs_gradient(x):
         return result
     # At a tie the midpoint has the same value, and gives each side half of the gradient.
@@ -107,20 +122,19 @@ def _extreme(kernel: Kernel, x: Tensor, y: Tensor) -> Tensor:
     return select(tf.equal(x, y) & tf.equal(gap, 0), x + 0.5 * gap, result)
 
 
-maximum = _direct("maximum", lambda x, y: _extreme(_raw.Maximum, x, y), _raw.LogicalOr)
-minimum = _direct("minimum", lambda x, y: _extreme(_raw.Minimum, x, y), _raw.LogicalAnd)
+maximum = _direct("maximum", lambda x, y: _extreme(_larger, x, y), _raw.LogicalOr)
+minimum = _direct("minimum", lambda x, y: _extreme(_smaller, x, y), _raw.LogicalAnd)
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     x = tensor(x)
-    # At a bound these kernels give the whole gradient to their first argument, as torch.clamp does.
-    for bound, kernel in ((min, _raw.Maximum), (max, _raw.Minimum)):
+    for bound, kernel in ((min, _larger), (max, _smaller)):
         if bound is None:
             continue
         if type(bound) is int and x.dtype.is_integer:
             bound = sorted((int(x.dtype.min), bound, int(x.dtype.max)))[1]
         wide, bound = promoted(x, bound)
-        result = kernel(x=wide, y=bound)
+        result = kernel(wide, bound)
         x = cast(result, x.dtype) if wide.dtype.is_floating == x.dtype.is_floating else result
     return Array(x)
 
@@ -145,7 +159,7 @@ def nextafter(x1: Any, x2: Any, /) -> Array:
 
 def hypot(x1: Any, x2: Any, /) -> Array:
     def kernel(x: Tensor, y: Tensor) -> Tensor:
-        larger = tf.stop_gradient(tf.maximum(tf.abs(x), tf.abs(y)))
+        larger = tf.stop_gradient(_larger(tf.abs(x), tf.abs(y)))
         zero = tf.equal(larger, 0)
         scale = select(zero, 1, larger)
         length = scale * tf.sqrt(select(zero, 1, tf.square(x / scale) + tf.square(y / scale)))

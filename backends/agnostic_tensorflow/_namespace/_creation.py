@@ -32,9 +32,9 @@ def asarray(
     obj: Any, /, *, dtype: DType = None, device: Device = None, copy: bool | None = None
 ) -> Array:
     if isinstance(obj, ARRAYS):
-        target = obj.dtype if dtype is None else dtype
-        result = astype(obj, target, copy=bool(copy), device=device)
-        if copy is not False or (result.dtype == obj.dtype and device in (None, Array(obj).device)):
+        x = obj if type(obj) is Array else Array(tensor(obj))
+        result = astype(x, x.dtype if dtype is None else dtype, copy=bool(copy), device=device)
+        if copy is not False or result is x:
             return result
     if copy is False:
         raise DataError("TensorFlow cannot make this array without a copy. Leave out copy=False.")

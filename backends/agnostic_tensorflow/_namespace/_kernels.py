@@ -41,6 +41,11 @@ def needs_gradient(x: Tensor) -> bool:
     return x.dtype in REAL and may_differentiate()
 
 
+def may_lose_nan(x: Tensor) -> bool:
+    """Whether XLA may run the next operation. Its maximum and minimum pass over NaN on a CPU."""
+    return x.dtype in REAL and not tf.executing_eagerly()
+
+
 def select(condition: Tensor, x: Any, y: Any) -> Tensor:
     """`x` where `condition` holds and `y` elsewhere. One of them may be a Python number."""
     x = x if isinstance(x, tf.Tensor) else scalar(x, y.dtype)

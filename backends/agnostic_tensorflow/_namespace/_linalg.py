@@ -8,10 +8,10 @@ import tensorflow as tf
 from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._indexing import broadcast, getitem
-from agnostic_tensorflow._namespace._binary import multiply
+from agnostic_tensorflow._namespace._binary import multiply, pow
 from agnostic_tensorflow._namespace._kernels import in_float32, root
 from agnostic_tensorflow._namespace._reductions import max, min, sum
-from agnostic_tensorflow._operands import Axes, cast, floating, pair, rank, scalar, sizes, tensor
+from agnostic_tensorflow._operands import Axes, cast, floating, pair, rank, sizes, tensor
 from agnostic_tensorflow._promotion import DType
 
 
@@ -110,9 +110,7 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: fl
         if ord == 0:
             terms = cast(tf.not_equal(size, 0), size.dtype)
         else:
-            terms = {1: tf.identity, 2: tf.square}.get(ord, lambda x: x ** scalar(ord, x.dtype))(
-                size
-            )
+            terms = pow(size, ord).tensor
         total = sum(terms, axis=axis, keepdims=keepdims).tensor
         return total if ord in (0, 1) else root(total, ord)
 

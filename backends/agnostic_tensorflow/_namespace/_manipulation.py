@@ -10,6 +10,7 @@ import tensorflow as tf
 from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array
 from agnostic_tensorflow._indexing import broadcast, from_the_front, getitem
+from agnostic_tensorflow._namespace._kernels import in_int64
 from agnostic_tensorflow._operands import (
     Axes,
     cast,
@@ -129,7 +130,7 @@ def tile(x: Any, repetitions: Sequence[int], /) -> Array:
     x, counts = tensor(x), integers(repetitions)
     shape = [1] * (len(counts) - rank(x)) + sizes(x)
     counts = [1] * (len(shape) - len(counts)) + counts
-    return Array(tf.tile(tf.reshape(x, shape), counts) if counts else x)
+    return Array(in_int64(lambda x: tf.tile(x, counts), tf.reshape(x, shape)) if counts else x)
 
 
 def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Array:

@@ -14,6 +14,7 @@ from agnostic_tensorflow._namespace._binary import not_equal, subtract
 from agnostic_tensorflow._namespace._creation import full
 from agnostic_tensorflow._namespace._kernels import (
     in_float32,
+    may_lose_nan,
     needs_gradient,
     root,
     select,
@@ -77,14 +78,21 @@ def prod(x: Any, /, *, axis: Axes = None, dtype: DType = None, keepdims: bool = 
     return Array(widened(lambda x: _product(x, multiply, add), x))
 
 
+def _extreme(kernel: Callable[..., Tensor], x: Tensor, axis: Axes, keepdims: bool) -> Array:
+    result = _reducer(kernel, x, axis, keepdims)(x)
+    if may_lose_nan(x):
+        result = select(_reducer(_raw.Any, x, axis, keepdims)(tf.math.is_nan(x)), math.nan, result)
+    return Array(result)
+
+
 def max(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     x = tensor(x)
-    return Array(_reducer(_raw.Any if x.dtype.is_bool else _raw.Max, x, axis, keepdims)(x))
+    return _extreme(_raw.Any if x.dtype.is_bool else _raw.Max, x, axis, keepdims)
 
 
 def min(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Array:
     x = tensor(x)
-    return Array(_reducer(_raw.All if x.dtype.is_bool else _raw.Min, x, axis, keepdims)(x))
+    return _extreme(_raw.All if x.dtype.is_bool else _raw.Min, x, axis, keepdims)
 
 
 def all(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Array:

@@ -49,10 +49,17 @@ def reciprocal(x: Any, /) -> Array:
     return Array(_raw.RealDiv(x=scalar(1, x.dtype), y=x))
 
 
+def _by_parts(kernel: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if x.dtype.is_complex:
+        return tf.complex(kernel(tf.math.real(x)), kernel(tf.math.imag(x)))
+    return in_float32(kernel, x)
+
+
 def _logarithm(x: Tensor, base: int) -> Array:
     # In double precision, so that the powers of the base come out as whole numbers in float32.
     wide = cast(x, tf.complex128 if x.dtype.is_complex else tf.float64)
-    return Array(cast(tf.math.log(wide) / scalar(math.log(base), wide.dtype), x.dtype))
+    natural, unit = tf.math.log(wide), scalar(math.log(base), tf.float64)
+    return Array(cast(_by_parts(lambda part: part / unit, natural), x.dtype))
 
 
 def log2(x: Any, /) -> Array:
@@ -71,7 +78,8 @@ def abs(x: Any, /) -> Array:
 
 
 def negative(x: Any, /) -> Array:
-    return Array(in_int64(lambda x: _raw.Neg(x=x), tensor(x)))
+    x = tensor(x)
+    return Array(_raw.Sub(x=scalar(0, x.dtype), y=x) if x.dtype.is_unsigned else _raw.Neg(x=x))
 
 
 def positive(x: Any, /) -> Array:
@@ -94,9 +102,7 @@ def signbit(x: Any, /) -> Array:
 
 def _rounded(kernel: Callable[[Tensor], Tensor], x: Any) -> Array:
     x = tensor(x)
-    if x.dtype.is_complex:
-        return Array(tf.complex(kernel(tf.math.real(x)), kernel(tf.math.imag(x))))
-    return Array(in_float32(kernel, x) if x.dtype.is_floating else x)
+    return Array(x if KIND[x.dtype] < FLOATING else _by_parts(kernel, x))
 
 
 def ceil(x: Any, /) -> Array:
