@@ -31,12 +31,19 @@ def find_header(rows: list[Row], header: bool | None) -> tuple[list[str] | None,
         top = body.pop(0)
     if not body:
         raise DataError("The table has a header but no rows. The file may be cut off.")
-    width = min(width, max(len(_trim(cells)) for _, cells in body))
+    used = min(width, max(len(_trim(cells)) for _, cells in body))
     if top is None:
-        return None, body, width
-    # R leaves out the corner, above its column of names.
-    names = ["", *top[1]] if len(top[1]) == width - 1 else _trim(top[1])
-    return names + [""] * (width - len(names)), body, max(width, len(names))
+        return None, body, used
+    names = _trim(top[1])
+    if len(top[1]) == width - 1 and len(names) < used:
+        names = ["", *names]  # R leaves out the corner, above its column of names.
+    elif len(top[1]) == width - 1 and is_text(body[0][1][0]) and not CORNER.fullmatch(names[0]):
+        raise DataError(
+            f"Line {top[0]} is ambiguous: it is one cell shorter than the lines below, which end "
+            f"in an empty cell, so {quote(names[0])} may head the names or the first counts. "
+            "Give every line the same number of cells."
+        )
+    return names + [""] * (used - len(names)), body, max(used, len(names))
 
 
 def has_counts(cells: list[str]) -> bool:

@@ -50,6 +50,11 @@ def find_layout(sample: list[Line], header: bool | None, row_names: bool | None)
     counts = sorted(set(used) - set(labels))
     if not counts:
         raise _no_table(sample)
+    if top and (unnamed := [i for i in counts if not top[i]]):
+        raise DataError(
+            f"Column {unnamed[0] + 1} holds numbers but has no name in the header, so the other "
+            "names may be out of place. Name it or remove it."
+        )
     for i in labels:
         if names is None and top and CORNER.fullmatch(top[i]):
             names = i
