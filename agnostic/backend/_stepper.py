@@ -70,5 +70,13 @@ class Stepper(ABC):
         return self.state()[1]
 
     @abstractmethod
+    def write(self, params: list[Array]) -> None:
+        """Go on from other values of the parameters. The wrapped arrays are handed over."""
+
+    def reload(self, spec: StepSpec) -> bool:
+        """Go on from other arrays under the same function, if that saves compiling it again."""
+        return False
+
+    @abstractmethod
     def retune(self, function: StepFunction) -> None:
         """Go on with another function over the same state. Raises `BackendError` if it cannot."""

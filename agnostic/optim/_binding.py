@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
-from agnostic.backend._stepper import Leaf, Slots, StepFunction, StepSpec, Total
+from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
 from agnostic.optim._execution import Assign, choose
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._rates import split_rates, with_rates
-from agnostic.optim._reader import leaf_reader
 from agnostic.optim._restoring import migrated, restored
 from agnostic.optim._rule import Rule
 from agnostic.optim._state import state_tree
 from agnostic.optim._step import Outcome
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree
+from agnostic.tree._path import describe, describe_mismatch
+from agnostic.tree._structure import Structure, Tree
+from agnostic.tree._unrolled import flattener
 
 
 class Binding:
@@ -33,7 +33,8 @@ class Binding:
     """The learning rates that are numbers, in the order of `Rule._walk`. They may be set."""
     _rule: Rule
     _rule_rates: list[float]
-    _skeleton: Rule
+    _stepper: Stepper
+    _skeleton: Rule = Rule()
     """The rule without its rates, which is what the stepper runs."""
 
     def __init__(
@@ -51,7 +52,7 @@ class Binding:
         self._compile, self._assign, self._lock = compile, assign, threading.RLock()
         arrays = tree.arrays if assign else self._taken(tree, donate)
         self.tree.release()
-        self._read = leaf_reader(tree.structure, tree.positions)
+        self._expect(tree.structure, tree.positions)
         self._start(rule, arrays, *self._first_state(rule, arrays))
 
     # Stepping
@@ -59,10 +60,23 @@ class Binding:
     def step(self, grads: Tree, inputs: dict[str, Any]) -> None:
         """Take one step with a tree of gradients."""
         with self._lock:
-            dials = self._dials(inputs)
-            leaves = self._read(grads)
-            if leaves is None or not self._stepper.step(leaves, dials, False):
-                self._checked_step(self.tree.gradients(grads), dials)
+            dials, found = self._dials(inputs), self._flatten(grads)
+            if found is None or not self._stepper.step(
+                [found[i] for i in self._picks], dials, False
+            ):
+                leaves, structure, positions = self.tree.locate(grads)
+                self._checked_step([leaves[i] for i in positions], dials)
+                if found is None:
+                    self._expect(structure, positions)
+
+    def _expect(self, structure: Structure, positions: list[int]) -> None:
+        """Read gradients quickly if they come in this tree, which may order its keys its own way."""
+        self._flatten, self._picks = flattener(structure), positions
+
+    @property
+    def input_names(self) -> list[str]:
+        """The keyword arguments that a step takes."""
+        return list(self._defaults)
 
     def step_leaves(self, grads: Sequence[Array | None], inputs: dict[str, Any]) -> None:
         """Take one step with a gradient, or `None`, for each of `tree.paths`."""
@@ -116,13 +130,10 @@ class Binding:
         """Go on from a copy of other values for the same parameters, keeping the state."""
         with self._lock:
             tree = Parameters(self.rule, params)
-            if tree.all_paths != self.tree.all_paths:
-                self.tree.gradients(params)  # raises the error that lists the paths, if they differ
+            if mismatch := describe_mismatch(self.tree.all_paths, tree.all_paths):
+                raise OptimError(f"The new parameters must have the old ones' paths: {mismatch}.")
             self._check_params(tree.arrays)
-            arrays, (states, shared) = self._taken(tree, False), self._stepper.state()
-            self._start(
-                self.rule, arrays, [self._wrapped(s) for s in states], self._wrapped(shared)
-            )
+            self._stepper.write(self._taken(tree, False))
             by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
             self.tree.frame = [by_path[path] for path in self.tree.all_paths]
 
@@ -160,8 +171,7 @@ class Binding:
             rule, leaves, shared = edit()
             arrays = [leaf.p for leaf in leaves]
             if self._assign is not None:
-                for p, new in zip(self._arrays(), arrays, strict=True):
-                    self._assign(p, new)
+                self._assign(self._arrays(), arrays)
                 arrays = self._arrays()
             self._start(rule, arrays, [leaf.state for leaf in leaves], shared)
 
@@ -216,9 +226,10 @@ class Binding:
             for row in zip(self.tree.paths, arrays, states, strict=True)
         ]
         spec = StepSpec(self._function(skeleton), leaves, shared, kinds, len(rates) + len(defaults))
-        self._stepper, self.execution = choose(
-            self.backend, rule, spec, compile=self._compile, assign=self._assign
-        )
+        if not (skeleton == self._skeleton and self._stepper.reload(spec)):
+            self._stepper, self.execution = choose(
+                self.backend, rule, spec, compile=self._compile, assign=self._assign
+            )
         self._rule, self._skeleton, self._kinds, self._defaults = rule, skeleton, kinds, defaults
         self.rates, self._rule_rates = rates, list(rates)
 

@@ -14,7 +14,8 @@ from agnostic.errors import BackendError
 from agnostic.optim._pure import plain_total, rule_compiles
 from agnostic.optim._rule import Rule
 
-Assign = Callable[[Array, Array], None]
+Assign = Callable[[list[Array], list[Array]], None]
+"""Writes new values into parameters."""
 
 
 class Execution(str):
@@ -55,7 +56,7 @@ def _labelled(stepper: Stepper, path: str, reason: str | None) -> tuple[Stepper,
 
 
 class CallStepper(Stepper):
-    """Runs the step's Array API calls one by one. `assign` writes a result into a parameter."""
+    """Runs the step's Array API calls one by one."""
 
     def __init__(self, backend: Backend, spec: StepSpec, assign: Assign | None) -> None:
         self.engine = backend.name
@@ -79,12 +80,25 @@ class CallStepper(Stepper):
             for leaf, g in zip(self._leaves, grads, strict=True)
         ]
         stepped, self._shared = self._run(given, self._shared, dials)
-        leaves = []
-        for old, before, new in zip(self._leaves, given, stepped, strict=True):
-            if self._assign is not None and new.p is not before.p:
-                self._assign(old.p, new.p)
-            leaves.append(Leaf(old.path, old.p if self._assign else new.p, None, new.state))
-        self._leaves = leaves
+        moved = [i for i, leaf in enumerate(stepped) if leaf.p is not given[i].p]
+        self._leaves = [
+            x._replace(state=new.state) for x, new in zip(self._leaves, stepped, strict=True)
+        ]
+        self._put(moved, [stepped[index].p for index in moved])
+        return True
+
+    def write(self, params: list[Array]) -> None:
+        self._put(range(len(params)), params)
+
+    def _put(self, indices: Sequence[int], params: list[Array]) -> None:
+        if self._assign is not None:
+            self._assign([self._leaves[index].p for index in indices], params)
+        else:
+            for index, p in zip(indices, params, strict=True):
+                self._leaves[index] = self._leaves[index]._replace(p=p)
+
+    def reload(self, spec: StepSpec) -> bool:
+        self._leaves, self._shared = spec.leaves, spec.shared
         return True
 
     def params(self) -> list[Array]:

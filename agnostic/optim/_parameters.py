@@ -9,7 +9,7 @@ from agnostic.backend._arrays import FLOATING, HALF, Array, describe_array, dtyp
 from agnostic.backend._registry import backend_of, common_backend
 from agnostic.errors import BackendError, OptimError
 from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, flatten
+from agnostic.tree._structure import Structure, Tree, flatten
 
 if TYPE_CHECKING:
     from agnostic.optim._rule import Rule
@@ -61,18 +61,25 @@ class Parameters:
 
     def gradients(self, grads: Tree) -> list[Array | None]:
         """The wrapped gradient of each trained leaf. `grads` may also be a dict by path."""
+        leaves, _, positions = self.locate(grads)
+        return self.checked([leaves[position] for position in positions])
+
+    def locate(self, grads: Tree) -> tuple[list[Any], Structure, list[int]]:
+        """The leaves and structure of `grads`, and the position of each of `paths` among them."""
         found, structure = flatten(grads)
         paths = structure.paths()
-        by_path = dict(zip(paths, found, strict=True))
-        if paths != self.all_paths:
-            if isinstance(grads, dict) and set(grads) == set(self.all_paths):
-                by_path = grads
-            elif mismatch := describe_mismatch(self.all_paths, paths):
-                raise OptimError(
-                    f"The gradients must have the paths of the parameters: {mismatch}. "
-                    "Give None for a parameter that has no gradient."
-                )
-        return self.checked([by_path[path] for path in self.paths])
+        if paths == self.all_paths:
+            return found, structure, self.positions
+        flat = isinstance(grads, dict) and all(child.kind is None for child in structure.children)
+        if flat and set(grads) == set(self.all_paths):
+            paths = list(grads)
+        elif mismatch := describe_mismatch(self.all_paths, paths):
+            raise OptimError(
+                f"The gradients must have the paths of the parameters: {mismatch}. "
+                "Give None for a parameter that has no gradient."
+            )
+        position = {path: index for index, path in enumerate(paths)}
+        return found, structure, [position[path] for path in self.paths]
 
     def checked(self, grads: Sequence[Any]) -> list[Array | None]:
         """One gradient for each of `paths`, checked against its parameter and wrapped."""
@@ -82,6 +89,8 @@ class Parameters:
         ]
 
     def _checked(self, path: str, g: Any, shape: tuple[int, ...], dtype: str) -> Array:
+        if hasattr(type(g), "todense"):  # a sparse array of SciPy, CuPy or JAX
+            g = g.toarray() if hasattr(g, "toarray") else g.todense()
         if self.backend.owns(g):
             g = self.backend.wrap(g)
             allowed = (dtype, "float32") if dtype in HALF else (dtype,)

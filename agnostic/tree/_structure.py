@@ -99,6 +99,17 @@ def to_paths(tree: Tree) -> dict[str, Any]:
     return dict(zip(structure.paths(), found, strict=True))
 
 
+def nest(pairs: Iterable[tuple[Iterable[Key], Any]]) -> Tree:
+    """Nested dicts that hold each leaf under its keys."""
+    root: dict[Any, Any] = {}
+    for keys, leaf in pairs:
+        node, last = root, None
+        for key in keys:
+            node, last = node.setdefault(last, {}), key
+        node[last] = leaf
+    return root.get(None, {})
+
+
 def map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `fn` to each leaf of `tree`, with the leaves at the same path in `others`."""
     found, structure = flatten(tree)

@@ -1,5 +1,6 @@
 """The JAX adapter."""
 
 from agnostic_jax._backend import JaxBackend as create_backend
+from agnostic_jax._optax import as_optax
 
-__all__ = ["create_backend"]
+__all__ = ["as_optax", "create_backend"]

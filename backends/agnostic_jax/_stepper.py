@@ -18,12 +18,21 @@ class _WrongShape(Exception):
 
 class _JitStepper(ReplayStepper):
     engine = "jax.jit"
+    _buffers: list[Array]
 
     def hold(self, params: list[Array], buffers: list[Array]) -> None:
+        self._jax_device, self._kinds = params[0].device, {type(params[0])}
+        self.overwrite(params, buffers)
+
+    def overwrite(self, params: list[Array], buffers: list[Array] | None) -> None:
+        arrays, seen = [*params, *(self._buffers if buffers is None else buffers)], set()
+        for position, x in enumerate(arrays):
+            if id(x) in seen:  # one array cannot be donated twice
+                arrays[position] = jnp.copy(x)
+            seen.add(id(x))
         # A result is always committed to its device, and an uncommitted input would compile twice.
-        self._jax_device = params[0].device
-        self._params, self._buffers = jax.device_put((params, buffers), self._jax_device)
-        self._kinds = {type(params[0])}
+        arrays = jax.device_put(arrays, self._jax_device)
+        self._params, self._buffers = arrays[: len(params)], arrays[len(params) :]
 
     def params(self) -> list[Array]:
         return self._params

@@ -1,5 +1,6 @@
 """The TensorFlow adapter."""
 
 from agnostic_tensorflow._backend import TensorFlowBackend as create_backend
+from agnostic_tensorflow._keras import KerasOptimizer
 
-__all__ = ["create_backend"]
+__all__ = ["KerasOptimizer", "create_backend"]

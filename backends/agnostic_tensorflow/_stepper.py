@@ -28,6 +28,11 @@ class XlaStepper(ReplayStepper):
         read = tf.function(lambda: [_value(v) for v in variables], autograph=False)
         self._read = flat_call(read.get_concrete_function())
 
+    def overwrite(self, params: list[Tensor], buffers: list[Tensor] | None) -> None:
+        values = [*params, *(buffers or [])]
+        for variable, value in zip([*self._params, *self._buffers], values, strict=False):
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
     def params(self) -> list[Tensor]:
         return list(self._read([]))
 

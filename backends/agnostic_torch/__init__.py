@@ -1,5 +1,19 @@
 """The PyTorch adapter."""
 
+from typing import TYPE_CHECKING, Any
+
 from agnostic_torch._backend import TorchBackend as create_backend
 
-__all__ = ["create_backend"]
+if TYPE_CHECKING:
+    from agnostic_torch._optimizer import Optimizer
+
+__all__ = ["Optimizer", "create_backend"]
+
+
+def __getattr__(name: str) -> Any:
+    # PyTorch's optimizers import its compiler, which takes a second that other uses are spared.
+    if name == "Optimizer":
+        from agnostic_torch._optimizer import Optimizer
+
+        return Optimizer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from agnostic.errors import BackendError
-from agnostic_trace.fusion._loop import Loop
+from agnostic_trace.fusion._loop import Loop, chunk_table
 from agnostic_trace.fusion._plan import Engine, Launch
 
 CHUNK = 1 << 14
@@ -24,20 +24,15 @@ _REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 class HostLaunch(Launch):
     def __init__(self, loop: Loop, kernel: Callable[..., None], sizes: np.ndarray) -> None:
-        counts = np.maximum(-(-sizes // CHUNK), 1)
-        self._firsts = np.cumsum(counts) - counts
-        tensors = np.repeat(np.arange(sizes.size), counts)
-        starts = (np.arange(tensors.size) - self._firsts[tensors]) * CHUNK
-        chunks = np.stack([tensors, starts, np.minimum(sizes[tensors] - starts, CHUNK)], axis=1)
-        rows = sum(line.op == "scalar" for line in loop.lines)
-        self.scalars = np.zeros((rows, sizes.size))
+        chunks, self._firsts = chunk_table(sizes, CHUNK)
+        self.scalars = np.zeros((loop.scalars, sizes.size))
         self._addresses = np.zeros((len(loop.arrays), sizes.size), np.int64)
-        self._partials = np.zeros((len(loop.reductions), tensors.size))
+        self._partials = np.zeros((len(loop.reductions), len(chunks)))
         self._reducers = [_REDUCERS[kind] for kind, _ in loop.reductions]
         self.cursor = np.zeros(1, np.int64)
         self.elements = int(sizes.sum())
         self.kernel = kernel
-        self.tables = self._addresses, self.scalars, chunks.astype(np.int64), self._partials
+        self.tables = self._addresses, self.scalars, chunks, self._partials
 
     def point(self, row: int, addresses: np.ndarray) -> None:
         self._addresses[row] = addresses

@@ -200,6 +200,10 @@ class InPlaceStepper(Stepper):
         pattern.plan.tune(self._recorder.dials, constants, self._scalars)
         self._function, self._patterns = function, {key: pattern}
 
+    def write(self, params: list[Array]) -> None:
+        for p, values in zip(self._params, params, strict=True):
+            self._backend.stop_gradient(p)[...] = values
+
     def params(self) -> list[Array]:
         return self._params
 

@@ -5,7 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from agnostic_trace.fusion._recipe import Recipe
+
+OPERATORS = {
+    "add": "{} + {}",
+    "subtract": "{} - {}",
+    "multiply": "{} * {}",
+    "divide": "{} / {}",
+    "negative": "-{}",
+    "square": "{0} * {0}",
+    "equal": "{} == {}",
+    "not_equal": "{} != {}",
+    "less": "{} < {}",
+    "less_equal": "{} <= {}",
+    "greater": "{} > {}",
+    "greater_equal": "{} >= {}",
+    "positive": "{}",
+    "astype": "{}",
+}
+"""Operations that Python and C spell alike."""
 
 
 class Line(NamedTuple):
@@ -30,6 +50,11 @@ class Loop(NamedTuple):
     """(row of the address table, line), written after all loads."""
     reductions: tuple[tuple[str, int], ...]
     """(kind, line), one for each row of the table of partial results."""
+
+    @property
+    def scalars(self) -> int:
+        """The number of rows of the scalar table."""
+        return sum(line.op == "scalar" for line in self.lines)
 
 
 class Pass(NamedTuple):
@@ -76,3 +101,13 @@ def make_pass(
     written = tuple((row(name, values[index].dtype), line_of[index]) for name, index in stores)
     reduced = tuple((values[index].op, line_of[values[index].args[0]]) for index in reductions)
     return Pass(Loop(tuple(arrays.values()), tuple(lines), written, reduced), list(arrays), scalars)
+
+
+def chunk_table(sizes: np.ndarray, chunk: int) -> tuple[np.ndarray, np.ndarray]:
+    """(tensor, start, count) for each chunk, and each tensor's first chunk. Every tensor has one."""
+    counts = np.maximum(-(-sizes // chunk), 1)
+    firsts = np.cumsum(counts) - counts
+    tensors = np.repeat(np.arange(sizes.size), counts)
+    starts = (np.arange(tensors.size) - firsts[tensors]) * chunk
+    table = np.stack([tensors, starts, np.minimum(sizes[tensors] - starts, chunk)], axis=1)
+    return table.astype(np.int64), firsts.astype(np.int64)

@@ -12,7 +12,8 @@ from agnostic_trace._names import ELEMENTWISE
 from agnostic_trace._tape import Recorded
 from agnostic_trace.fusion._recipe import REDUCTIONS, Recipe, Value
 
-_FUNCTIONS = ELEMENTWISE - {"conj", "imag", "real"}
+# Numba's floor_divide rounds the quotient before it takes the floor, and so differs from NumPy's.
+_FUNCTIONS = ELEMENTWISE - {"conj", "floor_divide", "imag", "real"}
 _FILLS = {"empty_like": 0, "zeros_like": 0, "ones_like": 1}
 _DTYPES = ("bool", "int32", "int64", "float32", "float64", *HALF)
 

@@ -10,28 +10,15 @@ import numba
 from agnostic.backend._arrays import HALF
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._cache import compile_cached
-from agnostic_trace.fusion._loop import Line, Loop
+from agnostic_trace.fusion._loop import OPERATORS, Line, Loop
 
 _SIGNATURE = "void(int64[:, ::1], float64[:, ::1], int64[:, ::1], float64[:, ::1], int64[::1])"
 
-_EXPRESSIONS = {
-    "add": "{} + {}",
-    "subtract": "{} - {}",
-    "multiply": "{} * {}",
-    "divide": "{} / {}",
-    "negative": "-{}",
-    "square": "{0} * {0}",
-    "equal": "{} == {}",
-    "not_equal": "{} != {}",
-    "less": "{} < {}",
-    "less_equal": "{} <= {}",
-    "greater": "{} > {}",
-    "greater_equal": "{} >= {}",
+_EXPRESSIONS = OPERATORS | {
     "where": "choose({}, {}, {})",
     "maximum": "choose(({0} > {1}) | ({0} != {0}), {0}, {1})",
     "minimum": "choose(({0} < {1}) | ({0} != {0}), {0}, {1})",
     "round": "np.rint({})",
-    "astype": "{}",
 }
 _FOLDS = {
     "sum": "add_in_any_order({}, {})",

@@ -148,6 +148,6 @@ def _layout(leaf: Leaf, kind: Hashable) -> LeafLayout:
         dtype = dtype_name(x.dtype)
         if tuple(x.shape) not in ((), shape):
             raise BackendError(f"the slot {name!r} is neither a scalar nor like its parameter")
-        # Beside a scalar parameter every slot is a scalar, and counters are kept as they always are.
+        # Beside a scalar parameter every slot is a scalar; counters are the ones kept as such.
         slots.append((name, dtype, tuple(x.shape) == shape and (shape != () or dtype != "int32")))
     return LeafLayout(leaf.path, kind, shape, dtype_name(leaf.p.dtype), tuple(slots))

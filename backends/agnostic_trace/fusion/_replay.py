@@ -59,7 +59,11 @@ class ReplayStepper(Stepper):
 
     @abstractmethod
     def hold(self, params: list[Array], buffers: list[Array]) -> None:
-        """Take over these unwrapped arrays."""
+        """Take over these unwrapped arrays. Programs that were built before are not run again."""
+
+    @abstractmethod
+    def overwrite(self, params: list[Array], buffers: list[Array] | None) -> None:
+        """Take over unwrapped arrays like those held, for the programs that there are."""
 
     @abstractmethod
     def buffers(self, positions: Sequence[int]) -> list[Array]:
@@ -94,6 +98,17 @@ class ReplayStepper(Stepper):
         if not programs:
             self._recorder.record(function, [leaf.dtype for leaf in self._recorder.leaves])
         self._function, self._programs = function, programs
+
+    def write(self, params: list[Array]) -> None:
+        placed = [self.backend.asarray(p, device=self.device, copy=False) for p in params]
+        self.overwrite([self.backend.unwrap(p) for p in placed], None)
+
+    def reload(self, spec: StepSpec) -> bool:
+        if Recorder(spec).leaves != self._recorder.leaves:
+            return False
+        buffers = self._gathered(self._keys, [leaf.state for leaf in spec.leaves], spec.shared)
+        self.overwrite([self.backend.unwrap(leaf.p) for leaf in spec.leaves], buffers)
+        return True
 
     def state(self) -> tuple[list[Slots], Slots]:
         backend, leaves = self.backend, self._recorder.leaves
@@ -155,17 +170,19 @@ class ReplayStepper(Stepper):
         keys = [Key(name, (), False) for name in self._recorder.shared]
         keys += [Key(name, tuple(members), False) for (name, _), members in scalars.items()]
         keys += [Key(x[0], block, True) for block in blocks for x in leaves[block[0]].slots if x[2]]
+        self.hold([backend.unwrap(p) for p in params], self._gathered(keys, states, shared))
+        self._labels, self._blocks, self._keys, self._programs = labels, blocks, keys, {}
 
-        def gathered(key: Key) -> Array:
+    def _gathered(self, keys: list[Key], states: list[Slots], shared: Slots) -> list[Array]:
+        backend, buffers = self.backend, []
+        for key in keys:
             parts = [states[index][key.name] for index in key.leaves] or [shared[key.name]]
             if len(parts) == 1 and (key.wide or not key.leaves):
-                return backend.unwrap(parts[0])
-            # Stacking many arrays on the device would compile a program for each count.
-            stacked = np.stack([backend.to_host(part) for part in parts])
-            return backend.from_host(stacked, self.device, copy=False)
-
-        self.hold([backend.unwrap(p) for p in params], [gathered(key) for key in keys])
-        self._labels, self._blocks, self._keys, self._programs = labels, blocks, keys, {}
+                buffers.append(backend.unwrap(parts[0]))
+            else:  # stacking on the device would compile a program for each count
+                stacked = np.stack([backend.to_host(part) for part in parts])
+                buffers.append(backend.from_host(stacked, self.device, copy=False))
+        return buffers
 
 
 def _names(key: tuple[Any, ...]) -> list[str | None]:

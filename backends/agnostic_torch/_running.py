@@ -1,0 +1,204 @@
+"""`Running`: the binding behind a drop-in optimizer, kept in step with its groups and state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from agnostic.errors import OptimError
+from agnostic.optim import Rule
+from agnostic.optim._binding import Binding
+from agnostic.optim._views._place import Place
+from agnostic.optim._views._rate import current_rate
+from agnostic.optim._wrappers._wrapper import innermost
+from agnostic.tree import format_path
+from agnostic_torch._param_groups import Group, grouped, setting_names
+
+State = dict[torch.Tensor, dict[str, Any]]
+
+
+def listed(groups: list[Group]) -> list[torch.Tensor]:
+    """The parameters of all groups."""
+    return [p for group in groups for p in group["params"]]
+
+
+class Running:
+    """A binding to the parameters that can have a gradient. Frozen ones get no state."""
+
+    @classmethod
+    def start(
+        cls, rule: Rule, groups: list[Group], state: State, shared: Any, compile: bool
+    ) -> Running | None:
+        """Bind, going on from what `state` and `shared` hold. `None` if nothing can be trained."""
+        taken = {p for p in listed(groups) if p.requires_grad or p.grad is not None or state.get(p)}
+        if not taken:
+            return None
+        running = cls(rule, groups, taken, compile)
+        if shared is not None or any(state.values()):
+            running._restore(state, shared or {})
+        return running
+
+    def __init__(
+        self, rule: Rule, groups: list[Group], taken: set[torch.Tensor], compile: bool
+    ) -> None:
+        self._rule, self._params = rule, listed(groups)
+        self._ids, self._sizes = list(map(id, self._params)), [len(g["params"]) for g in groups]
+        self._idle = [i for i, p in enumerate(self._params) if p not in taken]
+        names = [name for group in groups for name in group.get("param_names", ())]
+        keys = names if len(set(names)) == len(self._params) else range(len(self._params))
+        tree, position = {}, {}
+        for index, (key, p) in enumerate(zip(keys, self._params, strict=True)):
+            if p in taken:
+                taken.remove(p)  # a tied weight that is listed twice is stepped once
+                tree[key], position[format_path([key])] = p, index
+        owner = [number for number, size in enumerate(self._sizes) for _ in range(size)]
+        self._paths = [[x for x in position if owner[position[x]] == n] for n in range(len(groups))]
+
+        self._scheduled = callable(getattr(innermost(rule), "lr", None))
+        self._names = [name for name in setting_names(rule) if name != "lr"]
+        self._has_rate = "lr" in setting_names(rule) and not self._scheduled
+        self._settings, self._rates = self._read(groups)
+        self.binding = Binding(self._grouped(groups), tree, compile=compile, assign=_assign)
+        self._order = [position[path] for path in self.binding.tree.paths]
+        self._bound = [self._params[index] for index in self._order]
+        self._shown: tuple[State, Any] | None = None
+        self._groups, self._shown_rate = groups, None
+
+    def fits(self, groups: list[Group], params: list[torch.Tensor], grads: list[Any]) -> bool:
+        """False if the parameters have changed, or the state has been edited."""
+        if self._shown is not None and _marks(self._shown[0]) != self._shown[1][0]:
+            return False
+        return (
+            self._ids == list(map(id, params))
+            and self._sizes == [len(group["params"]) for group in groups]
+            and all(grads[index] is None for index in self._idle)
+        )
+
+    def follow(self, groups: list[Group]) -> None:
+        """Take on the settings that the groups hold now."""
+        settings, rates = self._read(groups)
+        self._groups = groups
+        if self._shown_rate is not None and any(g["lr"] != self._shown_rate for g in groups):
+            raise OptimError(
+                "The rule has a schedule, so a group's lr only shows the rate and cannot be set. "
+                "Give the rule a number as lr, or leave out PyTorch's scheduler."
+            )
+        if settings == self._settings and rates == self._rates:
+            return
+        plain = all(type(rate) is float and 0 <= rate < torch.inf for rate in rates)
+        if settings == self._settings and plain and len(rates) == len(self.binding.rates):
+            self.binding.rates = rates
+        else:
+            self.binding.set_rule(self._grouped(groups))
+        self._settings, self._rates = settings, rates
+
+    def step(self, grads: list[Any], closure: Callable[[], Any] | None, inputs: Any) -> None:
+        self._shown = None
+        if closure is not None and "value_and_grad" in self.binding.input_names:
+            inputs = {"value_and_grad": lambda trial: self._evaluate(closure, trial), **inputs}
+        self.binding.step_leaves([grads[index] for index in self._order], inputs)
+        if self._scheduled:
+            self._shown_rate = current_rate(Place(self.binding).cores()[0])
+            for group in self._groups:
+                group["lr"] = self._shown_rate
+
+    def _evaluate(self, closure: Callable[[], Any], trial: dict[Any, torch.Tensor]) -> Any:
+        """The loss and gradients at other values of the parameters, for a line search."""
+        with self._holding(trial), torch.enable_grad():
+            loss = torch.as_tensor(closure()).detach()
+        params = self.binding.params()
+        grads = {
+            k: torch.zeros_like(p) if p.grad is None else p.grad.clone() for k, p in params.items()
+        }
+        return loss, grads
+
+    def evaluating(self) -> contextlib.AbstractContextManager[None]:
+        binding = self.binding
+        with torch.no_grad():
+            return self._holding(binding.rule.eval_params(binding.params(), binding.state()))
+
+    @contextlib.contextmanager
+    def _holding(self, values: dict[Any, torch.Tensor]) -> Iterator[None]:
+        params = self.binding.params()
+        kept = [p.detach().clone() for p in params.values()]
+        try:
+            _overwrite(list(params.values()), [values[key] for key in params])
+            yield
+        finally:
+            _overwrite(list(params.values()), kept)
+
+    def show(self, state: State) -> None:
+        """Fill `state` with the slots, unless it already shows them."""
+        if self._shown is None:
+            leaves = self.binding.state()["leaves"].values()
+            for p, slots in zip(self._bound, leaves, strict=True):
+                state[p].clear()
+                state[p].update(slots)
+            # The tensors are kept so that no new one can take the id of one that was replaced.
+            self._shown = state, (_marks(state), [list(slots.values()) for slots in leaves])
+
+    def _restore(self, state: State, shared: dict[str, torch.Tensor]) -> None:
+        fresh = self.binding.state()
+        for path, p in zip(self.binding.tree.paths, self._bound, strict=True):
+            fresh["leaves"][path] = state.get(p) or fresh["leaves"][path]
+        for name in fresh["shared"]:
+            # A group that was added later joins the first group's schedule where that stands.
+            later = name.startswith("param_group_") and name not in shared
+            source = name.partition("/")[2] if later else name
+            fresh["shared"][name] = shared.get(source, fresh["shared"][name])
+        fresh["shared"].update(
+            {k: x for k, x in shared.items() if not k.startswith("param_group_")}
+        )
+        self.binding.load_state(fresh)
+
+    def _read(self, groups: list[Group]) -> tuple[list[list[Any]], list[Any]]:
+        settings = [[_number(group[name]) for name in self._names] for group in groups]
+        return settings, [_number(group["lr"]) for group in groups if self._has_rate]
+
+    def _grouped(self, groups: list[Group]) -> Rule:
+        names = [*self._names, "lr"] if self._has_rate else self._names
+        settings = [{name: _number(group[name]) for name in names} for group in groups]
+        if self._scheduled and len({_number(group["lr"]) for group in groups}) > 1:
+            raise OptimError(
+                "The rule has one schedule, so its groups cannot have different rates. Give it a "
+                "number as lr and use one of PyTorch's schedulers, or use ag.optim.Groups."
+            )
+        return grouped(self._rule, settings, self._paths)
+
+
+def _number(value: Any) -> Any:
+    """A setting as it is now, where its tensor or list could later be changed in place."""
+    if isinstance(value, (list, tuple)):
+        return tuple([_number(x) for x in value])
+    return value.item() if isinstance(value, torch.Tensor) else value
+
+
+def _marks(state: State) -> list[Any]:
+    """Something that changes when an entry of `state` is replaced or written to."""
+    return [
+        (id(p), name, id(x), getattr(x, "_version", None))
+        for p, slots in state.items()
+        for name, x in slots.items()
+    ]
+
+
+@torch.no_grad()
+def _overwrite(params: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    for p, value in zip(params, values, strict=True):
+        p.copy_(value)
+
+
+@torch.no_grad()
+def _assign(params: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    """Write a step's results. Parameters that are the same memory get the sum of their steps."""
+    views = [(p.data_ptr(), p.shape, p.stride()) for p in params]
+    if len(set(views)) == len(views):
+        _overwrite(params, values)
+    else:
+        for p, change in zip(
+            params, [x - p for p, x in zip(params, values, strict=True)], strict=True
+        ):
+            p.add_(change)

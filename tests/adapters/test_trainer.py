@@ -1,0 +1,57 @@
+"""Fine-tuning a pretrained language model with the Hugging Face `Trainer`."""
+
+import pytest
+import torch
+
+import agnostic as ag
+import agnostic_torch
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # other libraries' notices to their users
+
+TEXT = (
+    "A lighthouse keeper counts the ships each night and writes the number in a green book. "
+    "In spring the numbers rise, and in the autumn storms they fall to nothing at all. "
+)
+
+
+def fine_tune(make_optimizer, folder):
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    try:
+        tokens = transformers.AutoTokenizer.from_pretrained(name)(TEXT * 2)["input_ids"]
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    except OSError as error:
+        pytest.skip(f"needs {name} from the Hugging Face hub ({error})")
+    rows = [
+        {"input_ids": tokens[i : i + 12], "labels": tokens[i : i + 12]} for i in range(0, 60, 3)
+    ]
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=20,
+        per_device_train_batch_size=1,
+        warmup_steps=4,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+        report_to=[],
+        use_cpu=True,
+    )
+    optimizer = make_optimizer(model.named_parameters())
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=rows, optimizers=(optimizer, None)
+    )
+    trainer.train()
+    return optimizer, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+def test_twenty_steps_follow_the_losses_of_pytorchs_adamw(tmp_path):
+    rule = ag.optim.AdamW(lr=1e-4)
+    optimizer, ours = fine_tune(lambda params: agnostic_torch.Optimizer(params, rule), tmp_path)
+    assert optimizer.execution == "fused"
+    del optimizer
+    _, theirs = fine_tune(lambda params: torch.optim.AdamW(params, lr=1e-4, fused=True), tmp_path)
+    print("largest relative gap:", max(abs(a / b - 1) for a, b in zip(ours, theirs, strict=True)))
+    assert len(ours) == 20
+    assert ours == pytest.approx(theirs, rel=1e-4)
+    assert sum(ours[-5:]) < sum(ours[:5])
