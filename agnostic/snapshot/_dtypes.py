@@ -77,10 +77,6 @@ def file_dtype(name: str) -> np.dtype[Any]:
 def stored_name(array: np.ndarray) -> str:
     """The name under which a file knows the dtype of `array`."""
     kind = array.dtype.kind
-    if kind == "U":
-        return f"str[{array.itemsize // 4}]"
-    if kind == "S":
-        return f"bytes[{array.itemsize}]"
     if kind in "TO":
         if all(isinstance(item, str) for item in array.flat):
             return "text" if kind == "T" else "object[str]"
@@ -90,7 +86,10 @@ def stored_name(array: np.ndarray) -> str:
             "It is an array of Python objects that are not all strings, and nothing is pickled. "
             "Fill in missing values, give it a plain dtype with astype(), or use tolist()."
         )
-    name = dtype_name(array.dtype)
+    if kind in "US":
+        name = f"str[{array.itemsize // 4}]" if kind == "U" else f"bytes[{array.itemsize}]"
+    else:
+        name = dtype_name(array.dtype)
     if carrier(name) is None:
         fields = array.dtype.names is not None
         way_out = "Store each field as an array" if fields else "Cast it with astype()"

@@ -15,7 +15,7 @@ from xxhash import xxh3_64
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._dtypes import WIDTHS, Shape
 from agnostic.snapshot._faults import DamagedError, brief, describe_file
-from agnostic.snapshot._limits import MAX_HEADER_BYTES, check_header_size, check_marks
+from agnostic.snapshot._limits import MAX_HEADER_BYTES, check_extent, check_header_size, check_marks
 
 VERSION = 1
 DIGEST_DIGITS = 16
@@ -97,6 +97,7 @@ def read_header(file: io.BufferedIOBase, file_size: int) -> Header:
     text = file.read(length)
     version = _check_preamble(text, file_size)
     check_marks(text)
+    check_extent(text.count(b'"data_offsets"'), depth=0)
     fields = parse_json(text, "header")
     metadata = fields.pop("__metadata__", None)
     metadata = {} if metadata is None else metadata

@@ -10,6 +10,7 @@ from agnostic.backend._arrays import describe_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import atomic_write
 from agnostic.snapshot._background import PendingSave, settle
+from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import reporting
 from agnostic.snapshot._plan import Plan
 from agnostic.snapshot._read import Reader, open_file
@@ -53,7 +54,7 @@ def load(
     """
     source, restorer = resolve(path), Restorer(backend, device, dtype, subtree, like)
     settle(source)
-    with reporting(f"load {os.fspath(path)}"), open_file(source) as file:
+    with reporting(f"load {os.fspath(path)}"), open_file(source) as file, collector_paused():
         return restorer.restore(Reader(file))
 
 
@@ -69,7 +70,7 @@ def loads(data: bytes, backend: Any = None, **options: Any) -> Tree:
     if not isinstance(data, (bytes, bytearray, memoryview)):
         raise SnapshotError(f"Expected the bytes of a snapshot, but got {describe_array(data)}.")
     restorer = Restorer(backend, **options)
-    with reporting("load these bytes"):
+    with reporting("load these bytes"), collector_paused():
         return restorer.restore(Reader(io.BytesIO(data)))
 
 
@@ -87,7 +88,7 @@ def start_save(
 ) -> PendingSave | None:
     """Plan a save and `finish` it, now or in a thread."""
     settle(path)
-    with reporting(f"save {path}"):
+    with reporting(f"save {path}"), collector_paused():
         plan = Plan(tree)
         if background:
             plan.detach()
@@ -98,7 +99,8 @@ def start_save(
 
     if background:
         return PendingSave(path, work)
-    work()
+    with collector_paused():
+        work()
     return None
 
 

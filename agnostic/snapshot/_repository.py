@@ -19,6 +19,7 @@ from agnostic.backend._arrays import describe_array, is_array
 from agnostic.backend._casting import host_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._background import PendingSave, settle
+from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import DamagedError, reporting
 from agnostic.snapshot._header import read_header
 from agnostic.snapshot._io import PathLike, resolve, start_save, write_file
@@ -218,7 +219,7 @@ class Repository:
 
 
 def _load(path: Path, restorer: Restorer) -> Tree:
-    with reporting(f"load {path}"), open_file(path) as file:
+    with reporting(f"load {path}"), open_file(path) as file, collector_paused():
         reader = Reader(file)
         if reader.header.version is None:
             raise DamagedError("It is an ordinary safetensors file, without checksums or a tree.")

@@ -1,5 +1,6 @@
 """From an outline to the caller's tree: choosing a part, fitting a template, placing tensors."""
 
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from agnostic.backend._arrays import (
 )
 from agnostic.backend._registry import backend_of
 from agnostic.errors import BackendError, DataError, SnapshotError
+from agnostic.snapshot._dtypes import carrier
 from agnostic.snapshot._limits import check_tree
 from agnostic.snapshot._nodes import checked_key, is_tensor
 from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._read import Reader
+from agnostic.snapshot._tensors import Tensor
 from agnostic.tree._path import Key, describe, describe_all, extend, format_path, parse_path
 from agnostic.tree._structure import Tree, children_of, flatten, rebuild
 
@@ -55,28 +58,27 @@ class Restorer:
             tree = fitting.fit(_nest(tree, self.like) if flat else tree, self.like, "")
             fitting.check()
         leaves, structure = flatten(tree)
-        loaded: dict[tuple[Stored, Backend | None, str | None], Array] = {}
+        positions: dict[tuple[Stored, Backend | None, str | None], list[int]] = {}
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, (Stored, _Fitted)):
                 stored, like = (leaf, None) if isinstance(leaf, Stored) else leaf.pair
-                try:
-                    key = (stored, *self._destination(like))
-                    if key not in loaded:
-                        loaded[key] = self._place(reader.read(stored), *key)
-                except BackendError as error:
-                    raise SnapshotError(f"Cannot place {describe(stored.name)}. {error}") from error
-                leaves[position] = loaded[key]
+                positions.setdefault((stored, *self._destination(stored, like)), []).append(
+                    position
+                )
+        with closing(reader.read_each(key[0] for key in positions)) as arrays:
+            for (key, tied), array in zip(positions.items(), arrays, strict=True):
+                placed = self._place(array, *key)
+                for position in tied:
+                    leaves[position] = placed
         return structure.unflatten(leaves)
 
-    def _destination(self, like: Array) -> tuple[Backend | None, str | None]:
-        """The backend, `None` for NumPy, and the device for a tensor with this template."""
-        if self.backend is not None or like is None:
-            owned = self.backend is not None and like is not None and self.backend.owns(like)
-            backend = self.backend
-        else:
-            owned = not isinstance(like, (np.ndarray, np.generic))
-            backend = backend_of(like) if owned else None
-        if self.device is None and owned and backend is not None:
+    def _destination(self, stored: Stored, like: Array) -> tuple[Backend | None, str | None]:
+        """The backend and device for a tensor with this template, if it needs any."""
+        on_host = like is None or isinstance(like, (np.ndarray, np.generic))
+        if on_host and (stored.element or (self.backend is None and self.device is None)):
+            return None, None
+        backend = self.backend or (get_backend("numpy") if on_host else backend_of(like))
+        if self.device is None and not on_host and backend.owns(like):
             device = backend.device_of(like)
             return backend, device if device in backend.devices() else None
         return backend, self.device
@@ -84,13 +86,16 @@ class Restorer:
     def _place(
         self, array: np.ndarray, stored: Stored, backend: Backend | None, device: str | None
     ) -> Array:
-        if stored.element:
+        if stored.element and backend is None:
             return array[()]
-        if self.dtype is not None and stored.dtype in FLOATING:
+        if self.dtype is not None and stored.dtype in FLOATING and not stored.element:
             array = _cast(array, self.dtype, stored.name)
         if backend is None or not is_array(array):
             return array
-        return backend.asarray(array, device=device, copy=False)
+        try:
+            return backend.asarray(array, device=device, copy=False)
+        except (BackendError, TypeError) as error:  # a dtype that the framework lacks
+            raise SnapshotError(f"Cannot place {describe(stored.name)}. {error}") from error
 
 
 class _Fitted:
@@ -144,6 +149,8 @@ class _Fitting:
         if not is_array(like):  # text, whose width and length say nothing about the model
             return stored.dtype.startswith(("str", "bytes", "text", "object", "date", "time"))
         cast = self.cast if stored.dtype in FLOATING and not stored.element else None
+        if carrier(dtype_name(like.dtype)) is None:  # such as a typed key of JAX
+            like = Tensor(like)
         return (cast or stored.dtype, stored.shape) == (dtype_name(like.dtype), tuple(like.shape))
 
 

@@ -1,6 +1,8 @@
 """Writing a planned snapshot to an open file."""
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import IO
 
 import numpy as np
@@ -9,6 +11,8 @@ from xxhash import xxh3_64
 from agnostic.snapshot._dtypes import WIDTHS
 from agnostic.snapshot._header import Draft, Entry
 from agnostic.snapshot._plan import Plan
+
+_WRITE_BACK_BYTES = 32 << 20
 
 
 def write(file: IO[bytes], plan: Plan, metadata: Mapping[str, str]) -> None:
@@ -20,7 +24,12 @@ def write(file: IO[bytes], plan: Plan, metadata: Mapping[str, str]) -> None:
         position += tensor.nbytes
     draft = Draft(entries, {"agnostic.tree": plan.outline, **metadata})
     file.seek(draft.size)
-    digests = {name: _write_tensor(file, plan, name) for name in entries}
+    digests, started = {}, 0
+    for name, entry in entries.items():
+        digests[name] = _write_tensor(file, plan, name)
+        if entry.end - started >= _WRITE_BACK_BYTES:
+            _start_write_back(file, draft.size + started, entry.end - started)
+            started = entry.end
     file.seek(0)
     file.write(draft.finish(digests))
 
@@ -32,3 +41,10 @@ def _write_tensor(file: IO[bytes], plan: Plan, name: str) -> str:
         state.update(data)
         file.write(data)
     return state.hexdigest()
+
+
+def _start_write_back(file: IO[bytes], start: int, size: int) -> None:
+    """Have the disk work while the next tensors are copied, which shortens the final fsync."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError):  # only advice, and a file in memory has no descriptor
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)

@@ -1,23 +1,28 @@
 """Snapshots against safetensors, torch.save and Orbax: time, extra memory and growth.
 
-Usage: python tests/benchmarks/bench_snapshot.py [speed] [others] [memory] [growth]
+Usage: python tests/benchmarks/bench_snapshot.py [speed] [others] [memory] [growth] [refusals]
+With --reuse-memory, loads get pages that the process has used before.
 The files go to the temporary folder, so set TMPDIR to measure another disk.
 """
 
+import ctypes
 import os
 import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 from timing import interleaved, print_table, verdict
 
 import agnostic as ag
 
 COUNT, SIZE = 100, 1_000_000
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def arrays():
@@ -90,7 +95,7 @@ def others(folder):
         "Orbax": (orbax_save, lambda: checkpointer.restore(folder / "orbax", tree)),
     }
     columns = [
-        interleaved({name: pair[side] for name, pair in contenders.items()}, rounds=3, warmup=1)
+        interleaved({name: pair[side] for name, pair in contenders.items()}, rounds=5, warmup=1)
         for side in (0, 1)
     ]
     rows = [[name, *(milliseconds(times[name]) for times in columns)] for name in contenders]
@@ -135,15 +140,49 @@ def growth(folder):
     }
     rows = []
     for name, act in actions.items():
-        times = interleaved({n: lambda n=n, act=act: act(n) for n in trees}, rounds=3, warmup=1)
+        times = interleaved({n: lambda n=n, act=act: act(n) for n in trees}, rounds=5, warmup=1)
         small, large = times.values()
         rows.append([name, milliseconds(small), milliseconds(large), f"{large / small:.1f}"])
     print_table(["Small tensors", "10,000 leaves", "100,000 leaves", "ratio"], rows)
 
 
+def refusals(folder):
+    entry = b'"%d":{"dtype":"U8","shape":[],"data_offsets":[0,0]}'
+    headers = {
+        "a header of 101 MB": b'{"a":"' + b"x" * 101_000_000 + b'"}',
+        "a header of 33 million empty lists": b'{"a":[' + b"[]," * 33_000_000 + b"0]}",
+        "1,000,001 tensors": b"{" + b",".join(entry % n for n in range(1_000_001)) + b"}",
+    }
+    calls = {}
+    for name, text in headers.items():
+        (folder / name).write_bytes(len(text).to_bytes(8, "little") + text)
+        calls[f"load {name}"] = lambda name=name: ag.snapshot.load(folder / name)
+    ag.snapshot.save(folder / "cut", [np.zeros(1) for _ in range(100_000)])
+    os.truncate(folder / "cut", (folder / "cut").stat().st_size - 1)
+    calls["load 100,000 tensors, cut off"] = lambda: ag.snapshot.load(folder / "cut")
+    wide = [[0] * 1000] * 2000
+    calls["save 2,000,000 leaves"] = lambda: ag.snapshot.save(folder / "wide", wide)
+
+    def refused(call):
+        with pytest.raises(ag.SnapshotError):
+            call()
+
+    times = interleaved(
+        {name: partial(refused, x) for name, x in calls.items()}, rounds=3, warmup=0
+    )
+    print_table(["Refusing to", "time"], [[name, milliseconds(x)] for name, x in times.items()])
+
+
 def main():
-    parts = {part.__name__: part for part in (speed, others, memory, growth)}
-    for name in sys.argv[1:] or parts:
+    # Otherwise glibc lets a load reuse the pages of the last one, or not, as its heap happens to
+    # lie. A real load gets new pages, and first touching them is most of its time.
+    if sys.platform == "linux" and "--reuse-memory" not in sys.argv:
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
+    elif sys.platform == "linux":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 24)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    parts = {part.__name__: part for part in (speed, others, memory, growth, refusals)}
+    for name in [name for name in sys.argv[1:] if name != "--reuse-memory"] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))
 

@@ -15,7 +15,7 @@ import safetensors.numpy
 import agnostic as ag
 from agnostic import snapshot as sn
 from agnostic.snapshot._io import dumps, loads
-from snapshot.kit import assert_same, edited, plain_file, signed_file, split, version_1_tree
+from snapshot.kit import assert_same, edited, flip, plain_file, signed_file, split, version_1_tree
 
 FUZZ_RUNS = int(os.environ.get("AGNOSTIC_TEST_FUZZ", "3000"))
 TREE = {"w": np.arange(4, dtype="float32"), "genes": np.array(["a"], object), "step": 3}
@@ -81,6 +81,16 @@ def test_damage_is_named_and_spares_the_other_tensors():
     damaged = DATA[:-1] + b"b"
     assert "'genes' is damaged" in refusal(damaged)
     assert_same(loads(damaged, subtree="w"), TREE["w"])
+
+
+def test_damage_is_found_in_large_tensors_which_threads_read(tmp_path):
+    tree = [np.full(size, n, "int32") for n, size in enumerate([300_000, 2] * 10)]
+    sn.save(tmp_path / "large", tree)
+    assert_same(sn.load(tmp_path / "large"), tree)
+    assert_same(loads(dumps(tree)), tree)
+    flip(tmp_path / "large", 2_000_000)
+    with pytest.raises(ag.SnapshotError, match=r"'\[2\]' is damaged"):
+        sn.load(tmp_path / "large")
 
 
 def test_a_newer_version_is_told_from_damage():
@@ -152,6 +162,7 @@ def test_an_oversized_header_is_refused_unread(tmp_path):
 def test_a_file_with_too_many_leaves_is_refused():
     with pytest.raises(ag.SnapshotError, match="at most 1,000,000 leaves"):
         loads(edited(dumps([7]), b"[7]", b"[" + b"7," * 1_000_000 + b"7]"))
+    assert "1,000,000 leaves" in refusal(plain_file(b'{"' + b'"data_offsets"' * 1_000_001))
 
 
 def nested(depth, width=1):

@@ -1,6 +1,7 @@
 """Saves that are killed, fail, overlap or run in the background."""
 
 import errno
+import gc
 import os
 import re
 import stat
@@ -125,6 +126,18 @@ def test_a_full_disk_loses_nothing(tmp_path, fill_disk):
     assert caught.value.__cause__.errno == errno.ENOSPC
     assert repository.load_latest() == (1, "good")
     assert len(os.listdir(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_garbage_collector_is_left_as_it_was(tmp_path, enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        sn.save(tmp_path / "file", 1)
+        with pytest.raises(ag.SnapshotError):
+            sn.load(tmp_path / "file", subtree="absent")
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
 
 
 def test_real_write_failures_lose_nothing():

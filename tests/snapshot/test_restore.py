@@ -4,6 +4,7 @@ import io
 from collections import namedtuple
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -77,6 +78,26 @@ def test_a_template_gives_order_and_backend_and_is_not_changed(be):
 def test_placeholders_in_a_template():
     tree = {"best": {"w": W}, "step": np.array(3), "genes": np.array(["MS4A1", "CD4"])}
     assert_same(loads(dumps(tree), like={"best": None, "step": 0, "genes": np.array([""])}), tree)
+
+
+def test_a_numpy_scalar_follows_its_template(be):
+    assert_same(loads(dumps(np.float32(2)), like=be.asarray(0.0)) + 0, be.asarray(2.0) + 0)
+
+
+def test_what_a_backend_cannot_hold_is_named():
+    with pytest.raises(ag.SnapshotError, match=r"'q'.*int4"):
+        loads(dumps({"q": np.ones(1, ml_dtypes.int4)}), "torch")
+    with pytest.raises(ag.SnapshotError, match=r"'w'.*no device 'gpu'"):
+        loads(dumps({"w": W}), like={"w": W}, device="gpu")
+
+
+def test_optax_state_and_a_typed_key_fit_their_templates():
+    import jax
+    import optax
+
+    state, key = optax.adamw(0.1).init({"w": jax.numpy.ones(2)}), jax.random.key(3)
+    loaded = loads(dumps([state, key]), like=[state, jax.random.key(0)])
+    assert_same(loaded, [state, jax.random.key_data(key)])
 
 
 def test_a_template_of_shapes_alone():

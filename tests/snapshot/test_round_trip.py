@@ -214,6 +214,7 @@ def test_jax_keys_tracers_and_float64(through):
         (len, "Nothing is pickled"),
         (np.array(["a", None]), "not all strings"),
         (np.zeros(1, "i4,f4"), "each field"),
+        (np.ndarray(3, "U0"), "no portable form"),
         (np.ma.array([1], mask=[True]), "masked"),
         ({(1, 2): 0}, "a key"),
         ({True: 0}, "a key"),
