@@ -58,7 +58,8 @@ class _Trace:
         for at, value in self.fixed:
             if leaves[at] is not value and (_fixed(leaves[at]) == value) is not True:
                 return None
-        arrays = list(map(self.backend.wrap, compress(leaves, self.is_array)))
+        given = compress(leaves, self.is_array) if self.fixed else leaves
+        arrays = list(map(self.backend.wrap, given) if self.backend._wraps else given)
         return arrays if list(map(self.backend.signature, arrays)) == self.signatures else None
 
 
@@ -72,8 +73,8 @@ def compile(backend: Backend, fn: Callable[..., Any]) -> Callable[..., Any]:
         call, trace = {"args": args, "kwargs": kwargs}, latest
         if trace is None or (arrays := trace.match(call)) is None:
             return search(Split(backend, call, "a compiled call"))
-        results = trace.inputs.returned(backend, trace.run(arrays))
-        return trace.fill(results)
+        results = trace.run(arrays)
+        return trace.fill(trace.inputs.returned(backend, results) if backend._wraps else results)
 
     def search(inputs: Split) -> Any:
         nonlocal latest

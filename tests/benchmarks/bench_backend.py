@@ -64,7 +64,7 @@ def compiled_call(be):
     finished(ours(*args))
     first = time.perf_counter() - start
     contenders = {"ours": lambda: finished(ours(*args)), name: lambda: finished(native(*args))}
-    times = interleaved(contenders, rounds=21, calls=100)
+    times = interleaved(contenders, rounds=101, calls=50)
     micros = [f"{1e6 * seconds:.0f}" for seconds in times.values()]
     return [
         be.name,
