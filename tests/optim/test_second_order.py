@@ -242,6 +242,16 @@ def log(x):
     return ag.array_namespace(x).log(x)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_reaching_the_rounding_of_float32_is_converging(seed):
+    x = np.random.default_rng(seed).uniform(0, 3, size=3).astype("float32")
+    x, info = run(
+        LBFGS(max_iter=50), x, lambda x: ((x - 2) ** 4 + x**2) @ np.ones(3, "f4"), 1, "pure"
+    )
+    best = scipy.optimize.brentq(lambda x: 4 * (x - 2) ** 3 + 2 * x, 0, 2)
+    assert (x, info["converged"]) == (pytest.approx([best] * 3, abs=1e-3), True)
+
+
 def test_a_wrong_gradient_ends_the_search_where_it_began():
     opt = LBFGS().bind(np.array([1.0]))
     opt.step(value_and_grad=lambda x: (float(x[0] ** 2), -2 * x))

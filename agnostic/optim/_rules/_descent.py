@@ -75,6 +75,8 @@ class Descent:
         if trial is start:
             if objective.evaluations >= rule._most_evaluations():
                 return "max_eval"
+            if -start.slope <= 8 * objective.rounding() * abs(start.loss):
+                return "tolerance_change"  # all that is left to gain is lost in rounding
             curvature.pairs.clear()  # it misled, so the next step starts from the gradient
             return "line_search"
         self.here = trial.point

@@ -109,8 +109,9 @@ class AdaptiveMomentumOptimizer(MomentumOptimizer):
 
         >>> import numpy as np
         >>> from agnostic.optim import Adam
-        >>> Adam(betas=(0.5, 0.75)).bind(np.zeros(1)).apply_bias_correction(1.0, 1.0, step=1)
-        (2.0, 4.0)
+        >>> opt = Adam(betas=(0.5, 0.75)).bind(np.zeros(1))
+        >>> opt.apply_bias_correction(np.ones(1), np.ones(1), step=1)
+        (array([2.]), array([4.]))
         """
         step = number(step)
         require("apply_bias_correction", "step", step, integer(1))

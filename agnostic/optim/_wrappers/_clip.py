@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
@@ -51,6 +53,13 @@ class Clip(Wrapper):
         return "clipping would not reach the gradients that it uses"
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        if not isinstance(shared[self._name("skipped")], (np.ndarray, np.generic)):
+            return self._guarded(step, leaves, shared)
+        # NumPy would warn about the very values that this wrapper is there to deal with.
+        with np.errstate(over="ignore", invalid="ignore"):
+            return self._guarded(step, leaves, shared)
+
+    def _guarded(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp = step.xp
         sums = {leaf.path: _squares(xp, leaf.g) for leaf in leaves if leaf.g is not None}
         large = step.total([pair[1] for pair in sums.values()])
