@@ -6,7 +6,17 @@ import numpy as np
 import tensorflow as tf
 
 from agnostic_tensorflow._array import Array, Tensor, shape_of
-from agnostic_tensorflow._operands import cast, integers, promoted, rank, sizes, tensor
+from agnostic_tensorflow._operands import (
+    cast,
+    integers,
+    pair,
+    promoted,
+    rank,
+    scalar,
+    sizes,
+    tensor,
+    vector,
+)
 from agnostic_tensorflow._tracing import refuse_if_compiling
 
 _ALL = slice(None)
@@ -39,7 +49,9 @@ def from_the_front(indices: Tensor, size: Any) -> Tensor:
     if not indices.dtype.is_integer:
         raise IndexError(f"Expected an array of integer indices, not of {indices.dtype.name}.")
     indices = cast(indices, tf.int64 if indices.dtype.size == 8 else tf.int32)
-    return tf.where(indices < 0, indices + tf.cast(size, indices.dtype), indices)
+    index, size = pair(Array(indices), size)
+    negative = tf.raw_ops.Less(x=index, y=scalar(0, index.dtype))
+    return tf.raw_ops.SelectV2(condition=negative, t=tf.raw_ops.AddV2(x=index, y=size), e=index)
 
 
 def true_positions(mask: Tensor) -> list[Tensor]:
@@ -116,14 +128,14 @@ def _sliced(x: Tensor, items: list[Any]) -> Tensor:
         elif type(item) is int:
             _check_bounds(item, next(axes))
             masks["shrink_axis_mask"] |= bit
-            bounds.append([item, item + 1, 1])
+            bounds.append([item, min(item + 1, _LIMIT), 1])
         else:
             next(axes)
             masks["begin_mask"] |= bit * (item.start is None)
             masks["end_mask"] |= bit * (item.stop is None)
             given = integers([1 if n is None else n for n in (item.start, item.stop, item.step)])
             bounds.append([max(-_LIMIT, min(n, _LIMIT)) if type(n) is int else n for n in given])
-    begin, end, strides = map(list, zip(*bounds, strict=True))
+    begin, end, strides = map(vector, zip(*bounds, strict=True))
     return tf.raw_ops.StridedSlice(input=x, begin=begin, end=end, strides=strides, **masks)
 
 

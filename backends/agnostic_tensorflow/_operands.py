@@ -84,6 +84,20 @@ def _eager_scalar(value: float, dtype: DType, sign_of_zero: float) -> Tensor:
     return _scalar(value, dtype)
 
 
+def vector(values: Sequence[Any]) -> Tensor:
+    """Sizes, axes or bounds as a tensor. A list costs an operation more than its kernel does."""
+    if not all(type(n) is int for n in values):
+        return tf.stack(values)
+    return (_eager_vector if tf.executing_eagerly() else _vector)(tuple(values))
+
+
+def _vector(values: tuple[int, ...]) -> Tensor:
+    return tf.constant(values, tf.int32 if all(abs(n) < 2**31 for n in values) else tf.int64)
+
+
+_eager_vector = lru_cache(maxsize=1024)(_vector)
+
+
 def operand(x: Any) -> Any:
     """A tensor, or a Python number for a Python or NumPy scalar, which adapts to an array."""
     if type(x) is Array:

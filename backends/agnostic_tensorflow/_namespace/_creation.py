@@ -22,6 +22,7 @@ from agnostic_tensorflow._operands import (
     scalar,
     sizes,
     tensor,
+    vector,
 )
 from agnostic_tensorflow._promotion import SCALAR_KIND, DType, as_dtype
 
@@ -68,11 +69,7 @@ def full(shape: Any, fill_value: Any, *, dtype: DType = None, device: Device = N
     else:
         value = asarray(fill_value, dtype=dtype).tensor
     with on_device(device):
-        return Array(tf.broadcast_to(value, _shape(shape)))
-
-
-def _shape(shape: Any) -> Any:
-    return integers(shape) or np.zeros(0, np.int32)
+        return Array(tf.broadcast_to(value, vector(integers(shape))))
 
 
 def zeros(shape: Any, *, dtype: DType = None, device: Device = None) -> Array:

@@ -107,10 +107,7 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: fl
         size = x if ord == 2 and not x.dtype.is_complex else tf.abs(x)
         if math.isinf(ord):
             return (max if ord > 0 else min)(size, axis=axis, keepdims=keepdims).tensor
-        if ord == 0:
-            terms = cast(tf.not_equal(size, 0), size.dtype)
-        else:
-            terms = pow(size, ord).tensor
+        terms = cast(tf.not_equal(size, 0), size.dtype) if ord == 0 else pow(size, ord).tensor
         total = sum(terms, axis=axis, keepdims=keepdims).tensor
         return total if ord in (0, 1) else root(total, ord)
 

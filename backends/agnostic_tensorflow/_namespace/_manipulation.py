@@ -22,6 +22,7 @@ from agnostic_tensorflow._operands import (
     rank,
     sizes,
     tensor,
+    vector,
 )
 from agnostic_tensorflow._tracing import refuse_if_compiling
 
@@ -39,7 +40,7 @@ def broadcast_shapes(*shapes: tuple[int | None, ...]) -> tuple[int | None, ...]:
 
 
 def broadcast_to(x: Any, /, shape: Any) -> Array:
-    return Array(tf.broadcast_to(tensor(x), integers(shape) or np.zeros(0, np.int32)))
+    return Array(tf.broadcast_to(tensor(x), vector(integers(shape))))
 
 
 def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Array:
@@ -81,7 +82,7 @@ def flip(x: Any, /, *, axis: Axes = None) -> Array:
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Array:
     x = tensor(x)
     order = many_axes(axes, rank(x))
-    return Array(x if order == list(range(rank(x))) else tf.transpose(x, order))
+    return Array(x if order == list(range(rank(x))) else tf.transpose(x, vector(order)))
 
 
 def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int], /) -> Array:
@@ -98,7 +99,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Array:
         # An unknown size copied from `x.shape` can be inferred, if it is the only one.
         free = [n for n in shape if n is None or (type(n) is int and n == -1)]
         shape = [-1 if n is None and len(free) == 1 else n for n in shape]
-    return Array(tf.reshape(tensor(x), integers(shape)))
+    return Array(tf.raw_ops.Reshape(tensor=tensor(x), shape=vector(integers(shape))))
 
 
 def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Array:

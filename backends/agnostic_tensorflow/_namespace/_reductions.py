@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from agnostic.errors import DataError
@@ -31,6 +30,7 @@ from agnostic_tensorflow._operands import (
     scalar,
     sizes,
     tensor,
+    vector,
 )
 from agnostic_tensorflow._promotion import FLOATING, KIND, DType, as_dtype
 
@@ -41,7 +41,7 @@ _raw = tf.raw_ops
 
 def _reducer(kernel: Callable[..., Tensor], x: Tensor, axis: Axes, keepdims: bool) -> Reducer:
     """`kernel` along these axes, for tensors with as many as `x`."""
-    axes = np.array(many_axes(axis, rank(x)), np.int32)
+    axes = vector(many_axes(axis, rank(x)))
     return lambda x: kernel(input=x, axis=axes, keep_dims=keepdims)
 
 
