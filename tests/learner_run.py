@@ -71,8 +71,18 @@ class At(ag.train.Callback):
             self.action(run)
 
 
+def assert_same_bits(result, expected):
+    assert (result.history, result.status) == (expected.history, expected.status)
+    got, wanted = (ag.convert((x.model, x.buffers), "numpy") for x in (result, expected))
+    for path, x in ag.tree.to_paths(wanted).items():
+        assert x is None or x.tobytes() == ag.tree.to_paths(got)[path].tobytes(), path
+
+
 def main(backend, folder, signal_name=None, step=-1):
     repository = ag.snapshot.Repository(folder, keep_last=2)
+
+    # A shell starts its background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def die(run):
         repository.wait()
@@ -81,7 +91,7 @@ def main(backend, folder, signal_name=None, step=-1):
     learner = make_learner(ag.get_backend(backend), repository, save_every_steps=5)
     result = fit(learner, At(int(step), die), resume=True)
     summary = {name: getattr(result, name) for name in ("model", "buffers", "history", "status")}
-    ag.snapshot.save(os.path.join(folder, "result.safetensors"), summary)
+    ag.snapshot.save(os.path.join(folder, "result"), summary)
 
 
 if __name__ == "__main__":

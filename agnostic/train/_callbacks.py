@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from agnostic.data._messages import listing
 from agnostic.errors import DataError
 from agnostic.train._checks import flag, whole_number
 from agnostic.train._loop import Loop
 from agnostic.train._metrics import VALID
 from agnostic.train._position import Record
+from agnostic.tree._path import describe_all
 from agnostic.tree._structure import Tree
 
 
@@ -79,7 +79,9 @@ def monitored(record: Record, name: str | None) -> float:
     name = name or (VALID + "loss" if VALID + "loss" in record else "loss")
     if name not in record:
         hint = " Give fit validation data as valid=." if name.startswith(VALID) else ""
-        raise DataError(f"There is no metric {name!r} to follow, only {listing(record)}.{hint}")
+        raise DataError(
+            f"There is no metric {name!r} to follow, only {describe_all(record)}.{hint}"
+        )
     return record[name]
 
 

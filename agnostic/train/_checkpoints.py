@@ -9,12 +9,12 @@ from __future__ import annotations
 import json
 import math
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, NamedTuple
 
 from agnostic.backend._arrays import describe_array, dtype_name, is_array
-from agnostic.data._messages import warn
 from agnostic.errors import DataError, SnapshotError
 from agnostic.snapshot import Repository
 from agnostic.train._checks import whole_number
@@ -114,9 +114,8 @@ class Checkpoints:
             return None
         step, tree = self.repository.load_latest(finite=True)
         if step != steps[-1]:
-            warn(
-                f"Resuming from step {step}: later ones in {self.folder} are not finite or intact."
-            )
+            message = f"Resuming from step {step}: the later ones have diverged or are damaged."
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         return Checkpoint.of(tree, self.repository.path(step))
 
     def claim(self, *, resumed: bool) -> None:
@@ -170,14 +169,14 @@ def like(template: Tree, saved: Tree, what: str) -> Tree:
     )
     faults = [mismatch] if (mismatch := describe_mismatch(wanted, got)) else []
     faults += [
-        f"{describe(path)} is {describe_array(x)} here and {describe_array(got[path])} there"
+        f"{describe(path)} is {describe_array(x)} in this model and {describe_array(got[path])} as saved"
         for path, x in wanted.items()
         if path in got and _kind(x) != _kind(got[path])
     ]
     if faults:
         raise DataError(
-            f"The checkpoint holds the {what} of another model: {'; '.join(faults[:8])}. Resume "
-            "with the model that it was trained with, or start a new run, in another folder."
+            f"The saved {what} are those of another model: {'; '.join(faults[:8])}. Use the model "
+            "that they were trained with, or start a new run, in another folder."
         )
     return structure.unflatten([got.get(path) for path in paths])
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from agnostic import random
 from agnostic.backend._arrays import describe_array
-from agnostic.data._messages import warn
 from agnostic.errors import DataError
 from agnostic.optim import Rule
 from agnostic.optim._execution import Execution
@@ -90,6 +90,8 @@ class Learner:
         donate: bool = False,
     ) -> None:
         _check_code(step, inference, metrics)
+        if not isinstance(monitor, str | None):
+            raise DataError(f"monitor must be the name of a metric, but got {monitor!r}.")
         checkpoints = None
         if directory is not None:
             checkpoints = Checkpoints(directory, save_every_steps, save_every_epochs)
@@ -139,7 +141,10 @@ class Learner:
             raise DataError(f"stop must be a threading.Event, but got {describe_array(stop)}.")
         left = whole_number("epochs", epochs, least=0) - loop.position.epoch
         if left <= 0 < loop.position.epoch and not resume:
-            warn(f"epochs={epochs} is the total, and {loop.position.epoch} are finished already.")
+            message = (
+                f"epochs={epochs} is the total, and {loop.position.epoch} are finished already."
+            )
+            warnings.warn(message, stacklevel=2)
         level = Level(self._step, self._source(data, left, training=True))
         validation = None if valid is None else self._source(valid, left, training=False)
 

@@ -1,6 +1,7 @@
 """The JAX adapter."""
 
 from agnostic_jax._backend import JaxBackend as create_backend
+from agnostic_jax._model import trainable
 from agnostic_jax._optax import as_optax
 
-__all__ = ["as_optax", "create_backend"]
+__all__ = ["as_optax", "create_backend", "trainable"]

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 from agnostic_torch._backend import TorchBackend as create_backend
 
 if TYPE_CHECKING:
+    from agnostic_torch._model import trainable
     from agnostic_torch._optimizer import Optimizer
 
-__all__ = ["Optimizer", "create_backend"]
+__all__ = ["Optimizer", "create_backend", "trainable"]
 
 
 def __getattr__(name: str) -> Any:
@@ -16,4 +17,8 @@ def __getattr__(name: str) -> Any:
         from agnostic_torch._optimizer import Optimizer
 
         return Optimizer
+    if name == "trainable":
+        from agnostic_torch._model import trainable
+
+        return trainable
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -38,7 +38,9 @@ def portable_loss(params, batch, ctx):
 
 
 def learner_loop(backend, x, y):
-    learner = ag.train.Learner(portable_loss, ag.convert(first_params(), backend), ag.optim.Adam(RATE))
+    learner = ag.train.Learner(
+        portable_loss, ag.convert(first_params(), backend), ag.optim.Adam(RATE)
+    )
     batches, totals = ag.train.Batches((x, y), BATCH), itertools.count(EPOCHS, EPOCHS)
     return lambda: learner.fit(batches, next(totals), renderer="silent").history[-1]["loss"]
 
@@ -95,7 +97,9 @@ def jax_loop(x, y, *, on_device):
     jitted = jax.jit(update, donate_argnums=(0, 1))
 
     def step(rows, total):
-        *held[:], total = jitted(*held, total, *((*data, rows) if on_device else (x[rows], y[rows])))
+        *held[:], total = jitted(
+            *held, total, *((*data, rows) if on_device else (x[rows], y[rows]))
+        )
         return total
 
     return native_loop(step, np.random.default_rng(0).permutation, len(x))
@@ -150,7 +154,9 @@ def main(*backends):
         for name in natives:
             each = [f"{times[who] / steps * 1e6:.0f}" for who in (name, "learner")]
             setup = " / ".join(f"{first[who] - times[who]:.1f}" for who in (name, "learner"))
-            rows.append([backend, name, *each, verdict(times["learner"] / times[name], TARGET), setup])
+            rows.append(
+                [backend, name, *each, verdict(times["learner"] / times[name], TARGET), setup]
+            )
     header = ["Backend", "Native loop", "Native, µs a step", "Learner", "Ratio", "Compiling, s"]
     print_table(header, rows)
 

@@ -1,0 +1,90 @@
+"""What the loop offers other trainers: levels, totals, idle parameters and predicted steps."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import agnostic as ag
+from agnostic.train._checkpoints import Checkpoints
+from agnostic.train._loop import Level, Loop, Plan
+from agnostic.train._model import Model
+from agnostic.train._source import Source
+from agnostic.train._steps import LossStep
+
+
+class Draws(Source):
+    """Three batches of random rows, made on the host."""
+
+    length = 3
+
+    def settings(self):
+        return {}
+
+    def batches(self, visit):
+        rows = ag.random.uniform(visit.key, (3, 2))
+        for index in range(visit.start, 3):
+            yield visit.place.batch(rows[index], 2, index == 2)
+
+
+def level(name):
+    def loss(params, batch, ctx):
+        noise = ag.random.uniform(ctx.key, batch.shape)
+        return ag.array_namespace(batch).mean(
+            (params[name] + params["shared"] - batch * noise) ** 2
+        )
+
+    return Level(LossStep(loss, lambda path: path in (name, "shared")), Draws())
+
+
+def new_loop(be, folder=None, rule=None, **options):
+    params = {name: be.asarray([1.0]) for name in ("shared", "a", "b")}
+    model = Model(params, rule or ag.optim.AdamW(0.1), fused=True, **options)
+    return Loop(model, checkpoints=folder and Checkpoints(folder))
+
+
+def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):
+    def summarize(totals):
+        return {f"level {number}": part.sums["loss"] for number, part in enumerate(totals)}
+
+    def plan(**options):
+        return Plan(levels, 2, summarize=summarize, metadata={"topics": 3}, **options)
+
+    levels, loop, stop = [level("a"), level("b")], new_loop(be), threading.Event()
+    assert loop.run(plan()) == "finished" and loop.model.execution == "fused"
+    expected = ag.convert(loop.model.held(), "numpy")
+    steps = {path: slots["step"] for path, slots in expected.state["leaves"].items()}
+    assert steps == {"shared": 12, "a": 6, "b": 6}
+
+    broken = new_loop(be, tmp_path)
+    for step in range(1, 13) if be.name == "numpy" else (4, 12):
+        stop.clear()
+        halt = lambda step=step: broken.position.step == step and stop.set()  # noqa: E731
+        assert broken.run(plan(stop=stop, on_step=halt, resume=True)) == "interrupted"
+        assert broken.checkpoints.latest().position.step == step
+    assert broken.run(plan(resume=True)) == "finished"
+    assert broken.position.history == loop.position.history
+    assert broken.checkpoints.latest().metadata == {"topics": 3}
+    ag.tree.map(np.testing.assert_array_equal, ag.convert(broken.model.held(), "numpy"), expected)
+
+
+def test_a_predicted_step_uses_no_batch():
+    class Repeat:
+        """Applies each true gradient a second time."""
+
+        def __init__(self):
+            self.pending, self.losses = None, []
+
+        def predict(self):
+            grads, self.pending = self.pending, None
+            return grads
+
+        def observe(self, grads, loss):
+            self.pending = grads
+            self.losses.append(float(loss))
+
+    predictor, step = Repeat(), LossStep(lambda params, batch, ctx: params["a"][0])
+    loop = new_loop(ag.get_backend("numpy"), rule=ag.optim.SGD(1.0), predictor=predictor)
+    loop.run(Plan([Level(step, Draws())], 1))
+    assert predictor.losses == [1, -1, -3]
+    assert loop.position.history == [pytest.approx(dict(epoch=1, step=3, loss=-1, skipped=0))]  # noqa: C408
