@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend
 
 BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "cupy")
+_PACKAGES = {"cupy": "cupy-cuda13x"}
 _BY_MODULE = {name: name for name in BUILT_IN} | {
     "agnostic_tensorflow": "tensorflow",
     "jaxlib": "jax",
@@ -155,7 +156,7 @@ def _load(name: str) -> Backend:
         if isinstance(error, ModuleNotFoundError) and error.name == name and name in BUILT_IN:
             raise BackendError(
                 f"The {name} backend needs {name}, which is not installed. "
-                f'Install it with: pip install "agnostic-train[{name}]"'
+                f"Install it with: pip install {_PACKAGES.get(name, name)}"
             ) from None
         raise BackendError(
             f"The {name} backend is installed but fails to load ({type(error).__name__}: {error}). "

@@ -52,7 +52,7 @@ def _find_raw(file: Node, name: str) -> Node | None:
 
 def _choose(file: Node, layer: str | None, raw: bool) -> Node:
     if raw and layer is not None:
-        raise DataError("The raw matrix has no layers. Give either layer or raw=True.")
+        raise DataError("The raw matrix has no layers. Give either layer= or raw=True.")
     if raw:
         wanted, node = "raw matrix", _find_raw(file, "X")
     elif layer is None:

@@ -27,8 +27,7 @@ def open_hdf5(path: Path) -> Iterator[Node]:
         import h5py
     except ImportError:
         raise DataError(
-            "It is an HDF5 file, which needs h5py. "
-            'Install it with: pip install "agnostic-train[singlecell]"'
+            "It is an HDF5 file, which needs h5py. Install it with: pip install h5py"
         ) from None
     try:
         with h5py.File(path, "r") as file:

@@ -62,7 +62,8 @@ def read_table(
     if features_in_rows is None and _FEATURE_CORNER.fullmatch(corner):
         warn(
             f"The first column is called {quote(corner)}, but its lines were read as cells or "
-            "documents. Give features_in_rows=True to transpose, or False to confirm."
+            "documents. Give features_in_rows=True to transpose, or features_in_rows=False to "
+            "confirm."
         )
     return Counts(matrix, rows, columns, obs)
 

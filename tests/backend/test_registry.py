@@ -66,7 +66,7 @@ def test_missing_and_broken_frameworks_are_told_apart(tmp_path):
     )
     available, missing, broken = out.splitlines()
     assert available == "['numpy']"
-    assert 'pip install "agnostic-train[torch]"' in missing
+    assert missing.endswith("pip install torch")
     assert "fails to load (OSError: bad library)" in broken
 
 

@@ -62,7 +62,7 @@ def test_layers_and_raw(path):
         read_counts(path)
     with pytest.raises(ag.DataError, match=r"no layer 'count'.*'counts', 'scaled'"):
         read_counts(path, "count")
-    with pytest.raises(ag.DataError, match="either layer or raw"):
+    with pytest.raises(ag.DataError, match="either layer= or raw"):
         read_counts(path, "counts", raw=True)
 
 
@@ -214,5 +214,5 @@ def test_nothing_outside_the_file_is_read(path, way):
 def test_without_h5py_the_extra_is_named(path, monkeypatch):
     make(X).write_h5ad(path)
     monkeypatch.setitem(sys.modules, "h5py", None)
-    with pytest.raises(ag.DataError, match=r"agnostic-train\[singlecell\]"):
+    with pytest.raises(ag.DataError, match="pip install h5py"):
         read_counts(path)
