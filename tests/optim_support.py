@@ -27,7 +27,7 @@ def draw(shapes, seed, dtype="float32"):
 
 
 def assert_close(actual, expected, rtol=1e-5):
-    """Trees of any backends agree in paths and dtypes, and in values to `rtol` of each's largest."""
+    """Trees of any backends agree in paths and dtypes, and to `rtol` of each array's largest."""
     actual, expected = (ag.tree.to_paths(ag.convert(x, "numpy")) for x in (actual, expected))
     assert actual.keys() == expected.keys()
     for path, wanted in expected.items():

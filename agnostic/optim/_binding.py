@@ -70,7 +70,7 @@ class Binding:
                     self._expect(structure, positions)
 
     def _expect(self, structure: Structure, positions: list[int]) -> None:
-        """Read gradients quickly if they come in this tree, which may order its keys its own way."""
+        """Read gradients quickly if they come in this tree, whose keys may be in any order."""
         self._flatten, self._picks = flattener(structure), positions
 
     @property

@@ -35,7 +35,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):
     def __init__(self, rule: Rule, **options: Any) -> None:
         if keras.backend.backend() != "tensorflow":
             raise BackendError(
-                f"KerasOptimizer needs Keras on TensorFlow, but it is on {keras.backend.backend()}. "
+                f"KerasOptimizer needs Keras on TensorFlow, not on {keras.backend.backend()}. "
                 "Set KERAS_BACKEND=tensorflow before importing it."
             )
         if not isinstance(rule, Rule) or not rule_compiles(rule):
@@ -111,7 +111,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):
 
 
 class _OwnRate(keras.optimizers.schedules.LearningRateSchedule):
-    """Shows the rate of a rule's own schedule in Keras's logs, and keeps callbacks from setting it."""
+    """Shows the rate of a rule's own schedule to Keras, and keeps callbacks from setting it."""
 
     def __init__(self, optimizer: KerasOptimizer) -> None:
         self._optimizer = _Plain(optimizer)

@@ -33,6 +33,8 @@ class Optimizer(torch.optim.Optimizer):
     'fused'
     """
 
+    _running: Running | None = None
+
     def __init__(self, params: Iterable[Any], rule: Rule, *, compile: bool = True) -> None:
         if not isinstance(rule, Rule):
             raise OptimError(
@@ -95,10 +97,10 @@ class Optimizer(torch.optim.Optimizer):
 
     @state.setter
     def state(self, state: State) -> None:
-        if getattr(self, "_running", None) is not None:
+        if self._running is not None:
             self._shared = self._current_shared()
         self._state: State = defaultdict(dict, state)
-        self._running: Running | None = None
+        self._running = None
 
     def _current_shared(self) -> dict[str, torch.Tensor] | None:
         return self._shared if self._running is None else self._running.binding.shared()

@@ -65,7 +65,8 @@ class Running:
         self._order = [position[path] for path in self.binding.tree.paths]
         self._bound = [self._params[index] for index in self._order]
         self._shown: tuple[State, Any] | None = None
-        self._groups, self._shown_rate = groups, None
+        self._groups = groups
+        self._shown_rate: float | None = None
 
     def fits(self, groups: list[Group], params: list[torch.Tensor], grads: list[Any]) -> bool:
         """False if the parameters have changed, or the state has been edited."""

@@ -9,16 +9,15 @@ import torch
 from agnostic.backend import Backend
 from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic.errors import BackendError
-from agnostic_trace.fusion._host import HostEngine
+from agnostic_torch._threads import TeamEngine
 from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_LAYOUT = attrgetter("__class__", "dtype", "shape", "is_cpu")
+_LAYOUT = attrgetter("__class__", "shape", "is_cpu")
+_SHAPE = attrgetter("shape")
 
 
 class _TorchMemory(Memory):
-    movable = True  # by `p.data = ...`, `resize_` and `share_memory_`
-
     def strides(self, x: torch.Tensor) -> tuple[int, ...] | None:
         if type(x) not in _PLAIN or x.layout is not torch.strided or not x.is_cpu or x.is_neg():
             return None
@@ -41,6 +40,11 @@ class _TorchMemory(Memory):
     def copy_like(self, x: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(p, dtype=x.dtype).copy_(x.detach())
 
+    def whereabouts(self, params: Sequence[torch.Tensor], state: Sequence[torch.Tensor]) -> Any:
+        # `p.data = ...`, `resize_` and `share_memory_` all do that.
+        layout = list(map(_SHAPE, params)), list(map(torch.Tensor.stride, params))
+        return layout, self.addresses(params), self.addresses(state)
+
     def wrote(self, arrays: Sequence[torch.Tensor]) -> None:
         torch.autograd.graph.increment_version(arrays)
 
@@ -48,4 +52,4 @@ class _TorchMemory(Memory):
 def make_stepper(backend: Backend, spec: StepSpec) -> Stepper:
     if not all(leaf.p.is_cpu for leaf in spec.leaves):
         raise BackendError("PyTorch tensors are fused on the CPU only")
-    return InPlaceStepper(backend, spec, _TorchMemory(), HostEngine())
+    return InPlaceStepper(backend, spec, _TorchMemory(), TeamEngine())

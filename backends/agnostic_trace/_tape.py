@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError
@@ -62,7 +62,7 @@ class Tape:
         self.active = True
         self._copies: dict[int, Any] = {}
 
-    def __enter__(self) -> Tape:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -8,7 +8,6 @@ import shutil
 import sys
 import tempfile
 import types
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +18,6 @@ import xxhash
 
 from agnostic_trace.fusion import _intrinsics
 
-_OPTIONS = {"nogil": True, "error_model": "numpy", "boundscheck": False}
-
 
 def cache_folder() -> Path:
     """``AGNOSTIC_CACHE_DIR``, else ``agnostic`` in the user's cache folder."""
@@ -29,8 +26,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agnostic"
 
 
-def compile_cached(source: str, signature: str) -> Callable[..., None]:
-    """The function `kernel` of the module `source`, compiled, from the disk if it is there."""
+def compile_cached(source: str, signature: str) -> Any:
+    """The function `kernel` of the module `source` as a C function, from the disk if it is there."""
     name = f"agnostic_kernel_{_key(source)}"
     if not numba.config.CACHE_DIR:  # else Numba would keep the code where it is not checked
         with contextlib.suppress(OSError, RuntimeError):  # no home, or no writing there
@@ -41,7 +38,7 @@ def compile_cached(source: str, signature: str) -> Callable[..., None]:
     return _compile(source, signature, name, None)
 
 
-def _compile_and_keep(source: str, signature: str, name: str, folder: Path) -> Callable[..., None]:
+def _compile_and_keep(source: str, signature: str, name: str, folder: Path) -> Any:
     """Fill a folder of our own, then rename it, so that other processes see all or nothing."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
@@ -58,12 +55,11 @@ def _compile_and_keep(source: str, signature: str, name: str, folder: Path) -> C
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _compile(source: str, signature: str, name: str, folder: Path | None) -> Callable[..., None]:
+def _compile(source: str, signature: str, name: str, folder: Path | None) -> Any:
     # The text that runs is always the one given. Numba wants a file only to put its cache beside.
     module = sys.modules[name] = types.ModuleType(name)
     exec(compile(source, str(folder / "kernel.py") if folder else name, "exec"), vars(module))
-    kernel: Any = numba.njit(signature, cache=folder is not None, **_OPTIONS)(module.kernel)
-    return kernel
+    return numba.cfunc(signature, cache=folder is not None, error_model="numpy")(module.kernel)
 
 
 def _key(source: str) -> str:

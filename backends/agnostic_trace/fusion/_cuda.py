@@ -110,10 +110,11 @@ const double* p{row} = partials + {row} * firsts[tensors];
 def source(loop: Loop) -> str:
     """The kernels `loop`, which writes or reduces chunks, and `gather`, which folds the chunks."""
     before = [
-        f"{_TYPES[dtype]}* __restrict__ a{row} = ({_TYPES[dtype]}*)addresses[{row} * tensors + tensor];"
+        f"auto* __restrict__ a{row} = ({_TYPES[dtype]}*)addresses[{row} * tensors + tensor];"
         for row, dtype in enumerate(loop.arrays)
     ]
-    body, after, gathers = [], [], []
+    body: list[str] = []
+    after, gathers = [], []
     for number, line in enumerate(loop.lines):
         text = f"const {_TYPES[line.dtype]} v{number} = {_expression(loop, line)};"
         (before if line.op == "scalar" else body).append(text)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -19,20 +21,22 @@ CHUNK = 1 << 14
 ELEMENTS_PER_THREAD = 1 << 17
 """Below about this much work, waking a thread costs more than it saves."""
 
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 class HostLaunch(Launch):
-    def __init__(self, loop: Loop, kernel: Callable[..., None], sizes: np.ndarray) -> None:
+    def __init__(self, loop: Loop, kernel: Any, sizes: np.ndarray) -> None:
         chunks, self._firsts = chunk_table(sizes, CHUNK)
         self.scalars = np.zeros((loop.scalars, sizes.size))
         self._addresses = np.zeros((len(loop.arrays), sizes.size), np.int64)
         self._partials = np.zeros((len(loop.reductions), len(chunks)))
         self._reducers = [_REDUCERS[kind] for kind, _ in loop.reductions]
-        self.cursor = np.zeros(1, np.int64)
         self.elements = int(sizes.sum())
-        self.kernel = kernel
-        self.tables = self._addresses, self.scalars, chunks, self._partials
+        self._tables = self._addresses, self.scalars, chunks, self._partials
+        addresses = [table.ctypes.data for table in self._tables]
+        self.job = (ctypes.c_int64 * 7)(0, sizes.size, len(chunks), *addresses)
+        self.kernel = _KERNEL(kernel.address)
 
     def point(self, row: int, addresses: np.ndarray) -> None:
         self._addresses[row] = addresses
@@ -58,7 +62,7 @@ class HostEngine(Engine):
     def run(self, launches: Sequence[HostLaunch]) -> None:
         elements = 0
         for launch in launches:
-            launch.cursor[0] = 0
+            launch.job[0] = 0
             elements += launch.elements
         helpers: list[Future[None]] = []
         try:
@@ -83,7 +87,7 @@ def default_threads() -> int:
 
 def _work(launches: Sequence[HostLaunch]) -> None:
     for launch in launches:
-        launch.kernel(*launch.tables, launch.cursor)
+        launch.kernel(launch.job)
 
 
 def _finish(launches: Sequence[HostLaunch], helpers: list[Future[None]]) -> None:
@@ -93,8 +97,8 @@ def _finish(launches: Sequence[HostLaunch], helpers: list[Future[None]]) -> None
     """
     try:
         _work(launches)
-        if running := [helper for helper in helpers if not helper.cancel()]:
-            for helper in running:
+        for helper in helpers:
+            if not helper.cancel():
                 helper.result()
     except BaseException:
         _work(launches)

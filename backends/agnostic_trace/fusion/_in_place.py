@@ -24,9 +24,6 @@ MAX_PLANS = 64
 class Memory(ABC):
     """How an adapter's arrays lie in memory."""
 
-    movable = False
-    """Whether an array's owner can give it other memory, which must then be checked each step."""
-
     @abstractmethod
     def strides(self, x: Array) -> tuple[int, ...] | None:
         """The strides of `x` in elements; `None` unless its memory plainly holds its values."""
@@ -49,6 +46,10 @@ class Memory(ABC):
     @abstractmethod
     def copy_like(self, x: Array, p: Array) -> Array:
         """A copy of `x` with the strides of `p`."""
+
+    def whereabouts(self, params: Sequence[Array], state: Sequence[Array]) -> Any:
+        """Something that changes if the framework gives one of these arrays other memory."""
+        return None
 
     def wrote(self, arrays: Sequence[Array]) -> None:  # noqa: B027 (most need do nothing)
         """Tell the framework that these arrays have changed."""
@@ -81,7 +82,7 @@ class InPlaceStepper(Stepper):
         self._recorder = Recorder(spec)
         self._sizes = np.array([np.prod(leaf.shape, dtype=int) for leaf in self._recorder.leaves])
         self._take_state(spec)
-        self._arrays = [*self._params, *(x for slots in self._wide for x in slots.values())]
+        self._slots = [x for slots in self._wide for x in slots.values()]
         self._locate()
         self._function = spec.function
         self._patterns: dict[tuple[Any, ...], _Pattern] = {}
@@ -111,14 +112,15 @@ class InPlaceStepper(Stepper):
 
     def _locate(self) -> None:
         memory = self._memory
-        self._known = memory.addresses(self._arrays), memory.fingerprint(self._params)
+        self._known = memory.whereabouts(self._params, self._slots)
         self._addresses = {PARAM: np.array(memory.addresses(self._params), np.int64)}
         for index, slots in enumerate(self._wide):
             for name, address in zip(slots, memory.addresses(list(slots.values())), strict=True):
                 if name not in self._addresses:
                     self._addresses[name] = np.zeros(len(self._params), np.int64)
                 self._addresses[name][index] = address
-        starts, nbytes = np.array(self._known[0], np.int64), _nbytes(self._arrays)
+        arrays = [*self._params, *self._slots]
+        starts, nbytes = np.array(memory.addresses(arrays), np.int64), _nbytes(arrays)
         order = np.argsort(starts[nbytes > 0])
         self._starts = starts[nbytes > 0][order]
         self._ends = self._starts + nbytes[nbytes > 0][order]
@@ -128,10 +130,7 @@ class InPlaceStepper(Stepper):
     def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
         memory = self._memory
         try:
-            if memory.movable and self._known != (
-                memory.addresses(self._arrays),
-                memory.fingerprint(self._params),
-            ):
+            if memory.whereabouts(self._params, self._slots) != self._known:
                 return False
             key = tuple([None if g is None else g.dtype for g in grads])
             pattern = None if checked else self._patterns[key]

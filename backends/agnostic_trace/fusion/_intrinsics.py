@@ -35,8 +35,7 @@ def claim(typing: Any, cursor: Any) -> Any:
     """Add 1 to `cursor[0]` atomically, and give what it held."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(cursor)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", data, ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
 
     return types.int64(cursor), emit
 

@@ -104,7 +104,7 @@ def make_pass(
 
 
 def chunk_table(sizes: np.ndarray, chunk: int) -> tuple[np.ndarray, np.ndarray]:
-    """(tensor, start, count) for each chunk, and each tensor's first chunk. Every tensor has one."""
+    """(tensor, start, count) for each chunk, and the first chunk that each tensor has."""
     counts = np.maximum(-(-sizes // chunk), 1)
     firsts = np.cumsum(counts) - counts
     tensors = np.repeat(np.arange(sizes.size), counts)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numba
 
@@ -12,7 +12,7 @@ from agnostic.errors import BackendError
 from agnostic_trace.fusion._cache import compile_cached
 from agnostic_trace.fusion._loop import OPERATORS, Line, Loop
 
-_SIGNATURE = "void(int64[:, ::1], float64[:, ::1], int64[:, ::1], float64[:, ::1], int64[::1])"
+_SIGNATURE = "void(CPointer(int64))"
 
 _EXPRESSIONS = OPERATORS | {
     "where": "choose({}, {}, {})",
@@ -32,12 +32,15 @@ import numpy as np
 from agnostic_trace.fusion._intrinsics import *
 
 
-def kernel(addresses, scalars, chunks, partials, cursor):
+def kernel(job):
+    tensors, chunk_count = job[1], job[2]
+    addresses, scalars = pointer(job[3], np.int64), pointer(job[4], np.float64)
+    chunks, partials = pointer(job[5], np.int64), pointer(job[6], np.float64)
     while True:
-        chunk = claim(cursor)
-        if chunk >= chunks.shape[0]:
+        chunk = claim(job)
+        if chunk >= chunk_count:
             return
-        tensor, start, count = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
+        tensor, start, count = chunks[3 * chunk], chunks[3 * chunk + 1], chunks[3 * chunk + 2]
         {before}
         for i in range(start, start + count):
             {body}
@@ -46,8 +49,12 @@ def kernel(addresses, scalars, chunks, partials, cursor):
 
 
 @cache
-def compile_loop(loop: Loop) -> Callable[..., None]:
-    """The kernel for `loop`. It takes chunks until there are none left."""
+def compile_loop(loop: Loop) -> Any:
+    """The kernel for `loop`, a C function at `.address`. It takes chunks until none is left.
+
+    Its argument points to the next chunk's number, the numbers of tensors and chunks, and the
+    addresses of the four tables.
+    """
     try:
         return compile_cached(source(loop), _SIGNATURE)
     except numba.core.errors.NumbaError as error:
@@ -58,10 +65,11 @@ def compile_loop(loop: Loop) -> Callable[..., None]:
 def source(loop: Loop) -> str:
     """The text of a module that defines `kernel`."""
     before = [
-        f"a{row} = pointer(addresses[{row}, tensor], {_type(dtype)})"
+        f"a{row} = pointer(addresses[{row} * tensors + tensor], {_type(dtype)})"
         for row, dtype in enumerate(loop.arrays)
     ]
-    body, after = [], []
+    body: list[str] = []
+    after = []
     for number, line in enumerate(loop.lines):
         (before if line.op == "scalar" else body).append(f"v{number} = {_expression(loop, line)}")
     body += [f"a{row}[i] = v{number}" for row, number in loop.stores]
@@ -69,7 +77,7 @@ def source(loop: Loop) -> str:
         dtype = loop.lines[number].dtype
         before.append(f"r{row} = {_type(dtype)}({_identity(kind, dtype)})")
         body.append(f"r{row} = " + _FOLDS[kind].format(f"r{row}", f"v{number}"))
-        after.append(f"partials[{row}, chunk] = r{row}")
+        after.append(f"partials[{row} * chunk_count + chunk] = r{row}")
     return _TEMPLATE.format(
         before="\n        ".join(before),
         body="\n            ".join(body),
@@ -81,7 +89,7 @@ def _expression(loop: Loop, line: Line) -> str:
     if line.op == "load":
         return f"a{line.args[0]}[i]"
     if line.op == "scalar":
-        text, source = f"scalars[{line.args[0]}, tensor]", "float64"
+        text, source = f"scalars[{line.args[0]} * tensors + tensor]", "float64"
     else:
         names, source = [f"v{arg}" for arg in line.args], loop.lines[line.args[-1]].dtype
         form = _EXPRESSIONS.get(line.op) or f"np.{line.op}({', '.join(['{}'] * len(names))})"

@@ -97,7 +97,7 @@ class Recorder:
         dials = [stand_in(None, index, self.dtype, False) for index in range(self.dials)]
         stepped, new_shared = function(tape.backend.xp, _total, leaves, shared, dials)
 
-        stores = [(None, name, new_shared[name], old) for name, old in shared.items()]
+        stores: list[Any] = [(None, name, new_shared[name], old) for name, old in shared.items()]
         for batch, (new, old) in enumerate(zip(stepped, leaves, strict=True)):
             stores += [(batch, PARAM, new.p, old.p)]
             stores += [(batch, name, new.state[name], x) for name, x in old.state.items()]
@@ -117,6 +117,8 @@ class _StandIn(Tracer):
     """Two elements that stand for a batch of tensors, and answer with the first one's shape."""
 
     __slots__ = ("batch", "wide")
+    batch: int | None
+    wide: bool
 
     def __init__(self, tape: Tape, value: Any, op: Op | None, args: Any, options: Any) -> None:
         super().__init__(tape, value, op, args, options)

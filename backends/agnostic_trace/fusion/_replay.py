@@ -155,7 +155,8 @@ class ReplayStepper(Stepper):
     ) -> None:
         """Lay the state out in blocks that neither this recipe nor an earlier one divides."""
         backend, leaves = self.backend, self._recorder.leaves
-        labels, found = list(self._labels), {}
+        labels = list(self._labels)
+        found: dict[Hashable, list[int]] = {}
         for number, batch in enumerate(recipe.batches):
             for index in batch:
                 small = math.prod(leaves[index].shape) <= SMALL

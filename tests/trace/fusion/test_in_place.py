@@ -135,7 +135,7 @@ PROGRAM = """
 import os, numpy as np, agnostic as ag
 from numba.core.event import install_recorder
 ones = np.ones(1 << 20, "float32")
-with install_recorder("numba:compile") as compilations:
+with install_recorder("numba:run_pass") as compilations:
     opt = ag.optim.SGD(lr=1.0).bind(ones)
 opt.step(ones)
 if not (child := os.fork()):

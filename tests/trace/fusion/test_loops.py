@@ -1,4 +1,4 @@
-"""Generated loops against NumPy: Numba's, and the CUDA source compiled for the CPU and for a GPU."""
+"""Generated loops against NumPy: Numba's, and the CUDA source compiled for a CPU and a GPU."""
 
 import ctypes
 import dataclasses
