@@ -6,7 +6,8 @@ import torch
 import agnostic as ag
 import agnostic_torch
 
-pytestmark = pytest.mark.filterwarnings("ignore")  # other libraries' notices to their users
+# The warnings are other libraries' notices to their users.
+pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("ignore")]
 
 TEXT = (
     "A lighthouse keeper counts the ships each night and writes the number in a green book. "

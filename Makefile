@@ -1,0 +1,36 @@
+# Each target makes .venv and installs what it needs. `make demo` installs no framework.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# The test of the report page needs a browser, and is left out where there is none.
+ifeq ($(shell command -v chromedriver),)
+SELECT := -m "not browser"
+endif
+
+.PHONY: demo test lint bench
+
+demo: .venv/package
+	$(BIN)/agnostic demo
+
+test: .venv/development
+	$(BIN)/pytest -n 2 --dist loadfile $(SELECT) $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/development
+	set -e; for script in tests/benchmarks/bench_*.py; do echo "## $$script"; $(BIN)/python $$script; done
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/package: pyproject.toml | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+.venv/development: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(PIP) --requirement requirements-dev.txt --editable .
+	touch $@ .venv/package
