@@ -27,7 +27,7 @@ def cache_folder() -> Path:
 
 
 def compile_cached(source: str, signature: str) -> Any:
-    """The function `kernel` of the module `source` as a C function, from the disk if it is there."""
+    """`kernel` of the module `source` as a C function, from the disk if it is there."""
     name = f"agnostic_kernel_{_key(source)}"
     if not numba.config.CACHE_DIR:  # else Numba would keep the code where it is not checked
         with contextlib.suppress(OSError, RuntimeError):  # no home, or no writing there
