@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from operator import attrgetter
 from types import MappingProxyType
@@ -70,6 +71,10 @@ class Backend(ABC):
     def stored_dtype(self, dtype: str) -> str:
         """The dtype that this backend holds `dtype` as; narrower where 64 bits are switched off."""
         return dtype
+
+    def allow_float64(self) -> AbstractContextManager[Any]:
+        """A `with` block in which this thread may hold 64-bit types, where they need a switch."""
+        return nullcontext()
 
     def native_dtype(self, dtype: str) -> Any:
         """The namespace's dtype object for a name, half precision included."""

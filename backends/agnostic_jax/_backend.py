@@ -1,5 +1,6 @@
 """JAX behind the backend protocol: `jax.grad` for gradients and `jax.jit` to compile."""
 
+from contextlib import AbstractContextManager
 from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,9 @@ class JaxBackend(Backend):
 
     def stored_dtype(self, dtype: str) -> str:
         return jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)).name
+
+    def allow_float64(self) -> AbstractContextManager[Any]:
+        return jax.enable_x64(True)
 
     def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
         # On a CPU, JAX adopts aligned host memory, and otherwise may read it after returning.

@@ -1,0 +1,69 @@
+"""A case, and the context in which it runs once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import agnostic as ag
+from agnostic.backend import Backend
+from agnostic.tree._structure import Tree
+
+DTYPES = ("float32", "float64")
+MODES = ("eager", "compiled", "bound")
+"""Call by call; through `Backend.compile`; and for a rule, through `bind`, which fuses it."""
+
+
+class Skip(Exception):
+    """Raised, with the reason, by a case that cannot run here."""
+
+
+class Broken(Exception):
+    """Raised by a case that finds a promise broken which is not a matter of values."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where and how a case runs."""
+
+    backend: Backend
+    device: str
+    dtype: str
+    mode: str
+
+    def place(self, tree: Tree) -> Tree:
+        """`tree` on this backend and device, with its floating-point arrays in this dtype."""
+        return ag.convert(tree, self.backend, dtype=self.dtype, device=self.device)
+
+    def function(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as this mode runs it. In every mode it receives the namespace's own arrays."""
+        if self.mode != "eager":
+            return self.backend.compile(fn)
+        return lambda *args: fn(*wrapped(self.backend, args))
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One computation, whose results are held to a stored trace."""
+
+    name: str
+    """``AREA/NAME``."""
+    compute: Callable[..., list[Tree]] = field(repr=False)
+    """`compute(context, **given)` gives one tree of results for each step."""
+    given: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """The inputs, as plain data, since the case's oracle gets them too."""
+    tolerance: float = 1e-5
+    """For float32; 0 asks for identical values in both dtypes. Runs read the stored copy."""
+    dtypes: tuple[str, ...] = DTYPES
+    modes: tuple[str, ...] = ("eager", "compiled")
+    quick: bool = False
+
+    @property
+    def area(self) -> str:
+        return self.name.partition("/")[0]
+
+
+def wrapped(backend: Backend, tree: Tree) -> Tree:
+    """`tree` with the arrays of `backend` as its namespace takes them."""
+    return ag.tree.map(lambda x: backend.wrap(x) if backend.owns(x) else x, tree)

@@ -1,0 +1,103 @@
+"""The ``agnostic-conformance`` command."""
+
+import argparse
+import errno
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import track
+
+import agnostic as ag
+from agnostic.backend._registry import known_backends
+from agnostic.cli._main import run_reporting_errors
+from agnostic.snapshot._atomic import atomic_write
+from agnostic_conformance._case import DTYPES, MODES
+from agnostic_conformance._page import as_html
+from agnostic_conformance._report import BackendReport, as_json, as_text
+from agnostic_conformance._runner import Run, select
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="agnostic-conformance",
+        description="Hold backends to the stored traces. With no argument, run all installed.",
+        epilog="Exits with 0 if each backend passed, 1 if one did not, and 2 on bad input.",
+    )
+    add = parser.add_argument
+    add("--version", action="version", version=f"%(prog)s {ag.__version__}")
+    add("--backend", action="append", metavar="NAME", help="a backend that must run; repeatable")
+    add("--device", metavar="D", help="such as cpu or gpu:0 (default: each backend's first)")
+    add("--quick", action="store_true", help="a few cases of each area, in float32")
+    add("--case", action="append", default=[], help="an area, or cases by name with *; repeatable")
+    add("--dtype", choices=DTYPES, help="only this dtype")
+    add("--mode", choices=MODES, help="only this mode")
+    add("--list", action="store_true", help="list the cases and run nothing")
+    add("--json", type=Path, metavar="FILE", help="write every run's result")
+    add("--html", type=Path, metavar="FILE", help="write the report as one page")
+    args = parser.parse_args(argv)
+    return run_reporting_errors(parser.prog, lambda: _run(args))
+
+
+def _run(args: argparse.Namespace) -> int:
+    runs = select(args.case, quick=args.quick, dtype=args.dtype, mode=args.mode)
+    if args.list:
+        _list(runs)
+        return 0
+    for file in filter(None, (args.json, args.html)):
+        _check_writable(file)
+    names = dict.fromkeys(args.backend or known_backends())
+    reports = [_prepared(name, args.device, required=bool(args.backend)) for name in names]
+    ready = [report for report in reports if report.not_run is None]
+    if not ready:
+        raise ag.BackendError("No backend can run. " + " ".join(str(x.not_run) for x in reports))
+    console = Console(stderr=True)
+    for report in ready:
+        backend, quiet = ag.get_backend(report.name), not console.is_terminal
+        shown = track(runs, escape(report.name), console=console, transient=True, disable=quiet)
+        report.results += [run.on(backend, report.device) for run in shown]
+    if args.json:
+        _write(args.json, json.dumps(as_json(reports), indent=1) + "\n")
+    if args.html:
+        _write(args.html, as_html(reports))
+    print(as_text(reports, tracebacks=len(runs) == 1))
+    return 0 if all(x.count("passed") and not x.count("failed") for x in ready) else 1
+
+
+def _prepared(name: str, device: str | None, *, required: bool) -> BackendReport:
+    try:
+        backend = ag.get_backend(name)
+        return BackendReport(name, backend.version, backend.resolve_device(device))
+    except ag.BackendError as error:
+        if required:
+            raise
+        return BackendReport(name, not_run=str(error))
+
+
+def _list(runs: list[Run]) -> None:
+    by_case: dict[str, list[Run]] = {}
+    for run in runs:
+        by_case.setdefault(run.case.name, []).append(run)
+    for name, own in by_case.items():
+        dtypes, modes = dict.fromkeys(x.dtype for x in own), dict.fromkeys(x.mode for x in own)
+        print(f"{name:{max(map(len, by_case))}}  {' '.join(dtypes):15}  {' '.join(modes)}")
+
+
+def _check_writable(file: Path) -> None:
+    """Refuse now what would otherwise be refused after minutes of work."""
+    for wrong, code in (
+        (file.is_dir(), errno.EISDIR),
+        (not file.parent.is_dir(), errno.ENOENT),
+        (not os.access(file.parent, os.W_OK), errno.EACCES),
+    ):
+        if wrong:
+            raise OSError(f"Cannot write the report to {str(file)!r}: {os.strerror(code)}.")
+
+
+def _write(file: Path, text: str) -> None:
+    with atomic_write(file, "wb") as stream:
+        stream.write(text.encode("utf-8", "backslashreplace"))

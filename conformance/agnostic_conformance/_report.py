@@ -1,0 +1,127 @@
+"""The results of a session as tables, as text and as JSON."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from agnostic import __version__
+from agnostic_conformance._runner import Result
+
+FORMAT = 1
+"""The version of the JSON report."""
+
+Table = list[list[str]]
+"""A header, then the rows."""
+
+
+@dataclass
+class BackendReport:
+    """All that one backend did, or why it did nothing."""
+
+    name: str
+    version: str | None = None
+    device: str | None = None
+    not_run: str | None = None
+    results: list[Result] = field(default_factory=list)
+
+    def count(self, status: str) -> int:
+        return sum(result.status == status for result in self.results)
+
+    @property
+    def status(self) -> str:
+        if self.not_run is not None:
+            return "not run"
+        if self.count("failed"):
+            return "failed"
+        if not self.count("skipped"):
+            return "passed"
+        return "passed with skips" if self.count("passed") else "skipped"
+
+
+def area_table(reports: Sequence[BackendReport]) -> Table:
+    """Runs passed of all runs, by area and backend."""
+    areas = dict.fromkeys(result.run.case.area for x in reports for result in x.results)
+    rows = [[area, *(_cell(report, area) for report in reports)] for area in areas]
+    return [["area", *(report.name for report in reports)], *rows]
+
+
+def _cell(report: BackendReport, area: str) -> str:
+    counts = Counter(x.status for x in report.results if x.run.case.area == area)
+    if not counts:
+        return "not run"
+    notes = [f", {counts[status]} {status}" for status in ("failed", "skipped") if counts[status]]
+    return f"{counts['passed']}/{counts.total()}" + "".join(notes)
+
+
+def backend_table(reports: Sequence[BackendReport]) -> Table:
+    table = [["backend", "version", "device", "result", "passed", "failed", "skipped", "seconds"]]
+    for report in reports:
+        figures = [str(report.count(status)) for status in ("passed", "failed", "skipped")]
+        figures.append(f"{sum(result.seconds for result in report.results):.1f}")
+        about = [report.name, report.version or "-", report.device or "-", report.status]
+        table.append(about + (figures if report.results else ["-"] * len(figures)))
+    return table
+
+
+def failures(reports: Sequence[BackendReport]) -> list[Result]:
+    return [result for x in reports for result in x.results if result.status == "failed"]
+
+
+def omissions(reports: Sequence[BackendReport]) -> list[str]:
+    """A line for each backend that did not run, and for each reason for skipping."""
+    lines = []
+    for report in reports:
+        if report.not_run is not None:
+            lines.append(f"{report.name} was not run: {report.not_run}")
+        reasons = Counter(x.message for x in report.results if x.status == "skipped")
+        lines += [f"{report.name} skipped {count}: {reason}" for reason, count in reasons.items()]
+    return lines
+
+
+def as_text(reports: Sequence[BackendReport], *, tracebacks: bool) -> str:
+    parts = [
+        f"FAILED {result}"
+        + (f"\n{result.traceback.rstrip()}" if tracebacks and result.traceback else "")
+        for result in failures(reports)
+    ]
+    parts += [_aligned(area_table(reports)), _aligned(backend_table(reports))]
+    text = "\n\n".join([*parts, "\n".join(omissions(reports))]).rstrip()
+    # Messages come from other people's backends, and must not steer the terminal.
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def _aligned(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+
+
+def as_json(reports: Sequence[BackendReport]) -> dict[str, Any]:
+    backends = [
+        {
+            "name": report.name,
+            "version": report.version,
+            "device": report.device,
+            "status": report.status,
+            "reason": report.not_run,
+            "runs": [_run_as_json(result) for result in report.results],
+        }
+        for report in reports
+    ]
+    return {"format": FORMAT, "agnostic": __version__, "backends": backends}
+
+
+def _run_as_json(result: Result) -> dict[str, Any]:
+    return {
+        "case": result.run.case.name,
+        "dtype": result.run.dtype,
+        "mode": result.run.mode,
+        "status": result.status,
+        "message": result.message or None,
+        "difference": result.difference and asdict(result.difference),
+        "traceback": result.traceback or None,
+        "replay": result.replay,
+        "seconds": round(result.seconds, 4),
+    }
