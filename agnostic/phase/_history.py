@@ -1,0 +1,171 @@
+"""`History`: a predictor's state on its device, and the few numbers that are read from it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, is_array
+from agnostic.backend._stepper import Leaf, Slots
+from agnostic.optim._binding import Binding
+from agnostic.phase._predictor import Predictor
+from agnostic.phase._saved import fields, unfit
+from agnostic.phase._shapes import Gradients, Shapes
+from agnostic.tree._path import describe, extend
+from agnostic.tree._structure import Tree
+from agnostic.tree._structure import map as tree_map
+
+
+class History:
+    """Nothing is allocated until the first gradient, which decides between float32 and float64."""
+
+    def __init__(
+        self, backend: Backend, device: str, shapes: Shapes, predictor: Predictor, compile: bool
+    ) -> None:
+        self._backend, self._device, self._shapes = backend, device, shapes
+        self._predictor, self._compile = predictor, compile
+        self._paths = {name: extend("", name) for name in shapes}
+        self._predict = backend.compile(self._predicted) if compile else self._predicted
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every gradient."""
+        self._hold(None, "float32", {})
+
+    def _hold(self, binding: Binding | None, dtype: str, latest: dict[str, str]) -> None:
+        self._binding, self._dtype = binding, dtype
+        self._latest = latest
+        """The dtype of each of the latest gradients that was not `None`."""
+        self._prediction: Gradients | None = None
+        self._read: dict[str, float] = {}
+
+    # Gradients
+
+    def record(self, grads: Gradients, *, elapsed: int, correcting: bool) -> None:
+        """Take in checked gradients, reading nothing back."""
+        backend, binding, dtype = self._backend, self._binding, self._dtype
+        latest = {name: dtype_name(g.dtype) for name, g in grads.items() if g is not None}
+        # NumPy would warn of the very values that the predictor is about to refuse.
+        with np.errstate(all="ignore"):
+            if binding is None:
+                dtype = "float64" if "float64" in latest.values() else "float32"
+                binding = self._bound(dtype)
+            given = dict.fromkeys(binding.tree.paths)
+            for name, own in latest.items():
+                g = grads[name] if own == dtype else backend.asarray(grads[name], dtype)
+                given[self._paths[name]] = backend.unwrap(g)
+            binding.step_leaves(
+                list(given.values()), {"elapsed": elapsed, "correcting": correcting}
+            )
+        self._hold(binding, dtype, latest)
+
+    def predict(self, elapsed: int) -> Gradients:
+        """The gradients `elapsed` steps after the latest, as the framework's own arrays."""
+        binding, reads = self._binding, self._predictor.reads
+        assert binding is not None
+        if self._prediction is None or reads:
+            estimates, leaves = binding.params(), binding.state()["leaves"] if reads else {}
+            tensors = [
+                (estimates[name], *[leaves[self._paths[name]][slot] for slot in reads])
+                for name in self._latest
+            ]
+            steps = self._backend.asarray(elapsed, self._dtype, self._device) if reads else None
+            found = self._predict(tensors, binding.shared(), steps, tuple(self._latest.values()))
+            self._prediction = dict.fromkeys(self._shapes)
+            self._prediction.update(zip(self._latest, map(self._handed_out, found), strict=True))
+        return dict(self._prediction)
+
+    def _predicted(
+        self, tensors: list[Any], shared: Slots, elapsed: Array, dtypes: tuple[str, ...]
+    ) -> list[Array]:
+        backend, reads = self._backend, self._predictor.reads
+        tensors, shared, elapsed = tree_map(
+            lambda x: None if x is None else backend.wrap(x), (tensors, shared, elapsed)
+        )
+        leaves = [Leaf("", p, None, dict(zip(reads, rest, strict=True))) for p, *rest in tensors]
+        found = self._predictor.predict(backend.xp, leaves, shared, elapsed)
+        return [
+            x if dtype == self._dtype else backend.xp.astype(x, backend.native_dtype(dtype))
+            for x, dtype in zip(found, dtypes, strict=True)
+        ]
+
+    def _handed_out(self, x: Array) -> Array:
+        if isinstance(x, (np.ndarray, np.generic)):
+            x = np.asarray(x)
+            x.flags.writeable = False  # the next predicted step may be given the same array
+        return self._backend.unwrap(x)
+
+    def _bound(self, dtype: str) -> Binding:
+        zeros = {
+            name: self._backend.asarray(np.zeros(shape, dtype), device=self._device)
+            for name, shape in self._shapes.items()
+        }
+        return Binding(self._predictor, zeros, donate=True, compile=self._compile)
+
+    # Measures
+
+    def read(self, name: str) -> float:
+        """A shared slot, read from the device at most once for each gradient."""
+        if name not in self._read:
+            shared = None if self._binding is None else self._binding.shared()
+            self._read[name] = 0 if shared is None else self._backend.to_host(shared[name]).item()
+        return self._read[name]
+
+    def error(self) -> float | None:
+        """The relative error of recent predictions, once there is one to tell."""
+        size = self.read("squared_size")
+        return math.sqrt(self.read("squared_error") / size) if size > 0 else None
+
+    # Saving
+
+    def state(self) -> Tree:
+        """A copy of everything, keyed by the parameters' names."""
+        return tree_map(self._copied, self._binding and self._view(self._binding, self._latest))
+
+    def _copied(self, x: Any) -> Any:
+        if not is_array(x):
+            return x
+        return self._backend.unwrap(self._backend.asarray(x, device=self._device))
+
+    def _view(self, binding: Binding, latest: dict[str, str]) -> Tree:
+        estimates, state = binding.params(), binding.state()
+        tensors = {
+            name: {"estimate": estimates[name], **state["leaves"][path]}
+            for name, path in self._paths.items()
+        }
+        return {"tensors": tensors, "shared": state["shared"], "dtypes": dict(latest)}
+
+    def load(self, saved: Tree) -> None:
+        """Go on from a copy of what `state` gave, on any backend. An error changes nothing."""
+        if saved is None:
+            return self.clear()
+        tensors, shared, dtypes = fields("the history", saved, ("tensors", "shared", "dtypes"))
+        (trust, *_) = fields("the measures", shared, self._predictor._shared_slots())
+        dtype = "float64" if describe_array(trust) == "float64[]" else "float32"
+        binding = self._bound(dtype)
+        fresh = self._view(binding, {})
+        self._check("the measures", shared, fresh["shared"])
+        found = fields("the parameters", tensors, self._shapes)
+        for name, slots in zip(self._shapes, found, strict=True):
+            self._check(f"the history of {describe(name)}", slots, fresh["tensors"][name])
+        known = isinstance(dtypes, Mapping) and dtypes and dtypes.keys() <= self._shapes.keys()
+        if not known or not all(isinstance(x, str) and x in FLOATING for x in dtypes.values()):
+            raise unfit(f"the dtypes must be floating-point ones by name, not {dtypes!r}")
+
+        leaves = {path: dict(tensors[name]) for name, path in self._paths.items()}
+        estimates = {name: leaves[path].pop("estimate") for name, path in self._paths.items()}
+        binding.set_params(tree_map(self._copied, estimates))
+        binding.load_state({"shared": shared, "leaves": leaves})
+        self._hold(binding, dtype, {name: dtypes[name] for name in self._shapes if name in dtypes})
+
+    def _check(self, what: str, saved: Any, fresh: Slots) -> None:
+        for name, x in zip(fresh, fields(what, saved, fresh), strict=True):
+            wanted = describe_array(fresh[name])
+            if describe_array(x) != wanted:
+                raise unfit(f"{name!r} in {what} must be {wanted}, not {describe_array(x)}")
+            if not np.isfinite(self._backend.to_numpy(x)).all():
+                raise unfit(f"{name!r} in {what} is not finite")

@@ -1,0 +1,36 @@
+"""The default predictor: a running mean, trusted as far as it stands out from the noise."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Leaf, Slots
+from agnostic.optim._step import Step, with_state
+from agnostic.phase._predictor import TINY, Fit, Predictor
+
+
+@dataclass(frozen=True)
+class MeanPredictor(Predictor):
+    """Expects the mean of the past gradients, with weights that shrink by `mean_decay`.
+
+    Trust weighs each element by the inverse of its mean square. Unweighted, it would be decided by
+    the few large elements that swing back and forth, and not by the many that drift steadily.
+    """
+
+    def _tensor_slots(self) -> list[str]:
+        return ["mean_square"]
+
+    def _fit(self, step: Step, leaf: Leaf, count: Array) -> Fit:
+        xp, decay, g = step.xp, self.config.mean_decay, leaf.g
+        share = (decay - 1) / xp.expm1(count * math.log(max(decay, TINY)))
+        mean = leaf.p + share * (g - leaf.p)
+        square = leaf.state["mean_square"] + share * (g * g - leaf.state["mean_square"])
+        weighted = leaf.p / (xp.abs(square) + TINY)
+        return Fit(with_state(leaf, {"mean_square": square}, mean), leaf.p, weighted, mean)
+
+    def _ahead(
+        self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array
+    ) -> tuple[list[Array], Array]:
+        return [leaf.p for leaf in leaves], shared["watched_norm"]

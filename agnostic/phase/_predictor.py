@@ -1,0 +1,126 @@
+"""What predictors share: measuring trust, refusing bad gradients, and scaling a prediction.
+
+A predictor is written as a rule whose "parameters" are its estimate of the gradient. Taking in a
+gradient is then an optimizer step, which every backend can fuse and run in place.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._stepper import Leaf, Slots
+from agnostic.optim._rule import Rule
+from agnostic.optim._step import Outcome, Step, scalar_beside, select, select_leaf, with_state
+from agnostic.phase._config import DeterministicPhaseConfig
+
+TINY = 1e-30
+_HUGE = 1e30
+"""The largest squared norm that is taken in. It leaves float32 room for the sums made from it."""
+_TRUST_DECAY = 0.9
+
+
+class Fit(NamedTuple):
+    """What one true gradient does to one tensor's history."""
+
+    leaf: Leaf
+    """The new estimate, and the new slots."""
+    expected: Array
+    """What would have been predicted in this gradient's place, before scaling."""
+    weighted: Array
+    """`expected`, times the weight that each element has in the measure of trust."""
+    watched: Array
+    """A tensor whose norm, over all tensors, is kept in the shared slot ``watched_norm``."""
+
+
+@dataclass(frozen=True)
+class Predictor(Rule):
+    """Takes in true gradients, and predicts later ones."""
+
+    config: DeterministicPhaseConfig
+
+    reads: ClassVar[tuple[str, ...]] = ()
+    """The slots that a prediction needs. With none, it holds until the next true gradient."""
+
+    def _tensor_slots(self) -> list[str]:
+        raise NotImplementedError
+
+    def _scalar_slots(self) -> list[str]:
+        return []
+
+    def _fit(self, step: Step, leaf: Leaf, count: Array) -> Fit:
+        """Take in the `count`-th gradient of a tensor."""
+        raise NotImplementedError
+
+    def _ahead(
+        self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array
+    ) -> tuple[list[Array], Array]:
+        """The gradients expected `elapsed` steps after the latest, and their joint norm."""
+        raise NotImplementedError
+
+    def predict(
+        self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array
+    ) -> list[Array]:
+        """The expected gradients, scaled by trust and capped."""
+        expected, norm = self._ahead(xp, leaves, shared, elapsed)
+        scale = xp.maximum(shared["trust"], 0.0) if self.config.guarded else xp.ones_like(norm)
+        if (cap := self.config.max_grad_norm) is not None:
+            scale = scale * (cap / xp.maximum(scale * norm, cap))
+        return [scale * x for x in expected]
+
+    def _leaf_slots(self, path: str) -> tuple[str, ...]:
+        return (*self._tensor_slots(), *self._scalar_slots(), "count")
+
+    def _init_leaf(self, xp: Namespace, path: str, p: Array) -> Slots:
+        return {
+            **{name: xp.zeros_like(p) for name in self._tensor_slots()},
+            **{name: scalar_beside(xp, p, 0.0, p.dtype) for name in self._scalar_slots()},
+            "count": scalar_beside(xp, p, 0, xp.int32),
+        }
+
+    def _shared_slots(self) -> dict[str, int | float]:
+        measures = ("trust", "squared_error", "squared_size", "gradient_norm", "watched_norm")
+        return {**dict.fromkeys(measures, 0.0), "rejected": 0, "rejected_in_a_row": 0}
+
+    def _inputs(self) -> dict[str, Any]:
+        return {"elapsed": 1.0, "correcting": False}
+
+    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        xp, given = step.xp, [leaf for leaf in leaves if leaf.g is not None]
+        counted = [with_state(leaf, {"count": leaf.state["count"] + 1}) for leaf in given]
+        fits = [self._fit(step, x, xp.astype(x.state["count"], x.p.dtype)) for x in counted]
+        size, measures = _measured(step, fits, shared)
+        good = size < _HUGE
+        new = select(xp, good, measures, shared)
+        rejected, in_a_row = shared["rejected"], shared["rejected_in_a_row"]
+        new["rejected"] = xp.where(good, rejected, rejected + 1)
+        new["rejected_in_a_row"] = xp.where(good, xp.zeros_like(in_a_row), in_a_row + 1)
+        after = {fit.leaf.path: fit.leaf for fit in fits}
+        return [select_leaf(xp, good, after.get(x.path, x), x) for x in leaves], new
+
+
+def _measured(step: Step, fits: list[Fit], shared: Slots) -> tuple[Array, Slots]:
+    """The gradient's squared norm, and the shared measures after it."""
+    xp = step.xp
+
+    def total(terms: Any) -> Array:
+        return step.total([xp.sum(x) for x in terms])
+
+    size = total(x.leaf.g * x.leaf.g for x in fits)
+    error = total(xp.square(x.leaf.g - x.expected) for x in fits)
+    watched = total(x.watched * x.watched for x in fits)
+    power = total(x.weighted * x.expected for x in fits)
+    agreement = total(x.weighted * x.leaf.g for x in fits)
+    # The best factor on the prediction. Clipping it at 0 and not at -1 would turn noise into trust.
+    factor = xp.clip(agreement / (power + TINY), -1.0, 1.0)
+    latest = {
+        "trust": xp.where(xp.isfinite(factor), factor, -1.0),
+        "squared_error": xp.minimum(error, _HUGE),
+        "squared_size": size,
+    }
+    means = {
+        name: shared[name] + (1 - _TRUST_DECAY) * (x - shared[name]) for name, x in latest.items()
+    }
+    norms = {"gradient_norm": xp.sqrt(size), "watched_norm": xp.sqrt(xp.minimum(watched, _HUGE))}
+    return size, {**select(xp, power > 0, means, shared), **norms}
