@@ -4,23 +4,38 @@ import argparse
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
 
 from agnostic import __version__
+from agnostic.cli._flags import with_flags
+from agnostic.cli._terminal import plain, say
 from agnostic.errors import AgnosticError
 
-_COMMANDS = ("snapshot",)
+_COMMANDS = ("demo", "info", "topics", "snapshot")
+
+
+class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one paragraph, where argparse would first list every option."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, plain(f"{self.prog}: {message.rstrip('.')}. See {self.prog} --help.") + "\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the ``agnostic`` command and return its exit status."""
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="agnostic", description="Training that runs on NumPy, PyTorch, JAX, TensorFlow, CuPy."
     )
     parser.add_argument("--version", action="version", version=f"agnostic {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         importlib.import_module(f"agnostic.cli._{name}").register(commands)
+    if not (sys.argv[1:] if argv is None else argv):
+        parser.print_help(sys.stderr)
+        return 2
     args = parser.parse_args(argv)
     return run_reporting_errors(parser.prog, lambda: args.run(args))
 
@@ -29,13 +44,42 @@ def run_reporting_errors(program: str, run: Callable[[], int]) -> int:
     """The exit status of `run`. Bad input gives one paragraph on stderr and no traceback."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow's start-up notices
     try:
-        return run()
+        with _plain_warnings(program):
+            return run()
     except BrokenPipeError:  # as under `| head`; stop Python's last flush from complaining too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (AgnosticError, OSError, MemoryError) as error:
-        print(f"{program}: {str(error) or 'Out of memory.'}", file=sys.stderr)
+        _tell(program, _explained(error))
         return 2
     except KeyboardInterrupt:
-        print(f"{program}: Interrupted.", file=sys.stderr)
+        _tell(program, "Interrupted.")
         return 130
+
+
+@contextmanager
+def _plain_warnings(program: str) -> Iterator[None]:
+    """Show each warning once, as one line without a source location."""
+    shown: set[str] = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            _tell(f"{program}: warning", str(message))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = show
+        yield
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return f"{error.strerror}: {str(error.filename)!r}."
+    if isinstance(error, MemoryError):
+        return f"Out of memory. {error}".strip()
+    return str(error)
+
+
+def _tell(speaker: str, message: str) -> None:
+    say(f"{speaker}: {with_flags(' '.join(message.splitlines()))}", error=True)
