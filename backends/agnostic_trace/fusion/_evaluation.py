@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,33 @@ def evaluate(
     backend: Backend, recipe: Recipe, held: Blocks, grads: dict[int, Array], numbers: Array
 ) -> None:
     """Replace the parameters and buffers of `held` by those after the step."""
-    _Evaluation(backend, recipe, held, grads, numbers).run()
+    batch_of = {leaf: number for number, batch in enumerate(recipe.batches) for leaf in batch}
+    # Stacked tensors may be treated differently, as when only some of them have a gradient.
+    parts = {
+        block: [
+            tuple(part)
+            for _, part in groupby(sorted(block, key=batch_of.__getitem__), batch_of.get)
+        ]
+        for block in held.blocks
+    }
+    divided = [key for key in held.buffers if key.wide and len(parts[key.leaves]) > 1]
+    for key in divided:
+        whole = held.buffers.pop(key)
+        for part in parts[key.leaves]:
+            rows = _rows(backend.xp, whole, key.leaves, part)
+            held.buffers[key._replace(leaves=part)] = rows if len(part) > 1 else rows[0, ...]
+    blocks = [part for block in held.blocks for part in parts[block]]
+    _Evaluation(backend, recipe, held._replace(blocks=blocks), grads, numbers).run()
+    for key in divided:
+        pieces = {part: held.buffers.pop(key._replace(leaves=part)) for part in parts[key.leaves]}
+        whole = backend.xp.concat([x if len(p) > 1 else x[None, ...] for p, x in pieces.items()])
+        held.buffers[key] = _rows(backend.xp, whole, sum(pieces, ()), key.leaves)
+
+
+def _rows(xp: Any, stacked: Array, block: Block, wanted: Block) -> Array:
+    """The rows for the leaves `wanted`, of an array with one for each leaf of `block`."""
+    row_of = {leaf: row for row, leaf in enumerate(block)}
+    return xp.take(stacked, xp.asarray([row_of[leaf] for leaf in wanted], dtype=xp.int32), axis=0)
 
 
 class _Evaluation:

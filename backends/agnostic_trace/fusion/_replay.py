@@ -54,12 +54,11 @@ class ReplayStepper(Stepper):
         self._numbers: tuple[list[float], Array] = [], None
         key = tuple(leaf.p.dtype for leaf in spec.leaves)
         recipe, _ = self._recorder.record(self._function, [dtype_name(dtype) for dtype in key])
-        self._labels: list[Hashable] = [leaf.shape for leaf in self._recorder.leaves]
         self._stack(recipe, [x.p for x in spec.leaves], [x.state for x in spec.leaves], spec.shared)
 
     @abstractmethod
     def hold(self, params: list[Array], buffers: list[Array]) -> None:
-        """Take over these unwrapped arrays. Programs that were built before are not run again."""
+        """Take over these unwrapped arrays, before any program is built."""
 
     @abstractmethod
     def overwrite(self, params: list[Array], buffers: list[Array] | None) -> None:
@@ -128,12 +127,6 @@ class ReplayStepper(Stepper):
     def _compile(self, key: tuple[Any, ...]) -> _Compiled:
         names, leaves, backend = _names(key), self._recorder.leaves, self.backend
         recipe, constants = self._recorder.record(self._function, names)
-        batch_of = {index: number for number, batch in enumerate(recipe.batches) for index in batch}
-        if any(len({batch_of[index] for index in block}) > 1 for block in self._blocks):
-            # Stacked tensors are now treated differently, as when only some have a gradient.
-            states, shared = self.state()
-            params = [backend.wrap(p) for p in self.params()]
-            self._stack(recipe, params, states, shared)
         present = [index for index, name in enumerate(names) if name is not None]
         blocks, keys = self._blocks, self._keys
 
@@ -142,7 +135,7 @@ class ReplayStepper(Stepper):
         ) -> Any:
             held = Blocks(leaves, blocks, params, dict(zip(keys, buffers, strict=True)))
             evaluate(backend, recipe, held, dict(zip(present, grads, strict=True)), numbers)
-            return held.params, list(held.buffers.values())
+            return held.params, [held.buffers[key] for key in keys]
 
         run = self.build(program, [(leaves[index].shape, str(names[index])) for index in present])
         if len(self._programs) == MAX_PROGRAMS:
@@ -153,15 +146,14 @@ class ReplayStepper(Stepper):
     def _stack(
         self, recipe: Recipe, params: list[Array], states: list[Slots], shared: Slots
     ) -> None:
-        """Lay the state out in blocks that neither this recipe nor an earlier one divides."""
+        """Lay the state out for good, so that no step's rounding depends on the steps before."""
         backend, leaves = self.backend, self._recorder.leaves
-        labels = list(self._labels)
         found: dict[Hashable, list[int]] = {}
         for number, batch in enumerate(recipe.batches):
             for index in batch:
                 small = math.prod(leaves[index].shape) <= SMALL
-                labels[index] = labels[index], number if small else (number, index)
-                found.setdefault(labels[index], []).append(index)
+                label = leaves[index].shape, number if small else (number, index)
+                found.setdefault(label, []).append(index)
         blocks = [tuple(block) for block in found.values()]
         scalars: dict[tuple[str, str], list[int]] = {}
         for index, leaf in enumerate(leaves):
@@ -172,7 +164,7 @@ class ReplayStepper(Stepper):
         keys += [Key(name, tuple(members), False) for (name, _), members in scalars.items()]
         keys += [Key(x[0], block, True) for block in blocks for x in leaves[block[0]].slots if x[2]]
         self.hold([backend.unwrap(p) for p in params], self._gathered(keys, states, shared))
-        self._labels, self._blocks, self._keys, self._programs = labels, blocks, keys, {}
+        self._blocks, self._keys = blocks, keys
 
     def _gathered(self, keys: list[Key], states: list[Slots], shared: Slots) -> list[Array]:
         backend, buffers = self.backend, []
