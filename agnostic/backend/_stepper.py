@@ -69,6 +69,10 @@ class Stepper(ABC):
         """The shared state alone, which can be much quicker to read."""
         return self.state()[1]
 
+    def shared_slot(self, name: str) -> Array:
+        """One entry of `shared`, for callers that need it after every step."""
+        return self.shared()[name]
+
     @abstractmethod
     def write(self, params: list[Array]) -> None:
         """Go on from other values of the parameters. The wrapped arrays are handed over."""

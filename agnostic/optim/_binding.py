@@ -145,6 +145,10 @@ class Binding:
         """The shared state alone, which is quick to read."""
         return self._stepper.shared()
 
+    def shared_slot(self, name: str) -> Array:
+        """One entry of the shared state."""
+        return self._stepper.shared_slot(name)
+
     def load_state(self, state: Tree) -> None:
         """Go on from a copy of `state`, whose arrays may be of any backend."""
         with self._lock:

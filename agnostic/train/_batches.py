@@ -109,6 +109,7 @@ class ArraySource(Source):
         self._batches, self._place = batches, place
         self.length = len(batches) if training else math.ceil(self._rows / self._size)
         self._last_size = min(self._size, self._rows - (self.length - 1) * self._size)
+        self._order_key: list[int] | None = None
         self._moved = _fits_on(place, batches.data)
         if self._moved:
             moved = place.put(batches.data, "the data")
@@ -123,19 +124,25 @@ class ArraySource(Source):
         names = ("rows", "batch_size", "shuffle", "drop_last")
         return {name: getattr(self._batches, name) for name in names}
 
+    def prepare(self, key: Array) -> None:
+        wanted = key.tolist() if self._shuffle else []
+        if wanted != self._order_key:
+            order = random.permutation(key, self._rows) if wanted else np.arange(self._rows)
+            order = order.astype(np.int32, copy=False)
+            self._order = self._place.put(order, "the order") if self._moved else order
+            self._order_key = wanted
+
     def batches(self, visit: Pass) -> Iterator[Batch]:
         if visit.start >= self.length:
             return
-        if self._shuffle:
-            order = random.permutation(visit.key, self._rows)
-        else:
-            order = np.arange(self._rows, dtype=np.int32)
+        self.prepare(visit.key)
+        order = self._order
         if not self._moved:
             for index in range(visit.start, self.length):
                 rows = order[index * self._size :][: self._size]
                 yield self._place.batch(self._taken(rows), len(rows), index == self.length - 1)
             return
-        arrays = [*self._arrays, self._place.put(order, "the order")]
+        arrays = [*self._arrays, order]
         if full := self.length - 1 - visit.start:
             yield Batch(arrays, self._layouts[0], self._size, times=full)
         yield Batch(arrays, self._layouts[1], self._last_size, last=True)

@@ -105,7 +105,8 @@ class Checkpoints:
             None if every is None else whole_number(f"save_every_{unit}", every, least=1)
             for unit, every in (("steps", every_steps), ("epochs", every_epochs))
         )
-        self._ours = False
+        self.ours = False
+        """Whether the run in the folder is the one in memory."""
 
     def latest(self) -> Checkpoint | None:
         """The latest checkpoint that is intact and has not diverged, with NumPy arrays."""
@@ -120,7 +121,7 @@ class Checkpoints:
 
     def claim(self, *, resumed: bool) -> None:
         """Make sure that saving will work, and will replace no other run."""
-        if not (self._ours or resumed) and (steps := self.repository.steps()):
+        if not (self.ours or resumed) and (steps := self.repository.steps()):
             raise SnapshotError(
                 f"{self.folder} holds a run already, at step {steps[-1]}. Resume it (resume=True), "
                 "or choose another folder, or delete this one."
@@ -142,7 +143,7 @@ class Checkpoints:
         if position.skipped_in_a_row > (0 if self.every_steps == 1 else 1):
             metrics["loss"] = math.nan
         self.repository.save(position.step, checkpoint.tree(), metrics, background=True)
-        self._ours = True
+        self.ours = True
 
 
 def check_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
@@ -169,7 +170,8 @@ def like(template: Tree, saved: Tree, what: str) -> Tree:
     )
     faults = [mismatch] if (mismatch := describe_mismatch(wanted, got)) else []
     faults += [
-        f"{describe(path)} is {describe_array(x)} in this model and {describe_array(got[path])} as saved"
+        f"{describe(path)} is {describe_array(x)} in this model and "
+        f"{describe_array(got[path])} as saved"
         for path, x in wanted.items()
         if path in got and _kind(x) != _kind(got[path])
     ]

@@ -47,7 +47,7 @@ class Curve:
                 self._per_point *= 2
 
     def drawn(self, width: int, rows: int, *, plain: bool) -> list[tuple[str, str]]:
-        """Each line's label and its part of the curve; nothing if there is no room or no curve."""
+        """The label and dots of each of `rows` lines and a caption; nothing if there is no room."""
         columns = width - _LABEL - 2
         if len(self._points) < 2 or rows < 3 or columns < 8:
             return []
@@ -59,15 +59,17 @@ class Curve:
         depths = (scaled.max() - scaled) / span if span else np.full(len(scaled), 0.5)
         cells = _cells(np.rint(depths * (4 * rows - 1)).astype(int), rows)
         labels = {0: number(high), rows - 1: number(low)}
-        labels[rows // 2 - 1 if rows > 3 else 1] = "log loss" if logarithmic else "loss"
         axis = "|" if plain else "│"
-        return [
+        lines = [
             (
                 f"{labels.get(row, ''):>{_LABEL}} {axis}",
                 "".join(("*" if plain else chr(_BRAILLE + x)) if x else " " for x in line).rstrip(),
             )
             for row, line in enumerate(cells.tolist())
         ]
+        steps = len(self._points) * self._per_point + self._count
+        caption = f"loss over {steps:,} steps{', log scale' if logarithmic else ''}"
+        return [*lines, (" " * (_LABEL + 2) + caption, "")]
 
 
 def _resampled(points: np.ndarray, count: int) -> np.ndarray:

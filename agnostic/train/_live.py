@@ -32,7 +32,7 @@ class LiveRenderer(Renderer):
     def start(self, progress: Progress) -> None:
         if not self._curve:  # a resumed run has the epochs' means to show
             before = 0
-            for record in progress.history:
+            for record in [*progress.history, {**progress.metrics, "step": progress.step}]:
                 if "loss" in record:
                     self._curve.add_mean(record["loss"], record["step"] - before)
                 before = record["step"]
@@ -66,14 +66,15 @@ class LiveRenderer(Renderer):
         self._console.print(Text.assemble(("evaluation", "bold"), "  ", listed(metrics)))
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        width = min(options.max_width, _WIDEST)
+        # The terminal echoes Ctrl-C after the last line, which must not wrap.
+        width = min(options.max_width - 2, _WIDEST)
         lines: list[RenderableType] = [
             self._bar(width),
             _line(self._pace(), "dim"),
             *self._metrics(),
         ]
         yield from lines
-        rows = min(_CURVE_ROWS, console.height - len(lines) - 2)
+        rows = min(_CURVE_ROWS, console.height - len(lines) - 3)
         for label, dots in self._curve.drawn(width, rows, plain=options.ascii_only):
             yield Text.assemble((label, "dim"), (dots, "cyan"), no_wrap=True, overflow="crop")
 
@@ -88,9 +89,8 @@ class LiveRenderer(Renderer):
         share = min(self._done() / at.epochs, 1) if at.epochs else 1
         left, right = (
             f"epoch {current:>{len(str(at.epochs))}}/{at.epochs} ",
-            f" {share // 0.01:3.0f}%",
+            f" {int(100 * share):3}%",
         )
-        right = " 100%" if share == 1 else right
         bar = ProgressBar(1, share, max(width - len(left) - len(right), 1), complete_style="cyan")
         row = Table.grid()
         row.add_row(_line(left, "bold"), bar, _line(right))

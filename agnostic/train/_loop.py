@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
@@ -44,6 +45,11 @@ class Stateful(Protocol):
 
     def state_dict(self) -> Tree: ...
     def load_state_dict(self, state: Tree) -> None: ...
+
+
+def _pass_keys(key: np.ndarray, level: int, epoch: int) -> list[np.ndarray]:
+    """The keys for the rows and for the noise of one pass."""
+    return [random.fold(key, use, level, epoch) for use in ("rows", "noise")]
 
 
 def _nothing() -> None:
@@ -132,17 +138,15 @@ class Loop:
         saved = self.checkpoints.latest() if self.checkpoints and plan.resume else None
         if self.checkpoints is not None:
             self.checkpoints.claim(resumed=saved is not None)
-        if saved is not None:
+        if saved is not None and self.checkpoints is not None:
             check_settings(saved.settings, settings)
             self._restore(saved, plan.extras)
+            self.checkpoints.ours = True
         elif self.position.within_epoch:
             check_settings(self._settings, settings)
         if settings != self._settings:
             self._at_once = 1
-        self._keys = [
-            [random.fold(self.key, use, number) for use in ("rows", "noise")]
-            for number in range(len(plan.levels))
-        ]
+        self._keys = lru_cache(len(plan.levels))(partial(_pass_keys, self.key))
         self._plan, self._settings, self._status = plan, settings, None
         self._saved_at = self._place() if saved or not self.position.step else None
         self._interval = min([r.interval for r in plan.renderers], default=float("inf"))
@@ -179,7 +183,7 @@ class Loop:
     def _visit(self, level: Level) -> None:
         """Go through what is left of one level's pass, or stop on the way."""
         position, model = self.position, self.model
-        rows_key, noise_key = (random.fold(x, position.epoch) for x in self._keys[position.level])
+        rows_key, noise_key = self._keys(position.level, position.epoch)
         visit = Pass(model.place, rows_key, position.epoch, position.batch, position.rows)
         if len(position.totals) == position.level:
             position.totals.append(Totals())
@@ -196,6 +200,8 @@ class Loop:
                 f"The data has no batches in epoch {position.epoch + 1}. Check its source, and "
                 "that it can be gone through more than once."
             )
+        if position.epoch + 1 < self._plan.epochs:
+            level.source.prepare(self._keys(position.level, position.epoch + 1)[0])
         self._read()
         self._lengths[position.level] = position.batch
         position.level, position.batch, position.rows = position.level + 1, 0, 0

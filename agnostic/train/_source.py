@@ -116,3 +116,6 @@ class Source(ABC):
     @abstractmethod
     def batches(self, visit: Pass) -> Iterator[Batch]:
         """The batches of one pass, from `visit.start` on."""
+
+    def prepare(self, key: Array) -> None:  # noqa: B027
+        """Use the wait for the device to get ready for the next pass, which will have this key."""

@@ -44,8 +44,8 @@ class BoundUpdate:
     def state(self) -> Tree:
         return self._binding.state()
 
-    def shared(self) -> dict[str, Array]:
-        return self._binding.shared()
+    def shared_slot(self, name: str) -> Array:
+        return self._binding.shared_slot(name)
 
 
 class PureUpdate:
@@ -71,8 +71,8 @@ class PureUpdate:
     def state(self) -> Tree:
         return self._state
 
-    def shared(self) -> dict[str, Array]:
-        return self._state["shared"]
+    def shared_slot(self, name: str) -> Array:
+        return self._state["shared"][name]
 
 
 def first_state(setup: Setup, params: Tree, saved: Tree) -> Tree:

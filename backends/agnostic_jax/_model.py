@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 
 from agnostic.backend import convert
 from agnostic.errors import DataError
-from agnostic.train._steps import Context, split_loss
+from agnostic.train._steps import Context
 from agnostic.train._trainable import ModelLoss, Trainable, check_arguments, make_trainable
 
 
@@ -73,12 +74,11 @@ def _from_linen(module: Any, loss: ModelLoss, variables: Any) -> tuple[Any, ...]
     collections = [name for name in variables if name != "params"]
 
     def run(params: Any, batch: Any, ctx: Context) -> tuple[Any, Any]:
-        buffers, calls = dict(ctx.buffers), []
+        buffers, calls = dict(ctx.buffers), itertools.count()
 
         def model(*args: Any, **kwargs: Any) -> Any:
             # Linen takes every stream that it is not given from "params".
-            rngs = {"params": jax.random.fold_in(_jax_key(ctx), len(calls))}
-            calls.append(rngs)
+            rngs = {"params": jax.random.fold_in(_jax_key(ctx), next(calls))}
             given = {"params": params, **buffers}
             result, changed = module.apply(given, *args, rngs=rngs, mutable=collections, **kwargs)
             buffers.update(changed)

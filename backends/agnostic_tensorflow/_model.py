@@ -62,7 +62,7 @@ def _named(model: Any) -> dict[str, Any]:
 
     Keras numbers the names that it gives to layers across the process. These count within `model`.
     """
-    layers, renamed, counts = model._flatten_layers(), {}, Counter[str]()
+    layers, renamed, counts = model._flatten_layers(), dict[str, str](), Counter[str]()
     for layer in sorted(layers, key=lambda layer: (len(layer.name), layer.name)):
         stem = re.sub(r"_\d+$", "", layer.name)
         if stem.replace("_", "") == re.sub(r"[\W_]", "", type(layer).__name__.lower()):

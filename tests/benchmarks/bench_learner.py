@@ -37,10 +37,27 @@ def portable_loss(params, batch, ctx):
     return -xp.sum(xp.where(wanted, ag.special.log_softmax(scores), 0.0)) / x.shape[0]
 
 
-def learner_loop(backend, x, y):
-    learner = ag.train.Learner(
-        portable_loss, ag.convert(first_params(), backend), ag.optim.Adam(RATE)
-    )
+def torch_module():
+    import torch
+
+    return torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 10))
+
+
+def module_loop(x, y):
+    """The learner on the native loop's own model and loss."""
+    import torch
+
+    import agnostic_torch
+
+    def loss(module, batch, ctx):
+        return torch.nn.functional.cross_entropy(module(batch[0]), batch[1])
+
+    model = agnostic_torch.trainable(torch_module(), loss)
+    return learner_loop(model.loss_fn, model.params, x, y.astype(np.int64))
+
+
+def learner_loop(loss_fn, params, x, y):
+    learner = ag.train.Learner(loss_fn, params, ag.optim.Adam(RATE))
     batches, totals = ag.train.Batches((x, y), BATCH), itertools.count(EPOCHS, EPOCHS)
     return lambda: learner.fit(batches, next(totals), renderer="silent").history[-1]["loss"]
 
@@ -63,7 +80,7 @@ def torch_loop(x, y, **options):
     import torch
 
     x, y = torch.from_numpy(x), torch.from_numpy(y).long()
-    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh(), torch.nn.Linear(64, 10))
+    model = torch_module()
     optimizer = torch.optim.Adam(model.parameters(), RATE, **options)
 
     def step(rows, total):
@@ -143,21 +160,23 @@ def main(*backends):
     x, y = digits()
     steps, rows = EPOCHS * -(-len(x) // BATCH), []
     for backend in backends or NATIVE:
-        natives = NATIVE[backend](x, y)
-        loops, first = {"learner": learner_loop(backend, x, y), **natives}, {}
+        natives, params = NATIVE[backend](x, y), ag.convert(first_params(), backend)
+        learners = {"portable": learner_loop(portable_loss, params, x, y)}
+        if backend == "torch":
+            learners["the same module"] = module_loop(x, y)
+        loops, first = {**learners, **natives}, {}
         for name, loop in loops.items():
             start = time.perf_counter()
             loss = loop()
             first[name] = time.perf_counter() - start
             assert loss < 0.1, f"{name} on {backend} did not train: its loss is {loss}"
         times = interleaved(loops, rounds=11, warmup=0)
-        for name in natives:
-            each = [f"{times[who] / steps * 1e6:.0f}" for who in (name, "learner")]
-            setup = " / ".join(f"{first[who] - times[who]:.1f}" for who in (name, "learner"))
-            rows.append(
-                [backend, name, *each, verdict(times["learner"] / times[name], TARGET), setup]
-            )
-    header = ["Backend", "Native loop", "Native, µs a step", "Learner", "Ratio", "Compiling, s"]
+        for pair in itertools.product(natives, learners):
+            each = " / ".join(f"{times[name] / steps * 1e6:.0f}" for name in pair)
+            setup = " / ".join(f"{max(first[name] - times[name], 0):.1f}" for name in pair)
+            ratio = verdict(times[pair[1]] / times[pair[0]], TARGET)
+            rows.append([backend, *pair, each, ratio, setup])
+    header = ["Backend", "Native loop", "Learner's model", "µs a step", "Ratio", "Compiling, s"]
     print_table(header, rows)
 
 

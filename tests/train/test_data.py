@@ -116,7 +116,7 @@ def test_resuming_an_iterable_with_another_batch_size(tmp_path):
     stop = [At(2, lambda run: run.stop())]
     make_learner(NUMPY, tmp_path).fit(plain_batches, callbacks=stop, renderer="silent")
     halves = [(x[:2], y[:2]) for x, y in plain_batches()]
-    with pytest.raises(ag.DataError, match="held 8 rows.*2 batches that hold 4"):
+    with pytest.raises(ag.DataError, match=r"held 8 rows.*2 batches that hold 4"):
         make_learner(NUMPY, tmp_path).fit(lambda epoch: halves, resume=True, renderer="silent")
 
 

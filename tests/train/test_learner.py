@@ -305,7 +305,12 @@ class TestBadInput:
             train(learner, [1], 1)
         broken.clear()
         if be is NUMPY:
-            assert train(learner, [1], 1).history[0] == dict(epoch=1, step=1, loss=1, skipped=0)  # noqa: C408
+            assert train(learner, [1], 1).history[0] == {
+                "epoch": 1,
+                "step": 1,
+                "loss": 1,
+                "skipped": 0,
+            }
 
     def test_fit_inside_fit(self):
         learner = Learner(

@@ -90,13 +90,14 @@ def test_on_a_terminal_the_display_is_live_and_can_be_passed_on(terminal, monkey
     assert isinstance(renderer, LiveRenderer)
     assert learner.fit(BATCHES, 2, valid=BATCHES, renderer=renderer).renderer is renderer
     lines = terminal.last_frame().splitlines()
-    assert re.fullmatch(r"epoch 2/2 ━+ 100%", lines[0]) and len(lines[0]) == 60
+    assert re.fullmatch(r"epoch 2/2 ━+ 100%", lines[0]) and len(lines[0]) == 58
     assert re.match(r"step 6 .*finished after", lines[1])
     assert [line.split() for line in lines[2:4]] == [
         ["train", "loss", "5.000"],
         ["valid", "loss", "3.000"],
     ]
-    assert (lines[4].split()[0], lines[-1].split()[0]) == ("9.000", "4.000")
+    assert (lines[4].split()[0], lines[-2].split()[0]) == ("9.000", "4.000")
+    assert lines[-1].strip() == "loss over 6 steps"
     assert terminal.getvalue().endswith("\x1b[?25h"), "the cursor must be back"
 
 
@@ -122,14 +123,14 @@ class TestCurve:
     def drawn(self, losses, plain=True):
         curve = Curve()
         curve.extend(losses)
-        return curve.drawn(25, 3, plain=plain)
+        return curve.drawn(25, 3, plain=plain)[:-1]
 
     def test_a_falling_line(self):
         assert [dots for _, dots in self.drawn([2, 1])] == ["****", "    ****", "        ****"]
 
     def test_a_wide_range_is_logarithmic(self):
         labels, dots = zip(*self.drawn(np.geomspace(1e3, 1e-3, 24)), strict=True)
-        assert [label.strip(" |") for label in labels] == ["1000", "log loss", "0.001000"]
+        assert [label.strip(" |") for label in labels] == ["1000", "", "0.001000"]
         assert dots == ("****", "    ****", "        ****")
 
     def test_a_flat_line_in_braille(self):

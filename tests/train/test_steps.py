@@ -10,7 +10,6 @@ import pytest
 
 import agnostic as ag
 from agnostic.train import Aux, Batches, InferenceStep, Learner, TrainOutput, TrainStep
-from support import BACKENDS
 
 NUMPY = ag.get_backend("numpy")
 
@@ -36,9 +35,8 @@ def test_gradients_by_path_and_metrics_from_the_item(be):
     metrics = {"square": lambda item: item["rows"] ** 2}
     model, record = train(Linear(), be, ag.optim.SGD(1.0), [1, 3], metrics=metrics)
     assert model == [-4, -4]
-    assert record == dict(
-        epoch=1, step=2, loss=2, square=5, valid_loss=2, valid_square=5, skipped=0
-    )  # noqa: C408
+    metrics = {"loss": 2, "square": 5, "valid_loss": 2, "valid_square": 5}
+    assert record == {"epoch": 1, "step": 2, **metrics, "skipped": 0}
 
 
 def test_none_leaves_a_parameter_alone(be):
@@ -136,8 +134,7 @@ class TestDevices:
         model, _ = train(Last(), NUMPY, ag.optim.SGD(1.0), rows, 3, devices=["cpu"] * 3)
         assert model == [-12, -12]
 
-    @pytest.mark.parametrize("backend", [name for name in BACKENDS if name == "jax"])
-    def test_two_real_devices(self, backend):
+    def test_two_devices_of_jax(self):
         program = """
 import numpy as np, agnostic as ag
 be = ag.get_backend("jax")

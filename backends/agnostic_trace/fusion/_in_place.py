@@ -217,6 +217,9 @@ class InPlaceStepper(Stepper):
     def shared(self) -> Slots:
         return {name: self._scalar(x) for name, x in self._scalars.shared.items()}
 
+    def shared_slot(self, name: str) -> Array:
+        return self._scalar(self._scalars.shared[name])
+
     def _scalar(self, x: Any) -> Array:
         return self._backend.asarray(x, device=self._device)
 
