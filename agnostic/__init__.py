@@ -6,10 +6,17 @@ from typing import TYPE_CHECKING
 
 from agnostic import tree
 from agnostic.backend import array_namespace, available_backends, convert, get_backend
-from agnostic.errors import AgnosticError, BackendError, DataError, OptimError, SnapshotError
+from agnostic.errors import (
+    AgnosticError,
+    BackendError,
+    DataError,
+    OptimError,
+    PortError,
+    SnapshotError,
+)
 
 if TYPE_CHECKING:
-    from agnostic import data, optim, phase, random, snapshot, special, train, vae
+    from agnostic import data, optim, phase, port, random, snapshot, special, train, vae
 
 __version__ = "0.1.0"
 
@@ -18,6 +25,7 @@ __all__ = [
     "BackendError",
     "DataError",
     "OptimError",
+    "PortError",
     "SnapshotError",
     "array_namespace",
     "available_backends",
@@ -26,6 +34,7 @@ __all__ = [
     "get_backend",
     "optim",
     "phase",
+    "port",
     "random",
     "snapshot",
     "special",

@@ -5,6 +5,7 @@ __all__ = [
     "BackendError",
     "DataError",
     "OptimError",
+    "PortError",
     "SnapshotError",
 ]
 
@@ -23,6 +24,15 @@ class DataError(AgnosticError, ValueError):
 
 class OptimError(AgnosticError, ValueError):
     """A hyperparameter is invalid, or gradients or state do not match the parameters."""
+
+
+class PortError(AgnosticError, ValueError):
+    """A run cannot be exported, or does not fit its target."""
+
+    problems: tuple[str, ...] = ()
+    """Each thing that is wrong."""
+    rule: object = None
+    """If the target's optimizer was at fault: a rule of `ag.optim` that continues the run."""
 
 
 class SnapshotError(AgnosticError, ValueError):

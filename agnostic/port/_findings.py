@@ -1,0 +1,56 @@
+"""Collecting all that is wrong with a port, to say it at once."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from agnostic.errors import PortError
+from agnostic.tree._path import describe_all
+
+MOST_SHOWN = 40
+
+
+class Remarks:
+    """Sentences, each said once with all the places that it is about."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, dict[str, None]] = {}
+
+    def add(self, text: str, *places: str) -> None:
+        self._places.setdefault(text, {}).update(dict.fromkeys(places))
+
+    def lines(self) -> list[str]:
+        return [
+            _printable(f"{describe_all(places, 6)}: {text}" if places else text)
+            for text, places in self._places.items()
+        ]
+
+
+@dataclass
+class Findings:
+    """What a comparison of a run with its target has turned up."""
+
+    problems: Remarks = field(default_factory=Remarks)
+    """Reasons why the run cannot be moved."""
+    inexact: Remarks = field(default_factory=Remarks)
+    """Reasons why training would go on differently, which the caller may accept."""
+    notes: Remarks = field(default_factory=Remarks)
+    """Differences to report."""
+
+
+def bullets(lines: list[str]) -> str:
+    """`lines` as a list, cut off if it is long."""
+    more = [f"and {len(lines) - MOST_SHOWN} more"] if len(lines) > MOST_SHOWN else []
+    return "".join(f"\n- {line}" for line in [*lines[:MOST_SHOWN], *more])
+
+
+def refusal(heading: str, problems: list[str], ending: str = "") -> PortError:
+    """The error that lists `problems`."""
+    error = PortError(heading + bullets(problems) + (f"\n{ending}" if ending else ""))
+    error.problems = tuple(problems)
+    return error
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not reach a terminal as control codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,170 @@
+"""Describing a Flax module, of NNX or of Linen, or a bare tree of arrays."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from agnostic.backend._arrays import describe_array
+from agnostic.errors import PortError
+from agnostic.port._describe import describe
+from agnostic.port._findings import Findings
+from agnostic.port._forms import Unit, batch_norm_settings, conv_settings
+from agnostic.port._model import Model, Spec, join
+from agnostic.port._trees import modules_of, tree_units
+from agnostic.tree._path import Key, format_path
+from agnostic_jax._optax import _keyed
+
+Keys = tuple[Key, ...]
+_NORMS = {"LayerNorm": "layer_norm", "RMSNorm": "rms_norm"}
+
+
+def is_nnx(x: Any, name: str) -> bool:
+    """Whether `x` is of a class of NNX, which is not imported to find that out."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, getattr(nnx, name))
+
+
+class Weights:
+    """The arrays of a module or tree by name: the path, without Linen's collection."""
+
+    def __init__(self, params: Any) -> None:
+        self._params, self.is_module = params, is_nnx(params, "Module")
+        self.keys: dict[str, Keys] = {}
+        self.specs: dict[str, Spec] = {}
+        self.has_collections = isinstance(params, Mapping) and "params" in params
+        self._held: dict[str, Any] = {}
+        for keys, x, parameter in self._variables() if self.is_module else self._leaves():
+            name = format_path(keys)
+            if not hasattr(x, "shape") or not hasattr(x, "dtype") or name in self.keys:
+                raise PortError(
+                    "Expected an NNX module, or a tree of arrays with different paths, but "
+                    f"{name or 'the root'!r} is {describe_array(x)}. For Linen, pass the variables."
+                )
+            self.keys[name], self._held[name] = keys, x
+            self.specs[name] = Spec(tuple(x.shape), str(x.dtype), parameter)
+
+    def _variables(self) -> list[tuple[Keys, Any, bool]]:
+        from flax import nnx
+
+        kept = nnx.Not(nnx.Any(nnx.RngState, nnx.Cache, nnx.Intermediate))
+        held = dict(nnx.iter_graph(self._params))
+        paths = [path for path, _ in nnx.to_flat_state(nnx.state(self._params, kept))]
+        found = [(path, held.get(path)) for path in paths]
+        return [(path, x, isinstance(x, nnx.Param)) for path, x in found if is_nnx(x, "Variable")]
+
+    def _leaves(self) -> list[tuple[Keys, Any, bool]]:
+        leaves = [(keys, x) for keys, x in _keyed(self._params) if x is not None]
+        if self.has_collections:
+            return [(keys[1:], x, keys[0] == "params") for keys, x in leaves]
+        return [(keys, x, True) for keys, x in leaves]
+
+    def name_of(self, keys: Keys) -> str:
+        """The name for a leaf of a tree like the parameters, with or without the collection."""
+        inside = self.has_collections and format_path(keys) not in self.keys
+        return format_path(keys[1:] if inside else keys)
+
+    def read(self, name: str) -> Any:
+        return self._held[name].get_value() if self.is_module else self._held[name]
+
+    def replaced(self, new: Callable[[str, Any], Any]) -> Any:
+        """The module with, or a tree like the given one of, `new(name, old)` for each array."""
+        if self.is_module:
+            for name, variable in self._held.items():
+                variable.set_value(new(name, variable.get_value()))
+            return self._params
+        return jax.tree.structure(self._params).unflatten([new(*x) for x in self._held.items()])
+
+
+def describe_model(
+    params: Any, roles: Any, findings: Findings, module: Any = None, example: Any = None
+) -> tuple[Model, Weights]:
+    """The description of `params`, and its arrays. A Linen `module` is traced on `example`."""
+    weights = Weights(params)
+    if weights.is_module:
+        seen = dict(_nnx_layers("", params, set()))
+    else:
+        seen = {} if module is None and example is None else _linen_layers(module, example)
+    known = {path: unit for path, layer in seen.items() if (unit := _unit(path, layer))}
+    modules = modules_of((keys, name) for name, keys in weights.keys.items())
+    units = list(tree_units(modules, weights.specs, known))
+    for unit in units:
+        if not seen and not roles and str(unit.form).startswith("conv_transpose"):
+            findings.notes.add(
+                "taken to have transpose_kernel=False, which a tree does not show. Pass module= "
+                "and example=, or give its role in roles=.",
+                unit.name,
+            )
+    model = describe("jax", units, weights.specs, roles, findings.problems, ordered=bool(seen))
+    return model, weights
+
+
+def _nnx_layers(path: str, node: Any, visited: set[int]) -> list[tuple[str, Any]]:
+    """Modules in the order in which they were assigned."""
+    if id(node) in visited:
+        return []
+    visited.add(id(node))
+    if isinstance(node, list | tuple | dict):
+        children = node.items() if isinstance(node, dict) else enumerate(node)
+    elif is_nnx(node, "Module"):
+        children = vars(node).items()
+    else:
+        return []
+    inner = [
+        x for key, child in children for x in _nnx_layers(join(path, str(key)), child, visited)
+    ]
+    return [(path, node), *inner]
+
+
+def _linen_layers(module: Any, example: Any) -> dict[str, Any]:
+    """Modules in the order in which they are called. Nothing is computed."""
+    from flax import linen
+
+    if not isinstance(module, linen.Module) or example is None:
+        raise PortError(
+            "module= must be a Linen module, and example= what its init takes after the key: "
+            "an array, or a tuple of arguments."
+        )
+    seen: dict[str, Any] = {}
+
+    def note(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        seen.setdefault(join(*context.module.path), context.module)
+        return method(*args, **kwargs)
+
+    arguments = example if isinstance(example, tuple) else (example,)
+    with linen.intercept_methods(note):
+        jax.eval_shape(lambda: module.init(jax.random.key(0), *arguments))
+    return seen
+
+
+def _unit(path: str, layer: Any) -> Unit | None:
+    """NNX and Linen give their layers and settings the same names."""
+    classes = {x.__name__ for x in type(layer).__mro__ if x.__module__.startswith("flax.")}
+    if classes & {"Linear", "Dense"}:
+        return Unit(path, "dense:in,out", {})
+    if classes & {"LinearGeneral", "DenseGeneral"}:
+        batched = getattr(layer, "batch_axis", None) or getattr(layer, "batch_dims", None)
+        axes = 1 if isinstance(layer.axis, int) else len(layer.axis)
+        return Unit(path, None if batched else "dense:in,out", {}, input_axes=axes)
+    if classes & {"Conv", "ConvTranspose"}:
+        axes = 1 if isinstance(layer.kernel_size, int) else len(layer.kernel_size)
+        groups = getattr(layer, "feature_group_count", 1)
+        settings = conv_settings(layer.strides, layer.kernel_dilation, groups, layer.padding, axes)
+        if "Conv" in classes:
+            return Unit(path, "conv:window,in,out", {}, settings)
+        layout = "window,out,in" if layer.transpose_kernel else "flipped,in,out"
+        return Unit(path, f"conv_transpose:{layout}", {}, settings)
+    if "Embed" in classes:
+        return Unit(path, "embedding", {}, {"padding_index": None})
+    if "BatchNorm" in classes:
+        return Unit(path, "batch_norm", {}, batch_norm_settings(layer.epsilon, layer.momentum))
+    if "GroupNorm" in classes:
+        groups = {"groups": layer.num_groups} if layer.num_groups else {}
+        return Unit(path, "group_norm", {}, {"eps": layer.epsilon, **groups})
+    for name in classes & set(_NORMS):
+        return Unit(path, _NORMS[name], {}, {"eps": layer.epsilon})
+    # The `kernel` of a class that Flax does not have may lie any way round.
+    return None if classes & {"DenseParams", "List", "Dict"} else Unit(path, None, {})

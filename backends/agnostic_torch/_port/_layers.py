@@ -1,0 +1,121 @@
+"""Describing a `torch.nn.Module`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from agnostic.backend._arrays import describe_array, dtype_name
+from agnostic.errors import PortError
+from agnostic.port._describe import describe
+from agnostic.port._findings import Remarks
+from agnostic.port._forms import Unit, conv_settings
+from agnostic.port._model import Model, Spec, join
+from agnostic_torch._port._graph import find_flattened
+
+_RECURRENT = {
+    "weight_ih": "input_kernel",
+    "weight_hh": "hidden_kernel",
+    "bias_ih": "input_bias",
+    "bias_hh": "hidden_bias",
+}
+
+
+def describe_model(
+    model: Any, roles: Any, problems: Remarks
+) -> tuple[Model, dict[str, torch.Tensor]]:
+    """The description of `model`, and its tensors by the names used there."""
+    if not isinstance(model, nn.Module):
+        raise PortError(f"Expected a torch.nn.Module, but got {describe_array(model)}.")
+    model = unwrapped(model)
+    tensors: dict[str, torch.Tensor] = {}
+    names: dict[int, str] = {}
+    units: dict[str, Unit] = {}
+    for path, module in model.named_modules():
+        own = {}
+        held = [*module._parameters.items(), *module._buffers.items()]
+        for local, x in held:
+            if x is not None and local not in module._non_persistent_buffers_set:
+                if nn.parameter.is_lazy(x) or x.is_meta:
+                    raise PortError(f"{join(path, local)!r} has no values yet. Run the model once.")
+                own[local] = names.setdefault(id(x), join(path, local))
+                tensors[own[local]] = x
+        parent, _, last = path.rpartition(".")
+        if last == "out_proj" and isinstance(model.get_submodule(parent), nn.MultiheadAttention):
+            settings = {"heads": model.get_submodule(parent).num_heads}
+            found = [Unit(join(parent, "out"), "dense:out,in", own, settings, module=path)]
+        else:
+            found = list(_units(path, module, own)) if own else []
+        units.update({f"{path}/{i}" if i else path: unit for i, unit in enumerate(found)})
+    find_flattened(model, units)
+    specs = {
+        name: Spec(tuple(x.shape), dtype_name(x.dtype), isinstance(x, nn.Parameter))
+        for name, x in tensors.items()
+    }
+    return describe("torch", units.values(), specs, roles, problems), tensors
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """`model` without the wrappers that compile or replicate it."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def _units(path: str, module: Any, own: dict[str, str]) -> Iterator[Unit]:
+    if isinstance(module, nn.MultiheadAttention):
+        yield from _attention(path, module, own)
+    elif isinstance(module, nn.LSTM | nn.GRU | nn.LSTMCell | nn.GRUCell):
+        yield from _recurrent(path, module, own)
+    else:
+        form, settings = _form(module)
+        yield Unit(path, form, own, settings)
+
+
+def _form(module: Any) -> tuple[str | None, dict[str, Any]]:
+    if isinstance(module, nn.Linear):
+        return "dense:out,in", {}
+    if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's dense layer
+        return "dense:in,out", {}
+    if isinstance(module, nn.modules.conv._ConvNd):
+        axes = len(module.kernel_size)
+        seen = conv_settings(module.stride, module.dilation, module.groups, module.padding, axes)
+        return "conv_transpose:in,out,window" if module.transposed else "conv:out,in,window", seen
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return "embedding", {"padding_index": module.padding_idx}
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        seen = {"eps": module.eps, "momentum": module.momentum, "running_variance": "unbiased"}
+        return "batch_norm", seen
+    if isinstance(module, nn.GroupNorm):
+        return "group_norm", {"eps": module.eps, "groups": module.num_groups}
+    if isinstance(module, nn.LayerNorm):
+        return "layer_norm", {"eps": module.eps}
+    if isinstance(module, nn.RMSNorm):
+        eps = torch.finfo(module.weight.dtype).eps if module.eps is None else module.eps
+        return "rms_norm", {"eps": eps}
+    return None, {}
+
+
+def _attention(path: str, module: Any, own: dict[str, str]) -> Iterator[Unit]:
+    settings, own = {"heads": module.num_heads}, dict(own)
+    packed = {x: own.pop(f"in_proj_{x}") for x in ("weight", "bias") if f"in_proj_{x}" in own}
+    for name in ("query", "key", "value"):
+        if weight := own.pop(f"{name[0]}_proj_weight", None):
+            yield Unit(join(path, name), "dense:out,in", {"weight": weight}, settings, module=path)
+    yield Unit(path, "qkv:out,in", {**packed, **own}, settings)
+
+
+def _recurrent(path: str, module: Any, own: dict[str, str]) -> Iterator[Unit]:
+    """One unit for each layer and direction, named ``l0``, ``l0_reverse``, ... if there are more."""
+    kind = "lstm" if isinstance(module, nn.LSTM | nn.LSTMCell) else "gru"
+    cells: dict[str, dict[str, str]] = {}
+    for local, tensor in own.items():
+        stem = "_".join(local.split("_")[:2])
+        cells.setdefault(local[len(stem) + 1 :], {})[_RECURRENT.get(stem, local)] = tensor
+    for suffix, tensors in cells.items():
+        name = join(path, suffix) if len(cells) > 1 else path
+        settings = {"reset_after": True} if kind == "gru" else {}
+        yield Unit(name, f"{kind}:out,in", tensors, settings, module=path)
