@@ -111,8 +111,8 @@ class History:
     def read(self, name: str) -> float:
         """A shared slot, read from the device at most once for each gradient."""
         if name not in self._read:
-            shared = None if self._binding is None else self._binding.shared()
-            self._read[name] = 0 if shared is None else self._backend.to_host(shared[name]).item()
+            binding, to_host = self._binding, self._backend.to_host
+            self._read[name] = 0 if binding is None else to_host(binding.shared_slot(name)).item()
         return self._read[name]
 
     def error(self) -> float | None:

@@ -89,7 +89,7 @@ class DeterministicPhaseTrainer:
         cycle = self._cycle
         if self._open is not None:
             raise OptimError(
-                f"begin_step() was called, but step {cycle.step} has not ended. Call end_step(loss)."
+                f"begin_step() was called, but step {cycle.step} has not ended. Call end_step()."
             )
         phase, restarts = self._decide()
         if restarts:
