@@ -1,0 +1,58 @@
+"""Topic models as variational autoencoders: `TopicModel`, and the trainers and parts behind it."""
+
+from agnostic.vae._anchors import AnchorPenalty
+from agnostic.vae._batch import BatchNull, SparseBatch
+from agnostic.vae._config import Fit, TrainConfig, TrainScores
+from agnostic.vae._decoders import (
+    AmbientDecoder,
+    BernoulliDecoder,
+    GaussianDecoder,
+    MultinomialDecoder,
+    NegativeBinomialDecoder,
+    PoissonDecoder,
+)
+from agnostic.vae._encoder import TopicEncoder
+from agnostic.vae._levels import LevelData
+from agnostic.vae._likelihoods import (
+    ambient_llik,
+    bernoulli_llik,
+    gaussian_llik,
+    multinomial_llik,
+    negative_binomial_llik,
+    poisson_llik,
+    smooth_topics,
+)
+from agnostic.vae._model import TopicModel
+from agnostic.vae._protocols import Decoder, Encoder
+from agnostic.vae._scoring import level_llik
+from agnostic.vae._trainers import train_mixed, train_mixed_multi_decoder
+
+__all__ = [
+    "AmbientDecoder",
+    "AnchorPenalty",
+    "BatchNull",
+    "BernoulliDecoder",
+    "Decoder",
+    "Encoder",
+    "Fit",
+    "GaussianDecoder",
+    "LevelData",
+    "MultinomialDecoder",
+    "NegativeBinomialDecoder",
+    "PoissonDecoder",
+    "SparseBatch",
+    "TopicEncoder",
+    "TopicModel",
+    "TrainConfig",
+    "TrainScores",
+    "ambient_llik",
+    "bernoulli_llik",
+    "gaussian_llik",
+    "level_llik",
+    "multinomial_llik",
+    "negative_binomial_llik",
+    "poisson_llik",
+    "smooth_topics",
+    "train_mixed",
+    "train_mixed_multi_decoder",
+]

@@ -1,0 +1,58 @@
+"""Checks of single settings."""
+
+from typing import Any
+
+import numpy as np
+
+from agnostic.errors import DataError
+from agnostic.optim._settings import Check, number
+from agnostic.train._checks import whole_number
+
+MAX_TOPICS = 4096
+MAX_PARAMETERS = 2**31 - 1
+"""The most numbers in one tensor: indices are int32."""
+
+ABOVE_ZERO = number("a number above 0", lambda x: x > 0)
+FROM_ZERO = number("a number from 0 up", lambda x: x >= 0)
+SHARE = number("a number above 0 and at most 1", lambda x: 0 < x <= 1)
+SMOOTHING = number("a number from 0 to below 1", lambda x: 0 <= x < 1)
+
+
+def checked(name: str, value: Any, check: Check) -> float:
+    """`value` as a Python float, if it passes `check`."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    if not check.holds(plain):
+        raise DataError(f"{name} must be {check.expected}, but got {value!r}.")
+    return float(plain)
+
+
+def topic_count(n_topics: Any) -> int:
+    """`n_topics`, if it is within the limit."""
+    if whole_number("n_topics", n_topics, least=1) > MAX_TOPICS:
+        raise DataError(f"n_topics is {n_topics:,}, beyond the limit of {MAX_TOPICS:,}.")
+    return int(n_topics)
+
+
+def check_size(what: str, rows: int, columns: int) -> None:
+    """Refuse a matrix that int32 cannot index."""
+    if rows * columns > MAX_PARAMETERS:
+        raise DataError(
+            f"{what} would hold {rows:,} by {columns:,} numbers, beyond the limit of 2**31 - 1. "
+            "Make one of the two smaller."
+        )
+
+
+def per_feature(name: str, values: Any, features: int) -> np.ndarray | None:
+    """`values` as float32, if there is one from zero up for each feature."""
+    if values is None:
+        return None
+    try:
+        vector = np.array(values, np.float32)
+    except (TypeError, ValueError):
+        vector = np.empty(0, np.float32)
+    if vector.shape != (features,) or not (np.isfinite(vector) & (vector >= 0)).all():
+        raise DataError(
+            f"{name} must be {features:,} finite numbers from 0 up, one for each feature, but got "
+            f"{str(values)[:80]} of shape {vector.shape}."
+        )
+    return vector

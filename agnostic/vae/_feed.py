@@ -1,0 +1,80 @@
+"""A level's rows as batches of one shape, for the training loop and for evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnostic import random
+from agnostic.train._source import Batch, Pass, Place, Source
+from agnostic.vae._levels import Level
+from agnostic.vae._rows import Gather, Rows
+
+RESIDENT_SHARE = 0.5
+"""Data stays on a device while it takes at most this share of the free memory."""
+
+
+class Feed:
+    """Gathers the same rows from each matrix of a level."""
+
+    def __init__(self, level: Level, gathers: Sequence[Gather] | None = None) -> None:
+        self.level = level
+        self._gathers = gathers or [matrix.take for matrix in level.matrices]
+
+    def gather(self, index: np.ndarray, size: int) -> dict[str, Any]:
+        """A batch of `size` rows, in which `mask` is 1 for those of `index`.
+
+        The rest repeat them, since a row of zeros might give NaN in a user's encoder.
+        """
+        mask = (np.arange(size) < len(index)).astype(np.float32)
+        index = index if len(index) == size else np.resize(index, size)
+        grade = max(matrix.grade(index) for matrix in self.level.matrices)
+        return {"matrices": [gather(index, grade) for gather in self._gathers], "mask": mask}
+
+    def in_order(self, place: Place, size: int) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each batch on the device, and how many rows it has."""
+        for start in range(0, self.level.rows, size):
+            index = np.arange(start, min(start + size, self.level.rows), dtype=np.int32)
+            yield place.put(self.gather(index, size), "a batch"), len(index)
+
+
+def feeds_on(place: Place, levels: Sequence[Level]) -> list[Feed]:
+    """A feed for each level, with as many matrices on the device as fit there."""
+    on_host = place.device.startswith("cpu")
+    room = 0 if on_host else RESIDENT_SHARE * (place.backend.memory_info(place.device).free or 0)
+    gathers: dict[Rows, Gather] = {}
+    for matrix in dict.fromkeys(matrix for level in levels for matrix in level.matrices):
+        fits = 0 < matrix.nbytes <= room
+        gathers[matrix] = matrix.resident(place) if fits else matrix.take
+        room -= matrix.nbytes if fits else 0
+    return [Feed(level, [gathers[matrix] for matrix in level.matrices]) for level in levels]
+
+
+class Sampler(Source):
+    """Batches of a shuffle of the rows, or of a bootstrap sample."""
+
+    length: int
+
+    def __init__(self, feed: Feed, size: int, bootstrap: bool, identity: dict[str, Any]) -> None:
+        rows = feed.level.rows
+        self._feed, self._bootstrap, self._identity = feed, bootstrap, identity
+        self._size = size if bootstrap else min(size, rows)
+        self.length = -(-rows // self._size)
+
+    def settings(self) -> dict[str, Any]:
+        return self._identity
+
+    def batches(self, visit: Pass) -> Iterator[Batch]:
+        rows, size = self._feed.level.rows, self._size
+        if self._bootstrap:
+            order = (random.uniform(visit.key, self.length * size, "float64") * rows).astype(
+                np.int32
+            )
+        else:
+            order = random.permutation(visit.key, rows)
+        for number in range(visit.start, self.length):
+            index = order[number * size : (number + 1) * size]
+            tree = self._feed.gather(index, size)
+            yield visit.place.batch(tree, len(index), number == self.length - 1)

@@ -1,0 +1,126 @@
+"""From a user's data and a `TopicModel`'s arguments to a run of the trainer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from agnostic import random
+from agnostic.backend import convert
+from agnostic.data._counts import Counts
+from agnostic.data._messages import quote
+from agnostic.errors import DataError
+from agnostic.train._checkpoints import check_settings
+from agnostic.vae import _settings
+from agnostic.vae._config import TrainConfig
+from agnostic.vae._fitted import Fitted, network_of
+from agnostic.vae._grouping import group_features, grouped
+from agnostic.vae._levels import LevelData
+from agnostic.vae._modalities import Modality, batch_index, named, read
+from agnostic.vae._trainers import Run
+
+T = {"lr": 0.03, "ratio": 1 / 6, "wd": 0.01, "avg": None, "clip": 1.0, "sm": 1e-4}
+
+
+def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: Any) -> Fitted:
+    """Check everything, then train."""
+    settings, given = _settings.plain_settings(model), named(data)
+    names, fractions = list(given), _settings.use_settings(model)["fractions"]
+    likelihoods = _settings.for_each("likelihood", settings["likelihood"], names, "multinomial")
+    weights = _settings.for_each("modality_weights", settings["modality_weights"], names, 1.0)
+    found = read(given, likelihoods, fractions)
+    batches, index = (None, None) if batch is None else batch_index(found, batch)
+    finest = [
+        Modality(name, likelihoods[name], weights[name], counts.features, np.empty(0)).measured(
+            counts.matrix, index
+        )
+        for name, counts in zip(names, found, strict=True)
+    ]
+    _check_usable(finest, found, settings["levels"], corrected=batch is not None)
+    config = _config(model, settings, found[0].shape[0], stop)
+    config = replace(config, loss_hook=_settings.anchor_hook(settings, finest))
+
+    run = Run(directory, resume)
+    shared = {**settings, "modalities": names, "batches": len(batches or ())}
+    if run.saved is not None:
+        check_settings({name: run.saved.settings.get(name) for name in shared}, shared)
+    rows = [x.rows(counts.matrix) for x, counts in zip(finest, found, strict=True)]
+    nulls = [x.null_rows(counts.matrix, index) for x, counts in zip(finest, found, strict=True)]
+    levels, level_data = [], []
+    for size in [*settings["levels"], None]:
+        level, targets, target_nulls = list(finest), list(rows), list(nulls)
+        for at, (modality, counts) in enumerate(zip(finest, found, strict=True)):
+            if size is not None and _is_grouped(modality, size):
+                coarse = _coarse(run, counts.matrix, at, size, config.seed)
+                # A group of binary features holds a count.
+                likelihood = modality.likelihood.replace("bernoulli", "multinomial")
+                level[at] = own = replace(modality, likelihood=likelihood).measured(coarse, index)
+                targets[at], target_nulls[at] = own.rows(coarse), own.null_rows(coarse, index)
+        levels.append(level)
+        level_data.append(
+            LevelData(tuple(rows), tuple(nulls), tuple(targets), target_null=tuple(target_nulls))
+        )
+    network = network_of(levels, settings["n_topics"], settings["hidden"])
+    result = run.train(level_data, network, config, settings=shared)
+
+    kept = {"encoder": result.params["encoder"], "decoders": result.params["decoders"][-1:]}
+    column = batch if isinstance(batch, str) else None
+    return Fitted(finest, convert(kept, "numpy"), batches, column, *result[1:])
+
+
+def _config(model: Any, settings: dict[str, Any], rows: int, stop: Any) -> TrainConfig:
+    size = settings["minibatch_size"] or _settings.default_minibatch_size(rows)
+    epochs = _settings.optional_count("epochs", model.epochs, 0)
+    rate = settings["learning_rate"] or T["lr"]
+    return TrainConfig(
+        backend=model.backend,
+        device=model.device,
+        epochs=_settings.default_epochs(rows, size) if epochs is None else epochs,
+        minibatch_size=size,
+        learning_rate=T.get("sched", float)(rate * T["ratio"]),
+        decoder_learning_rate=T.get("sched", float)(rate),
+        weight_decay=T["wd"],
+        average=T["avg"],
+        grad_clip=T["clip"],
+        topic_smoothing=T["sm"],
+        seed=model.seed,
+        stop=stop,
+        renderer=model.renderer,
+        compile=model.compile,
+    )
+
+
+def _is_grouped(modality: Modality, size: int) -> bool:
+    return not modality.continuous and size < len(modality.features)
+
+
+def _coarse(run: Run, matrix: sparse.csr_array, at: int, size: int, seed: int) -> sparse.csr_array:
+    """One modality with `size` groups of features. Rounding may differ on another machine, so the
+    groups are saved with the run."""
+    note = f"groups/{at}/{size}"
+    if len(run.notes.get(note, ())) != matrix.shape[1]:
+        run.notes[note] = group_features(matrix, size, random.fold(random.key(seed), "groups", at))
+    return grouped(matrix, run.notes[note])
+
+
+def _check_usable(
+    modalities: list[Modality], found: list[Counts], levels: tuple[int, ...], *, corrected: bool
+) -> None:
+    for modality, counts in zip(modalities, found, strict=True):
+        if counts.matrix.nnz == 0:
+            subject = "The data" if modality.name is None else f"Modality {quote(modality.name)}"
+            raise DataError(f"{subject} holds nothing but zeros, so there are no topics to find.")
+    if corrected and all(modality.continuous for modality in modalities):
+        raise DataError(
+            "Batch correction multiplies counts, so it does not apply to the Gaussian likelihood. "
+            "Centre each batch's features beforehand, and leave out batch."
+        )
+    if levels and not any(_is_grouped(modality, levels[-1]) for modality in modalities):
+        widest = max([0, *[len(x.features) for x in modalities if not x.continuous]])
+        raise DataError(
+            f"levels asks for {levels[-1]:,} groups, but there are only {widest:,} features with "
+            "counts to group. List only the coarser levels; the finest is always added."
+        )

@@ -1,0 +1,140 @@
+"""What a `TopicModel` knows of each matrix that it was fitted to, and how it reads new ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from agnostic.data._coerce import as_counts
+from agnostic.data._counts import Counts, are_named
+from agnostic.data._labels import row_labels
+from agnostic.data._messages import listing, quote
+from agnostic.errors import DataError
+from agnostic.vae._checks import check_size
+from agnostic.vae._decoders import DECODERS, BernoulliDecoder, GaussianDecoder
+from agnostic.vae._null import moments, null_table, totals_by_batch
+from agnostic.vae._rows import NullRows, Rows, ScaledRows, SparseRows
+
+Name = str | None
+"""A modality's name. That of a single matrix is `None`."""
+
+
+@dataclass(frozen=True)
+class Modality:
+    """One matrix's features, likelihood and statistics."""
+
+    name: Name
+    likelihood: str
+    weight: float
+    features: list[str]
+    mean: np.ndarray
+    """Each feature's, over the rows."""
+    deviation: np.ndarray | None = None
+    """Each feature's standard deviation, for the Gaussian likelihood."""
+    null: np.ndarray | None = None
+    """Batches by features."""
+
+    @property
+    def continuous(self) -> bool:
+        return self.likelihood == GaussianDecoder.name
+
+    def measured(self, matrix: sparse.csr_array, index: np.ndarray | None) -> Modality:
+        """This modality with the statistics of `matrix`, whose rows are in the batches `index`."""
+        if self.continuous:
+            mean, deviation = moments(matrix)
+            return replace(self, mean=mean, deviation=deviation)
+        batch = np.zeros(matrix.shape[0], np.intp) if index is None else index
+        check_size("The batch null", int(batch.max()) + 1, matrix.shape[1])
+        totals = totals_by_batch(matrix, batch, int(batch.max()) + 1)
+        mean = totals.sum(axis=0) / matrix.shape[0]
+        return replace(self, mean=mean, null=None if index is None else null_table(totals, mean))
+
+    def decoder(self, n_topics: int) -> Any:
+        start = {} if self.continuous else {"frequencies": self.mean}
+        return DECODERS[self.likelihood](len(self.mean), n_topics, **start)
+
+    def rows(self, matrix: sparse.csr_array) -> Rows:
+        if self.continuous:
+            return ScaledRows(matrix, self.mean, self.deviation)
+        return SparseRows(matrix)
+
+    def null_rows(self, matrix: sparse.csr_array, index: np.ndarray | None) -> Rows | None:
+        """The null of each row. A batch beyond those of training gets its own from `matrix`."""
+        if self.null is None or index is None:
+            return None
+        table, known = self.null, len(self.null)
+        if index.max() >= known:
+            check_size("The batch null", int(index.max()) + 1, matrix.shape[1])
+            totals = totals_by_batch(matrix, index, int(index.max()) + 1)
+            table = np.concatenate([table, null_table(totals[known:], self.mean)])
+        return NullRows(table, index)
+
+
+def named(data: Any) -> dict[Name, Any]:
+    """What a user gave, by modality."""
+    if not isinstance(data, Mapping) or sparse.issparse(data):
+        return {None: data}
+    if not data or not all(isinstance(name, str) for name in data):
+        raise DataError(
+            "Expected a matrix, or a dict from the names of modalities to matrices, but got a dict "
+            f"whose keys are {listing(data)}."
+        )
+    return dict(data)
+
+
+def read(
+    data: Mapping[Name, Any], likelihoods: Mapping[Name, str], fractions: bool
+) -> list[Counts]:
+    """Each modality's checked counts, in the order of `likelihoods`, if they have the same rows."""
+    if data.keys() != likelihoods.keys():
+        raise DataError(
+            f"The model was fitted to {_described(likelihoods)}, but got {_described(data)}."
+        )
+    found = []
+    for name, likelihood in likelihoods.items():
+        real, subject = likelihood == GaussianDecoder.name, name and f"modality {quote(name)}"
+        counts = as_counts(data[name], fractions=fractions, real=real, name=subject)
+        if likelihood == BernoulliDecoder.name and counts.matrix.data.max(initial=1) != 1:
+            x = counts.matrix
+            counts.matrix = sparse.csr_array(
+                (np.ones(x.nnz, np.uint8), x.indices, x.indptr), x.shape
+            )
+        found.append(counts)
+    _check_same_rows(list(likelihoods), found)
+    return found
+
+
+def batch_index(
+    found: Sequence[Counts], batch: Any, known: Sequence[str] = ()
+) -> tuple[list[str], np.ndarray]:
+    """The batches, those of `known` first, and each row's position among them."""
+    holders = [counts for counts in found if isinstance(batch, str) and batch in counts.obs]
+    labels = row_labels((holders or found)[0], batch)
+    batches = [*known, *sorted(set(labels) - set(known))]
+    position = {label: at for at, label in enumerate(batches)}
+    return batches, np.array([position[label] for label in labels], np.intp)
+
+
+def _described(names: Mapping[Name, Any]) -> str:
+    return "one matrix" if None in names else f"a dict of the modalities {listing(names)}"
+
+
+def _check_same_rows(names: Sequence[Name], found: Sequence[Counts]) -> None:
+    first = max(range(len(found)), key=lambda at: are_named(found[at].rows))
+    ours = found[first].rows
+    for name, counts in zip(names, found, strict=True):
+        if len(counts.rows) != len(ours):
+            difference = f"{len(ours):,} and {len(counts.rows):,} rows"
+        elif counts.rows != ours and are_named(counts.rows):
+            at = next(at for at, row in enumerate(counts.rows) if row != ours[at])
+            difference = f"{quote(ours[at])} and {quote(counts.rows[at])} as row {at}"
+        else:
+            continue
+        raise DataError(
+            f"Modalities must have the same rows in the same order, but {quote(names[first])} and "
+            f"{quote(name)} have {difference}. Keep the rows that they share, in one order."
+        )

@@ -1,0 +1,256 @@
+"""`TopicModel`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from agnostic.data._counts import are_named
+from agnostic.data._messages import listing
+from agnostic.errors import DataError
+from agnostic.train import Renderer
+from agnostic.train._checks import flag, whole_number
+from agnostic.vae import _fitting, _settings
+from agnostic.vae._config import TrainScores
+from agnostic.vae._estimator import Estimator, NotFittedError
+from agnostic.vae._fitted import Fitted, damaged, load, save
+from agnostic.vae._inference import Inference
+from agnostic.vae._ranking import ranked
+from agnostic.vae._trainers import place_of
+
+
+class TopicModel(Estimator):
+    """Finds topics in counts, such as genes in cells or words in documents.
+
+    Data is a NumPy or SciPy matrix, a DataFrame, an AnnData or the result of `ag.data.read_counts`,
+    with one row for each cell or document; or a dict of those, one for each modality.
+
+    Args:
+        n_topics: How many topics to find.
+        epochs: Passes over the rows in all, also on resume. The default depends on their number.
+        seed: The same seed gives the same model, on every backend up to rounding.
+        backend: The framework that computes. Results are NumPy arrays on all of them.
+        device: Where, such as ``"gpu:0"``. The default is the backend's first.
+        likelihood: ``"multinomial"``, ``"poisson"``, ``"nb"`` (negative binomial),
+            ``"nb_ambient"``, ``"bernoulli"`` or ``"gaussian"``; or a dict of them by modality.
+        levels: Numbers of feature groups, for coarser levels that train beside the features.
+        modality_weights: A factor for each modality's log-likelihood, by name. The default is 1.
+        anchors: For some topics, by number, the marker features to pull them towards.
+        anchor_weight: The strength of that pull, as in `AnchorPenalty`.
+        minibatch_size: Rows in a step. The default depends on their number.
+        learning_rate: That of the topics; the encoder's is in proportion.
+        hidden: The width of the encoder's hidden layer.
+        refine_steps: Steps of EM that improve the encoder's proportions after training.
+        fractions: Whether to accept values that are not whole numbers.
+        renderer: ``"auto"``, ``"live"``, ``"plain"``, ``"silent"`` or an `ag.train.Renderer`.
+        compile: Whether to compile the steps.
+
+    >>> counts = np.kron(np.eye(2, dtype=int), np.full((20, 3), 5))
+    >>> model = TopicModel(2, renderer="silent").fit(counts)
+    >>> sorted(sorted(topic) for topic in model.top_features(3))
+    [['0', '1', '2'], ['3', '4', '5']]
+    >>> model.transform(counts).shape
+    (40, 2)
+    """
+
+    _result: Fitted | None = None
+    _saved_settings: dict[str, Any]
+    _engine: Inference | None = None
+
+    def __init__(
+        self,
+        n_topics: int,
+        *,
+        epochs: int | None = None,
+        seed: int = 0,
+        backend: str = "numpy",
+        device: str | None = None,
+        likelihood: str | Mapping[str, str] = "multinomial",
+        levels: Sequence[int] = (),
+        modality_weights: Mapping[str, float] | None = None,
+        anchors: Mapping[int, Iterable[str | int]] | None = None,
+        anchor_weight: float = 1.0,
+        minibatch_size: int | None = None,
+        learning_rate: float | None = None,
+        hidden: int = 64,
+        refine_steps: int = 20,
+        fractions: bool = False,
+        renderer: str | Renderer = "auto",
+        compile: bool = True,
+    ) -> None:
+        self.n_topics, self.epochs, self.seed = n_topics, epochs, seed
+        self.backend, self.device = backend, device
+        self.likelihood, self.levels, self.modality_weights = likelihood, levels, modality_weights
+        self.anchors, self.anchor_weight = anchors, anchor_weight
+        self.minibatch_size, self.learning_rate, self.hidden = minibatch_size, learning_rate, hidden
+        self.refine_steps, self.fractions = refine_steps, fractions
+        self.renderer, self.compile = renderer, compile
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        batch: Any = None,
+        directory: str | os.PathLike[str] | None = None,
+        resume: bool = False,
+        stop: threading.Event | None = None,
+    ) -> Self:
+        """Train on `X`. `y` is ignored.
+
+        `batch` is a column of `obs`, or one label for each row. Correcting for it also removes
+        real differences in composition between the batches. Checkpoints go to `directory`, and
+        `resume` goes on from the latest there, on any backend. `stop`, or Ctrl-C, ends training
+        early and leaves a model that can be used; `status_` tells.
+        """
+        self._result = _fitting.fit(self, X, batch, directory, resume, stop)
+        epochs = _settings.optional_count("epochs", self.epochs, 0)
+        self._saved_settings = {**_settings.plain_settings(self), "epochs": epochs}
+        return self
+
+    def transform(self, X: Any, *, batch: Any = None) -> np.ndarray:
+        """Each row's proportions of the topics. Features are matched by name, if they have one."""
+        engine, use = self._inference(), _settings.use_settings(self)
+        return engine.proportions(engine.level(X, batch, use["fractions"]), use["refine_steps"])
+
+    def fit_transform(
+        self, X: Any, y: Any = None, *, batch: Any = None, **options: Any
+    ) -> np.ndarray:
+        """`fit`, with the same options, and then `transform`."""
+        return self.fit(X, batch=batch, **options).transform(X, batch=batch)
+
+    def score(self, X: Any, y: Any = None, *, batch: Any = None) -> float:
+        """The log-likelihood per count of `X` under its inferred proportions. Higher is better."""
+        engine, use = self._inference(), _settings.use_settings(self)
+        return engine.score(engine.level(X, batch, use["fractions"]), use["refine_steps"])
+
+    def top_features(
+        self, n: int = 10, *, distinctive: bool = False, modality: str | None = None
+    ) -> list[list[str]]:
+        """Each topic's `n` commonest features, or those that set it apart from the other topics."""
+        n, names = whole_number("n", n, least=1), [x.name for x in self._fitted.modalities]
+        if modality not in names and (modality is not None or len(names) > 1):
+            choice = "leave it out" if names == [None] else f"choose from {listing(names)}"
+            raise DataError(f"The model has no modality {modality!r}: {choice}.")
+        at = names.index(modality) if modality in names else 0
+        own, dictionary = self._fitted.modalities[at], self._fitted.dictionaries()[at]
+        order = ranked(dictionary, own.continuous, flag("distinctive", distinctive))
+        return [[own.features[feature] for feature in topic[:n]] for topic in order]
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """The names of the columns of `transform`."""
+        return np.array([f"topic_{k}" for k in range(self._fitted.n_topics)], object)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted model as one safetensors file, which every backend can load."""
+        save(path, self._fitted, {**self._saved_settings, **_settings.use_settings(self)})
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], backend: str = "numpy", device: str | None = None
+    ) -> Self:
+        """A model that `save` wrote, to be used on `backend`."""
+        place_of(backend, device)
+        fitted, settings = load(path)
+        try:
+            model = cls(**settings, backend=backend, device=device)
+            model._saved_settings = {**_settings.plain_settings(model), "epochs": model.epochs}
+            _settings.use_settings(model)
+        except (DataError, TypeError) as error:
+            raise damaged(path, str(error)) from error
+        model._result = fitted
+        return model
+
+    # What fitting found
+
+    @property
+    def components_(self) -> Any:
+        """Topics by features, each row summing to 1; means for the Gaussian likelihood."""
+        pairs = zip(self._fitted.modalities, self._fitted.dictionaries(), strict=True)
+        return self._by_modality(
+            [x.mean + x.deviation * d if x.continuous else d for x, d in pairs]
+        )
+
+    @property
+    def features_(self) -> Any:
+        """The names of the features, or their positions as text."""
+        return self._by_modality([list(x.features) for x in self._fitted.modalities])
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of all features, if the data had any."""
+        modalities = self._fitted.modalities
+        if not all(are_named(x.features) for x in modalities):
+            raise AttributeError("feature_names_in_ exists only after fitting to named features.")
+        return np.array([name for x in modalities for name in x.features], object)
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of features, over all modalities."""
+        return sum(len(x.features) for x in self._fitted.modalities)
+
+    @property
+    def modalities_(self) -> list[str] | None:
+        """The names of the modalities, by which `components_` and `features_` are then dicts."""
+        return [x.name for x in self._fitted.modalities if x.name is not None] or None
+
+    @property
+    def batches_(self) -> list[str] | None:
+        """The labels of the batches that were corrected for."""
+        return self._fitted.batches and list(self._fitted.batches)
+
+    @property
+    def trace_(self) -> TrainScores:
+        """`llik` per count and `kl` per row, for each epoch."""
+        return self._fitted.trace
+
+    @property
+    def n_iter_(self) -> int:
+        """The epochs that were finished."""
+        return len(self.trace_.llik)
+
+    @property
+    def minibatch_size_(self) -> int:
+        """The rows in a step."""
+        return self._fitted.minibatch_size
+
+    @property
+    def execution_(self) -> str:
+        """How the optimizer ran, as in `opt.execution`."""
+        return self._fitted.execution
+
+    @property
+    def status_(self) -> str:
+        """``"finished"`` or ``"interrupted"``."""
+        return self._fitted.status
+
+    @property
+    def _fitted(self) -> Fitted:
+        if self._result is None:
+            raise NotFittedError("This TopicModel is not fitted yet. Call fit, or TopicModel.load.")
+        return self._result
+
+    def _by_modality(self, values: list[Any]) -> Any:
+        names = self.modalities_
+        return values[0] if names is None else dict(zip(names, values, strict=True))
+
+    def _inference(self) -> Inference:
+        fitted, engine, place = self._fitted, self._engine, place_of(self.backend, self.device)
+        compile = flag("compile", self.compile)
+        if (
+            not engine
+            or engine.fitted is not fitted
+            or (engine.place, engine.compile) != (place, compile)
+        ):
+            engine = self._engine = Inference(fitted, place, compile)
+        return engine
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._result is not None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_engine"}

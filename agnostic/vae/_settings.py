@@ -1,0 +1,162 @@
+"""The arguments of `TopicModel`, checked, and the defaults that depend on the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnostic.backend._primitives import is_whole
+from agnostic.data._messages import listing, quote
+from agnostic.errors import DataError
+from agnostic.optim._settings import suggest
+from agnostic.train._checks import flag, whole_number
+from agnostic.vae._anchors import AnchorPenalty
+from agnostic.vae._checks import ABOVE_ZERO, FROM_ZERO, checked, topic_count
+from agnostic.vae._decoders import DECODERS
+from agnostic.vae._modalities import Modality, Name
+
+MAX_LEVELS = 16
+MAX_REFINE_STEPS = 10_000
+
+LARGEST_BATCH, SMALLEST_BATCH, LEAST_BATCHES = 128, 16, 24
+STEPS, LEAST_EPOCHS, MOST_EPOCHS = 600, 10, 200
+
+
+def default_minibatch_size(rows: int) -> int:
+    """Small enough for some steps in every epoch, and such that the last batch is nearly full."""
+    size = min(max(rows // LEAST_BATCHES, SMALLEST_BATCH), LARGEST_BATCH)
+    return math.ceil(rows / math.ceil(rows / size))
+
+
+def default_epochs(rows: int, minibatch_size: int) -> int:
+    """Enough for `STEPS` steps, within limits."""
+    return min(max(math.ceil(STEPS / math.ceil(rows / minibatch_size)), LEAST_EPOCHS), MOST_EPOCHS)
+
+
+def plain_settings(model: Any) -> dict[str, Any]:
+    """The arguments that say what is fitted, not where or for how long, as plain values."""
+    return {
+        "n_topics": topic_count(model.n_topics),
+        "seed": int(model.seed) if is_whole(model.seed) else model.seed,
+        "likelihood": _by_name(model.likelihood, _likelihood),
+        "levels": _levels(model.levels),
+        "modality_weights": _weights(model.modality_weights),
+        "anchors": _anchors(model.anchors),
+        "anchor_weight": checked("anchor_weight", model.anchor_weight, FROM_ZERO),
+        "minibatch_size": optional_count("minibatch_size", model.minibatch_size, 1),
+        "learning_rate": _rate(model.learning_rate),
+        "hidden": whole_number("hidden", model.hidden, least=1),
+    }
+
+
+def optional_count(name: str, value: Any, least: int) -> int | None:
+    return None if value is None else whole_number(name, value, least=least)
+
+
+def use_settings(model: Any) -> dict[str, Any]:
+    """The arguments that a fitted model goes on using."""
+    steps = whole_number("refine_steps", model.refine_steps, least=0)
+    if steps > MAX_REFINE_STEPS:
+        raise DataError(f"refine_steps is {steps:,}, beyond the limit of {MAX_REFINE_STEPS:,}.")
+    return {"refine_steps": steps, "fractions": flag("fractions", model.fractions)}
+
+
+def for_each(what: str, value: Any, names: Sequence[Name], default: Any) -> dict[Name, Any]:
+    """A setting for each modality, from one for all or from a dict that may leave some out."""
+    if not isinstance(value, Mapping):
+        return dict.fromkeys(names, default if value is None else value)
+    if unknown := [name for name in value if name not in names]:
+        have = "is one matrix" if None in names else f"has the modalities {listing(names)}"
+        raise DataError(f"{what} names the modality {quote(unknown[0])}, but the data {have}.")
+    return {name: value.get(name, default) for name in names}
+
+
+def anchor_hook(settings: Mapping[str, Any], modalities: Sequence[Modality]) -> Any:
+    """The loss hook for the anchors, each looked up in the first modality that has it."""
+    if not settings["anchors"]:
+        return None
+    chosen: dict[int, dict[int, list[int]]] = {}
+    for topic, markers in settings["anchors"].items():
+        if topic >= settings["n_topics"]:
+            raise DataError(
+                f"anchors names topic {topic}, but the last is {settings['n_topics'] - 1}."
+            )
+        for marker in markers:
+            at, feature = _find(marker, modalities)
+            chosen.setdefault(at, {}).setdefault(topic, []).append(feature)
+    hooks = [AnchorPenalty(x, settings["anchor_weight"], decoder=at) for at, x in chosen.items()]
+
+    def hook(loss: Any, level: int, params: Any) -> Any:
+        for penalty in hooks:
+            loss = penalty(loss, level, params)
+        return loss
+
+    return hook
+
+
+def _find(marker: str | int, modalities: Sequence[Modality]) -> tuple[int, int]:
+    for at, modality in enumerate(modalities):
+        if isinstance(marker, int) and 0 <= marker < len(modality.features):
+            return at, marker
+        if marker in modality.features:
+            return at, modality.features.index(str(marker))
+    raise DataError(
+        f"The anchor {quote(marker)} is not among the features, which are "
+        f"{listing(modalities[0].features, 4)}."
+    )
+
+
+def _by_name(value: Any, check: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): check(x) for name, x in value.items()}
+    return check(value)
+
+
+def _likelihood(name: Any) -> str:
+    if not isinstance(name, str) or name not in DECODERS:
+        raise DataError(f"There is no likelihood {name!r}. {suggest(name, DECODERS)}")
+    return str(name)
+
+
+def _rate(rate: Any) -> float | None:
+    return None if rate is None else checked("learning_rate", rate, ABOVE_ZERO)
+
+
+def _weights(weights: Any) -> dict[str, float] | None:
+    if not isinstance(weights, Mapping | None):
+        raise DataError(f"modality_weights must be a dict by modality, but got {weights!r}.")
+    if weights is None:
+        return None
+    return _by_name(weights, lambda x: checked("A modality's weight", x, ABOVE_ZERO))
+
+
+def _levels(levels: Any) -> tuple[int, ...]:
+    sizes = list(levels) if isinstance(levels, (Sequence, np.ndarray)) else [None]
+    whole = all(is_whole(size) and size > 1 for size in sizes)
+    if not whole or len(sizes) > MAX_LEVELS or sizes != sorted(set(sizes)):
+        raise DataError(
+            f"levels must list at most {MAX_LEVELS} rising numbers of feature groups, each from 2 "
+            f"up, such as (100, 1000), but got {levels!r}."
+        )
+    return tuple(map(int, sizes))
+
+
+def _anchors(anchors: Any) -> dict[int, list[str | int]] | None:
+    def valid(topic: Any, markers: Any) -> bool:
+        listed = isinstance(markers, Iterable) and not isinstance(markers, str)
+        return is_whole(topic) and topic >= 0 and listed
+
+    if anchors is None:
+        return None
+    if not isinstance(anchors, Mapping) or not all(valid(*pair) for pair in anchors.items()):
+        raise DataError(
+            "anchors must map topic numbers to lists of features, such as {0: ['CD3E', 'CD3D']}, "
+            f"but got {str(anchors)[:200]}."
+        )
+    return {
+        int(topic): sorted((int(x) if is_whole(x) else str(x) for x in markers), key=str)
+        for topic, markers in anchors.items()
+    }
