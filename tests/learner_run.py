@@ -50,6 +50,14 @@ def make_learner(be, folder=None, **options):
     return ag.train.Learner(loss_fn, params, rule, buffers, directory=folder, **options)
 
 
+def phased_learner(be, folder=None, **options):
+    """Its cycle is so short that it predicts in every epoch but the first."""
+    config = ag.phase.DeterministicPhaseConfig(
+        warmup_steps=1, full_steps=1, correct_every=2, min_trust=0.0
+    )
+    return make_learner(be, folder, phases=config, **options)
+
+
 def fit(learner, *callbacks, epochs=EPOCHS, **options):
     return learner.fit(
         ag.train.Batches(data(), BATCH),
@@ -88,7 +96,7 @@ def main(backend, folder, signal_name=None, step=-1):
         repository.wait()
         os.kill(os.getpid(), getattr(signal, signal_name))
 
-    learner = make_learner(ag.get_backend(backend), repository, save_every_steps=5)
+    learner = phased_learner(ag.get_backend(backend), repository, save_every_steps=5)
     result = fit(learner, At(int(step), die), resume=True)
     summary = {name: getattr(result, name) for name in ("model", "buffers", "history", "status")}
     ag.snapshot.save(os.path.join(folder, "result"), summary)

@@ -77,8 +77,9 @@ def measure(
     found.update({name: mean_over_rows(name, fn(item)) for name, fn in functions.items()})
     _check_names(list(found))
     xp = backend.xp
+    # Copies, since a metric may be a view of a parameter that is about to be written to.
     return {
-        name: xp.astype(backend.stop_gradient(backend.wrap(x)), zero.dtype, copy=False)
+        name: xp.astype(backend.stop_gradient(backend.wrap(x)), zero.dtype, copy=True)
         if backend.owns(x)
         else zero + float(x)
         for name, x in found.items()

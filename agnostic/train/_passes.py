@@ -111,7 +111,10 @@ class Setup:
                     f"The buffer at {describe(path)} must stay {describe_array(x)}, but the step "
                     f"returned {describe_array(y)}. Keep its shape, and cast it with xp.astype."
                 )
-            changes[at] = backend.stop_gradient(backend.wrap(y))
+            # A copy, since it may be a parameter that is about to be written to.
+            changes[at] = backend.xp.astype(
+                backend.stop_gradient(backend.wrap(y)), x.dtype, copy=True
+            )
         return changes
 
     def unless_skipped(self, skipped: Array, new: dict[int, Array], old: Any) -> dict[int, Array]:

@@ -106,6 +106,16 @@ def test_a_large_model_takes_the_fused_step(be):
     np.testing.assert_allclose(be.to_numpy(result.model), -6, rtol=1e-6)
 
 
+def test_metrics_and_buffers_that_are_parameters_have_the_values_before_the_update(be):
+    class Aliasing(ag.train.TrainStep):
+        def step(self, params, batch, ctx):
+            return ag.train.TrainOutput(params, params[0], buffers=params)
+
+    start = be.asarray(np.full(2**17 + 1, 8, np.float32))
+    result = train(Learner(Aliasing(), start, ag.optim.SGD(0.5), start), [1, 1], 1)
+    assert (result.history[0]["loss"], be.to_numpy(result.buffers)[0]) == (6, 4)
+
+
 def test_without_compiling_the_result_is_the_same():
     plain, compiled = (fit(make_learner(NUMPY, compile=flag)) for flag in (False, True))
     ag.tree.map(

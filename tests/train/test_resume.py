@@ -14,7 +14,16 @@ import pytest
 
 import agnostic as ag
 import learner_run
-from learner_run import At, assert_same_bits, data, first_model, fit, loss_fn, make_learner
+from learner_run import (
+    At,
+    assert_same_bits,
+    data,
+    first_model,
+    fit,
+    loss_fn,
+    make_learner,
+    phased_learner,
+)
 from support import BACKENDS
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "learner_v1"
@@ -23,7 +32,7 @@ KILLED_AT, SAVED_AT = 17, 15  # in epoch 3, with three batches accumulated and t
 
 @cache
 def unbroken(backend):
-    return fit(make_learner(ag.get_backend(backend)))
+    return fit(phased_learner(ag.get_backend(backend)))
 
 
 def run_process(backend, folder, *death):
@@ -46,11 +55,11 @@ def killed(tmp_path_factory):
     return folder_of
 
 
-def resumed(backend, folder, copy):
+def resumed(backend, folder, copy, make=phased_learner):
     shutil.copytree(folder, copy, dirs_exist_ok=True)
     steps = []
     watch = At(SAVED_AT + 1, lambda run: steps.append(run.step)), At(1, steps.append)
-    result = fit(make_learner(ag.get_backend(backend), copy), *watch, resume=True)
+    result = fit(make(ag.get_backend(backend), copy), *watch, resume=True)
     assert steps == [SAVED_AT + 1], "it must go on, and not start again"
     return result
 
@@ -64,7 +73,9 @@ def assert_close(result, expected):
 
 
 def test_the_run_has_something_to_resume():
-    result = unbroken("numpy")
+    learner, saved = phased_learner(ag.get_backend("numpy")), []
+    result = fit(learner, At(SAVED_AT, lambda run: saved.append(learner.phase_stats.predict_steps)))
+    assert 0 < saved[0] < learner.phase_stats.predict_steps
     best = min(result.history, key=lambda record: record["valid_loss"])
     assert result.status == "stopped"
     assert best["step"] < SAVED_AT < KILLED_AT < result.history[-1]["step"]
@@ -87,7 +98,8 @@ def test_a_checkpoint_of_version_1_still_resumes(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     saved = ag.snapshot.Repository(tmp_path).load(SAVED_AT)
     assert (saved["version"], saved["position"]["batch"]) == (1, 3)
-    assert_close(resumed("numpy", FIXTURE, tmp_path), fit(make_learner(ag.get_backend("numpy"))))
+    expected = fit(make_learner(ag.get_backend("numpy")))
+    assert_close(resumed("numpy", FIXTURE, tmp_path, make_learner), expected)
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
@@ -105,10 +117,10 @@ def test_a_signal_finishes_the_step_saves_and_stops(name, tmp_path):
 @pytest.mark.parametrize("step", range(1, 25))
 def test_stopping_after_any_step(step, tmp_path):
     be, stop = ag.get_backend("numpy"), threading.Event()
-    learner = make_learner(be, tmp_path)
+    learner = phased_learner(be, tmp_path)
     assert fit(learner, At(step, lambda run: stop.set()), stop=stop).status == "interrupted"
     assert ag.snapshot.Repository(tmp_path).steps()[-1] == step
-    assert_same_bits(fit(make_learner(be, tmp_path), resume=True), unbroken("numpy"))
+    assert_same_bits(fit(phased_learner(be, tmp_path), resume=True), unbroken("numpy"))
 
 
 def test_five_rows_in_batches_of_two(be, tmp_path):
@@ -131,16 +143,16 @@ def test_five_rows_in_batches_of_two(be, tmp_path):
 
 def test_epochs_is_the_total(tmp_path):
     be = ag.get_backend("numpy")
-    assert fit(make_learner(be, tmp_path), epochs=3).status == "finished"
-    learner = make_learner(be, tmp_path)
+    assert fit(phased_learner(be, tmp_path), epochs=3).status == "finished"
+    learner = phased_learner(be, tmp_path)
     assert len(fit(learner, epochs=2, resume=True).history) == 3
     assert_same_bits(fit(learner, resume=True), unbroken("numpy"))
 
 
 def test_a_run_that_stopped_early_stays_stopped(tmp_path):
     be = ag.get_backend("numpy")
-    fit(make_learner(be, tmp_path))
-    assert_same_bits(fit(make_learner(be, tmp_path), resume=True), unbroken("numpy"))
+    fit(phased_learner(be, tmp_path))
+    assert_same_bits(fit(phased_learner(be, tmp_path), resume=True), unbroken("numpy"))
 
 
 def test_a_second_fit_goes_on_in_memory():
@@ -173,9 +185,9 @@ def test_a_callback_resumes_with_its_state(tmp_path):
 
     be, counts = ag.get_backend("numpy"), [Count(), Count()]
     counts[1].steps = 100
-    fit(make_learner(be, tmp_path), *counts, epochs=1)
+    fit(phased_learner(be, tmp_path), *counts, epochs=1)
     counts = [Count(), Count()]
-    fit(make_learner(be, tmp_path), *counts, epochs=2, resume=True)
+    fit(phased_learner(be, tmp_path), *counts, epochs=2, resume=True)
     assert [count.steps for count in counts] == [12, 112]
 
 

@@ -1,9 +1,11 @@
 """`TrainStep`, its `optimize`, `InferenceStep`, and several devices."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -64,6 +66,24 @@ def test_weights_are_changed_after_the_update_unless_it_is_skipped(be):
             optimizer.params = ag.tree.map(lambda p: p / 2, optimizer.params)
 
     assert train(Halving(), be, ag.optim.SGD(1.0), [1, np.nan, 1])[0] == [-0.75, -0.75]
+
+
+def test_the_step_of_the_manual(be):
+    def forward(params, batch):
+        scores = batch[0] @ params
+        return -ag.array_namespace(params).mean(scores[:, 1]), scores
+
+    manual = (Path(__file__).parents[2] / "docs" / "learner.md").read_text(encoding="utf-8")
+    scope = {
+        "ag": ag,
+        "forward": forward,
+        "rule": ag.optim.SGD(5.0),
+        "params": be.asarray([[0.5, 0]]),
+    }
+    exec(re.search(r"class Clipped.*?(?=```)", manual, re.DOTALL)[0], scope)
+    result = scope["learner"].fit([(np.float32([[1]]), np.int32([1]))], 2, renderer="silent")
+    assert be.to_numpy(result.model).tolist() == [[0.5, 1]]
+    assert [record["accuracy"] for record in result.history] == [0, 1]
 
 
 def test_the_rate_differs_by_group_and_follows_its_schedule(be):
