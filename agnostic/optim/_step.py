@@ -32,7 +32,7 @@ class Step:
         dtype = self.dtype if dtype is None else dtype
         if is_array(value):
             return self.xp.astype(value, dtype)
-        return self.xp.zeros_like(self._anchor, dtype=dtype) + value
+        return self.xp.zeros_like(self._anchor, dtype=dtype) + (value + 0)  # a flag counts as 1
 
     def total(self, values: list[Array]) -> Array:
         """The sum of one scalar from each of some leaves."""

@@ -29,6 +29,10 @@ class NumPyBackend(TapeBackend):
         # NumPy gives scalars where the standard has zero-dimensional arrays.
         return is_array(x) if isinstance(x, (np.ndarray, np.generic)) else super().owns(x)
 
+    def unwrap(self, x: Array) -> Array:
+        # A snapshot keeps a NumPy scalar as one on every backend, where an array would move.
+        return np.asarray(x) if isinstance(x, np.generic) else x
+
     def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
         return np.array(array, order="C") if copy else array
 

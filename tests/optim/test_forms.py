@@ -233,6 +233,13 @@ def test_what_cannot_be_trained_is_named(params, message):
         AdamW().bind(params)
 
 
+def test_a_numpy_scalar_among_the_parameters_joins_their_backend(be):
+    opt = SGD(lr=1.0).bind([be.asarray([1.0]), np.float32(1.0)])
+    opt.step([be.asarray([1.0]), be.asarray(3.0)])
+    assert ag.get_backend(opt.params[1]) is be
+    assert be.to_numpy(opt.params[1]) == -2
+
+
 def test_a_frozen_leaf_may_be_anything():
     opt = Groups(SGD(lr=1.0), {"n": "frozen"}).bind({"n": np.arange(2), "w": np.ones(1)})
     opt.step({"n": None, "w": np.ones(1)})

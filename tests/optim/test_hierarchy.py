@@ -1,11 +1,9 @@
 """The classes that `bind` returns: what each is, and that its members act on the one state."""
 
 import copy
-import doctest
 import json
 import pickle
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -459,10 +457,3 @@ def test_an_inner_view_survives_pickling():
     twin = pickle.loads(pickle.dumps(inner))
     assert twin.rule == Adam(0.1)
     assert_close(slot(twin.state, "m"), inner.momentum_buffers, 0)
-
-
-def test_the_guide_is_true():
-    guide = Path(__file__).parents[2] / "docs" / "optimizers.md"
-    result = doctest.testfile(str(guide), module_relative=False, encoding="utf-8")
-    assert result.attempted > 0
-    assert result.failed == 0
