@@ -16,7 +16,18 @@ from agnostic.errors import (
 )
 
 if TYPE_CHECKING:
-    from agnostic import data, optim, phase, port, random, snapshot, special, train, vae
+    from agnostic import (
+        data,
+        distributed,
+        optim,
+        phase,
+        port,
+        random,
+        snapshot,
+        special,
+        train,
+        vae,
+    )
 
 __version__ = "0.1.0"
 
@@ -31,6 +42,7 @@ __all__ = [
     "available_backends",
     "convert",
     "data",
+    "distributed",
     "get_backend",
     "optim",
     "phase",

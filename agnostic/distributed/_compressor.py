@@ -1,0 +1,135 @@
+"""`Compressor`: the settings of compression, and what it remembers from step to step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from agnostic.distributed import _low_rank
+from agnostic.distributed._buckets import Layout, wide
+from agnostic.distributed._codecs import CODECS, DENSE, LOW_RANK, matrix_shape
+from agnostic.distributed._wire import ABSENT, NOT_FINITE, Entry, scaled
+from agnostic.optim._settings import FLAG, integer, number, one_of, optional, setting, settle
+
+Tensors = Sequence[np.ndarray | None]
+
+
+@dataclass(frozen=True)
+class CompressionConfig:
+    """How gradients are compressed.
+
+    Args:
+        method: ``"half"``, ``"int8"``, ``"sign"``, ``"topk"`` or ``"powersgd"``.
+        fraction: The share of each tensor's entries that top-k sends, rounded up.
+        k: How many entries of each tensor top-k sends, in place of `fraction`.
+        rank: The rank of PowerSGD's factors. A tensor that they would not shrink is sent whole.
+        error_feedback: Whether what was left out is added to the next gradient.
+    """
+
+    method: str = setting("topk", one_of(*CODECS))
+    fraction: float = setting(0.01, number("a number in (0, 1]", lambda x: 0 < x <= 1))
+    k: int | None = setting(None, optional(integer(1)))
+    rank: int = setting(2, integer(1))
+    error_feedback: bool = setting(True, FLAG)
+
+    def __post_init__(self) -> None:
+        settle(self)
+
+
+class Compressor:
+    """Works on NumPy arrays, one for each trained parameter."""
+
+    def __init__(self, paths: list[str], layout: Layout) -> None:
+        self._paths, self._layout, self.config = paths, layout, CompressionConfig()
+        self.residuals: dict[str, np.ndarray] = {}
+        """What has not been sent yet, by path."""
+        self.starts: dict[str, np.ndarray] = {}
+        """PowerSGD's last `Q`, by path."""
+
+    def configure(self, config: CompressionConfig) -> None:
+        if (config.method, config.rank) != (self.config.method, self.config.rank):
+            self.starts = {}
+        self.config = config
+
+    def targets(self, grads: Tensors, weight: float = 1.0) -> list[np.ndarray | None]:
+        """What there is to send: each gradient times `weight`, plus its residual."""
+        found: list[np.ndarray | None] = []
+        for path, g, (_, dtype) in zip(self._paths, grads, self._layout, strict=True):
+            if g is not None:
+                g = np.asarray(np.multiply(g, weight, dtype=wide(dtype), order="C"))
+                if path in self.residuals:
+                    g += self.residuals[path]
+            found.append(g)
+        return found
+
+    def remember(self, targets: Tensors, sent: Tensors) -> None:
+        """Keep what `sent` lacks of `targets`."""
+        for path, target, x in zip(self._paths, targets, sent, strict=True):
+            if target is not None and x is not None:
+                self.residuals.pop(path, None)
+                if self.config.error_feedback:
+                    self.residuals[path] = np.asarray(target - x)
+
+    def encode(self, targets: Tensors) -> list[Entry]:
+        """An entry for each target. If one is not finite, the others do not matter."""
+        peaks = [0.0 if x is None else float(np.max(np.abs(x), initial=0)) for x in targets]
+        if not all(map(math.isfinite, peaks)):
+            return [ABSENT if x is None else NOT_FINITE for x in targets]
+        return [
+            ABSENT if x is None else self._entry(at, x, math.frexp(peak)[1])
+            for at, (x, peak) in enumerate(zip(targets, peaks, strict=True))
+        ]
+
+    def low_rank_mean(self, targets: Tensors, mean: _low_rank.Mean) -> list[np.ndarray | None]:
+        """PowerSGD's form of the mean of all ranks' targets, whose `None` must coincide."""
+        given = {at: x for at, x in enumerate(targets) if x is not None}
+        large = {at: x for at, x in given.items() if self.start_shape(at)}
+        small = {at: x for at, x in given.items() if at not in large}
+
+        def mean_with_small(products: list[np.ndarray]) -> list[np.ndarray]:
+            means = mean([*products, *small.values()])
+            given.update(zip(small, means[len(products) :], strict=True))
+            small.clear()
+            return means[: len(products)]
+
+        for at, pair in zip(large, self._factors(large, mean_with_small), strict=True):
+            given[at] = (pair[0] @ pair[1].T).reshape(self._layout[at][0])
+        return [given.get(at) for at in range(len(targets))]
+
+    def start_shape(self, at: int) -> tuple[int, int] | None:
+        """The shape of a parameter's `Q`, or `None` if it is not sent as factors."""
+        shape, config = self._layout[at][0], self.config
+        if config.method != "powersgd" or config.rank > LOW_RANK.most(shape):
+            return None
+        return matrix_shape(shape)[1], config.rank
+
+    def _entry(self, at: int, target: np.ndarray, exponent: int) -> Entry:
+        shape, config, count = self._layout[at][0], self.config, 0
+        codec, x = (
+            CODECS[config.method],
+            scaled(target.reshape(-1), -exponent).astype(np.float32, copy=False),
+        )
+        if self.start_shape(at):
+            return Entry.of(codec, shape, exponent, config.rank, *self._factors({at: x}, list))
+        if codec is LOW_RANK or not x.size:
+            codec = DENSE
+        elif config.method == "topk":
+            # A product such as 0.07 * 100 comes out just above the whole number.
+            count = min(config.k or math.ceil(config.fraction * x.size * (1 - 1e-12)), x.size)
+        return Entry.of(codec, shape, exponent, count, codec.encode(x, count))
+
+    def _factors(
+        self, tensors: dict[int, np.ndarray], mean: _low_rank.Mean
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        matrices = [x.reshape(matrix_shape(self._layout[at][0])) for at, x in tensors.items()]
+        paths, starts = [self._paths[at] for at in tensors], self.starts
+        for path, matrix in zip(paths, matrices, strict=True):
+            if path not in starts:
+                starts[path] = _low_rank.first_start(path, matrix.shape[1], self.config.rank)
+        left, right = _low_rank.factors(matrices, [starts[path] for path in paths], mean)
+        for path, q in zip(paths, right, strict=True):
+            starts[path] = _low_rank.next_start(q, starts[path])
+        return list(zip(left, right, strict=True))
