@@ -36,7 +36,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (sys.argv[1:] if argv is None else argv):
         parser.print_help(sys.stderr)
         return 2
-    args = parser.parse_args(argv)
+    args, left = parser.parse_known_args(argv)
+    # argparse closes a list of files at the first option, though more may follow it.
+    if left and hasattr(args, "data") and not any(word.startswith("-") for word in left):
+        args.data = [*args.data, *left]
+    elif left:
+        parser.error(f"unrecognized arguments: {' '.join(left)}")
     return run_reporting_errors(parser.prog, lambda: args.run(args))
 
 

@@ -36,7 +36,7 @@ from agnostic.train._display import renderer_of
 from agnostic.train._renderers import Progress, Renderer
 from agnostic.vae._held_out import hidden_score, split
 
-_INTERRUPTED = 130
+_INTERRUPTED, _MOST_WARNINGS = 130, 8
 
 
 def fit(args: argparse.Namespace) -> int:
@@ -127,7 +127,8 @@ def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> 
         results = Results(model, data, batch)
         _write_tables(results, folder)
         if finished and args.held_out:
-            say("Fitting nine tenths of the rows, for the held-out score.", error=True)
+            if not args.quiet:
+                say("Fitting nine tenths of the rows, for the held-out score.", error=True)
             parts = split(counts, batch, model.likelihood)
             twin = model_of(settings, compile=model.compile, renderer=shown)
             finished = twin.fit(parts.training, batch=parts.training_batch).status_ == "finished"
@@ -162,7 +163,7 @@ def _write_tables(results: Results, folder: Path) -> None:
 def _summarize(results: Results, record: Record, seconds: float) -> None:
     model = results.model
     results.say_topics()
-    for message in results.diagnosis.messages():
+    for message in results.warnings(_MOST_WARNINGS):
         warn(message)
     device = get_backend(model.backend).resolve_device(model.device)
     say()

@@ -11,6 +11,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from agnostic.errors import DataError
 from agnostic.snapshot._atomic import atomic_write
 
@@ -35,9 +37,14 @@ class Record:
     held_out: float | None = None
 
     def write(self, folder: Path) -> None:
-        write_text(
-            folder / RECORD, [json.dumps({"format": _FORMAT, **asdict(self)}, indent=2), "\n"]
-        )
+        content = {"format": _FORMAT, **asdict(self)}
+        text = json.dumps(content | {"checksum": _checksum(content)}, indent=2)
+        write_text(folder / RECORD, [text, "\n"])
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    """Settings that were edited would describe another run than the checkpoints hold."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
 
 
 def read_record(folder: Path) -> Record | None:
@@ -47,18 +54,13 @@ def read_record(folder: Path) -> Record | None:
         return None
     try:
         content = json.loads(path.read_bytes())
-        if content.pop("format") == _FORMAT:
-            record = Record(**content)
-            if (
-                record.paths.keys()
-                == record.fingerprints.keys()
-                == record.settings["likelihood"].keys()
-            ):
-                return record
+        checksum = content.pop("checksum")
+        if checksum == _checksum(content) and content.pop("format") == _FORMAT:
+            return Record(**content)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         pass
     raise DataError(
-        f"{str(path)!r} is damaged, or is not the record of a run that this release can read. "
+        f"{str(path)!r} is damaged or edited, or is not the record of a run of this release. "
         "Remove it, and the model can still be used on DATA that you name."
     )
 
@@ -86,7 +88,7 @@ def check_free(folder: Path) -> None:
 
 def check_writable(folder: Path) -> None:
     """Make sure, by trying, that files can be made in `folder`, which may not exist yet."""
-    nearest = next(x for x in (folder, *folder.absolute().parents) if os.path.lexists(x))
+    nearest = next(x for x in (folder, *folder.parents) if os.path.lexists(x))
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:

@@ -124,8 +124,8 @@ def _read_obs(path: str, rows: Sequence[str]) -> dict[str, np.ndarray]:
 
 def _cells(path: Path) -> list[list[str]]:
     lines = [line for _, line in read_lines(path)]
-    title = next((line for line in lines if line.strip()), "")
-    records = csv.reader(lines, delimiter=max("\t,;", key=title.count))
+    start = "".join([line for line in lines if line.strip()][:2])
+    records = csv.reader(lines, delimiter=max("\t,;", key=start.count))
     rows = [[cell.strip() for cell in cells] for cells in records if "".join(cells).strip()]
     if len(rows) < 2 or len(rows[1]) < 2:
         raise DataError("Expected a header, and then a name and its labels on each line.")

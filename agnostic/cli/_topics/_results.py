@@ -27,6 +27,7 @@ _USUAL_LABELS = (
     "louvain",
     "seurat_clusters",
 )
+_MOST_WARNINGS = 200
 _NO_LABEL = "(no label)"
 _IN_REPORT, _IN_TERMINAL, _LONGEST_NAME = 10, 6, 24
 
@@ -83,6 +84,12 @@ class Results:
             else [(None, features, components)]
         )
 
+    def warnings(self, most: int) -> list[str]:
+        """The first few findings of duplicate and unused topics, and what to do about them."""
+        found = self.diagnosis.messages()
+        more = f"There are {len(found):,} such findings in all. " * (len(found) > most)
+        return found and [*found[:most], f"{more}Fewer topics may describe these data as well."]
+
     def say_topics(self) -> None:
         """Print each topic's share and the features that mark it in the first modality."""
         lists = self.model.top_features(
@@ -111,7 +118,7 @@ class Results:
             label_name=labels.column if labels else "",
             figures=self._figures(record),
             settings=self._settings(record),
-            warnings=[cut_short] * (model.status_ != "finished") + diagnosis.messages(),
+            warnings=[cut_short] * (model.status_ != "finished") + self.warnings(_MOST_WARNINGS),
             duplicates=[(first, second) for first, second, _ in diagnosis.duplicates],
             unused=diagnosis.unused,
         )

@@ -29,7 +29,7 @@ class _Loaded(NamedTuple):
 
 
 def transform(args: argparse.Namespace) -> int:
-    out = None if args.out in (None, "-") else _checked_output(args)
+    out = None if args.out in (None, "-") else _checked_output(args.out, args.overwrite)
     loaded = _load(args, out)
     proportions = loaded.model.transform(loaded.counts, batch=args.batch)
     lines = proportions_csv(first_of(loaded.data).rows, proportions)
@@ -52,9 +52,13 @@ def score(args: argparse.Namespace) -> int:
 
 
 def report(args: argparse.Namespace) -> int:
-    out = _model_file(args).with_name(_folder.REPORT) if args.out is None else _checked_output(args)
+    file = _model_file(args)
+    # A run's own page is there to be made again. Any other file may be someone's work.
+    own = (
+        args.out is None and file.name == _folder.MODEL and file.with_name(_folder.RECORD).exists()
+    )
+    out = _checked_output(args.out or str(file.with_name(_folder.REPORT)), own or args.overwrite)
     loaded = _load(args, out)
-    _folder.check_writable(out.parent)
     settings = loaded.settings
     labels = labels_of(first_of(loaded.data), settings.get("label"), settings.get("batch"))
     results = Results(loaded.model, loaded.data, args.batch)
@@ -63,12 +67,12 @@ def report(args: argparse.Namespace) -> int:
     return 0
 
 
-def _checked_output(args: argparse.Namespace) -> Path:
-    out = Path(args.out).expanduser()
+def _checked_output(path: str, overwrite: bool) -> Path:
+    out = Path(path).expanduser()
     if out.is_dir():
-        raise DataError(f"--out {args.out!r} is a folder. Name a file.")
-    if os.path.lexists(out) and not args.overwrite:
-        raise DataError(f"{args.out!r} exists. Replace it (--overwrite), or choose another --out.")
+        raise DataError(f"--out {path!r} is a folder. Name a file.")
+    if os.path.lexists(out) and not overwrite:
+        raise DataError(f"{path!r} exists. Replace it (--overwrite), or choose another --out.")
     _folder.check_writable(out.parent)
     return out
 

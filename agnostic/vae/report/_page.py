@@ -1,6 +1,6 @@
 """The whole page: one file with no script, that asks the network for nothing."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
@@ -12,11 +12,11 @@ from agnostic.vae.report._curves import curve
 from agnostic.vae.report._groups import Group, grouped
 from agnostic.vae.report._markup import Markup, short, swatch, tag
 from agnostic.vae.report._palette import palette
-from agnostic.vae.report._structure import structure_plot
+from agnostic.vae.report._structure import structure_plot, topics_drawn
 from agnostic.vae.report._topics import Features, topic_card
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_MOST_WARNINGS = 6
+_MOST_WARNINGS, _MOST_HINTS, _SHORT_NAME = 6, 60, 16
 
 
 @dataclass(frozen=True)
@@ -97,18 +97,29 @@ def _structure(report: Report, groups: Sequence[Group]) -> Markup:
         tag("input", type="radio", name="pick", id="pick-all", checked=""),
         tag("label", "All topics", for_="pick-all"),
     ]
-    for topic in range(len(report.features)):
+    for topic, hint in enumerate(_hints(report)):
         choices.append(tag("input", type="radio", name="pick", id=f"pick-{topic}"))
-        choices.append(tag("label", swatch(topic), str(topic), for_=f"pick-{topic}"))
-    named = report.labels is not None
+        words = [tag("b", str(topic)), *([" ", tag("bdi", hint)] if hint else [])]
+        choices.append(tag("label", swatch(topic), *words, for_=f"pick-{topic}"))
+    named, most = report.labels is not None, topics_drawn(len(groups))
+    grey = f"All but a panel's {most} largest topics are grey. " * (most < len(report.features))
     return _section(
         "structure",
         f"Topic proportions by {short(report.label_name)}" if named else "Topic proportions",
         "Each bar is a row, or the mean of a run of like rows, sorted by the largest topic. "
-        "Choose a topic to see it alone.",
+        f"{grey}Choose a topic to see it alone.",
         *choices,
         structure_plot(groups, named=named),
     )
+
+
+def _hints(report: Report) -> list[str]:
+    """A word to know each topic by: its first distinctive feature that no other topic lists."""
+    lists = [features[0].distinctive for features in report.features]
+    uses = Counter(name for names in lists for name in names)
+    hints = [min(names, key=uses.__getitem__, default="") for names in lists]
+    fit = len(hints) <= _MOST_HINTS
+    return [x if fit and len(x) <= _SHORT_NAME and not x.isdigit() else "" for x in hints]
 
 
 def _topics(report: Report, groups: Sequence[Group]) -> Markup:
@@ -122,12 +133,15 @@ def _topics(report: Report, groups: Sequence[Group]) -> Markup:
         if like := sorted(twins[topic]):
             flags.append(f"duplicates {', '.join(map(str, like[:3]))}{', …' * (len(like) > 3)}")
         cards.append(topic_card(topic, shares[topic], features, groups, flags))
+    lengths = [len(name) for own in report.features for x in own for name, _ in x.top]
+    # Wide enough for two columns of nearly all names, at about 7 pixels a letter.
+    width = np.clip(120 + 14 * np.quantile(lengths, 0.98), 262, 480)
     return _section(
         "topics",
         "Topics",
         "Top features have the most weight in a topic. Distinctive ones set it apart from the "
         "other topics.",
-        tag("div", *cards, class_="cards"),
+        tag("div", *cards, class_="cards", style=f"--wide:{width:.0f}px"),
     )
 
 

@@ -26,7 +26,9 @@ def palette(size: int) -> list[str]:
     lightness, a, b = appearance(grid)[0].T
     chroma = np.hypot(a, b)
     # These show on a light page and on a dark one, and are neither grey nor garish.
-    suits = (lightness > 0.44) & (lightness < 0.87) & (chroma > 0.065) & (chroma < 0.165)
+    suits = (lightness > 0.44) & (lightness < 0.87) & (chroma > 0.065) & (chroma < 0.14)
+    suits &= (lightness > 0.64) | (b < 0.05)  # dark yellows look like mud
+    suits &= (lightness < 0.8) | (chroma < 0.1)
     colours = [*_FIRST, *np.array(grid)[suits].tolist()]
     looks, nearest, chosen = appearance(colours), np.full(len(colours), np.inf), []
     for position in range(min(size, len(colours))):

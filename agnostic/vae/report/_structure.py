@@ -9,19 +9,23 @@ from agnostic.vae.report._groups import Group
 from agnostic.vae.report._markup import Markup, percent, short, swatch, tag
 
 _HEIGHT = 200
-_CELLS = 40_000
+_CELLS = 20_000
 """Bars times topics in the whole plot, which bounds the size of the page."""
-_BARS, _FEWEST_BARS = 1_200, 4
+_BARS, _FEWEST_BARS = 1_200, 8
 _MOST_BANDS = 4_000
-"""Topics drawn in all panels together. A panel's smallest topics beyond its part are left grey."""
-_ACROSS = 5
+_ACROSS, _MANY = 5, 40
 
 
 def structure_plot(groups: Sequence[Group], *, named: bool) -> Markup:
     """The panels, in a grid that wraps to the width of the screen."""
-    size = "few" if len(groups) <= _ACROSS else "some" if len(groups) <= 40 else "many"
+    size = "few" if len(groups) <= _ACROSS else "some" if len(groups) <= _MANY else "many"
     panels = [_panel(group, len(groups), named) for group in groups]
     return tag("div", *panels, class_=f"structure {size}")
+
+
+def topics_drawn(panels: int) -> int:
+    """The most topics in each of so many panels. The rest of a panel is left grey."""
+    return _MOST_BANDS // panels
 
 
 def bars(group: Group, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -38,7 +42,7 @@ def bars(group: Group, most: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _panel(group: Group, panels: int, named: bool) -> Markup:
-    topics = np.argsort(-group.mean, kind="stable")[: _MOST_BANDS // panels]
+    topics = np.argsort(-group.mean, kind="stable")[: topics_drawn(panels)]
     most = min(_CELLS // (panels * len(topics)), _BARS // min(panels, 2 * _ACROSS))
     heights, edges = bars(group, max(most, _FEWEST_BARS))
     tops = np.rint(np.cumsum(heights[:, topics], axis=1) * _HEIGHT).astype(int)
@@ -49,7 +53,7 @@ def _panel(group: Group, panels: int, named: bool) -> Markup:
         for topic, top in zip(topics[visible], tops.T[visible], strict=True)
     ]
     name, rows = short(group.name), len(group.proportions)
-    main = [topic for topic in topics[:2] if topic == topics[0] or group.mean[topic] >= 0.1]
+    main = [topics[0], *(x for x in topics[1:2] if group.mean[x] >= 0.1 and panels <= _MANY)]
     words = ", ".join(f"topic {topic} {percent(group.mean[topic])}" for topic in main)
     plot = tag(
         "svg",
@@ -62,7 +66,7 @@ def _panel(group: Group, panels: int, named: bool) -> Markup:
     if not named:
         return tag("figure", plot)
     shares = [
-        tag("span", swatch(topic), tag("b", str(topic)), f" {percent(group.mean[topic])}")
+        tag("span", swatch(topic), tag("b", str(topic)), f": {percent(group.mean[topic])}")
         for topic in main
     ]
     size = tag("span", f"n = {rows:,}", class_="size")

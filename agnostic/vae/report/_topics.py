@@ -59,6 +59,6 @@ def _lists(features: Features) -> Markup:
     return tag(
         "div",
         tag("div", tag("h4", "Top"), tag("ol", *top, class_="top")),
-        tag("div", tag("h4", "Most distinctive"), tag("ol", *distinctive)),
+        tag("div", tag("h4", "Distinctive"), tag("ol", *distinctive)),
         class_="lists",
     )
