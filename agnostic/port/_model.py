@@ -54,7 +54,8 @@ class Layout(NamedTuple):
         view[...] = value.reshape(view.shape)
 
     def _view(self, native: np.ndarray) -> np.ndarray:
-        return native.reshape(self.factors)[(*self.index, ...)].transpose(self.order)
+        view = native.reshape(self.factors)[(*self.index, ...)]
+        return view if self.order is None else view.transpose(self.order)
 
 
 class Spec(NamedTuple):
