@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from dataclasses import dataclass, field
 
 from agnostic.errors import PortError
 from agnostic.tree._path import describe_all
 
 MOST_SHOWN = 40
+_INSIDE = ("agnostic.", "agnostic_")
 
 
 class Remarks:
@@ -36,6 +39,14 @@ class Findings:
     """Reasons why training would go on differently, which the caller may accept."""
     notes: Remarks = field(default_factory=Remarks)
     """Differences to report."""
+
+    def report(self) -> None:
+        """Warn, in the name of the user's own line, of the notes and of what was accepted."""
+        if lines := [*self.inexact.lines(), *self.notes.lines()]:
+            frame, level = sys._getframe(), 1
+            while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INSIDE):
+                frame, level = frame.f_back, level + 1
+            warnings.warn(f"The port may behave differently:{bullets(lines)}", stacklevel=level)
 
 
 def bullets(lines: list[str]) -> str:

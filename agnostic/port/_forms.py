@@ -87,6 +87,10 @@ def _conv(kind: str, kernel: Callable[[Shape, int], Layout]) -> Form:
     )
 
 
+def _canonical(shape: Shape, groups: int) -> Layout:
+    return Layout(shape, shape)
+
+
 def _window_last(shape: Shape, groups: int) -> Layout:
     out, inputs, *window = shape
     return Layout((*window, inputs, out), shape, order=(*range(2, len(shape)), 1, 0))
@@ -166,9 +170,10 @@ FORMS: dict[str, Form] = {
     "dense:out,in": _weighted("dense", _out_in),
     "qkv:in,out": _packed_attention(False),
     "qkv:out,in": _packed_attention(True),
-    "conv:window,in,out": _conv("conv", lambda shape, groups: Layout(shape, shape)),
+    "conv:window,in,out": _conv("conv", _canonical),
     "conv:out,in,window": _conv("conv", _window_last),
     "conv:window,in,multiplier": _conv("conv", _depthwise),
+    "conv_transpose:window,in,out": _conv("conv_transpose", _canonical),
     "conv_transpose:in,out,window": _conv("conv_transpose", _transposed_window_last),
     "conv_transpose:window,out,in": _conv("conv_transpose", _swapped),
     "conv_transpose:flipped,in,out": _conv("conv_transpose", _flipped),

@@ -7,8 +7,9 @@ from agnostic_torch._backend import TorchBackend as create_backend
 if TYPE_CHECKING:
     from agnostic_torch._model import trainable
     from agnostic_torch._optimizer import Optimizer
+    from agnostic_torch._port._moving import export_run, import_run
 
-__all__ = ["Optimizer", "create_backend", "trainable"]
+__all__ = ["Optimizer", "create_backend", "export_run", "import_run", "trainable"]
 
 
 def __getattr__(name: str) -> Any:
@@ -21,4 +22,8 @@ def __getattr__(name: str) -> Any:
         from agnostic_torch._model import trainable
 
         return trainable
+    if name in ("export_run", "import_run"):
+        from agnostic_torch._port import _moving
+
+        return getattr(_moving, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -67,6 +67,14 @@ class Weights:
         inside = self.has_collections and format_path(keys) not in self.keys
         return format_path(keys[1:] if inside else keys)
 
+    def trained(self, wrt: Any, whole: bool) -> Any:
+        """The tree that optax is given: the variables `wrt`, and Linen's collections if `whole`."""
+        if self.is_module:
+            from flax import nnx
+
+            return nnx.as_pure(nnx.state(self._params, wrt or nnx.Param))
+        return self._params["params"] if self.has_collections and not whole else self._params
+
     def read(self, name: str) -> Any:
         return self._held[name].get_value() if self.is_module else self._held[name]
 

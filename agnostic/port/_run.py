@@ -1,0 +1,215 @@
+"""The run: a snapshot tree that holds all that training has learned. Its format is permanent."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from agnostic import snapshot
+from agnostic.backend._arrays import describe_array, dtype_name
+from agnostic.errors import AgnosticError, PortError
+from agnostic.optim._config import from_config, to_config
+from agnostic.port._findings import Findings, refusal
+from agnostic.port._model import KINDS, Layer, Layout, Model, Piece, Spec, host, join
+from agnostic.port._optimizer import Group, Optimizer, Sample
+from agnostic.port._rates import has_formula, rate_of, upcoming
+from agnostic.tree._structure import Tree
+
+FORMAT, VERSION = "agnostic.run", 1
+
+
+@dataclass(eq=False)
+class Held:
+    """One canonical tensor of a run, with what the optimizer holds for it."""
+
+    value: np.ndarray
+    source: str
+    """The tensor of the framework that it is, or is part of."""
+    group: Group | None = None
+    """None if it is not trained."""
+    step: int | None = None
+    state: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def transposed(self) -> Held:
+        state = {name: x.T for name, x in self.state.items()}
+        return Held(self.value.T, self.source, self.group, self.step, state)
+
+
+@dataclass
+class Run:
+    """A run that has been read and checked. Its arrays may be those of the tree."""
+
+    model: Model
+    held: dict[tuple[str, str], Held]
+    """By layer and role."""
+    optimizer: Optimizer | None
+    """Only its name and remarks: the groups and state are in `held`."""
+    step: int | None
+
+
+def write_run(
+    model: Model, read: Callable[[str], Any], optimizer: Optimizer | None, findings: Findings
+) -> Tree:
+    """The tree for a model, whose tensors `read` gives by name. All arrays are copies."""
+    if not model.layers and not findings.problems.lines():
+        findings.problems.add("The model has no tensors.")
+    if problems := findings.problems.lines():
+        raise refusal("The run cannot be exported:", problems)
+    findings.report()
+    groups = list(dict.fromkeys(optimizer.groups.values())) if optimizer else []
+    layers: dict[str, Any] = {}
+    for layer, role, piece in model.pieces():
+        described = {name: getattr(layer, name) for name in ("kind", "channels", "channels_first")}
+        entry = layers.setdefault(layer.name, {**described, "settings": dict(layer.settings)})
+        if piece.tied:
+            turned = (
+                piece.layout.order != model.layers[piece.tied[0]].pieces[piece.tied[1]].layout.order
+            )
+            tensor = {"tied": list(piece.tied), "transposed": turned}
+        else:
+            tensor = _tensor(piece, model.tensors[piece.tensor], read, optimizer, groups)
+        entry.setdefault("tensors", {})[role] = tensor
+    steps = [x.get("step") for layer in layers.values() for x in layer["tensors"].values()]
+    known = [x for x in (*steps, *[group.count for group in groups]) if x is not None]
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "framework": model.framework,
+        "step": max(known, default=None),
+        "ordered": model.ordered,
+        "layers": layers,
+        "optimizer": optimizer
+        and {
+            "name": optimizer.name,
+            "caveats": list(optimizer.caveats),
+            "sees_clipping": optimizer.sees_clipping,
+            "groups": [_group(group) for group in groups],
+        },
+    }
+
+
+def _tensor(
+    piece: Piece,
+    spec: Spec,
+    read: Callable[[str], Any],
+    optimizer: Optimizer | None,
+    groups: list[Group],
+) -> Tree:
+    def copied(x: Any) -> np.ndarray:
+        x = host(x)
+        return np.array(piece.layout.read(x) if x.shape == spec.shape else x, order="C")
+
+    tensor = {
+        "value": copied(read(piece.tensor)),
+        "source": piece.tensor,
+        "parameter": spec.parameter,
+    }
+    if optimizer is None or piece.tensor not in optimizer.groups:
+        return tensor
+    slots = dict(optimizer.slots(piece.tensor))
+    step = slots.pop("step", None)
+    return {
+        **tensor,
+        "group": groups.index(optimizer.groups[piece.tensor]),
+        "step": None if step is None else int(step),
+        "state": {name: copied(x) for name, x in sorted(slots.items())},
+    }
+
+
+def _group(group: Group) -> Tree:
+    rule, rates = group.rule, None
+    if rate_of(group) is not None and not has_formula(group):
+        rates = upcoming(group)
+        rule = rule.replace(lr=float(rates[0]))
+    return {"rule": to_config(rule), "count": group.count, "rates": rates, "shared": group.shared}
+
+
+def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
+    """Check a run, or the snapshot file of one. Its rules may be of the unregistered `classes`."""
+    tree = snapshot.load(run) if isinstance(run, str | os.PathLike) else run
+    if not isinstance(tree, Mapping) or str(tree.get("format")) != FORMAT:
+        got = "a dict without that mark" if isinstance(tree, Mapping) else describe_array(tree)
+        raise PortError(
+            f"Expected a run, as export_run gives it, or the path of its snapshot, but got {got}. "
+            "Load a framework's own checkpoint with that framework, and export it from there."
+        )
+    if str(tree.get("version")) != str(VERSION):
+        raise PortError(
+            f"The run has format version {tree.get('version')!r}, and this release reads "
+            f"{VERSION}. Upgrade agnostic-train."
+        )
+    try:
+        return _parsed(tree, classes)
+    except (AgnosticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise PortError(f"The run cannot be read: {fault}. Export it again.") from error
+
+
+def _parsed(tree: Tree, classes: Iterable[type]) -> Run:
+    given, optimizer, groups = tree["optimizer"], None, []
+    if given is not None:
+        remarks = {
+            "caveats": [*map(str, given["caveats"])],
+            "sees_clipping": given["sees_clipping"],
+        }
+        optimizer = Optimizer(str(given["name"]), {}, lambda tensor: {}, **remarks)
+        groups = [_parsed_group(x, classes) for x in given["groups"]]
+    model = Model(str(tree["framework"]), {}, {}, bool(tree["ordered"]))
+    held: dict[tuple[str, str], Held] = {}
+    for name, layer in tree["layers"].items():
+        if layer["kind"] not in KINDS or not layer["tensors"]:
+            raise ValueError(f"layer {name!r} is empty or of an unknown kind, {layer['kind']!r}")
+        for role, x in layer["tensors"].items():
+            if "tied" not in x:
+                held[name, role] = one = _parsed_tensor(join(name, role), x, groups)
+                spec = Spec(one.value.shape, dtype_name(one.value.dtype), bool(x["parameter"]))
+                model.tensors[join(name, role)] = spec
+    for name, layer in tree["layers"].items():
+        pieces = {}
+        for role, x in layer["tensors"].items():
+            owner = (x["tied"][0], x["tied"][1]) if "tied" in x else None
+            if owner:
+                held[name, role] = held[owner].transposed() if x["transposed"] else held[owner]
+            shape = held[name, role].value.shape
+            pieces[role] = Piece(join(*owner or (name, role)), Layout(shape, shape), owner)
+        channels = None if layer["channels"] is None else int(layer["channels"])
+        settings, first = dict(layer["settings"]), bool(layer["channels_first"])
+        model.layers[name] = Layer(name, layer["kind"], pieces, settings, name, channels, first)
+    return Run(model, held, optimizer, _count(tree["step"]))
+
+
+def _parsed_tensor(place: str, given: Tree, groups: list[Group]) -> Held:
+    value = host(given["value"])
+    if "group" not in given:
+        return Held(value, str(given["source"]))
+    group = groups[given["group"]]
+    state = {str(name): host(x) for name, x in given["state"].items()}
+    for name, x in state.items():
+        if x.shape not in ((), value.shape):
+            raise ValueError(f"{place!r} is {list(value.shape)}, and its {name!r} {list(x.shape)}")
+    lacking = [x for x in group.rule._leaf_slots("") if x not in (*state, "step")]
+    if lacking and (state or given["step"]):
+        raise KeyError(f"{lacking[0]} of {place}")
+    return Held(value, str(given["source"]), group, _count(given["step"]), state)
+
+
+def _parsed_group(given: Tree, classes: Iterable[type]) -> Group:
+    shared = {str(name): host(x).reshape(()) for name, x in given["shared"].items()}
+    sample = None if given["rates"] is None else _listed(host(given["rates"]).reshape(-1))
+    return Group(from_config(given["rule"], classes), _count(given["count"]), sample, shared)
+
+
+def _listed(rates: np.ndarray) -> Sample:
+    if not len(rates):
+        raise ValueError("its list of learning rates is empty")
+    return lambda start, length: rates[:length]
+
+
+def _count(x: Any) -> int | None:
+    if x is not None and not 0 <= int(x) < 2**31:
+        raise ValueError(f"it has a step count of {x}")
+    return None if x is None else int(x)

@@ -1,0 +1,158 @@
+"""What a rule does, apart from whose convention it is written in, and its state in another's."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from agnostic import optim
+from agnostic.optim import Clip, Rule, Schedule
+from agnostic.optim._wrappers._wrapper import Wrapper, innermost
+from agnostic.port._optimizer import settings_of
+
+CLIPPING = "clipping"
+_SAME_MOMENTS = {"Adam", "NAdam", "RAdam", "LAMB"}
+_UNDER_ROOT = ("optax", "keras")
+_PLAIN = ("SGD", "Adam", "NAdam", "RAdam", "Adamax", "Adagrad", "Adadelta", "RMSprop", "Lion")
+"""Rules whose step is the rate times something that only the gradients of one entry decide."""
+_NORMED = ("LAMB", "LARS", "NovoGrad")
+_NO_EFFECT = ("lr", "like", "decoupled_weight_decay", "initial_accumulator_value")
+
+
+def family(rule: Rule) -> str:
+    """The name of the rule inside all wrappers. AdamW is Adam with another decay."""
+    core = innermost(rule)
+    return "Adam" if type(core) is optim.AdamW else type(core).__name__
+
+
+def shares_state(a: Rule, b: Rule) -> bool:
+    """Whether the state of one rule means anything to the other."""
+    return family(a) == family(b) or {family(a), family(b)} <= _SAME_MOMENTS
+
+
+def differences(
+    ours: Rule, theirs: Rule, *, steady: bool = False, ignored: tuple[str, ...] = ()
+) -> list[str]:
+    """Why the rules take different steps at equal rates, which are constant if `steady`."""
+    a, b = traits(ours, steady), traits(theirs, steady)
+    names = ["the algorithm"] if family(ours) != family(theirs) else [x for x in a if x in b]
+    return [
+        f"{name} is {a[name]} in the run and {b[name]} in the target"
+        for name in names
+        if name not in ignored and not _close(a[name], b[name])
+    ]
+
+
+def traits(rule: Rule, steady: bool = False) -> dict[str, Any]:
+    """All that decides the steps of `rule`, but its rate. Equal traits give equal steps."""
+    core, name = innermost(rule), family(rule)
+    settings, like = settings_of(core), getattr(core, "like", None) or "torch"
+    found = {"the algorithm": name, **{k: x for k, x in settings.items() if k not in _NO_EFFECT}}
+    if settings.get("weight_decay") and (name != "SGD" or core.momentum):
+        where = "taken from the weights" if is_decoupled(core) else "added to the gradient"
+        found["weight decay"] = where
+    if settings.get("eps") and (place := _place_of_eps(name, like)):
+        found["eps's place"] = place
+    if settings.get("amsgrad"):
+        found["AMSGrad's maximum"] = "of v / c₂" if like == "optax" else "of v"
+    if name in ("SGD", "RMSprop") and core.momentum and not steady:
+        inside = _momentum_unit(core, 2.0) != 1
+        found["the changing rate"] = f"{'inside' if inside else 'applied after'} the momentum"
+    if name not in (*_PLAIN, "LAMB"):
+        found["the convention"] = like
+    if isinstance(lr := settings.get("lr"), Schedule) and lr._slots():
+        followed = {k: x for k, x in settings_of(lr).items() if k != "lr"}
+        found["the plateau schedule"] = {**followed, "like": followed.get("like") or "torch"}
+    return {**found, **_wrapping(rule)}
+
+
+def _place_of_eps(name: str, like: str) -> str | None:
+    if name in ("RMSprop", "Adagrad"):
+        return "under the root" if like in _UNDER_ROOT else "outside the root"
+    if name == "Adamax":
+        return "in the denominator" if like == "keras" else "inside the maximum"
+    raw = {"Adam": like == "keras", "RAdam": like != "optax"}.get(name)
+    return None if raw is None else "beside √v" if raw else "beside √(v / c₂)"
+
+
+def _wrapping(rule: Rule) -> dict[str, str]:
+    clips, others = [], []
+    while isinstance(rule, Wrapper):
+        own = {k: x for k, x in settings_of(rule).items() if k not in ("rule", "like")}
+        shown = ", ".join(f"{k}={_short(x)}" for k, x in own.items() if x is not None)
+        if not isinstance(rule, Clip):
+            others.append(f"{type(rule).__name__}({shown})")
+        elif shown:
+            clips.append(shown + (f" within {others[-1]}" if others else ""))
+        rule = rule.rule
+    return {CLIPPING: " then ".join(clips) or "absent", "wrapping": " of ".join(others) or "absent"}
+
+
+def _short(x: Any) -> str:
+    return f"{x:.7g}" if type(x) in (int, float) else repr(x)
+
+
+def _close(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_close, a, b))
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=1e-7)
+    return bool(a == b)
+
+
+def is_decoupled(core: Any) -> bool:
+    """Whether weight decay is taken from the weights, as far as that varies within a family."""
+    flagged = getattr(core, "decoupled_weight_decay", False)
+    keras = getattr(core, "like", None) == "keras"
+    return flagged or keras or isinstance(core, optim.AdamW | optim.Lion)
+
+
+def counts_steps(rule: Rule) -> bool:
+    """Whether a tensor's step count enters its update."""
+    core, name = innermost(rule), family(rule)
+    if name in ("SGD", "Adagrad"):
+        return bool(core.dampening if name == "SGD" else core.lr_decay)
+    return name not in ("RMSprop", "Adadelta", "Lion")
+
+
+def measures_tensors(rule: Rule) -> bool:
+    """Whether the norm of each whole tensor enters its update."""
+    clipped = any(isinstance(x, Clip) and x.tensor_norm for x in rule._walk())
+    return clipped or family(rule) in _NORMED
+
+
+def adds_up(rule: Rule) -> bool:
+    """Whether two tensors with one gradient move, in sum, as one does at twice the rate."""
+    core = innermost(rule)
+    coupled = getattr(core, "weight_decay", 0) and not is_decoupled(core)
+    wrappers = [x for x in rule._walk() if x is not core]
+    harmless = all(isinstance(x, Clip) and not (x.global_norm or x.tensor_norm) for x in wrappers)
+    return family(rule) in _PLAIN and harmless and not coupled
+
+
+def converted(
+    state: dict[str, np.ndarray], ours: Rule, theirs: Rule, step: int, rates: tuple[float, float]
+) -> dict[str, np.ndarray]:
+    """The slots of the rule `ours` as `theirs` holds them. `rates` are those of their next step."""
+    a, b, state = innermost(ours), innermost(theirs), dict(state)
+    units = _momentum_unit(a, rates[0]), _momentum_unit(b, rates[1])
+    if "m" in state and not math.isclose(*units, rel_tol=1e-9):
+        state["m"] = state["m"] * (units[1] / units[0] if units[0] else 0.0)
+    if getattr(b, "amsgrad", False) and "v" in state and step:
+        corrected = "v_max" in state and a.like == "optax", b.like == "optax"
+        largest, c2 = state.get("v_max", state["v"]), 1 - b.betas[1] ** step
+        factor = c2 ** (corrected[0] - corrected[1])
+        state["v_max"] = largest if factor == 1 else largest * factor
+    if getattr(b, "momentum_decay", None) is not None and "mu_product" not in state:
+        t = np.arange(1, min(step, 100_000) + 1)
+        state["mu_product"] = np.prod(b.betas[0] * (1 - 0.96 ** (b.momentum_decay * t) / 2))
+    return state
+
+
+def _momentum_unit(core: Any, rate: float) -> float:
+    """What the momentum buffer holds for each unit that PyTorch's would."""
+    if isinstance(core, optim.SGD) and core.like == "keras":
+        return -rate
+    return rate if isinstance(core, optim.RMSprop) and core.like in _UNDER_ROOT else 1.0

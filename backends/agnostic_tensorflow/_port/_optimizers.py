@@ -1,0 +1,145 @@
+"""Reading and writing the state of Keras's own optimizers, and of the drop-in."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from agnostic import optim
+from agnostic.errors import OptimError
+from agnostic.optim._state import CLEARED_AT
+from agnostic.port._findings import Remarks
+from agnostic.port._optimizer import Group, Optimizer, rule_groups
+from agnostic.port._plan import Plan
+from agnostic.tree import format_path
+from agnostic_tensorflow._keras import KerasOptimizer, _unique_keys
+from agnostic_tensorflow._port._schedules import rate_of
+
+_MOMENTS = {"m": "_momentums", "v": "_velocities"}
+# Our rule for each of Keras's optimizers, and the attribute that holds each of its slots.
+_NATIVE: dict[str, tuple[type[optim.Rule], dict[str, str]]] = {
+    "SGD": (optim.SGD, {"m": "momentums"}),
+    "Adam": (optim.Adam, {**_MOMENTS, "v_max": "_velocity_hats"}),
+    "AdamW": (optim.AdamW, {**_MOMENTS, "v_max": "_velocity_hats"}),
+    "Nadam": (optim.NAdam, {**_MOMENTS, "mu_product": "_u_product"}),
+    "Adamax": (optim.Adamax, {"m": "_m", "v": "_u"}),
+    "Adagrad": (optim.Adagrad, {"v": "_accumulators"}),
+    "Adadelta": (optim.Adadelta, {"v": "_accumulated_grads", "u": "_accumulated_delta_vars"}),
+    "RMSprop": (optim.RMSprop, {**_MOMENTS, "g_mean": "_average_gradients"}),
+    "Lion": (optim.Lion, {"m": "_momentums"}),
+    "Lamb": (optim.LAMB, _MOMENTS),
+}
+_SETTINGS = {"eps": "epsilon", "alpha": "rho"}
+_CLIPPING = {"global_norm": "global_clipnorm", "tensor_norm": "clipnorm", "value": "clipvalue"}
+_ITERATIONS = "iterations"
+
+
+class Training:
+    """An optimizer, built or not, for a model with these `variables`."""
+
+    def __init__(
+        self, optimizer: Any, model: Any, variables: dict[str, Any], problems: Remarks
+    ) -> None:
+        self._outer = optimizer
+        self._optimizer = optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        self._kind, self._ours = type(optimizer).__name__, isinstance(optimizer, KerasOptimizer)
+        self.described = Optimizer(self._kind, {}, self._slots)
+        native = self._kind in _NATIVE and type(optimizer) is getattr(keras.optimizers, self._kind)
+        if not (native or self._ours) or optimizer.gradient_accumulation_steps:
+            problems.add(
+                f"The optimizer {self._kind} is not supported. Use KerasOptimizer or one of "
+                f"Keras's {', '.join(_NATIVE)}, without gradient_accumulation_steps, or leave it "
+                "out to move the weights."
+            )
+            return
+        self._trained = list(optimizer._trainable_variables or model.trainable_variables)
+        names = {id(x): name for name, x in variables.items()}
+        if strangers := [x for x in self._trained if id(x) not in names]:
+            problems.add(f"The optimizer has {len(strangers)} variables that are not the model's.")
+        self._index = {names[id(x)]: i for i, x in enumerate(self._trained) if id(x) in names}
+        keys = _unique_keys(self._trained)
+        self._paths = {name: format_path(keys[i]) for name, i in self._index.items()}
+        self.described.pattern = lambda name: self._paths.get(name, name)
+        try:
+            groups = self._native_groups() if native else self._rule_groups(problems)
+        except OptimError as error:
+            problems.add(f"The optimizer's settings are not supported: {error}")
+            return
+        for group in set(groups.values()):
+            for ours, theirs in _CLIPPING.items():
+                if limit := getattr(optimizer, theirs):
+                    group.rule = optim.Clip(group.rule, **{ours: limit}, like="keras")
+        self.described.groups = groups
+        if optimizer.use_ema:
+            self.described.caveats.append("keeps an average of the weights, which is not moved")
+
+    def _native_groups(self) -> dict[str, Group]:
+        optimizer, cls = self._optimizer, _NATIVE[self._kind][0]
+        names = {x.name: _SETTINGS.get(x.name, x.name) for x in dataclasses.fields(cls)}
+        settings = {
+            ours: getattr(optimizer, x) for ours, x in names.items() if hasattr(optimizer, x)
+        }
+        if "betas" in names:
+            settings["betas"] = optimizer.beta_1, optimizer.beta_2
+        (lr, sample), count = rate_of(optimizer), int(optimizer.iterations.numpy())
+        groups = [
+            Group(
+                cls(**{**settings, "lr": lr, "weight_decay": decay, "like": "keras"}), count, sample
+            )
+            for decay in (optimizer.weight_decay or 0.0, 0.0)
+        ]
+        for group in groups:
+            group.clock = _ITERATIONS
+        self.described.counter = lambda name: _ITERATIONS
+        excluded = optimizer._is_excluded_from_weight_decay
+        return {name: groups[bool(excluded(self._trained[i]))] for name, i in self._index.items()}
+
+    def _rule_groups(self, problems: Remarks) -> dict[str, Group]:
+        optimizer, rule = self._optimizer, self._optimizer.rule
+        if optimizer._settable:
+            rule = rule.replace(lr=rate_of(optimizer)[0])
+        if optimizer.weight_decay:
+            raise OptimError("give weight_decay to the rule, and not to KerasOptimizer.")
+        held = optimizer._state.value["shared"] if optimizer.built else {}
+        shared = {name: x.numpy() for name, x in held.items()}
+        groups, self.described.caveats = rule_groups(rule, self._paths, shared, problems)
+        return groups
+
+    def _variables(self, name: str) -> dict[str, Any]:
+        """The optimizer's variable for each slot of a tensor."""
+        optimizer = self._optimizer
+        if self._ours:
+            return optimizer._state.value["leaves"][self._paths[name]]
+        homes = {**_NATIVE[self._kind][1], "step": "_iterations"}
+        wanted = self.described.groups[name].rule._leaf_slots("")
+        found = {slot: getattr(optimizer, homes[slot]) for slot in wanted}
+        return {k: x[self._index[name]] if isinstance(x, list) else x for k, x in found.items()}
+
+    def _slots(self, name: str) -> dict[str, Any]:
+        if not self._optimizer.built:
+            return {"step": 0}
+        return {slot: tf.convert_to_tensor(x.value) for slot, x in self._variables(name).items()}
+
+    def load(self, plan: Plan) -> None:
+        """Take on the state that `plan` has."""
+        optimizer = self._optimizer
+        if not optimizer.built:
+            self._outer.build(self._trained)
+        for name in self.described.groups:
+            slots, variables = plan.slots(name, residual=self._ours), self._variables(name)
+            for slot in [x for x in slots if not x.endswith(CLEARED_AT)]:
+                assign(variables[slot], slots[slot])
+        if self._ours:
+            held = optimizer._state.value["shared"]
+            for name, x in plan.rule_shared({k: x.numpy() for k, x in held.items()}).items():
+                assign(held[name], x)
+            assign(optimizer._iterations, np.asarray(plan.run.step or 0))
+
+
+def assign(variable: Any, value: np.ndarray) -> None:
+    """Write `value` into a Keras variable, in its dtype."""
+    variable.assign(value.astype(variable.dtype, copy=False))
