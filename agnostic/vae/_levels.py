@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from agnostic.backend import get_backend
 from agnostic.backend._arrays import describe_array, is_array
@@ -171,7 +172,8 @@ class _Matrices:
 
 
 def _on_host(x: Any) -> Any:
-    dense = is_array(x) and "sparse" not in str(getattr(x, "layout", ""))
+    is_sparse = sparse.issparse(x) or "sparse" in str(getattr(x, "layout", ""))
+    dense = is_array(x) and not is_sparse
     return get_backend(x).to_host(x) if dense and not isinstance(x, np.ndarray) else x
 
 
