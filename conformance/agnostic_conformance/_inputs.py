@@ -1,4 +1,8 @@
-"""Inputs for cases. They do not come from `ag.random`, which is under test."""
+"""Inputs for cases. They do not come from `ag.random`, which is under test.
+
+Cases share the shapes [3, 4] and [4] where they can, since eager JAX compiles each call anew for
+each shape.
+"""
 
 import numpy as np
 

@@ -13,6 +13,9 @@ from agnostic_conformance._runner import Result
 FORMAT = 1
 """The version of the JSON report."""
 
+_MOST_SHOWN = 20
+"""The failures of one backend that the terminal shows."""
+
 Table = list[list[str]]
 """A header, then the rows."""
 
@@ -82,11 +85,13 @@ def omissions(reports: Sequence[BackendReport]) -> list[str]:
 
 
 def as_text(reports: Sequence[BackendReport], *, tracebacks: bool) -> str:
-    parts = [
-        f"FAILED {result}"
-        + (f"\n{result.traceback.rstrip()}" if tracebacks and result.traceback else "")
-        for result in failures(reports)
-    ]
+    parts = []
+    for report in reports:
+        failed = failures([report])
+        for result in failed[:_MOST_SHOWN]:
+            parts.append(f"FAILED {result}\n{result.traceback if tracebacks else ''}".rstrip())
+        if hidden := failed[_MOST_SHOWN:]:
+            parts.append(f"{len(hidden)} more failed on {report.name}. --json and --html list all.")
     parts += [_aligned(area_table(reports)), _aligned(backend_table(reports))]
     text = "\n\n".join([*parts, "\n".join(omissions(reports))]).rstrip()
     # Messages come from other people's backends, and must not steer the terminal.

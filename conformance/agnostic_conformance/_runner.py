@@ -12,6 +12,8 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Literal
 
+import numpy as np
+
 from agnostic import DataError
 from agnostic.backend import Backend
 from agnostic_conformance._areas import AREAS, all_cases
@@ -35,7 +37,8 @@ class Run:
 
     def results(self, backend: Backend, device: str) -> list[Step]:
         """What the case computes on `backend`."""
-        with backend.allow_float64() if self.dtype == "float64" else nullcontext():
+        switch = backend.allow_float64() if self.dtype == "float64" else nullcontext()
+        with switch, np.errstate(all="ignore"):  # some cases compute NaN on purpose
             if backend.stored_dtype(self.dtype) != self.dtype:
                 raise Skip(f"the backend has no {self.dtype}")
             context = Context(backend, device, self.dtype, self.mode)
@@ -112,7 +115,7 @@ def select(
     ]
     if not runs:
         raise DataError(
-            "No case has a run with all of these options. --list shows the dtypes and modes of each."
+            "No run fits all of these options. --list shows each case's dtypes and modes."
         )
     return runs
 

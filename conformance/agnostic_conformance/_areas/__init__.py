@@ -5,8 +5,17 @@ import importlib
 from agnostic_conformance._case import Case
 
 AREAS = (
+    "namespace",
     "random",
     "special",
+    "gradients",
+    "rules",
+    "schedules",
+    "wrappers",
+    "snapshots",
+    "devices",
+    "phases",
+    "vae",
 )
 
 

@@ -20,11 +20,12 @@ def derivatives(
 
     With an `order` of 2, also the Hessian times the cosine of the arguments.
     """
-    backend = context.backend
+    backend, xp = context.backend, context.backend.xp
 
     def loss(params: dict[str, list[Array]], fixed: Any) -> tuple[Array, dict[str, Array]]:
         values = {name: apply(name, fixed, *arguments) for name, arguments in params.items()}
-        return sum(backend.xp.sum((y + 0.5) * (y + 0.5)) for y in values.values()), values
+        shifted = xp.concat([xp.reshape(y, (-1,)) for y in values.values()]) + 0.5
+        return xp.sum(shifted * shifted), values
 
     def compute(params: Any, vector: Any, fixed: Any) -> dict[str, Any]:
         (_, values), gradient = backend.value_and_grad(loss, has_aux=True)(params, fixed)

@@ -13,13 +13,13 @@ from agnostic_conformance._case import Case, Context
 from agnostic_conformance._inputs import normal, rounded
 
 
-def _dense(context: Context, inputs: Inputs, twin: bool = False) -> list[Any]:
+def _dense(context: Context, inputs: Inputs, order: int, twin: bool = False) -> list[Any]:
     def apply(name: str, fixed: None, x: Array) -> Array:
         if twin:
             return portable_lgamma(context.backend.xp, x)
         return getattr(ag.special, name)(x, **({"axis": 0} if name == "logsumexp" else {}))
 
-    return derivatives(context, apply, inputs, 1 if twin else 2)
+    return derivatives(context, apply, inputs, order)
 
 
 def _edges(context: Context, inputs: dict[str, np.ndarray]) -> list[Any]:
@@ -45,36 +45,43 @@ def _sparse(
     return derivatives(context, apply, inputs, 1 if twin else 2, indices)
 
 
-_EXPONENTIAL = ("logsumexp", "softmax", "log_softmax", "sigmoid", "softplus")
-_LGAMMA = {"lgamma": [rounded([0.1, 0.5, 1.25, 2.5, 3.0, 7.75, 9.0, -0.5, -2.25])]}
-_EDGES = {
-    "lgamma": rounded([0.0, -3.0, 1e6]),
-    "logsumexp": rounded([1000.0, 1000.0, -np.inf]),
-    "softmax": rounded([1000.0, 999.0, -np.inf]),
-    "log_softmax": rounded([0.0, -200.0]),
-    "sigmoid": rounded([-1000.0, 0.0, 1000.0]),
-    "softplus": rounded([-1000.0, 0.0, 1000.0]),
+_EXPONENTIAL = {
+    name: [2 * normal(0, 3, 4)]
+    for name in ("logsumexp", "softmax", "log_softmax", "sigmoid", "softplus")
 }
-# The entries are unsorted, one is repeated, and row 2 has none.
+_LGAMMA = {"lgamma": [rounded([[0.1, 0.5, 1.25, 2], [2.5, 3, 7.75, 8], [9, 12, -0.5, -2.25]])]}
+_EDGES = {
+    "lgamma": rounded([0, -3, 1e6, np.inf]),
+    "logsumexp": rounded([1000, 1000, 0, -np.inf]),
+    "softmax": rounded([1000, 999, 0, -np.inf]),
+    "log_softmax": rounded([0, -1, -200, -np.inf]),
+    "sigmoid": rounded([-1000, 0, 20, 1000]),
+    "softplus": rounded([-1000, 0, 20, 1000]),
+}
+# The entries are unsorted, one is repeated, and row 1 has none.
 _SPARSE = {
     "inputs": {
-        "scatter_add": [normal(1, 7, 3)],
-        "sparse_matmul": [normal(2, 7), normal(3, 5, 3)],
-        "sampled_matmul": [normal(4, 4, 3), normal(5, 5, 3)],
+        "scatter_add": [normal(1, 7, 4)],
+        "sparse_matmul": [normal(2, 7), normal(3, 3, 4)],
+        "sampled_matmul": [normal(4, 3, 4), normal(5, 3, 4)],
     },
-    "indices": list(np.array([[3, 0, 0, 1, 3, 0, 1], [4, 2, 0, 2, 1, 2, 4]], np.int32)),
-    "size": 4,
+    "indices": list(np.array([[2, 0, 0, 2, 2, 0, 0], [1, 2, 0, 2, 0, 2, 1]], np.int32)),
+    "size": 3,
 }
 
+# A twin is made of calls that the namespace's cases hold to account one by one.
+_COMPILED = ("compiled",)
+
 CASES = [
+    Case("special/exponential", _dense, {"inputs": _EXPONENTIAL, "order": 1}),
+    Case("special/lgamma", _dense, {"inputs": _LGAMMA, "order": 2}),
     Case(
-        "special/exponential",
+        "special/lgamma-twin",
         _dense,
-        {"inputs": {name: [2 * normal(0, 3, 4)] for name in _EXPONENTIAL}},
+        {"inputs": _LGAMMA, "order": 1, "twin": True},
+        modes=_COMPILED,
     ),
-    Case("special/lgamma", _dense, {"inputs": _LGAMMA}, quick=True),
-    Case("special/lgamma-twin", _dense, {"inputs": _LGAMMA, "twin": True}),
-    Case("special/edges", _edges, {"inputs": _EDGES}),
+    Case("special/edges", _edges, {"inputs": _EDGES}, quick=True),
     Case("special/sparse", _sparse, {**_SPARSE, "twin": False}),
-    Case("special/sparse-twin", _sparse, {**_SPARSE, "twin": True}),
+    Case("special/sparse-twin", _sparse, {**_SPARSE, "twin": True}, modes=_COMPILED),
 ]

@@ -11,6 +11,6 @@ from dataclasses import dataclass
 class Oracle:
     source: str
     compute: Callable
-    """Takes the case's `given` as keywords, and returns the trees that the case does, in float64."""
+    """Takes the case's `given` as keywords, and returns the same trees, in float64."""
     tolerance: float = 1e-9
     """Looser only where the reference itself rounds to float32."""

@@ -28,12 +28,12 @@ def edges(inputs):
     return [{name: SCIPY[name](x) for name, x in inputs.items()}]
 
 
-def exponential(inputs):
-    (results,) = autograd.derivatives(TORCH, inputs, 2)
+def exponential(inputs, order):
+    (results,) = autograd.derivatives(TORCH, inputs, order)
     return [results | {"value": {name: SCIPY[name](*x) for name, x in inputs.items()}}]
 
 
-def lgamma(inputs, twin=False):
+def lgamma(inputs, order, twin=False):
     """By hand, since PyTorch's trigamma has only nine digits."""
     (x,) = inputs["lgamma"]
     y, slope = special.gammaln(x), special.digamma(x)
@@ -43,13 +43,13 @@ def lgamma(inputs, twin=False):
         (np.pi / np.sin(np.pi * x)) ** 2 - special.polygamma(1, 1 + abs(x)),
     )
     results = {"value": y, "gradient": [2 * (y + 0.5) * slope]}
-    if not twin:
+    if order == 2:
         results["hvp"] = [2 * (slope**2 + (y + 0.5) * bend) * np.cos(x)]
     return [{what: {"lgamma": value} for what, value in results.items()}]
 
 
 def sparse(inputs, indices, size, twin):
-    rows, cols = (torch.tensor(np.eye(n)[i]) for n, i in zip((size, 5), indices, strict=True))
+    rows, cols = (torch.tensor(np.eye(size)[i]) for i in indices)
     functions = {
         "scatter_add": lambda values: rows.T @ values,
         "sparse_matmul": lambda values, dense: rows.T @ values.diag() @ cols @ dense,

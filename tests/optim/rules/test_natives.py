@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import agnostic as ag
-from optim_natives import CASES, DEFAULTS, PAIRS, gap_to, native, run_torch
+from optim_natives import CASES, DEFAULTS, PAIRS, gap_to, native, run_native
 from support import BACKENDS
 
 HOME = {"torch": "torch", "optax": "jax", "keras": "tensorflow"}
@@ -46,7 +46,7 @@ def test_muon_differs_from_pytorch_only_in_precision(case, monkeypatch):
     import torch
 
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    assert gap_to(run_torch(case), case) <= 1e-4
+    assert gap_to(run_native(case), case) <= 1e-4
 
 
 def accepts(rule, like):
