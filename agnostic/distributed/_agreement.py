@@ -51,12 +51,15 @@ def from_first(communicator: Communicator, compute: Callable[[], _Result]) -> _R
     return communicator.broadcast(result)
 
 
-def agree(communicator: Communicator, facts: Mapping[str, str]) -> None:
-    """Raise on every rank unless all have the same `facts`."""
+def agree(communicator: Communicator, layout: Mapping[str, str], /, **settings: Any) -> None:
+    """Raise on every rank unless all have the same `layout` and `settings`."""
     if communicator.world_size == 1:
         return
+    facts = dict(layout)
+    for name, value in settings.items():
+        facts.update(_facts_of(name, value))
     # Against rank 0's, so that what is sent does not grow with the number of ranks.
-    first = communicator.broadcast(dict(facts))
+    first = communicator.broadcast(facts)
     differences = [
         f"{name} is {facts.get(name, 'missing')} on rank {communicator.rank} and "
         f"{first.get(name, 'missing')} on rank 0"
@@ -76,7 +79,7 @@ def layout_of(what: str, tree: Tree) -> dict[str, str]:
     return {f"{what} '{path}'": describe_array(x) for path, x in to_paths(tree).items()}
 
 
-def facts_of(name: str, value: Any) -> dict[str, str]:
+def _facts_of(name: str, value: Any) -> dict[str, str]:
     """The plain values in a rule or another setting, as facts. Of a function, only its name."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         facts = {name: type(value).__name__} if isinstance(value, Rule) or callable(value) else {}
@@ -91,5 +94,5 @@ def facts_of(name: str, value: Any) -> dict[str, str]:
     else:
         return {name: getattr(value, "__qualname__", type(value).__name__)}
     for part, x in parts.items():
-        facts.update(facts_of(part, x))
+        facts.update(_facts_of(part, x))
     return facts

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from agnostic.backend._arrays import Array, describe_array, dtype_name
-from agnostic.distributed._agreement import agree, facts_of, layout_of, together
+from agnostic.distributed._agreement import agree, layout_of, together
 from agnostic.distributed._buckets import Buckets
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._launch import communicator_of
@@ -17,6 +17,7 @@ from agnostic.distributed._replica import Replica, first_ranks
 from agnostic.distributed._shard import Shard
 from agnostic.errors import AgnosticError, OptimError, SnapshotError
 from agnostic.optim import Rule
+from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import needs_no_gradients, step_inputs
 from agnostic.optim._settings import FLAG, Check, _plain, number, require, suggest
 from agnostic.tree._structure import Tree, to_paths
@@ -63,14 +64,17 @@ class DistributedOptimizer:
                     "Expected a rule, such as ag.optim.AdamW(lr=1e-3), but got "
                     f"{describe_array(rule)}. Of a bound optimizer, pass opt.rule and opt.params."
                 )
-            settings = {"shard_state": self._checked("shard_state", shard_state, FLAG)}
+            shard_state = self._checked("shard_state", shard_state, FLAG)
+            Parameters(rule, params)
+        self._agree(layout_of("parameter", params), rule=rule, shard_state=shard_state)
+        # Before the state is made, since some rules start theirs from the parameters.
+        params = first_ranks(communicator, params)
+        with together(communicator):
             if shard_state and communicator.world_size > 1:
                 self._replica = Shard(rule, params, communicator, compile=compile)
             else:
-                self._replica = Replica(rule, params, donate=False, compile=compile)
+                self._replica = Replica(rule, params, compile=compile)
         self._tree, self._backend = self._replica.tree, self._replica.tree.backend
-        self._agree(layout_of("parameter", params), rule=rule, **settings)
-        self.broadcast_parameters()
         by_path = to_paths(self.params)
         trained = [by_path[path] for path in self._tree.paths]
         self._devices = [self._backend.device_of(p) for p in trained]
@@ -243,10 +247,7 @@ class DistributedOptimizer:
         return value
 
     def _agree(self, layout: Mapping[str, str] | None = None, **settings: Any) -> None:
-        facts = {"the optimizer": type(self).__name__, **(layout or {})}
-        for name, value in settings.items():
-            facts.update(facts_of(name, value))
-        agree(self._communicator, facts)
+        agree(self._communicator, layout or {}, optimizer=type(self).__name__, **settings)
 
     def _everywhere(self, value_and_grad: Callable[[Tree], Any], rows: float) -> Any:
         """The loss and gradient over all ranks' rows, from those over this rank's."""

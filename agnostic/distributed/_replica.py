@@ -18,8 +18,8 @@ from agnostic.tree._structure import Tree, flatten, to_paths
 class Replica:
     """All parameters and all state, stepped alike on every rank."""
 
-    def __init__(self, rule: Rule, params: Tree, *, donate: bool, compile: bool) -> None:
-        self._binding = Binding(rule, params, donate=donate, compile=compile)
+    def __init__(self, rule: Rule, params: Tree, *, compile: bool) -> None:
+        self._binding = Binding(rule, params, compile=compile)
         self.optimizer, self.tree = view(self._binding), self._binding.tree
 
     def params(self) -> Tree:

@@ -15,7 +15,18 @@ from agnostic.backend._stepper import StepFunction
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._replica import Replica
 from agnostic.errors import OptimError
-from agnostic.optim import LAMB, LARS, Clip, NovoGrad
+from agnostic.optim import (
+    LAMB,
+    LARS,
+    Accumulate,
+    Average,
+    Clip,
+    Composite,
+    ElementwiseRule,
+    Groups,
+    Lookahead,
+    NovoGrad,
+)
 from agnostic.optim._binding import Binding
 from agnostic.optim._optimizer import view
 from agnostic.optim._parameters import Parameters
@@ -186,7 +197,7 @@ class Shard(Replica):
 def _treats_entries_alike(rule: Rule) -> bool:
     """Whether tensors may be cut anywhere. A user's rule might read a norm or a shape."""
     return all(
-        part._elementwise
+        isinstance(part, (ElementwiseRule, Accumulate, Average, Clip, Composite, Groups, Lookahead))
         and type(part).__module__.startswith("agnostic.")
         and not isinstance(part, (LAMB, LARS, NovoGrad))
         and getattr(part, "tensor_norm", None) is None

@@ -10,6 +10,7 @@ from agnostic.backend._primitives import device_near, is_whole, portable
 from agnostic.errors import BackendError, DataError
 from agnostic.random._keys import checked
 from agnostic.random._threefry import blocks, top_bits
+from agnostic.random._window import first_position
 
 MAX_ELEMENTS = 2**31 - 1
 
@@ -76,6 +77,8 @@ def _draw(key: Array, shape: Shape, transform: Callable[[Backend, Array, Array],
     def compute(backend: Backend, key: Array) -> Array:
         xp = backend.xp
         positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
+        if first := first_position(lengths):
+            positions = positions + first % (MAX_ELEMENTS + 1)
         words = blocks(backend, checked(key), xp.stack([positions, xp.zeros_like(positions)]))
         return xp.reshape(transform(backend, words[0, :], words[1, :]), lengths)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from agnostic import random
+from agnostic.backend import Backend
 from agnostic.backend._arrays import FLOATING, Array, dtype_name
 from agnostic.errors import DataError
 from agnostic.train._engine import StagedEngine
@@ -42,20 +43,8 @@ class DevicesEngine(StagedEngine):
     def _shares_of(
         self, clock: Array, arrays: list[Array], layout: Layout, bounds: list[int]
     ) -> list[Tree]:
-        leaves, structure = flatten(layout.batch(self._backend, arrays, clock[1]))
-        by_row = [self._backend.owns(x) and len(x.shape) > 0 for x in leaves]
-        lengths = {x.shape[0] for x, cut in zip(leaves, by_row, strict=True) if cut}
-        if lengths != {bounds[-1]}:
-            raise DataError(
-                "To be shared among devices, the arrays of a batch must have equally many rows, "
-                f"but they have {sorted(lengths)}. Keep what all rows share in the buffers."
-            )
-        return [
-            structure.unflatten(
-                [x[at:end, ...] if cut else x for x, cut in zip(leaves, by_row, strict=True)]
-            )
-            for at, end in pairwise(bounds)
-        ]
+        batch = layout.batch(self._backend, arrays, clock[1])
+        return cut_rows(self._backend, batch, bounds[-1], list(pairwise(bounds)), "devices")
 
     def _share_outcome_of(
         self, step: TrainStep, params: Tree, buffers: Any, clock: Array, share: Tree, number: int
@@ -77,3 +66,23 @@ class DevicesEngine(StagedEngine):
         ]
         changes, metrics = tree_map(mean, *[outcome[1:] for outcome in outcomes])
         return sets, changes, metrics
+
+
+def cut_rows(
+    backend: Backend, batch: Tree, rows: int, spans: list[tuple[int, int]], among: str
+) -> list[Tree]:
+    """For each span, those rows of a batch that has `rows` in all."""
+    leaves, structure = flatten(batch)
+    by_row = [backend.owns(x) and len(x.shape) > 0 for x in leaves]
+    lengths = {x.shape[0] for x, cut in zip(leaves, by_row, strict=True) if cut}
+    if lengths != {rows}:
+        raise DataError(
+            f"To be shared among {among}, the arrays of a batch must have equally many rows, "
+            f"but they have {sorted(lengths)}. Keep what all rows share in the buffers."
+        )
+    return [
+        structure.unflatten(
+            [x[at:end, ...] if cut else x for x, cut in zip(leaves, by_row, strict=True)]
+        )
+        for at, end in spans
+    ]

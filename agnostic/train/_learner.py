@@ -10,19 +10,22 @@ from typing import Any
 
 from agnostic import random
 from agnostic.backend._arrays import describe_array
+from agnostic.distributed import Communicator
+from agnostic.distributed._launch import communicator_of
 from agnostic.errors import DataError
 from agnostic.optim import Rule
 from agnostic.optim._execution import Execution
+from agnostic.phase import DeterministicPhaseConfig, DeterministicTrainerStats
 from agnostic.train._callbacks import Callback, Run, checked_callbacks, monitored, stateful
-from agnostic.train._checkpoints import Checkpoints
 from agnostic.train._checks import flag, whole_number
 from agnostic.train._display import renderer_of
 from agnostic.train._evaluation import Evaluator
 from agnostic.train._iterables import source_of
-from agnostic.train._loop import MAX_SKIPPED, Level, Loop, Plan
+from agnostic.train._loop import MAX_SKIPPED, Level, Plan
 from agnostic.train._metrics import VALID, MetricFunctions, means
 from agnostic.train._model import Model
 from agnostic.train._position import Record
+from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import JsonRenderer, Renderer
 from agnostic.train._source import Pass, Source
 from agnostic.train._steps import (
@@ -81,20 +84,22 @@ class Learner:
         inference: InferenceStep | None = None,
         metrics: MetricFunctions | None = None,
         accumulate: int = 1,
+        phases: DeterministicPhaseConfig | None = None,
         monitor: str | None = None,
         save_every_steps: int | None = None,
         save_every_epochs: int | None = 1,
         max_skipped: int = MAX_SKIPPED,
         devices: Sequence[str] | None = None,
+        communicator: Communicator | None = None,
         compile: bool = True,
         donate: bool = False,
     ) -> None:
         _check_code(step, inference, metrics)
         if not isinstance(monitor, str | None):
             raise DataError(f"monitor must be the name of a metric, but got {monitor!r}.")
-        checkpoints = None
+        checkpoints, world = None, communicator_of(communicator)
         if directory is not None:
-            checkpoints = Checkpoints(directory, save_every_steps, save_every_epochs)
+            checkpoints = checkpoints_for(world, directory, save_every_steps, save_every_epochs)
         elif save_every_steps is not None:
             raise DataError("save_every_steps needs a folder to save in. Pass it as directory=.")
         self._model = Model(
@@ -104,11 +109,15 @@ class Learner:
             metrics=metrics,
             accumulate=accumulate,
             devices=devices,
+            phases=phases,
             custom=isinstance(step, TrainStep) and customizes_update(step),
             compile=compile,
             donate=donate,
+            communicator=world,
         )
-        self._loop = Loop(self._model, seed=seed, checkpoints=checkpoints, max_skipped=max_skipped)
+        self._loop = loop_for(
+            self._model, seed=seed, checkpoints=checkpoints, max_skipped=max_skipped
+        )
         self._step = step if isinstance(step, TrainStep) else LossStep(step, rule._trains)
         self._inference = inference or inference_of(step)
         self._evaluator, self._monitor = Evaluator(self._model.setup), monitor
@@ -118,6 +127,12 @@ class Learner:
     def execution(self) -> Execution:
         """How the optimizer runs: ``"fused"`` in place, ``"compiled"`` or ``"plain"``."""
         return self._model.execution
+
+    @property
+    def phase_stats(self) -> DeterministicTrainerStats | None:
+        """The counts and measures of phase training so far, or `None` without `phases`."""
+        phases = self._model.phases
+        return None if phases is None else phases.trainer.get_stats()
 
     def fit(
         self,
@@ -160,6 +175,7 @@ class Learner:
 
         stepwise = [x for x in callbacks if type(x).on_step is not Callback.on_step]
         files = [JsonRenderer(loop.checkpoints.folder / HISTORY_FILE)] if loop.checkpoints else []
+        phases = self._model.phases
         plan = Plan(
             [level],
             epochs,
@@ -167,7 +183,7 @@ class Learner:
             [*files, renderer],
             stop,
             validate=validate,
-            extras=stateful(callbacks),
+            extras={**stateful(callbacks), **({"phases": phases} if phases else {})},
             on_start=lambda: _call(callbacks, "on_start", run),
             on_step=(lambda: _call(stepwise, "on_step", run)) if stepwise else None,
             on_epoch=on_epoch,

@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic.distributed import Communicator
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Accumulate, Clip, Rule, Schedule
 from agnostic.optim._execution import Execution
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import needs_no_gradients, rule_compiles, step_inputs
 from agnostic.optim._step import scoped
+from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
 from agnostic.train._checks import flag, whole_number
 from agnostic.train._devices import DevicesEngine
-from agnostic.train._engine import Engine, Predictor, StagedEngine
+from agnostic.train._engine import Engine, StagedEngine
 from agnostic.train._metrics import MetricFunctions, Names
 from agnostic.train._passes import Held, Setup
+from agnostic.train._phases import Phases
+from agnostic.train._shares import RanksEngine, agreed_start
 from agnostic.train._source import Batch, Place
 from agnostic.train._step_optimizer import rated
 from agnostic.train._steps import TrainStep
@@ -46,12 +50,14 @@ class Model:
         metrics: MetricFunctions | None = None,
         accumulate: int = 1,
         devices: Sequence[str] | None = None,
-        predictor: Predictor | None = None,
+        phases: DeterministicPhaseConfig | None = None,
         fused: bool = False,
         custom: bool = False,
         compile: bool = True,
         donate: bool = False,
+        communicator: Communicator | None = None,
     ) -> None:
+        self.communicator = world = communicator or Communicator()
         self.settings = {"accumulate": whole_number("accumulate", accumulate, least=1)}
         guarded = _guarded(rule, accumulate)
         tree = Parameters(guarded, params)
@@ -60,24 +66,35 @@ class Model:
             raise DataError(f"devices must be a list of names, such as [{devices!r}].")
         names = [backend.resolve_device(x) for x in devices or [backend.device_of(tree.arrays[0])]]
         self.place = Place(backend, names[0])
+        self.phases = None
+        if phases is not None:
+            self.phases = Phases(
+                phases, guarded, tree, self.place, compile=flag("compile", compile)
+            )
+            guarded = self.phases.rule
         wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
         log_dtype = "float64" if wide else "float32"
         setup = Setup(self.place, guarded, metrics or {}, flag("compile", compile), log_dtype)
         self.setup, self._weighted = setup, "weight" in step_inputs(guarded, {})
         _check_buffers(buffers)
         params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
+        if world.world_size > 1:
+            shared = {"rule": guarded, "phases": phases, "devices": len(names)}
+            params, buffers = self._taken(agreed_start(world, params, buffers, shared), copy=False)
         held = Held(params, buffers, None)
 
         update = PureUpdate if custom else BoundUpdate
         one_call = compile and backend.compiles_to_kernels and rule_compiles(guarded)
         self._engine: Engine
-        if len(names) > 1:
+        if world.world_size > 1:
+            self._engine = RanksEngine(setup, held, update, self.phases, communicator=world)
+        elif len(names) > 1:
             self.settings["devices"] = len(names)
-            self._engine = DevicesEngine(setup, held, update, predictor, devices=names)
-        elif one_call and predictor is None and not fused and (custom or is_small(held)):
+            self._engine = DevicesEngine(setup, held, update, self.phases, devices=names)
+        elif one_call and phases is None and not fused and (custom or is_small(held)):
             self._engine = WholeEngine(setup, held)
         else:
-            self._engine = StagedEngine(setup, held, update, predictor)
+            self._engine = StagedEngine(setup, held, update, self.phases)
 
     @property
     def execution(self) -> Execution:

@@ -51,6 +51,17 @@ def take_apart(backend: Backend, tree: Tree) -> tuple[list[Array], Structure, li
     return arrays, structure, [_ARRAY if backend.owns(x) else x for x in leaves]
 
 
+class Share(NamedTuple):
+    """One rank's part of a batch."""
+
+    start: int
+    """The position of its first row in the whole batch."""
+    length: int
+    """How many rows its arrays have, padding included."""
+    rows: int
+    """How many of them count."""
+
+
 class Batch(NamedTuple):
     """One batch, on the device."""
 
@@ -62,6 +73,8 @@ class Batch(NamedTuple):
     """Whether it ends its pass, and with that a group of accumulated gradients."""
     times: int = 1
     """How many batches in a row this stands for."""
+    share: Share | None = None
+    """Set if `arrays` hold one rank's part alone. `rows` still counts those of all ranks."""
 
 
 class Place(NamedTuple):
@@ -116,6 +129,10 @@ class Source(ABC):
     @abstractmethod
     def batches(self, visit: Pass) -> Iterator[Batch]:
         """The batches of one pass, from `visit.start` on."""
+
+    def shared(self, rank: int, ranks: int) -> Source:
+        """This source for one of several ranks. The engine cuts batches that have no `share`."""
+        return self
 
     def prepare(self, key: Array) -> None:  # noqa: B027
         """Use the wait for the device to get ready for the next pass, which will have this key."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from agnostic import random
-from agnostic.train._source import Batch, Pass, Place, Source
+from agnostic.train._source import Batch, Pass, Place, Share, Source
 from agnostic.vae._levels import Level
 from agnostic.vae._rows import Gather, Rows
 
@@ -56,6 +57,7 @@ class Sampler(Source):
     """Batches of a shuffle of the rows, or of a bootstrap sample."""
 
     length: int
+    _rank, _ranks = 0, 1
 
     def __init__(self, feed: Feed, size: int, bootstrap: bool, identity: dict[str, Any]) -> None:
         rows = feed.level.rows
@@ -66,6 +68,11 @@ class Sampler(Source):
     def settings(self) -> dict[str, Any]:
         return self._identity
 
+    def shared(self, rank: int, ranks: int) -> Source:
+        own = copy(self)
+        own._rank, own._ranks = rank, ranks
+        return own
+
     def batches(self, visit: Pass) -> Iterator[Batch]:
         rows, size = self._feed.level.rows, self._size
         if self._bootstrap:
@@ -74,7 +81,11 @@ class Sampler(Source):
             )
         else:
             order = random.permutation(visit.key, rows)
+        length = -(-size // self._ranks)
         for number in range(visit.start, self.length):
             index = order[number * size : (number + 1) * size]
-            tree = self._feed.gather(index, size)
-            yield visit.place.batch(tree, len(index), number == self.length - 1)
+            own = index[self._rank * length :][:length]
+            # A rank without rows repeats one, with no weight.
+            tree = self._feed.gather(own if len(own) else index[:1], length)
+            batch = visit.place.batch(tree, len(index), number == self.length - 1)
+            yield batch._replace(share=Share(self._rank * length, length, len(own)))

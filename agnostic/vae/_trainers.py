@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,15 @@ import numpy as np
 from agnostic import random
 from agnostic.backend._arrays import Array, describe_array
 from agnostic.backend._registry import get_backend
+from agnostic.distributed import connect
 from agnostic.errors import DataError
 from agnostic.train import Aux, Context, _loop
-from agnostic.train._checkpoints import Checkpoint, Checkpoints
+from agnostic.train._checkpoints import Checkpoint
 from agnostic.train._checks import flag
 from agnostic.train._display import renderer_of
 from agnostic.train._metrics import Totals
 from agnostic.train._model import Model
+from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import listed
 from agnostic.train._source import Place
 from agnostic.train._steps import LossStep
@@ -63,7 +65,7 @@ def train_mixed(
     (3, (2, 6))
     """
     network = Network.of(encoder, decoders, None, nested=False)
-    return Run(directory, resume).train(level_data, network, config, params)
+    return Run(directory, resume).train(level_data, network, config, partial(_given, params))
 
 
 def train_mixed_multi_decoder(
@@ -83,7 +85,7 @@ def train_mixed_multi_decoder(
     list for each level.
     """
     network = Network.of(encoder, decoders_per_level, decoder_weights, nested=True)
-    return Run(directory, resume).train(level_data, network, config, params)
+    return Run(directory, resume).train(level_data, network, config, partial(_given, params))
 
 
 def place_of(backend: Any, device: str | None) -> Place:
@@ -97,7 +99,8 @@ class Run:
 
     def __init__(self, directory: Any, resume: bool) -> None:
         self._resume = flag("resume", resume)
-        self._checkpoints = None if directory is None else Checkpoints(directory)
+        self._world = connect()
+        self._checkpoints = None if directory is None else checkpoints_for(self._world, directory)
         self.saved: Checkpoint | None = None
         if self._checkpoints is not None and resume:
             self.saved = self._checkpoints.latest()
@@ -110,10 +113,13 @@ class Run:
         level_data: Sequence[LevelData],
         network: Network,
         config: TrainConfig | None,
-        params: Tree = None,
+        start: Callable[[Tree, list[Level]], Tree],
         settings: Mapping[str, Any] | None = None,
     ) -> Fit:
-        """`settings` stand for those of `config` and `network` in what a resumed run must share."""
+        """Train from `start(drawn parameters, levels)`, or from the checkpoint.
+
+        `settings` stand for those of `config` and `network` in what a resumed run must share.
+        """
         config = TrainConfig() if config is None else config
         if not isinstance(config, TrainConfig):
             raise DataError(f"config must be an ag.vae.TrainConfig, not {describe_array(config)}.")
@@ -121,16 +127,21 @@ class Run:
         levels = checked_levels(level_data, network.encoder, network.decoders)
         self._check_total(config.epochs)
         first = network.init(config.seed)
-        if params is not None:
-            check_params(first, params)
-        first = place.put(first if params is None else params, "params", copy=True)
-        model = Model(first, rule_of(config), fused=True, compile=config.compile, donate=True)
+        first = place.put(first if self.saved else start(first, levels), "params", copy=True)
+        model = Model(
+            first,
+            rule_of(config),
+            fused=True,
+            compile=config.compile,
+            donate=True,
+            communicator=self._world,
+        )
         feeds = feeds_on(place, levels)
         if "minibatch_size" not in self.notes:
             own = place.put(model.held().params, "params")
             passes = [partial(_forward, place, network, own, *pair) for pair in enumerate(feeds)]
             size = fitting_size(place, passes, config.minibatch_size, config.gpu_mem_fraction)
-            self.notes["minibatch_size"] = size
+            self.notes["minibatch_size"] = min(self._world.all_gather(int(size)))
         size = self.notes["minibatch_size"]
         samplers = [
             Sampler(feed, size, config.bootstrap, identity)
@@ -139,7 +150,7 @@ class Run:
         if self._checkpoints is not None:
             steps = sum(sampler.length for sampler in samplers)
             self._checkpoints.every_epochs = math.ceil(STEPS_BETWEEN_SAVES / steps)
-        loop = _loop.Loop(model, seed=config.seed, checkpoints=self._checkpoints)
+        loop = loop_for(model, seed=config.seed, checkpoints=self._checkpoints)
 
         def on_epoch() -> None:
             record = loop.position.history[-1]
@@ -172,20 +183,28 @@ class Run:
             )
 
     def _identities(self, levels: list[Level]) -> list[dict[str, Any]]:
+        """Each level's fingerprints, which must be those of the checkpoint."""
         if self._checkpoints is None:
             return [{} for _ in levels]
         distinct = {matrix for level in levels for matrix in level.matrices}
         prints = {matrix: matrix.fingerprint() for matrix in distinct}
-        return [
-            {
-                kind: [
-                    " with null ".join(prints[level.matrices[at]] for at in view if at is not None)
-                    for view in views
-                ]
-                for kind, views in (("input", level.inputs), ("target", level.targets))
-            }
-            for level in levels
-        ]
+        found = [{"matrices": " ".join(prints[x] for x in level.matrices)} for level in levels]
+        before = self.saved.settings.get("data", ()) if self.saved else ()
+        for number, (old, new) in enumerate(zip(before, found, strict=False)):
+            if old != new:
+                raise DataError(
+                    f"The run cannot go on with other data or other batch labels: level {number} "
+                    f"had the shapes and fingerprints {old.get('matrices')}, and now has "
+                    f"{new['matrices']}. Use the data that it started with, or another folder."
+                )
+        return found
+
+
+def _given(params: Tree, drawn: Tree, levels: list[Level]) -> Tree:
+    if params is None:
+        return drawn
+    check_params(drawn, params)
+    return params
 
 
 def _described(network: Network) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from agnostic.backend import convert
 from agnostic.errors import DataError
+from agnostic.random._window import apart
 from agnostic.train._steps import Context
 from agnostic.train._trainable import ModelLoss, Trainable, check_arguments, make_trainable
 
@@ -37,7 +38,7 @@ def trainable(module: Any, loss: ModelLoss, variables: Any = None) -> Trainable:
 
 
 def _jax_key(ctx: Context) -> jax.Array:
-    return jax.random.wrap_key_data(ctx.key.view(jnp.uint32), impl="threefry2x32")
+    return jax.random.wrap_key_data(apart(ctx.key).view(jnp.uint32), impl="threefry2x32")
 
 
 def _from_nnx(nnx: Any, module: Any, loss: ModelLoss) -> tuple[Any, ...]:

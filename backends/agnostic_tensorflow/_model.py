@@ -11,6 +11,7 @@ import tensorflow as tf
 from agnostic import random, tree
 from agnostic.backend import convert, get_backend
 from agnostic.errors import DataError
+from agnostic.random._window import apart
 from agnostic.train._steps import Context, split_loss
 from agnostic.train._trainable import ModelLoss, Trainable, check_arguments, make_trainable
 
@@ -39,7 +40,8 @@ def trainable(model: Any, loss: ModelLoss) -> Trainable:
         values = {**plain, **plain_ctx.buffers}
         mapping = [(x, values[name]) for name, x in weights.items()]
         for number, x in enumerate(seeds):
-            mapping.append((x, tf.cast(random.fold(plain_ctx.key, "model", number), x.dtype)))
+            key = random.fold(apart(plain_ctx.key), "model", number)
+            mapping.append((x, tf.cast(key, x.dtype)))
         with keras.StatelessScope(mapping, collect_losses=True) as scope:
             value, aux = split_loss(loss(model, batch, plain_ctx))
             for penalty in model.losses:

@@ -21,6 +21,7 @@ from agnostic.cli._topics._inputs import (
     read_data,
     stem,
 )
+from agnostic.cli._topics._ranks import follow, lead
 from agnostic.cli._topics._results import Results, labels_of
 from agnostic.cli._topics._settings import (
     Settings,
@@ -31,6 +32,8 @@ from agnostic.cli._topics._settings import (
 )
 from agnostic.cli._topics._tables import proportions_csv, topics_csv, trace_csv
 from agnostic.data._messages import warn
+from agnostic.distributed import connect
+from agnostic.distributed._agreement import together
 from agnostic.errors import DataError
 from agnostic.train._display import renderer_of
 from agnostic.train._renderers import Progress, Renderer
@@ -46,8 +49,14 @@ def fit(args: argparse.Namespace) -> int:
         raise DataError("Name the DATA to fit, or go on with a run: --resume --out DIR.")
     default = args.out is None and f"{stem(next(iter(named_paths(args.data).values())))}-topics"
     folder = Path(default or args.out).expanduser()
-    with _folder.claimed(folder):
-        record, data = (_resumed_run if args.resume else _new_run)(args, folder)
+    world = connect()
+    if world.rank > 0:
+        return 0 if follow(world, args, folder) else _INTERRUPTED
+    with ExitStack() as stack:
+        with together(world):
+            stack.enter_context(_folder.claimed(folder))
+            record, data = (_resumed_run if args.resume else _new_run)(args, folder)
+        lead(world, args, record)
         return _run(args, folder, record, data)
 
 
@@ -123,8 +132,8 @@ def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> 
 
     finished = model.status_ == "finished"
     try:
-        model.save(folder / _folder.MODEL)
         results = Results(model, data, batch)
+        model.save(folder / _folder.MODEL)
         _write_tables(results, folder)
         if finished and args.held_out:
             if not args.quiet:
