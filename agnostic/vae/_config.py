@@ -16,8 +16,6 @@ from agnostic.train._checks import flag, whole_number
 from agnostic.tree._structure import Tree
 from agnostic.vae._checks import ABOVE_ZERO, FROM_ZERO, SHARE, SMOOTHING, checked
 
-T = {"b1": 0.9, "b2": 0.999, "eps": 1e-8}
-
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
@@ -98,12 +96,7 @@ _OPTIONAL = ("gpu_mem_fraction", "decoder_learning_rate", "average")
 
 def rule_of(config: TrainConfig) -> Rule:
     """The optimizer that `config` describes."""
-    rule: Rule = AdamW(
-        lr=config.learning_rate,
-        weight_decay=config.weight_decay,
-        betas=(T["b1"], T["b2"]),
-        eps=T["eps"],
-    )
+    rule: Rule = AdamW(lr=config.learning_rate, weight_decay=config.weight_decay)
     own = rule.replace(lr=config.decoder_learning_rate or config.learning_rate)
     if config.average is not None:
         own = Average(own, decay=config.average)

@@ -22,8 +22,6 @@ from agnostic.vae._encoder import CLAMP
 from agnostic.vae._likelihoods import EPSILON
 from agnostic.vae._mixture import Dictionary, Mixture
 
-T = {"d": 0.1}
-
 
 class _Decoder(ABC):
     """What all decoders here share: `W[topics, features]`, a bias, and weights for features."""
@@ -39,7 +37,7 @@ class _Decoder(ABC):
     def init(self, key: Array) -> Tree:
         xp = array_namespace(key)
         start = {name: xp.asarray(np.asarray(x, np.float32)) for name, x in self._start().items()}
-        return {"weight": T["d"] * random.normal(key, (self.dim_latent, self.dim_obs)), **start}
+        return {"weight": 0.1 * random.normal(key, (self.dim_latent, self.dim_obs)), **start}
 
     @abstractmethod
     def _start(self) -> dict[str, Any]:

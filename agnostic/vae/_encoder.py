@@ -18,7 +18,8 @@ from agnostic.vae._checks import check_size, topic_count
 
 CLAMP = 8.0
 LEAST_NULL = 0.1
-T = {"w": 1.0, "o": 1.0, "lv": -4.0}
+FIRST_LOG_VARIANCE = -4.0
+"""Little noise at first, so that the decoders can tell the topics apart."""
 
 
 class TopicEncoder:
@@ -63,12 +64,12 @@ class TopicEncoder:
             return (draws - 0.5) * (math.sqrt(12) * deviation)
 
         return {
-            "inputs": [
-                drawn(at, width, self.hidden, 0.1 * T["w"]) for at, width in enumerate(self.widths)
-            ],
+            "inputs": [drawn(at, width, self.hidden, 0.1) for at, width in enumerate(self.widths)],
             "bias": xp.zeros(self.hidden, dtype=xp.float32),
-            "output": drawn("output", self.hidden, 2 * topics, T["o"] * self.hidden**-0.5),
-            "output_bias": xp.asarray([0.0] * topics + [T["lv"]] * topics, dtype=xp.float32),
+            "output": drawn("output", self.hidden, 2 * topics, 3 * self.hidden**-0.5),
+            "output_bias": xp.asarray(
+                [0.0] * topics + [FIRST_LOG_VARIANCE] * topics, dtype=xp.float32
+            ),
         }
 
     def apply(

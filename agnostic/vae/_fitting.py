@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,19 @@ from agnostic.data._messages import quote
 from agnostic.errors import DataError
 from agnostic.train._checkpoints import check_settings
 from agnostic.vae import _settings
+from agnostic.vae._anchors import AnchorPenalty
 from agnostic.vae._config import TrainConfig
 from agnostic.vae._fitted import Fitted, network_of
 from agnostic.vae._grouping import group_features, grouped
 from agnostic.vae._levels import LevelData
 from agnostic.vae._modalities import Modality, batch_index, named, read
+from agnostic.vae._seeding import seeded
 from agnostic.vae._trainers import Run
 
-T = {"lr": 0.03, "ratio": 1 / 6, "wd": 0.01, "avg": None, "clip": 1.0, "sm": 1e-4}
+LEARNING_RATE, ENCODER_SHARE = 0.05, 0.2
+WEIGHT_DECAY = 0.05
+"""It draws every topic towards the features' overall frequencies, which steadies rare ones."""
+AVERAGE = 0.95
 
 
 def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: Any) -> Fitted:
@@ -41,7 +47,9 @@ def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: A
     ]
     _check_usable(finest, found, settings["levels"], corrected=batch is not None)
     config = _config(model, settings, found[0].shape[0], stop)
-    config = replace(config, loss_hook=_settings.anchor_hook(settings, finest))
+    anchors = _settings.located_anchors(settings, finest)
+    hooks = [AnchorPenalty(x, settings["anchor_weight"], decoder=at) for at, x in anchors.items()]
+    config = replace(config, loss_hook=partial(_penalized, hooks))
 
     run = Run(directory, resume)
     shared = {**settings, "modalities": names, "batches": len(batches or ())}
@@ -64,7 +72,8 @@ def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: A
             LevelData(tuple(rows), tuple(nulls), tuple(targets), target_null=tuple(target_nulls))
         )
     network = network_of(levels, settings["n_topics"], settings["hidden"])
-    result = run.train(level_data, network, config, settings=shared)
+    start = partial(seeded, [x.continuous for x in finest], anchors, config.seed)
+    result = run.train(level_data, network, config, start, shared)
 
     kept = {"encoder": result.params["encoder"], "decoders": result.params["decoders"][-1:]}
     column = batch if isinstance(batch, str) else None
@@ -74,23 +83,27 @@ def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: A
 def _config(model: Any, settings: dict[str, Any], rows: int, stop: Any) -> TrainConfig:
     size = settings["minibatch_size"] or _settings.default_minibatch_size(rows)
     epochs = _settings.optional_count("epochs", model.epochs, 0)
-    rate = settings["learning_rate"] or T["lr"]
+    rate = settings["learning_rate"] or LEARNING_RATE
     return TrainConfig(
         backend=model.backend,
         device=model.device,
         epochs=_settings.default_epochs(rows, size) if epochs is None else epochs,
         minibatch_size=size,
-        learning_rate=T.get("sched", float)(rate * T["ratio"]),
-        decoder_learning_rate=T.get("sched", float)(rate),
-        weight_decay=T["wd"],
-        average=T["avg"],
-        grad_clip=T["clip"],
-        topic_smoothing=T["sm"],
+        learning_rate=rate * ENCODER_SHARE,
+        decoder_learning_rate=rate,
+        weight_decay=WEIGHT_DECAY,
+        average=AVERAGE,
         seed=model.seed,
         stop=stop,
         renderer=model.renderer,
         compile=model.compile,
     )
+
+
+def _penalized(hooks: list[AnchorPenalty], loss: Any, level: int, params: Any) -> Any:
+    for hook in hooks:
+        loss = hook(loss, level, params)
+    return loss
 
 
 def _is_grouped(modality: Modality, size: int) -> bool:

@@ -171,10 +171,12 @@ class _Matrices:
         return self._rows[id(x), True]
 
 
+def _is_dense(x: Any) -> bool:
+    return is_array(x) and not sparse.issparse(x) and "sparse" not in str(getattr(x, "layout", ""))
+
+
 def _on_host(x: Any) -> Any:
-    is_sparse = sparse.issparse(x) or "sparse" in str(getattr(x, "layout", ""))
-    dense = is_array(x) and not is_sparse
-    return get_backend(x).to_host(x) if dense and not isinstance(x, np.ndarray) else x
+    return get_backend(x).to_host(x) if _is_dense(x) and not isinstance(x, np.ndarray) else x
 
 
 def _rows_of(x: Any, name: str, fractions: bool, real: bool) -> Rows:
@@ -189,7 +191,7 @@ def _rows_of(x: Any, name: str, fractions: bool, real: bool) -> Rows:
 def _null_of(x: Any, name: str) -> Rows:
     if not isinstance(x, BatchNull):
         rows = _rows_of(x, name, True, False)
-        if isinstance(rows, DenseRows) or is_array(x):
+        if _is_dense(x):
             return DenseRows(np.asarray(_on_host(x)))
         return SparseNullRows(rows.matrix)  # type: ignore[attr-defined]
     table = as_counts(x.table, fractions=True, name=f"the table of {name}").matrix.toarray()

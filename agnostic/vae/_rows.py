@@ -32,7 +32,12 @@ class Rows(ABC):
 
     shape: tuple[int, int]
     nbytes: int
-    """What it takes on a device."""
+    """What it takes on a device, or 0 if it stays on the host."""
+
+    @property
+    def entries(self) -> int:
+        """How many values its batches hold in all."""
+        return math.prod(self.shape)
 
     @abstractmethod
     def take(self, index: np.ndarray, grade: int) -> Any:
@@ -66,6 +71,10 @@ class SparseRows(Rows):
         self.matrix, self.shape, self.nbytes = matrix, matrix.shape, 8 * matrix.nnz
         self._lengths = np.diff(matrix.indptr)
         self._capacities: dict[int, int] = {}
+
+    @property
+    def entries(self) -> int:
+        return self.matrix.nnz
 
     def capacity(self, rows: int, grade: int) -> int:
         """How many entries a batch of `rows` rows has room for."""

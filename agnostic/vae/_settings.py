@@ -13,21 +13,20 @@ from agnostic.data._messages import listing, quote
 from agnostic.errors import DataError
 from agnostic.optim._settings import suggest
 from agnostic.train._checks import flag, whole_number
-from agnostic.vae._anchors import AnchorPenalty
 from agnostic.vae._checks import ABOVE_ZERO, FROM_ZERO, checked, topic_count
 from agnostic.vae._decoders import DECODERS
 from agnostic.vae._modalities import Modality, Name
+from agnostic.vae._seeding import Anchors
 
 MAX_LEVELS = 16
 MAX_REFINE_STEPS = 10_000
 
-LARGEST_BATCH, SMALLEST_BATCH, LEAST_BATCHES = 128, 16, 24
-STEPS, LEAST_EPOCHS, MOST_EPOCHS = 600, 10, 200
+STEPS, LEAST_EPOCHS, MOST_EPOCHS = 500, 10, 200
 
 
 def default_minibatch_size(rows: int) -> int:
     """Small enough for some steps in every epoch, and such that the last batch is nearly full."""
-    size = min(max(rows // LEAST_BATCHES, SMALLEST_BATCH), LARGEST_BATCH)
+    size = max(16, min(rows // 24, 128), min(rows // 64, 256))
     return math.ceil(rows / math.ceil(rows / size))
 
 
@@ -74,27 +73,16 @@ def for_each(what: str, value: Any, names: Sequence[Name], default: Any) -> dict
     return {name: value.get(name, default) for name in names}
 
 
-def anchor_hook(settings: Mapping[str, Any], modalities: Sequence[Modality]) -> Any:
-    """The loss hook for the anchors, each looked up in the first modality that has it."""
-    if not settings["anchors"]:
-        return None
-    chosen: dict[int, dict[int, list[int]]] = {}
-    for topic, markers in settings["anchors"].items():
-        if topic >= settings["n_topics"]:
-            raise DataError(
-                f"anchors names topic {topic}, but the last is {settings['n_topics'] - 1}."
-            )
+def located_anchors(settings: Mapping[str, Any], modalities: Sequence[Modality]) -> Anchors:
+    """The anchors as positions, each in the first modality that has it."""
+    found: dict[int, dict[int, list[int]]] = {}
+    for topic, markers in (settings["anchors"] or {}).items():
+        if topic > (last := settings["n_topics"] - 1):
+            raise DataError(f"anchors names topic {topic}, but topics go from 0 to {last}.")
         for marker in markers:
             at, feature = _find(marker, modalities)
-            chosen.setdefault(at, {}).setdefault(topic, []).append(feature)
-    hooks = [AnchorPenalty(x, settings["anchor_weight"], decoder=at) for at, x in chosen.items()]
-
-    def hook(loss: Any, level: int, params: Any) -> Any:
-        for penalty in hooks:
-            loss = penalty(loss, level, params)
-        return loss
-
-    return hook
+            found.setdefault(at, {}).setdefault(topic, []).append(feature)
+    return found
 
 
 def _find(marker: str | int, modalities: Sequence[Modality]) -> tuple[int, int]:

@@ -1,0 +1,135 @@
+"""First topics from clusters of rows.
+
+From a random start, the KL term silences topics that have not yet found a subject, and on shallow
+counts they stay silent. Each topic therefore starts as one cluster of a sample of the rows. This
+runs on the host in float64, so every backend starts from the same bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from agnostic import random
+from agnostic.backend._arrays import Array
+from agnostic.tree._structure import Tree
+from agnostic.vae._batch import SparseBatch
+from agnostic.vae._encoder import LEAST_NULL
+from agnostic.vae._levels import Level, View
+
+MOST_ROWS, MOST_ENTRIES, LEAST_ROWS_A_TOPIC = 8192, 2**21, 16
+ROUNDS = 10
+SPARE_CLUSTERS = 16
+"""Up to so many clusters more than topics are found and then merged, which splits fewer groups."""
+
+Anchors = Mapping[int, Mapping[int, Sequence[int]]]
+"""By decoder and then by topic, the positions of marker features."""
+
+
+def seeded(
+    continuous: Sequence[bool], anchors: Anchors, seed: int, params: Tree, levels: list[Level]
+) -> Tree:
+    """`params`, with each topic of each decoder moved towards a cluster."""
+    key, finest = random.fold(random.key(seed), "clusters"), levels[-1]
+    topics = len(params["decoders"][-1][0]["weight"])
+    entries = sum(finest.matrices[view.data].entries for view in finest.targets)
+    count = min(MOST_ROWS, MOST_ENTRIES * finest.rows // entries)
+    index = random.permutation(key, finest.rows)[: max(count, LEAST_ROWS_A_TOPIC * topics)]
+    samples = [[_sample(level, view, index) for view in level.targets] for level in levels]
+    points = sparse.hstack(list(map(_directions, samples[-1], continuous)), format="csr")
+    labels = _clusters(points, topics, random.fold(key, "labels"))
+    shifts = [
+        [_shift(x, labels, topics, real) for x, real in zip(own, continuous, strict=True)]
+        for own in samples
+    ]
+    order = _order(shifts[-1], anchors)
+    decoders = [
+        [
+            {**x, "weight": x["weight"] + shift[order].astype(np.float32)}
+            for x, shift in zip(*pair, strict=True)
+        ]
+        for pair in zip(params["decoders"], shifts, strict=True)
+    ]
+    return {**params, "decoders": decoders}
+
+
+def _sample(level: Level, view: View, index: np.ndarray) -> sparse.csr_array:
+    """Some rows, divided by their null."""
+    matrix = level.matrices[view.data]
+    x = matrix.take(index, matrix.grade(index))
+    if not isinstance(x, SparseBatch):
+        return sparse.csr_array(x, dtype=np.float64)
+    values = x.values.astype(np.float64)
+    if view.null is not None:
+        values /= np.maximum(x.factors(level.matrices[view.null].take(index, 0)), LEAST_NULL)
+    stored = np.count_nonzero(values)
+    starts = np.searchsorted(x.rows[:stored], np.arange(len(index) + 1)).astype(np.int32)
+    return sparse.csr_array((values[:stored], x.cols[:stored], starts), x.shape)
+
+
+def _directions(x: sparse.csr_array, continuous: bool) -> sparse.csr_array:
+    """Rows of unit length. Counts are weighted by tf-idf first."""
+    x = x.copy()
+    if not continuous:
+        rarity = np.log((1 + x.shape[0]) / (1 + np.bincount(x.indices))) + 0.2
+        x.data = np.log1p(x.data) * rarity[x.indices]
+    x.data /= np.repeat(np.sqrt(x.power(2).sum(axis=1)), np.diff(x.indptr))
+    return x
+
+
+def _sums(x: sparse.csr_array, labels: np.ndarray, clusters: int) -> np.ndarray:
+    places = np.repeat(labels * x.shape[1], np.diff(x.indptr)) + x.indices
+    return np.bincount(places, x.data, clusters * x.shape[1]).reshape(clusters, -1)
+
+
+def _clusters(points: sparse.csr_array, topics: int, key: Array) -> np.ndarray:
+    """Each point's cluster, by spherical k-means around the mean and then Ward's merging."""
+    clusters, mean = topics + min(topics, SPARE_CLUSTERS), points.mean(axis=0)
+    labels = random.permutation(key, points.shape[0]).astype(np.intp) % clusters
+
+    def centred() -> tuple[np.ndarray, np.ndarray]:
+        sizes = np.bincount(labels, minlength=clusters).astype(np.float64)
+        return _sums(points, labels, clusters) - sizes[:, None] * mean, sizes
+
+    for _ in range(ROUNDS):
+        sums = centred()[0]
+        sums /= np.linalg.norm(sums, axis=1, keepdims=True) + 1e-12
+        # Rounded, so that a tie is broken in the same way on every machine.
+        labels = np.round(points @ sums.T - sums @ mean, 9).argmax(axis=1)
+    sums, sizes = centred()
+    products, alive = sums @ sums.T, np.ones(clusters, bool)
+    for _ in range(clusters - topics):
+        n, own = np.maximum(sizes, 1e-9), np.diagonal(products)
+        joined = (own[:, None] + own + 2 * products) / (n[:, None] + n)
+        loss = np.round((own / n)[:, None] + own / n - joined, 6)
+        loss[~np.triu(np.outer(alive, alive), 1)] = np.inf
+        kept, gone = divmod(int(loss.argmin()), clusters)
+        products[kept] += products[gone]
+        products[:, kept] += products[:, gone]
+        sizes[kept] += sizes[gone]
+        alive[gone], labels[labels == gone] = False, kept
+    return (np.cumsum(alive) - 1)[labels]
+
+
+def _shift(x: sparse.csr_array, labels: np.ndarray, topics: int, continuous: bool) -> np.ndarray:
+    """How each cluster departs from the whole sample, in the units of the decoder's weights."""
+    sums = _sums(x, labels, topics)
+    if continuous:
+        return sums / (np.bincount(labels, minlength=topics)[:, None] + 1)
+    expected = sums.sum(axis=1, keepdims=True) * sums.sum(axis=0) / (sums.sum() or 1.0)
+    return np.log((sums + 1) / (expected + 1))
+
+
+def _order(shifts: Sequence[np.ndarray], anchors: Anchors) -> np.ndarray:
+    """The cluster for each topic, such that an anchored topic gets one that has its markers."""
+    fit = np.zeros((len(shifts[0]),) * 2)
+    if not anchors:
+        return np.arange(len(fit))
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    for decoder, own in anchors.items():
+        for topic, markers in own.items():
+            fit[topic] += shifts[decoder][:, list(markers)].mean(axis=1)
+    return linear_sum_assignment(fit, maximize=True)[1]

@@ -1,0 +1,285 @@
+"""`TopicModel` on small planted data."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import optimize, sparse
+
+import agnostic as ag
+from agnostic.data import Counts
+from agnostic.vae import TopicModel
+from agnostic.vae._diagnostics import diagnose
+from agnostic.vae._grouping import group_features, grouped
+from agnostic.vae._held_out import held_out_score, split
+from vae.kit import model, planted
+
+X, Z, BETA = planted()
+NAMES = [f"g{at}" for at in range(24)]
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return TopicModel(3, renderer="silent").fit(Counts(X, features=NAMES))
+
+
+def order_of(components):
+    """For each planted topic, the fitted one that is nearest."""
+    return np.abs(BETA[:, None] - components).sum(axis=2).argmin(axis=1)
+
+
+def test_the_defaults_recover_planted_topics(fitted):
+    order, proportions = order_of(fitted.components_), fitted.transform(X)
+    assert np.abs(fitted.components_[order] - BETA).sum(axis=1).max() < 0.15
+    assert np.abs(proportions[:, order] - Z).mean() < 0.03
+    np.testing.assert_allclose(proportions.sum(axis=1), 1, rtol=1e-6)
+    assert diagnose(fitted, proportions).messages() == []
+    for topic, block in zip(order, np.reshape(NAMES, (3, 8)), strict=True):
+        assert set(fitted.top_features(8)[topic]) == set(block)
+
+
+def test_too_many_topics_are_reported():
+    six = TopicModel(6, renderer="silent").fit(X)
+    found = diagnose(six, six.transform(X))
+    assert np.abs(six.components_[order_of(six.components_)] - BETA).sum(axis=1).max() < 0.3
+    assert len({*found.unused, *[later for _, later, _ in found.duplicates]}) == 3
+    blocks = six.components_.reshape(6, 3, 8).sum(axis=2).argmax(axis=1)
+    assert all(blocks[i] == blocks[j] for i, j, _ in found.duplicates)
+
+
+def test_a_rare_topic_is_not_called_unused(fitted):
+    proportions = np.tile([0.6, 0.399, 0.001], (200, 1))
+    assert diagnose(fitted, proportions).messages() == [
+        "Topic 2 is unused (0.10% of the rows' mix)."
+    ]
+    proportions[0] = 0.1, 0.1, 0.8
+    assert diagnose(fitted, proportions).unused == []
+
+
+def test_distinctive_features_leave_out_what_all_topics_share():
+    found = model(epochs=10).fit(np.hstack([X, np.full((len(X), 1), 40)]))
+    assert [topic[0] for topic in found.top_features(1)] == ["24"] * 3
+    assert all("24" not in topic for topic in found.top_features(8, distinctive=True))
+
+
+def test_score_is_the_log_likelihood_per_count(fitted):
+    pi = fitted.transform(X) @ fitted.components_
+    assert fitted.score(X) == pytest.approx((X * np.log(pi + 1e-8)).sum() / X.sum(), rel=1e-5)
+
+
+@pytest.mark.parametrize("batch", [None, np.arange(len(X)) % 2])
+def test_refinement_finds_the_most_probable_proportions(batch):
+    x = X * np.where(np.arange(len(X))[:, None] % 2, [3] * 8 + [1] * 16, 1)
+    found = model(refine_steps=300).fit(x, batch=batch)
+    null = 1 if batch is None else found._fitted.modalities[0].null[1]
+
+    def loss(logits):
+        z = np.exp(logits) / np.exp(logits).sum()
+        pi = z @ found.components_ * null
+        return -(x[1] * np.log(pi / pi.sum())).sum() - 0.1 * np.log(z).sum()
+
+    best = np.exp(optimize.minimize(loss, np.zeros(3), tol=1e-10).x)
+    np.testing.assert_allclose(found.transform(x, batch=batch)[1], best / best.sum(), atol=1e-4)
+
+
+def test_the_held_out_score_follows_its_definition():
+    rng = np.random.default_rng(0)
+    held = rng.random(len(X)) < 0.1
+    seen = sparse.csr_array(X[held])
+    seen.data = rng.binomial(seen.data, 0.8)
+    twin, hidden = model().fit(X[~held]), X[held] - seen.toarray()
+    expected = (hidden * np.log(twin.transform(seen) @ twin.components_ + 1e-8)).sum()
+    unfitted = model()
+    assert held_out_score(unfitted, X) == pytest.approx(expected / hidden.sum(), rel=1e-5)
+    assert not hasattr(unfitted, "components_")
+    with pytest.raises(ag.DataError, match="too few"):
+        split(X[:2])
+
+
+def test_129_rows_at_batch_128_and_one_row_alone(be):
+    x = planted(rows=129)[0]
+    found = model(minibatch_size=128, backend=be.name).fit(x)
+    assert (found.execution_, found.n_iter_, found.minibatch_size_) == ("fused", 3, 128)
+    np.testing.assert_allclose(found.transform(x[128:]), found.transform(x)[128:], atol=1e-6)
+    reference = model(minibatch_size=128).fit(x)
+    np.testing.assert_allclose(found.trace_, reference.trace_, rtol=2e-5)
+    np.testing.assert_allclose(found.transform(x), reference.transform(x), atol=1e-4)
+
+
+@pytest.mark.parametrize("value", [-1, np.nan, 0.5])
+def test_a_bad_value_stops_before_training(value, tmp_path):
+    frame = pd.DataFrame(X.astype(float), [f"c{at}" for at in range(len(X))], NAMES)
+    frame.iloc[-1, 2] = value
+    with pytest.raises(ag.DataError, match=r"row 'c119'.*feature 'g2'"):
+        model().fit(frame, directory=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_fractions_are_accepted_on_request():
+    assert np.isfinite(model(fractions=True).fit(X * 0.3).score(X * 0.3))
+
+
+@pytest.mark.parametrize("likelihood", ["multinomial", "poisson", "nb", "nb_ambient", "bernoulli"])
+def test_each_count_likelihood_finds_the_topics_among_awkward_rows(likelihood):
+    x = np.pad(planted(depth=12)[0], ((0, 2), (0, 1)))
+    found = model(likelihood=likelihood, epochs=30).fit(x)
+    blocks = found.components_[:, :24].reshape(3, 3, 8).sum(axis=2)
+    assert sorted(blocks.argmax(axis=1)) == [0, 1, 2] and blocks.max(axis=1).min() > 0.85
+    np.testing.assert_allclose(found.transform(x)[-1], 1 / 3, rtol=1e-5)
+    assert found.score(x) > found.set_params(refine_steps=0).score(x)
+    x[0, 0] = 10**6
+    assert np.isfinite([*found.fit(x).trace_.llik, found.score(x)]).all()
+
+
+def test_the_gaussian_likelihood_works_on_any_scale():
+    rng = np.random.default_rng(0)
+    means, labels = rng.normal(size=(3, 20)) * 3, np.arange(150) % 3
+    scale = 10.0 ** rng.integers(-3, 4, 20)
+    x = np.hstack([(means[labels] + rng.normal(size=(150, 20)) + 1000) * scale, np.ones((150, 1))])
+    found = model(likelihood="gaussian", epochs=30).fit(x)
+    z = found.transform(x)
+    assert len(set(zip(z.argmax(axis=1), labels, strict=True))) == 3
+    assert np.abs((z @ found.components_)[:, :20] / scale - 1000 - means[labels]).mean() < 0.5
+
+
+def test_every_format_gives_the_same_fit_and_is_left_unchanged():
+    import anndata
+
+    expected = model().fit(X).components_
+    given = [kind(X) for kind in (sparse.csr_array, sparse.csc_matrix, sparse.coo_array)]
+    for x in [*given, X.astype(np.float32), pd.DataFrame(X), anndata.AnnData(X), Counts(X)]:
+        np.testing.assert_array_equal(model().fit(x).components_, expected)
+    assert all((x.toarray() == X).all() for x in given)
+
+
+def test_a_sparse_matrix_is_never_made_dense():
+    x = sparse.random_array((8000, 4000), density=1e-3, rng=0, format="csr").ceil()
+    found = model(epochs=1, likelihood="nb", refine_steps=1)
+    found.fit(x[:200])
+    tracemalloc.start()
+    found.fit_transform(x, batch=np.arange(8000) % 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8000 * 4000 * 4 / 4
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (5, 1), (2, 3)])
+def test_fewer_rows_or_features_than_topics(shape):
+    x = np.arange(1, 1 + np.prod(shape)).reshape(shape)
+    assert np.isfinite(model(4).fit_transform(x)).all()
+    assert model(1).fit_transform(x).tolist() == [[1.0]] * shape[0]
+
+
+def test_features_are_matched_by_name(fitted):
+    frame, expected = pd.DataFrame(X, columns=NAMES), fitted.transform(X * (np.arange(24) != 1))
+    with pytest.warns(UserWarning, match="filled with zeros: 'g1'"):
+        found = fitted.transform(frame.drop(columns="g1").iloc[:, ::-1])
+    np.testing.assert_array_equal(found, expected)
+    with pytest.raises(ag.DataError, match="has none of the 24"):
+        fitted.transform(frame.add_prefix("other"))
+    assert (fitted.feature_names_in_.tolist(), fitted.n_features_in_) == (NAMES, 24)
+    assert not hasattr(model().fit(X), "feature_names_in_")
+
+
+def test_scikit_learns_conventions(fitted):
+    from sklearn.base import clone
+    from sklearn.feature_extraction.text import CountVectorizer
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.pipeline import make_pipeline
+
+    texts = ["cat dog cat pet", "bond stock bond bank"] * 12
+    pipeline = make_pipeline(CountVectorizer(), model(2, epochs=20))
+    topics = pipeline.fit(texts).transform(["pet dog", "bank stock"]).argmax(axis=1)
+    assert sorted(topics) == [0, 1]
+    assert pipeline.get_feature_names_out().tolist() == ["topic_0", "topic_1"]
+    search = GridSearchCV(model(epochs=10), {"n_topics": [1, 3]}, cv=2).fit(X)
+    assert search.best_params_ == {"n_topics": 3}
+    twin = clone(fitted)
+    assert repr(twin) == "TopicModel(n_topics=3, renderer='silent')"
+    with pytest.raises(ag.DataError, match="not fitted yet"):
+        twin.transform(X)
+    np.testing.assert_array_equal(
+        fitted.transform(X), pickle.loads(pickle.dumps(fitted)).transform(X)
+    )
+
+
+def test_groups_follow_the_topics_and_keep_every_count():
+    x = sparse.csr_array(np.pad(X, ((0, 0), (0, 3))))
+    labels = group_features(x, 6, ag.random.key(0))
+    assert all(len(set(np.flatnonzero(labels[:24] == group) // 8)) <= 1 for group in range(6))
+    np.testing.assert_array_equal(grouped(x, labels).toarray(), x @ np.eye(6)[labels])
+    assert len(set(group_features(x, 26, ag.random.key(0)))) == 26
+
+
+def test_coarse_levels_train_beside_the_features():
+    found = model(levels=(4, 12), epochs=20).fit(X)
+    assert np.abs(found.components_[order_of(found.components_)] - BETA).sum(axis=1).max() < 0.2
+    assert found.trace_.llik[-1] > found.score(X) + 0.3
+
+
+def test_modalities_each_tell_what_the_other_cannot():
+    rng, labels = np.random.default_rng(0), np.arange(160) % 4
+    a, b = (rng.poisson(np.repeat(np.eye(2), 10, axis=1)[at]) for at in divmod(labels, 2))
+    options = {"likelihood": {"b": "bernoulli"}, "modality_weights": {"a": 0.5}, "levels": [5]}
+    found = model(4, epochs=20, **options).fit({"a": a, "b": b})
+    topics = found.transform({"b": b, "a": a}).argmax(axis=1)
+    assert len(set(zip(topics, labels, strict=True))) == len(set(topics)) == 4
+    assert found.modalities_ == list(found.components_) == list(found.features_) == ["a", "b"]
+    with pytest.raises(ag.DataError, match="modalities 'a', 'b', but got one matrix"):
+        found.transform(a)
+    with pytest.raises(ag.DataError, match="choose from 'a', 'b'"):
+        found.top_features()
+
+
+def test_batches_are_corrected_even_if_unseen():
+    rng, batch = np.random.default_rng(1), np.arange(600) % 3
+    z, beta = planted(rows=600)[1:]
+    x = rng.poisson(100 * z @ beta * np.exp(rng.normal(size=(3, 24)))[batch])
+    data, known = Counts(x, obs={"donor": batch}), batch < 2
+    training = Counts(x[known], obs={"donor": batch[known]})
+    found, naive = model(epochs=20).fit(training, batch="donor"), model(epochs=20).fit(training)
+
+    def gap(proportions):
+        """How far apart the batches lie, beyond what their true proportions do."""
+        errors = proportions[:, np.corrcoef(z.T, proportions.T)[:3, 3:].argmax(axis=1)] - z
+        return np.ptp([errors[batch == at].mean(axis=0) for at in range(3)], axis=0).max()
+
+    assert gap(found.transform(data)) < 0.5 * gap(naive.transform(data))
+    assert found.batches_ == ["0", "1"]
+    np.testing.assert_array_equal(found.transform(x, batch=batch), found.transform(data))
+    with pytest.raises(ag.DataError, match="no column 'donor'"):
+        found.transform(x)
+    with pytest.raises(ag.DataError, match="fitted without batches"):
+        naive.transform(x, batch=batch)
+
+
+def test_anchors_name_the_topics():
+    found = model(anchors={0: ["g17"], 2: ["g9", 10]}).fit(Counts(X, features=NAMES))
+    assert order_of(found.components_).tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "data", "message"),
+    [
+        ({"n_topics": 0}, X, "n_topics must be"),
+        ({"epochs": 1.5}, X, "epochs must be"),
+        ({"likelihood": "poison"}, X, "Did you mean 'poisson'"),
+        ({"likelihood": {"rna": "nb"}}, X, "names the modality 'rna', but the data is one matrix"),
+        ({"levels": 5}, X, "levels must list"),
+        ({"levels": (24,)}, X, "only 24 features"),
+        ({"anchors": {0: "g1"}}, X, "anchors must map"),
+        ({"anchors": {0: ["CD4"]}}, X, "'CD4' is not among"),
+        ({"anchors": {3: [1]}}, X, "topics go from 0 to 2"),
+        ({"refine_steps": -1}, X, "refine_steps must be"),
+        ({}, X * 0, "nothing but zeros"),
+        ({}, {}, "dict from the names"),
+        ({}, {"a": X, "b": X[1:]}, "120 and 119 rows"),
+        ({}, {"a": Counts(X[:2], "pq"), "b": Counts(X[:2], "qp")}, "'p' and 'q' as row 0"),
+        ({}, {"a": X, "b": -X}, "modality 'b'"),
+    ],
+)
+def test_bad_arguments_and_data(options, data, message):
+    with pytest.raises(ag.DataError, match=message):
+        model(**options).fit(data)
