@@ -55,6 +55,8 @@ def _demo(args: argparse.Namespace) -> int:
             say(f"The fit failed on {name}: {error}", error=True)
             failed = True
             continue
+        if model.status_ != "finished":  # the trainer took the Ctrl-C
+            raise KeyboardInterrupt
         facts = (
             model.execution_,
             f"{perf_counter() - started:.1f} s",

@@ -222,6 +222,13 @@ def test_bad_data_arguments(refused, data, words):
     assert words in refused("fit", *data.split())
 
 
+def test_a_diverged_fit_is_no_success(agnostic):
+    status, _, err = agnostic("topics", *FIT, "--learning-rate", "1e38")
+    assert status == 2
+    assert "learning" in err.splitlines()[-1]
+    assert not set(RESULTS) & set(os.listdir("run"))
+
+
 def test_a_readers_advice_names_flags_that_work(topics, refused):
     write_h5ad("a.h5ad", planted() / 7, layers={"raw counts": planted()})
     message = refused("fit", "a.h5ad")

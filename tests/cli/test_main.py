@@ -1,6 +1,7 @@
 """The command as a whole: help, messages, ``info`` and ``demo``."""
 
 import re
+import signal
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from agnostic.cli._flags import with_flags
 from agnostic.cli._main import run_reporting_errors
 from agnostic.errors import DataError
+from agnostic.train import Renderer
 from agnostic.vae._decoders import DECODERS
 from cli.kit import run_process
 from support import BACKENDS
@@ -104,6 +106,13 @@ def test_the_backends_agree_in_the_demo(agnostic):
     rows = [line.split() for line in out.splitlines() if " fused " in line]
     assert [row[0] for row in rows] == BACKENDS
     assert all(float(gap) < 2e-4 for row in rows[1:] for gap in row[-2:])
+
+
+def test_a_signal_during_a_fit_ends_the_demo(agnostic, monkeypatch):
+    monkeypatch.setattr(Renderer, "epoch", lambda *_: signal.raise_signal(signal.SIGTERM))
+    status, out, err = agnostic("demo")
+    assert (status, err.splitlines()[-1]) == (130, "agnostic: Interrupted.")
+    assert "recovered" not in out
 
 
 def test_the_demo_refuses_an_unknown_backend(agnostic):

@@ -53,15 +53,11 @@ def stem(path: str) -> str:
 
 def read_data(paths: Mapping[str, str], settings: Settings) -> Data:
     """Read every modality. Each gets the columns of all of them, and those of ``--obs``."""
-    data = {
-        name: read_counts(
-            path,
-            **{key: (settings.get(key) or {}).get(name) for key in READING_EACH},
-            **{key: settings[key] for key in READING_ALL if settings.get(key) is not None},
-            real=settings["likelihood"][name] == "gaussian",
-        )
-        for name, path in paths.items()
-    }
+    data, shared = {}, {key: settings[key] for key in READING_ALL if settings.get(key) is not None}
+    for name, path in paths.items():
+        own = {key: (settings.get(key) or {}).get(name) for key in READING_EACH}
+        real = settings["likelihood"][name] == "gaussian"
+        data[name] = read_counts(path, **(shared | own), real=real)
     first, *others = data.values()
     for counts in others:
         if counts.shape[0] == first.shape[0]:  # or else the model refuses them

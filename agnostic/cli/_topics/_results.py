@@ -12,6 +12,7 @@ from agnostic.cli._topics._inputs import Data, for_model
 from agnostic.cli._topics._settings import shown
 from agnostic.data import Counts
 from agnostic.data._labels import row_labels
+from agnostic.errors import DataError
 from agnostic.vae import TopicModel
 from agnostic.vae._diagnostics import diagnose
 from agnostic.vae.report._groups import MOST_GROUPS
@@ -75,7 +76,13 @@ class Results:
 
     def __init__(self, model: TopicModel, data: Data, batch: str | None) -> None:
         self.model, self.data, names = model, data, model.modalities_
-        self.proportions = model.transform(for_model(data, names is not None), batch=batch)
+        with np.errstate(all="ignore"):
+            self.proportions = model.transform(for_model(data, names is not None), batch=batch)
+        if not np.isfinite(self.proportions).all():
+            raise DataError(
+                "The model has diverged: its proportions are not finite. Fit it again with a lower "
+                "--learning-rate."
+            )
         self.diagnosis = diagnose(model, self.proportions)
         features, components = model.features_, model.components_
         self.modalities: list[tuple[str | None, list[str], np.ndarray]] = (
@@ -150,7 +157,7 @@ class Results:
 
     def _settings(self, record: Record | None) -> dict[str, str]:
         model, batches = self.model, self.model.batches_
-        settings = {
+        settings: dict[str, object] = {
             "Likelihood": model.likelihood,
             "Weights": model.modality_weights,
             "Coarser levels": model.levels or None,
