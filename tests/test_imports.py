@@ -80,7 +80,7 @@ def test_the_core_imports_no_framework():
     assert wrong == []
 
 
-@pytest.mark.parametrize("code", ["import agnostic", "from agnostic import *"])
+@pytest.mark.parametrize("code", ["import agnostic", "from agnostic import optim, snapshot, train"])
 def test_importing_loads_no_framework_nor_numba_or_scipy(code):
     listing = f"{code}; import sys; print(*{{name.partition('.')[0] for name in sys.modules}})"
     loaded = set(subprocess.check_output([sys.executable, "-c", listing], text=True).split())
