@@ -50,7 +50,7 @@ class DeterministicPhaseConfig:
 
     guarded: bool = setting(True, FLAG)
     """Whether to scale predictions by trust, and stop them while it is low or the loss rises."""
-    min_trust: float = setting(0.1, FRACTION)
+    min_trust: float = setting(0.15, FRACTION)
     """The least trust at which a guarded trainer predicts."""
 
     predictor: str = setting("mean", one_of("mean", "linear"))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,18 +29,22 @@ class History:
         self._backend, self._device, self._shapes = backend, device, shapes
         self._predictor, self._compile = predictor, compile
         self._paths = {name: extend("", name) for name in shapes}
-        self._predict = backend.compile(self._predicted) if compile else self._predicted
+        self._predict: Callable[..., Iterator[Array]] = self._predicted
+        if compile and backend.compiles_to_kernels:
+            compiled = backend.compile(lambda *inputs: list(self._predicted(*inputs)))
+            self._predict = lambda *inputs: iter(compiled(*inputs))
         self.clear()
 
     def clear(self) -> None:
         """Forget every gradient."""
+        self._prediction: Gradients = {}
         self._hold(None, "float32", {})
 
     def _hold(self, binding: Binding | None, dtype: str, latest: dict[str, str]) -> None:
         self._binding, self._dtype = binding, dtype
         self._latest = latest
         """The dtype of each of the latest gradients that was not `None`."""
-        self._prediction: Gradients | None = None
+        self._stale = True
         self._read: dict[str, float] = {}
 
     # Gradients
@@ -65,33 +69,41 @@ class History:
 
     def predict(self, elapsed: int) -> Gradients:
         """The gradients `elapsed` steps after the latest, as the framework's own arrays."""
-        binding, reads = self._binding, self._predictor.reads
-        assert binding is not None
-        if self._prediction is None or reads:
-            estimates, leaves = binding.params(), binding.state()["leaves"] if reads else {}
-            tensors = [
-                (estimates[name], *[leaves[self._paths[name]][slot] for slot in reads])
-                for name in self._latest
-            ]
-            steps = self._backend.asarray(elapsed, self._dtype, self._device) if reads else None
-            found = self._predict(tensors, binding.shared(), steps, tuple(self._latest.values()))
-            self._prediction = dict.fromkeys(self._shapes)
-            self._prediction.update(zip(self._latest, map(self._handed_out, found), strict=True))
+        if self._stale or self._predictor.reads:
+            found = self._predict(*self._inputs(elapsed), tuple(self._latest.values()))
+            # Each array takes the old one's place as it is made, so the next can have that memory.
+            # Fresh pages would cost several times as much as the arithmetic.
+            for name in self._shapes:
+                given = name in self._latest
+                self._prediction[name] = self._handed_out(next(found)) if given else None
+            self._stale = False
         return dict(self._prediction)
 
-    def _predicted(
-        self, tensors: list[Any], shared: Slots, elapsed: Array, dtypes: tuple[str, ...]
-    ) -> list[Array]:
-        backend, reads = self._backend, self._predictor.reads
-        tensors, shared, elapsed = tree_map(
-            lambda x: None if x is None else backend.wrap(x), (tensors, shared, elapsed)
-        )
-        leaves = [Leaf("", p, None, dict(zip(reads, rest, strict=True))) for p, *rest in tensors]
-        found = self._predictor.predict(backend.xp, leaves, shared, elapsed)
-        return [
-            x if dtype == self._dtype else backend.xp.astype(x, backend.native_dtype(dtype))
-            for x, dtype in zip(found, dtypes, strict=True)
+    def _inputs(self, elapsed: int) -> tuple[list[list[Array]], Slots, Array]:
+        binding, reads = self._binding, self._predictor.reads
+        assert binding is not None
+        estimates, leaves = binding.params(), binding.state()["leaves"] if reads else {}
+        tensors = [
+            [estimates[name], *[leaves[self._paths[name]][slot] for slot in reads]]
+            for name in self._latest
         ]
+        shared = {name: binding.shared_slot(name) for name in self._predictor.reads_shared}
+        steps = self._backend.asarray(elapsed, self._dtype, self._device) if reads else None
+        return tensors, shared, steps
+
+    def _predicted(
+        self, tensors: list[list[Array]], shared: Slots, elapsed: Array, dtypes: tuple[str, ...]
+    ) -> Iterator[Array]:
+        backend, wrap, reads = self._backend, self._backend.wrap, self._predictor.reads
+        leaves = [
+            Leaf("", wrap(p), None, dict(zip(reads, map(wrap, slots), strict=True)))
+            for p, *slots in tensors
+        ]
+        shared = {name: wrap(x) for name, x in shared.items()}
+        steps = None if elapsed is None else wrap(elapsed)
+        found = self._predictor.predict(backend.xp, leaves, shared, steps)
+        for x, dtype in zip(found, dtypes, strict=True):
+            yield x if dtype == self._dtype else backend.xp.astype(x, backend.native_dtype(dtype))
 
     def _handed_out(self, x: Array) -> Array:
         if isinstance(x, (np.ndarray, np.generic)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -23,6 +24,7 @@ class LinearPredictor(Predictor):
     """
 
     reads: ClassVar[tuple[str, ...]] = ("velocity", "fit_residual")
+    reads_shared: ClassVar[tuple[str, ...]] = ("standing",)
 
     def _window(self, kind: str) -> list[str]:
         return [f"{kind}_{at}" for at in range(self.config.history_window - 1)]
@@ -34,7 +36,7 @@ class LinearPredictor(Predictor):
         return self._window("age")
 
     def _fit(self, step: Step, leaf: Leaf, count: Array) -> Fit:
-        xp, state, elapsed = step.xp, leaf.state, step.scalar(step.inputs["elapsed"])
+        xp, state, elapsed = step.xp, leaf.state, step.inputs["elapsed"]
         fitted, expected = _extended(xp, leaf, elapsed)
         rate = (1 - _RESIDUAL_DECAY) * step.scalar(step.inputs["correcting"])
         residual = state["fit_residual"] + rate * (leaf.g - fitted - state["fit_residual"])
@@ -52,11 +54,13 @@ class LinearPredictor(Predictor):
         }
         return Fit(with_state(leaf, changes, baseline), expected, expected, residual)
 
-    def _ahead(
+    def predict(
         self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array
-    ) -> tuple[list[Array], Array]:
+    ) -> Iterator[Array]:
         expected = [_extended(xp, leaf, elapsed)[1] for leaf in leaves]
-        return expected, xp.sqrt(sum(xp.sum(x * x) for x in expected))
+        norm = xp.sqrt(sum(xp.sum(x * x) for x in expected))
+        scale = self._scale(xp, shared["standing"], norm)
+        return (scale * x for x in expected)
 
 
 def _extended(xp: Namespace, leaf: Leaf, elapsed: Array) -> tuple[Array, Array]:

@@ -63,7 +63,7 @@ class Losses:
     def rising(self) -> bool:
         """Whether the last few are above the level of the last few dozen."""
         if self._rising is None:
-            finite = self._finite()[-_USUAL:]
+            finite = [x for x in self.values()[-_USUAL:] if x is not None]
             # Measured from the latest, so that rounding cannot make equal losses rise.
             gaps = [x - finite[-1] for x in finite]
             self._rising = bool(gaps) and fmean(gaps[-_RECENT:]) > fmean(gaps)

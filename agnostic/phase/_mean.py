@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
-from agnostic.optim._step import Step, with_state
+from agnostic.optim._step import Outcome, Step, with_state
 from agnostic.phase._predictor import TINY, Fit, Predictor
 
 
@@ -18,6 +20,11 @@ class MeanPredictor(Predictor):
     Trust weighs each element by the inverse of its mean square. Unweighted, it would be decided by
     the few large elements that swing back and forth, and not by the many that drift steadily.
     """
+
+    reads_shared: ClassVar[tuple[str, ...]] = ("scale",)
+
+    def _shared_slots(self) -> dict[str, int | float]:
+        return {**super()._shared_slots(), "scale": 0.0}
 
     def _tensor_slots(self) -> list[str]:
         return ["mean_square"]
@@ -30,7 +37,11 @@ class MeanPredictor(Predictor):
         weighted = leaf.p / (xp.abs(square) + TINY)
         return Fit(with_state(leaf, {"mean_square": square}, mean), leaf.p, weighted, mean)
 
-    def _ahead(
+    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        leaves, new = super()._apply(step, leaves, shared)
+        return leaves, {**new, "scale": self._scale(step.xp, new["standing"], new["watched_norm"])}
+
+    def predict(
         self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array
-    ) -> tuple[list[Array], Array]:
-        return [leaf.p for leaf in leaves], shared["watched_norm"]
+    ) -> Iterator[Array]:
+        return (shared["scale"] * leaf.p for leaf in leaves)

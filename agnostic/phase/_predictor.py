@@ -6,6 +6,7 @@ gradient is then an optimizer step, which every backend can fuse and run in plac
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,6 +20,8 @@ TINY = 1e-30
 _HUGE = 1e30
 """The largest squared norm that is taken in. It leaves float32 room for the sums made from it."""
 _TRUST_DECAY = 0.9
+REFUSED = -1.0
+"""The shared slot ``standing`` after a gradient was refused. Otherwise it is the trust, from 0."""
 
 
 class Fit(NamedTuple):
@@ -42,6 +45,8 @@ class Predictor(Rule):
 
     reads: ClassVar[tuple[str, ...]] = ()
     """The slots that a prediction needs. With none, it holds until the next true gradient."""
+    reads_shared: ClassVar[tuple[str, ...]]
+    """The shared slots that it needs."""
 
     def _tensor_slots(self) -> list[str]:
         raise NotImplementedError
@@ -53,21 +58,17 @@ class Predictor(Rule):
         """Take in the `count`-th gradient of a tensor."""
         raise NotImplementedError
 
-    def _ahead(
-        self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array
-    ) -> tuple[list[Array], Array]:
-        """The gradients expected `elapsed` steps after the latest, and their joint norm."""
-        raise NotImplementedError
-
     def predict(
         self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array
-    ) -> list[Array]:
-        """The expected gradients, scaled by trust and capped."""
-        expected, norm = self._ahead(xp, leaves, shared, elapsed)
-        scale = xp.maximum(shared["trust"], 0.0) if self.config.guarded else xp.ones_like(norm)
-        if (cap := self.config.max_grad_norm) is not None:
-            scale = scale * (cap / xp.maximum(scale * norm, cap))
-        return [scale * x for x in expected]
+    ) -> Iterator[Array]:
+        """The scaled gradients for `elapsed` steps after the latest, made one at a time."""
+        raise NotImplementedError
+
+    def _scale(self, xp: Namespace, trust: Array, norm: Array) -> Array:
+        """The factor on expected gradients whose joint norm is `norm`."""
+        scale = trust if self.config.guarded else xp.ones_like(norm)
+        cap = self.config.max_grad_norm
+        return scale if cap is None else scale * (cap / xp.maximum(scale * norm, cap))
 
     def _leaf_slots(self, path: str) -> tuple[str, ...]:
         return (*self._tensor_slots(), *self._scalar_slots(), "count")
@@ -81,21 +82,25 @@ class Predictor(Rule):
 
     def _shared_slots(self) -> dict[str, int | float]:
         measures = ("trust", "squared_error", "squared_size", "gradient_norm", "watched_norm")
-        return {**dict.fromkeys(measures, 0.0), "rejected": 0, "rejected_in_a_row": 0}
+        refusals = {"rejected": 0, "standing": REFUSED, "steps_missed": 0.0}
+        return {**dict.fromkeys(measures, 0.0), **refusals}
 
     def _inputs(self) -> dict[str, Any]:
         return {"elapsed": 1.0, "correcting": False}
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp, given = step.xp, [leaf for leaf in leaves if leaf.g is not None]
+        elapsed = shared["steps_missed"] + step.scalar(step.inputs["elapsed"])
+        step = step.with_inputs(elapsed=elapsed)
         counted = [with_state(leaf, {"count": leaf.state["count"] + 1}) for leaf in given]
         fits = [self._fit(step, x, xp.astype(x.state["count"], x.p.dtype)) for x in counted]
         size, measures = _measured(step, fits, shared)
         good = size < _HUGE
         new = select(xp, good, measures, shared)
-        rejected, in_a_row = shared["rejected"], shared["rejected_in_a_row"]
-        new["rejected"] = xp.where(good, rejected, rejected + 1)
-        new["rejected_in_a_row"] = xp.where(good, xp.zeros_like(in_a_row), in_a_row + 1)
+        new["rejected"] = xp.where(good, shared["rejected"], shared["rejected"] + 1)
+        # The one number that a decision has to read.
+        new["standing"] = xp.where(good, xp.maximum(new["trust"], 0.0), REFUSED)
+        new["steps_missed"] = xp.where(good, 0.0, elapsed)
         after = {fit.leaf.path: fit.leaf for fit in fits}
         return [select_leaf(xp, good, after.get(x.path, x), x) for x in leaves], new
 

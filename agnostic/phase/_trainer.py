@@ -16,6 +16,7 @@ from agnostic.phase._history import History
 from agnostic.phase._linear import LinearPredictor
 from agnostic.phase._losses import Losses, checked_loss
 from agnostic.phase._mean import MeanPredictor
+from agnostic.phase._predictor import REFUSED
 from agnostic.phase._reports import DeterministicPhase as Phase
 from agnostic.phase._reports import DeterministicStepInfo, DeterministicTrainerStats
 from agnostic.phase._saved import check_same, fields, unfit
@@ -159,8 +160,9 @@ class DeterministicPhaseTrainer:
         phase = self._cycle.planned(config)
         if phase is not Phase.PREDICT:
             return phase, False
-        doubted = config.guarded and (read("trust") < config.min_trust or self._losses.rising())
-        if doubted or read("rejected_in_a_row"):
+        standing = read("standing")
+        doubted = config.guarded and (standing < config.min_trust or self._losses.rising())
+        if doubted or standing == REFUSED:
             return Phase.FULL, True
         limit = config.residual_threshold if config.predictor == "linear" else None
         if limit is not None and read("watched_norm") > limit * read("gradient_norm"):
