@@ -149,6 +149,8 @@ def train(problem, rule, phases, seed, passes, target=-math.inf, every=None):
     learner = Learner(problem.loss_fn, problem.first_params(seed), rule, seed=seed, phases=phases)
     follow = Follow(problem, passes, target, every or passes)
     with threadpool_limits(1):  # on a busy machine, threads make these small products crawl
-        learner.fit(problem.batches, passes, callbacks=[follow], renderer="silent")
+        result = learner.fit(problem.batches, passes, callbacks=[follow], renderer="silent")
+    if result.status == "interrupted":
+        raise KeyboardInterrupt
     predicted = learner.phase_stats.predict_steps if phases else 0
     return Outcome(follow.loss, follow.step, predicted, follow.seconds)
