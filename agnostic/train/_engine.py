@@ -7,33 +7,20 @@ small compiled one that keeps the books. `WholeEngine`, for small models under X
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from agnostic.backend._arrays import Array
 from agnostic.optim._execution import Execution
-from agnostic.optim._parameters import Parameters
 from agnostic.train._metrics import Names, appended
 from agnostic.train._passes import Held, Outcome, PerStep, Setup, context
+from agnostic.train._phases import Phases
 from agnostic.train._source import Batch, Layout
 from agnostic.train._steps import TrainStep, mean_of
 from agnostic.train._updates import BoundUpdate, PureUpdate
 from agnostic.tree._structure import Tree, flatten
 from agnostic.tree._structure import map as tree_map
-
-
-class Predictor(Protocol):
-    """Supplies gradients for steps that skip the forward and backward pass, and use no batch.
-
-    Gradients are dicts of wrapped arrays by path, over the parameters that are trained.
-    """
-
-    def predict(self) -> dict[str, Array | None] | None:
-        """Gradients for the next step, or `None` if it needs a batch. Asked until it is `None`."""
-
-    def observe(self, grads: dict[str, Array | None], loss: Array | None) -> None:
-        """The gradients and loss of the batch that followed. They may not be finite."""
 
 
 class Engine(ABC):
@@ -79,11 +66,10 @@ class StagedEngine(Engine):
         setup: Setup,
         held: Held,
         update: type[BoundUpdate | PureUpdate],
-        predictor: Predictor | None,
+        phases: Phases | None,
     ) -> None:
         self._setup, self._backend = setup, setup.place.backend
-        self._update_class, self._predictor = update, predictor
-        self._paths = Parameters(setup.rule, held.params).paths
+        self._update_class, self._phases = update, phases
         self._log = setup.new_log()
         self._outcome = PerStep(setup, self._outcome_of)
         self._books = setup.compiled(self._books_after)
@@ -110,17 +96,16 @@ class StagedEngine(Engine):
     def steps(
         self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
     ) -> tuple[Names, int]:
-        predictor = self._predictor
-        while predictor is not None and (predicted := predictor.predict()) is not None:
-            during = {**inputs, "last": False} if "last" in inputs else inputs
-            self._update.apply(step, [[predicted[path] for path in self._paths]], during)
+        if self._phases is not None:
+            for predicted, during in self._phases.predictions(inputs):
+                self._update.apply(step, [predicted], during)
         sets, changes, metrics = self._gradients(step, batch)
-        if predictor is not None:
+        if self._phases is not None:
             grads = sets[0] if len(sets) == 1 else mean_of(sets)
-            predictor.observe(dict(zip(self._paths, grads, strict=True)), metrics.get("loss"))
+            self._phases.observe(grads, metrics.get("loss"), last=batch.last)
         self._update.apply(step, sets, inputs)
         old = {at: self._buffers[at] for at in changes}
-        counter = self._update.shared()[self._setup.counter]
+        counter = self._update.shared_slot(self._setup.counter)
         self._clock, self._log, changes = self._books(
             self._clock, self._log, counter, metrics, changes, old
         )

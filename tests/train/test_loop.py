@@ -1,9 +1,8 @@
-"""What the loop offers other trainers: levels, totals, idle parameters and predicted steps."""
+"""What the loop offers other trainers: levels, totals and idle parameters."""
 
 import threading
 
 import numpy as np
-import pytest
 
 import agnostic as ag
 from agnostic.train._checkpoints import Checkpoints
@@ -66,25 +65,3 @@ def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):
     assert broken.position.history == loop.position.history
     assert broken.checkpoints.latest().metadata == {"topics": 3}
     ag.tree.map(np.testing.assert_array_equal, ag.convert(broken.model.held(), "numpy"), expected)
-
-
-def test_a_predicted_step_uses_no_batch():
-    class Repeat:
-        """Applies each true gradient a second time."""
-
-        def __init__(self):
-            self.pending, self.losses = None, []
-
-        def predict(self):
-            grads, self.pending = self.pending, None
-            return grads
-
-        def observe(self, grads, loss):
-            self.pending = grads
-            self.losses.append(float(loss))
-
-    predictor, step = Repeat(), LossStep(lambda params, batch, ctx: params["a"][0])
-    loop = new_loop(ag.get_backend("numpy"), rule=ag.optim.SGD(1.0), predictor=predictor)
-    loop.run(Plan([Level(step, Draws())], 1))
-    assert predictor.losses == [1, -1, -3]
-    assert loop.position.history == [pytest.approx(dict(epoch=1, step=3, loss=-1, skipped=0))]  # noqa: C408
