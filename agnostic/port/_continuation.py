@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.optim import Groups, Rule, Schedule
+from agnostic.optim._state import CLEARED_AT
 from agnostic.optim._wrappers._wrapper import Wrapper, innermost
 from agnostic.port import _traits
 from agnostic.port._findings import Findings
@@ -59,6 +60,8 @@ class Continuation:
             )
             return
         self._check_sum(tensor, link, ours)
+        if any(name.endswith(CLEARED_AT) for name in link.lead.state):
+            inexact.add("a moment was cleared on the way, and its age is not moved.", tensor)
         why = f" {_ONE_BIAS}, so the run's rate counts ×{link.scale:g}." if link.scale != 1 else ""
         for text in self._compared(ours, theirs, link.scale):
             inexact.add(f"{text}.{why}", tensor)

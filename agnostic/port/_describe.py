@@ -29,7 +29,7 @@ def describe(
     """The model that `units` make up. What cannot be understood goes to `problems`."""
     chosen = _Roles(checked("roles", roles), framework, problems)
     layers: dict[str, Layer] = {}
-    for unit in [part for unit in units for part in chosen.apply(unit, tensors)]:
+    for unit in [part for given in units for part in chosen.apply(given, tensors)]:
         form = FORMS[str(unit.form)]
         first = framework == "torch" if unit.channels_first is None else unit.channels_first
         module = unit.name if unit.module is None else unit.module

@@ -13,7 +13,6 @@ from agnostic.errors import PortError
 from agnostic.optim import Rule
 from agnostic.optim._config import classes_in
 from agnostic.optim._parameters import RESIDUAL
-from agnostic.optim._state import CLEARED_AT
 from agnostic.port._continuation import Continuation, as_code, joined, rescaled, step_of
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._links import Link, link_tensors
@@ -44,6 +43,8 @@ class Plan:
     ) -> None:
         if not isinstance(approximate, bool):
             raise PortError(f"approximate must be True or False, but got {approximate!r}.")
+        if optimizer is not None:  # a tensor that `roles` skips keeps its state
+            optimizer.groups = {k: x for k, x in optimizer.groups.items() if k in model.tensors}
         self._groups = optimizer.groups if optimizer else {}
         classes = classes_in(tuple(group.rule for group in set(self._groups.values())))
         self.run = run if isinstance(run, Run) else read_run(run, classes)
@@ -108,7 +109,7 @@ class Plan:
         slots = {"step": np.asarray(self.counter(self._optimizer.counter(tensor)), np.int32)}
         for link in self._links[tensor]:
             state = self._state(link, theirs, names, wide)
-            for name in [*names, *[x + CLEARED_AT for x in names if x + CLEARED_AT in state]]:
+            for name in names:
                 x = np.asarray(state[name])
                 if x.shape == link.piece.layout.shape and x.ndim:
                     if name not in slots:
@@ -141,6 +142,8 @@ class Plan:
         if rule is not None:
             code = as_code(rule)
             shown = f": {code}" if len(code) <= _LONGEST_CODE else "."
+            if any(x.group and x.group.sample for x in self.run.held.values()):
+                shown += "\nThe formula of the run's schedule is not known: give it as the lr."
             ending = f"This rule, the error's .rule, has the run's own settings{shown}\n{ending}"
         error = refusal("The target, which is unchanged, cannot go on exactly:", inexact, ending)
         error.rule = rule
@@ -153,7 +156,7 @@ class Plan:
         for tensor, links in self._links.items():
             groups = [(x.lead and x.lead.group, x.scale) for x in links]
             own = {group and rescaled(group.rule, scale) for group, scale in groups}
-            if len(own) > 1 or any(group and group.sample for group, _ in groups):
+            if len(own) > 1:
                 return None
             if tensor in self._groups or own != {None}:
                 rules[self._optimizer.pattern(tensor)] = own.pop()

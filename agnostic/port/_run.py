@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
-from agnostic.backend._arrays import describe_array, dtype_name
-from agnostic.errors import AgnosticError, PortError
+from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic.errors import AgnosticError, PortError, SnapshotError
 from agnostic.optim._config import from_config, to_config
 from agnostic.port._findings import Findings, refusal
+from agnostic.port._flatten import UNCLEAR
 from agnostic.port._model import KINDS, Layer, Layout, Model, Piece, Spec, host, join
 from agnostic.port._optimizer import Group, Optimizer, Sample
 from agnostic.port._rates import has_formula, rate_of, upcoming
-from agnostic.tree._structure import Tree
+from agnostic.tree._structure import Tree, leaves
 
 FORMAT, VERSION = "agnostic.run", 1
 
@@ -130,7 +131,12 @@ def _group(group: Group) -> Tree:
 
 def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
     """Check a run, or the snapshot file of one. Its rules may be of the unregistered `classes`."""
-    tree = snapshot.load(run) if isinstance(run, str | os.PathLike) else run
+    try:
+        tree = snapshot.load(run) if isinstance(run, str | os.PathLike) else run
+    except SnapshotError as error:
+        raise PortError(
+            f"Expected the snapshot of a run; a pickle is never loaded. {error}"
+        ) from error
     if not isinstance(tree, Mapping) or str(tree.get("format")) != FORMAT:
         got = "a dict without that mark" if isinstance(tree, Mapping) else describe_array(tree)
         raise PortError(
@@ -152,11 +158,9 @@ def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
 def _parsed(tree: Tree, classes: Iterable[type]) -> Run:
     given, optimizer, groups = tree["optimizer"], None, []
     if given is not None:
-        remarks = {
-            "caveats": [*map(str, given["caveats"])],
-            "sees_clipping": given["sees_clipping"],
-        }
-        optimizer = Optimizer(str(given["name"]), {}, lambda tensor: {}, **remarks)
+        optimizer = Optimizer(str(given["name"]), {}, lambda tensor: {})
+        optimizer.caveats = [str(x) for x in given["caveats"]]
+        optimizer.sees_clipping = bool(given["sees_clipping"])
         groups = [_parsed_group(x, classes) for x in given["groups"]]
     model = Model(str(tree["framework"]), {}, {}, bool(tree["ordered"]))
     held: dict[tuple[str, str], Held] = {}
@@ -176,18 +180,20 @@ def _parsed(tree: Tree, classes: Iterable[type]) -> Run:
                 held[name, role] = held[owner].transposed() if x["transposed"] else held[owner]
             shape = held[name, role].value.shape
             pieces[role] = Piece(join(*owner or (name, role)), Layout(shape, shape), owner)
-        channels = None if layer["channels"] is None else int(layer["channels"])
+        channels = None if layer["channels"] is None else max(int(layer["channels"]), UNCLEAR)
         settings, first = dict(layer["settings"]), bool(layer["channels_first"])
+        if not isinstance(name, str) or any(map(is_array, leaves(settings))):
+            raise ValueError(f"the name or settings of layer {name!r} are not plain values")
         model.layers[name] = Layer(name, layer["kind"], pieces, settings, name, channels, first)
     return Run(model, held, optimizer, _count(tree["step"]))
 
 
 def _parsed_tensor(place: str, given: Tree, groups: list[Group]) -> Held:
-    value = host(given["value"])
+    value = _numbers(given["value"])
     if "group" not in given:
         return Held(value, str(given["source"]))
     group = groups[given["group"]]
-    state = {str(name): host(x) for name, x in given["state"].items()}
+    state = {str(name): _numbers(x) for name, x in given["state"].items()}
     for name, x in state.items():
         if x.shape not in ((), value.shape):
             raise ValueError(f"{place!r} is {list(value.shape)}, and its {name!r} {list(x.shape)}")
@@ -198,9 +204,15 @@ def _parsed_tensor(place: str, given: Tree, groups: list[Group]) -> Held:
 
 
 def _parsed_group(given: Tree, classes: Iterable[type]) -> Group:
-    shared = {str(name): host(x).reshape(()) for name, x in given["shared"].items()}
-    sample = None if given["rates"] is None else _listed(host(given["rates"]).reshape(-1))
+    shared = {str(name): _numbers(x).reshape(()) for name, x in given["shared"].items()}
+    sample = None if given["rates"] is None else _listed(_numbers(given["rates"]).reshape(-1))
     return Group(from_config(given["rule"], classes), _count(given["count"]), sample, shared)
+
+
+def _numbers(x: Any) -> np.ndarray:
+    if not is_array(x) or (values := host(x)).dtype.kind in "OSUMm":
+        raise ValueError(f"it has {describe_array(x)} in place of an array of numbers")
+    return values
 
 
 def _listed(rates: np.ndarray) -> Sample:

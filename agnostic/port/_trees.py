@@ -78,7 +78,7 @@ def _heads(path: str, modules: Modules, tensors: dict[str, Spec]) -> int:
 
 
 def _cell(path: str, modules: Modules, tensors: dict[str, Spec]) -> tuple[Unit, list[str]] | None:
-    """The recurrent cell at `path` and its children, which are dense layers for each gate or all."""
+    """The recurrent cell at `path` and its children: dense layers for each gate, or for all."""
     packed = {"dense_i": ("input", ""), "dense_h": ("hidden", "")}
     for kind, gates in GATES.items():
         split = {side + gate: (_SIDES[side], f"_{gate}") for side in _SIDES for gate in gates}

@@ -88,13 +88,22 @@ class Weights:
 
 
 def describe_model(
-    params: Any, roles: Any, findings: Findings, module: Any = None, example: Any = None
+    params: Any,
+    roles: Any,
+    findings: Findings,
+    module: Any = None,
+    example: Any = None,
+    *,
+    seen: dict[str, Any] | None = None,
 ) -> tuple[Model, Weights]:
-    """The description of `params`, and its arrays. A Linen `module` is traced on `example`."""
+    """The description of `params`, and its arrays.
+
+    A Linen `module` is traced on `example`, unless its layers have been `seen` already, by path.
+    """
     weights = Weights(params)
     if weights.is_module:
         seen = dict(_nnx_layers("", params, set()))
-    else:
+    elif seen is None:
         seen = {} if module is None and example is None else _linen_layers(module, example)
     known = {path: unit for path, layer in seen.items() if (unit := _unit(path, layer))}
     modules = modules_of((keys, name) for name, keys in weights.keys.items())

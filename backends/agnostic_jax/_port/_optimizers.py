@@ -30,7 +30,8 @@ class Training:
             raise PortError(
                 "An optax state does not hold its settings. Pass the transformation too, as tx=."
             )
-        self._leaves, self._structure = jax.tree.flatten(inner)
+        leaves, self._structure = jax.tree.flatten(inner)
+        self._leaves = [_with_value(x) for x in leaves]
         self.described = Optimizer("optax", {}, self._slots, self._counter)
         self._homes: dict[str, dict[str, int]] = {}
         self._shared: dict[str, int] = {}
@@ -144,6 +145,13 @@ class Training:
             if boxes:
                 boxes[at].set_value(leaves[at])
         return self._given if self._in_place else self._structure.unflatten(leaves)
+
+
+def _with_value(leaf: Any) -> Any:
+    """A counter that `jax.eval_shape` made stands at zero."""
+    if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.shape == () and leaf.dtype.kind in "iu":
+        return jax.device_put(np.zeros((), leaf.dtype), leaf.sharding)
+    return leaf
 
 
 def _bare(tree: Any) -> Any:

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from agnostic import optim
 from agnostic.errors import OptimError
-from agnostic.optim._state import CLEARED_AT
 from agnostic.port._findings import Remarks
 from agnostic.port._optimizer import Group, Optimizer, rule_groups
 from agnostic.port._plan import Plan
@@ -131,8 +130,8 @@ class Training:
             self._outer.build(self._trained)
         for name in self.described.groups:
             slots, variables = plan.slots(name, residual=self._ours), self._variables(name)
-            for slot in [x for x in slots if not x.endswith(CLEARED_AT)]:
-                assign(variables[slot], slots[slot])
+            for slot, x in slots.items():
+                assign(variables[slot], x)
         if self._ours:
             held = optimizer._state.value["shared"]
             for name, x in plan.rule_shared({k: x.numpy() for k, x in held.items()}).items():

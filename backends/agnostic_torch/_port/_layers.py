@@ -109,7 +109,7 @@ def _attention(path: str, module: Any, own: dict[str, str]) -> Iterator[Unit]:
 
 
 def _recurrent(path: str, module: Any, own: dict[str, str]) -> Iterator[Unit]:
-    """One unit for each layer and direction, named ``l0``, ``l0_reverse``, ... if there are more."""
+    """One unit for each layer and direction, named ``l0``, ``l0_reverse``, ... if several."""
     kind = "lstm" if isinstance(module, nn.LSTM | nn.LSTMCell) else "gru"
     cells: dict[str, dict[str, str]] = {}
     for local, tensor in own.items():

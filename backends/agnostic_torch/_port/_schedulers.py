@@ -17,6 +17,8 @@ from agnostic.errors import OptimError, PortError
 from agnostic.optim import schedules
 from agnostic.port._optimizer import Group, number
 
+MOST_REPLAYED = 5_000_000
+
 _PLATEAU = {
     "plateau_best": "best",
     "plateau_wait": "num_bad_epochs",
@@ -82,6 +84,11 @@ class Scheduler:
                 raise PortError(
                     f"The target's scheduler has taken {self.position} steps, and the run's only "
                     f"{first}. It cannot go back: make a new optimizer and scheduler."
+                )
+            if first - self.position > MOST_REPLAYED:
+                raise PortError(
+                    f"A scheduler is stepped to its position, at most {MOST_REPLAYED:,} steps, but "
+                    f"the run is at {first:,}. Use agnostic_torch.Optimizer with a schedule."
                 )
             twin, rows = _twin(self._scheduler, _stand_in(self._scheduler.optimizer)), []
             groups = twin.optimizer.param_groups
