@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from agnostic import (
         data,
         distributed,
+        hardware,
         optim,
         phase,
         port,
@@ -44,6 +45,7 @@ __all__ = [
     "data",
     "distributed",
     "get_backend",
+    "hardware",
     "optim",
     "phase",
     "port",

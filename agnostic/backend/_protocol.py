@@ -43,6 +43,8 @@ class Backend(ABC):
     """Faster versions of the core's named primitives; see ``docs/backends.md``."""
     compiles_to_kernels: bool = False
     """Whether `compile` merges calls into kernels, as XLA does, or only saves their overhead."""
+    counterpart: str | None = None
+    """The backend that holds this one's arrays on the kind of device that it lacks."""
 
     def __repr__(self) -> str:
         return f"<{self.name} backend>"
@@ -199,6 +201,13 @@ class Backend(ABC):
     def device_of(self, x: Array) -> str:
         """The device that holds `x`."""
         return "cpu"
+
+    def compute_capability(self, device: str) -> tuple[int, int] | None:
+        """The CUDA compute capability of one of `devices()` that is a GPU."""
+        return None
+
+    def wait(self, x: Array) -> None:  # noqa: B027 (calls on a host are finished when they return)
+        """Return once the device has computed `x`."""
 
     def device_memory(self, device: str) -> MemoryInfo:
         """The memory of one of `devices()` that is not a CPU."""

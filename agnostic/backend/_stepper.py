@@ -42,6 +42,23 @@ class StepSpec(NamedTuple):
     """How many numbers, such as learning rates, are given anew with each step."""
 
 
+class Cost(NamedTuple):
+    """What one step does, counted from its recording."""
+
+    bytes: int
+    """Read and written."""
+    operations: int
+    """On floating-point numbers."""
+
+
+class Tuning(NamedTuple):
+    """How a step's work is shared out. It never changes a result."""
+
+    threads: int
+    chunk: int
+    """How many elements a thread takes at a time."""
+
+
 class Stepper(ABC):
     """Holds parameters and state, in whatever layout is fastest, and advances them."""
 
@@ -84,3 +101,20 @@ class Stepper(ABC):
     @abstractmethod
     def retune(self, function: StepFunction) -> None:
         """Go on with another function over the same state. Raises `BackendError` if it cannot."""
+
+    # The hardware. What a stepper cannot tell is `None`.
+
+    def cost(self) -> Cost | None:
+        """The cost of the last step, or before the first, of one with all gradients."""
+        return None
+
+    def vector_bits(self) -> int | None:
+        """The width of the vectors in the machine code of that step; 0 if it has none."""
+        return None
+
+    def tunings(self) -> list[Tuning]:
+        """The choices that are worth timing."""
+        return []
+
+    def tune(self, tuning: Tuning) -> None:  # noqa: B027 (most have no choices)
+        """Go on with one of `tunings`."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
-from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total
+from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total, Tuning
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
 from agnostic.optim._execution import Assign, choose
@@ -18,7 +18,7 @@ from agnostic.optim._rule import Rule
 from agnostic.optim._state import state_tree
 from agnostic.optim._step import Outcome
 from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Structure, Tree
+from agnostic.tree._structure import Structure, Tree, flatten
 from agnostic.tree._unrolled import flattener
 
 
@@ -36,6 +36,7 @@ class Binding:
     _stepper: Stepper
     _skeleton: Rule = Rule()
     """The rule without its rates, which is what the stepper runs."""
+    tuning: Tuning | None = None
 
     def __init__(
         self,
@@ -126,6 +127,11 @@ class Binding:
         """The parameter tree. Its arrays are valid until the next step."""
         return self.tree.rebuild(self._stepper.params())
 
+    def holds(self, params: Tree) -> bool:
+        """Whether `params` are the very arrays that `params()` gives."""
+        (given, structure), (own, expected) = flatten(params), flatten(self.params())
+        return structure == expected and all(a is b for a, b in zip(given, own, strict=True))
+
     def set_params(self, params: Tree) -> None:
         """Go on from a copy of other values for the same parameters, keeping the state."""
         with self._lock:
@@ -198,8 +204,8 @@ class Binding:
                     path for path in sorted(self.tree.all_paths) if self._rule._trains(path)
                 ]:
                     raise OptimError("A setting cannot change which parameters are frozen.")
-                fresh = self._first_state(rule, arrays)
-                self._start(rule, arrays, *migrated(self.backend, fresh, self._stepper.state()))
+                fresh, old = self._first_state(rule, arrays), self._stepper.state()
+                self._start(rule, arrays, *migrated(self.backend, arrays, fresh, old))
             self._rule, self._skeleton = rule, skeleton
             self.rates, self._rule_rates = rates, list(rates)
 
@@ -219,6 +225,17 @@ class Binding:
         parts = [(type(x), [g[0] for g in getattr(x, "groups", ())]) for x in rule._walk()]
         return parts, list(rule._shared_slots()), leaves
 
+    def tune(self, tuning: Tuning) -> None:
+        """Share out the work in this way from now on, whatever settings change."""
+        with self._lock:
+            self._stepper.tune(tuning)
+            self.tuning = tuning
+
+    def adopt(self, other: Binding) -> None:
+        """Become `other`, which is not used again. Views of this binding stay live."""
+        with self._lock:
+            vars(self).update({**vars(other), "_lock": self._lock, "tuning": other.tuning})
+
     # Starting
 
     def _start(self, rule: Rule, arrays: list[Array], states: list[Slots], shared: Slots) -> None:
@@ -234,6 +251,8 @@ class Binding:
             self._stepper, self.execution = choose(
                 self.backend, rule, spec, compile=self._compile, assign=self._assign
             )
+            if self.tuning is not None:
+                self._stepper.tune(self.tuning)
         self._rule, self._skeleton, self._kinds, self._defaults = rule, skeleton, kinds, defaults
         self.rates, self._rule_rates = rates, list(rates)
 

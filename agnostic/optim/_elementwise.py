@@ -43,6 +43,11 @@ class TensorRule(Rule):
     _first_moment: ClassVar[Moment | None] = None
     _second_moment: ClassVar[Moment | None] = None
 
+    @property
+    def _codes(self) -> dict[str, str] | None:
+        """The slots that may be quantized and their kinds of code, if not just the moments."""
+        return None
+
     def update_leaf(
         self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
     ) -> tuple[Array, Slots]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from agnostic.backend import Backend
 from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
 from agnostic.backend._stepper import Slots
+from agnostic.optim._codes import decoded, encoded
 from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._state import CLEARED_AT, slot_error, split_state
 from agnostic.tree._path import describe
@@ -43,12 +44,13 @@ def restored(binding: Binding, arrays: list[Array], state: Tree) -> State:
     return states, copied("the shared state", shared, current["shared"], arrays[0])
 
 
-def migrated(backend: Backend, fresh: State, old: State) -> State:
+def migrated(backend: Backend, arrays: list[Array], fresh: State, old: State) -> State:
     """The slots of `fresh`, with their values in `old` where it has them."""
     xp = backend.xp
 
-    def kept(new: Slots, slots: Slots) -> Slots:
-        slots = {name: backend.wrap(x) for name, x in slots.items()}
+    def kept(p: Array, like: Slots, slots: Slots) -> Slots:
+        slots = decoded(xp, p, {name: backend.wrap(x) for name, x in slots.items()})
+        new = decoded(xp, p, like)
         result = dict(new)
         for name, x in new.items():
             step = name[: name.rfind("/") + 1] + "step"
@@ -56,6 +58,7 @@ def migrated(backend: Backend, fresh: State, old: State) -> State:
                 result.update({k: slots[k] for k in (name, name + CLEARED_AT) if k in slots})
             elif step in slots and name != RESIDUAL and dtype_name(x.dtype) != "int32":
                 result[name + CLEARED_AT] = xp.astype(slots[step], x.dtype)
-        return result
+        return encoded(xp, result, like, new)
 
-    return [kept(*pair) for pair in zip(fresh[0], old[0], strict=True)], kept(fresh[1], old[1])
+    leaves = [kept(*row) for row in zip(arrays, fresh[0], old[0], strict=True)]
+    return leaves, kept(None, fresh[1], old[1])

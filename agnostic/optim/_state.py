@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name
+from agnostic.backend._blocks import blocked_shape
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
 from agnostic.optim._parameters import RESIDUAL, Parameters
@@ -58,8 +59,10 @@ def read_state(rule: Rule, tree: Parameters, state: Tree) -> tuple[list[Slots], 
                     f"The state must hold {tree.backend.name} arrays, like the parameters, but "
                     f"{name!r} of {where} does not. Use ag.convert(state, {tree.backend.name!r})."
                 )
+            dtype = dtype_name(x.dtype)
             fits = shape is None or tuple(x.shape) in ((), shape)
-            if not fits or dtype_name(x.dtype) not in (*dtypes, "int32"):
+            blocked = tuple(x.shape) == blocked_shape(name, dtype, shape or tuple(x.shape))
+            if not blocked and not (fits and dtype in (*dtypes, "int32")):
                 wanted = f"{dtypes[0]}{'' if shape is None else list(shape)}"
                 raise slot_error(where, name, wanted, x)
         return {name: tree.backend.wrap(x) for name, x in slots.items()}

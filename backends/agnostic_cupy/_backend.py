@@ -39,6 +39,7 @@ def create_backend() -> CuPyBackend:
 class CuPyBackend(TapeBackend):
     name = "cupy"
     version = cupy.__version__
+    counterpart = "numpy"
 
     def __init__(self, device_count: int) -> None:
         super().__init__(array_api_compat.cupy, KERNELS)
@@ -89,6 +90,12 @@ class CuPyBackend(TapeBackend):
 
     def device_of(self, x: Array) -> str:
         return f"gpu:{x.device.id}"
+
+    def compute_capability(self, device: str) -> tuple[int, int]:
+        return divmod(int(_device(device).compute_capability), 10)
+
+    def wait(self, x: Array) -> None:
+        x.device.synchronize()
 
     def device_memory(self, device: str) -> MemoryInfo:
         pool = cupy.get_default_memory_pool()

@@ -1,18 +1,15 @@
 """The fused step for CuPy arrays: generated CUDA kernels on the parameters' device."""
 
 from collections.abc import Sequence
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
-import array_api_compat.cupy
 import cupy
 
 from agnostic.backend import Backend
-from agnostic.backend._stepper import StepFunction, Stepper, StepSpec
-from agnostic.errors import BackendError
-from agnostic_trace.fusion._cuda import OPTIONS, CudaEngine
-from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
+from agnostic.backend._stepper import Stepper, StepSpec
+from agnostic_trace.fusion._cupy import CudaStepper
+from agnostic_trace.fusion._in_place import Memory
 
 _LAYOUT = attrgetter("__class__", "shape", "strides", "data.device_id")
 
@@ -38,34 +35,6 @@ class _CuPyMemory(Memory):
         return copy
 
 
-class _CuPyStepper(InPlaceStepper):
-    """CuPy allocates and launches on the current device, so that is made the parameters'."""
-
-    def __init__(self, backend: Backend, spec: StepSpec) -> None:
-        self._number = spec.leaves[0].p.device.id
-        with cupy.cuda.Device(self._number):
-            super().__init__(
-                backend, spec, _CuPyMemory(), CudaEngine(array_api_compat.cupy, _build)
-            )
-
-    def step(self, grads: Sequence[Any], dials: Sequence[float], checked: bool) -> bool:
-        with cupy.cuda.Device(self._number):
-            return super().step(grads, dials, checked)
-
-    def retune(self, function: StepFunction) -> None:
-        with cupy.cuda.Device(self._number):
-            super().retune(function)
-
-
-@cache
-def _build(source: str, name: str) -> Any:
-    kernel = cupy.RawKernel(source, name, options=OPTIONS)
-    try:
-        kernel.compile()
-    except cupy.cuda.compiler.CompileException as error:
-        raise BackendError(f"NVRTC cannot compile the step ({error})") from error
-    return kernel
-
-
 def make_stepper(backend: Backend, spec: StepSpec) -> Stepper:
-    return _CuPyStepper(backend, spec)
+    number = spec.leaves[0].p.device.id
+    return CudaStepper(backend, spec, _CuPyMemory(), lambda: cupy.cuda.Device(number))

@@ -109,6 +109,13 @@ class JaxBackend(Backend):
         held = () if isinstance(x, jax.core.Tracer) else x.devices()
         return next((name for name, d in self._devices.items() if d in held), self.devices()[0])
 
+    def compute_capability(self, device: str) -> tuple[int, int] | None:
+        major, dot, minor = getattr(self._devices[device], "compute_capability", "").partition(".")
+        return (int(major), int(minor)) if dot else None
+
+    def wait(self, x: Array) -> None:
+        jax.block_until_ready(x)
+
     def device_memory(self, device: str) -> MemoryInfo:
         stats = self._devices[device].memory_stats() or {}
         total, used = stats.get("bytes_limit"), stats.get("bytes_in_use")

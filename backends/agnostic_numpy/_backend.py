@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class NumPyBackend(TapeBackend):
     name = "numpy"
     version = np.__version__
+    counterpart = "cupy"
 
     def __init__(self) -> None:
         super().__init__(array_api_compat.numpy, KERNELS | SHORTCUTS | HALF_PRECISION)

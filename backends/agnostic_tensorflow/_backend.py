@@ -95,6 +95,18 @@ class TensorFlowBackend(Backend):
     def device_of(self, x: Any) -> str:
         return _devices.device_of(tensor(x))
 
+    def compute_capability(self, device: str) -> tuple[int, int] | None:
+        # Logical devices are numbered as the visible ones are, unless one has been divided.
+        cards = tf.config.get_visible_devices("GPU")
+        if len(cards) != len(tf.config.list_logical_devices("GPU")):
+            return None
+        details = tf.config.experimental.get_device_details(cards[int(device.partition(":")[2])])
+        return details.get("compute_capability")
+
+    def wait(self, x: Any) -> None:
+        if self.device_of(x).startswith("gpu"):
+            tf.test.experimental.sync_devices()
+
     def device_memory(self, device: str) -> MemoryInfo:
         # TensorFlow reports its allocator's use, but not the capacity of a device.
         stats = tf.config.experimental.get_memory_info(_devices.known_devices()[device])

@@ -75,6 +75,13 @@ class TorchBackend(Backend):
     def device_of(self, x: Array) -> str:
         return str(x.device).replace("cuda", "gpu")
 
+    def compute_capability(self, device: str) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(_torch_device(device))
+
+    def wait(self, x: Array) -> None:
+        if x.is_cuda:
+            torch.cuda.synchronize(x.device)
+
     def device_memory(self, device: str) -> MemoryInfo:
         where = _torch_device(device)
         free, total = torch.cuda.mem_get_info(where)

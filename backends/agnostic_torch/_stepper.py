@@ -1,6 +1,7 @@
-"""The fused step for tensors on the CPU."""
+"""The fused step for tensors: generated loops, or on a GPU without CuPy, `_foreach` calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from typing import Any
 
@@ -9,17 +10,24 @@ import torch
 from agnostic.backend import Backend
 from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic.errors import BackendError
+from agnostic_torch._foreach import ForeachEngine, ForeachStepper
 from agnostic_torch._threads import TeamEngine
 from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_LAYOUT = attrgetter("__class__", "shape", "is_cpu")
 _SHAPE = attrgetter("shape")
 
 
 class _TorchMemory(Memory):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        where = "is_cpu" if device.type == "cpu" else "device"  # the first is quicker to read
+        self._layout = attrgetter("__class__", "shape", where)
+
     def strides(self, x: torch.Tensor) -> tuple[int, ...] | None:
-        if type(x) not in _PLAIN or x.layout is not torch.strided or not x.is_cpu or x.is_neg():
+        if type(x) not in _PLAIN or x.layout is not torch.strided or x.is_neg():
+            return None
+        if x.device != self._device:
             return None
         try:
             has_memory = x.data_ptr() or not x.numel()
@@ -32,7 +40,7 @@ class _TorchMemory(Memory):
 
     def fingerprint(self, arrays: Sequence[Any]) -> Any:
         stride, is_neg = torch.Tensor.stride, torch.Tensor.is_neg
-        return list(map(_LAYOUT, arrays)), list(map(stride, arrays)), any(map(is_neg, arrays))
+        return list(map(self._layout, arrays)), list(map(stride, arrays)), any(map(is_neg, arrays))
 
     def addresses(self, arrays: Sequence[torch.Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, arrays))
@@ -50,6 +58,33 @@ class _TorchMemory(Memory):
 
 
 def make_stepper(backend: Backend, spec: StepSpec) -> Stepper:
-    if not all(leaf.p.is_cpu for leaf in spec.leaves):
-        raise BackendError("PyTorch tensors are fused on the CPU only")
-    return InPlaceStepper(backend, spec, _TorchMemory(), TeamEngine())
+    device = spec.leaves[0].p.device
+    if device.type == "cpu":
+        return InPlaceStepper(backend, spec, _TorchMemory(device), TeamEngine())
+    if device.type != "cuda":
+        raise BackendError("PyTorch tensors are fused on CPUs and CUDA devices only")
+    # CuPy may be missing, or be built for another CUDA, or the rule may have no CUDA form.
+    with suppress(ImportError, RuntimeError):
+        return cuda_stepper(backend, spec)
+    return foreach_stepper(backend, spec)
+
+
+def foreach_stepper(backend: Backend, spec: StepSpec) -> Stepper:
+    return ForeachStepper(backend, spec, _TorchMemory(spec.leaves[0].p.device), ForeachEngine())
+
+
+def cuda_stepper(backend: Backend, spec: StepSpec) -> Stepper:
+    """The generated kernel, which CuPy launches on the stream that PyTorch is using."""
+    import cupy
+
+    from agnostic_trace.fusion._cupy import CudaStepper
+
+    device = spec.leaves[0].p.device
+
+    @contextmanager
+    def scope() -> Iterator[None]:
+        stream = torch.cuda.current_stream(device)
+        with cupy.cuda.Device(device.index), cupy.cuda.Stream.from_external(stream):
+            yield
+
+    return CudaStepper(backend, spec, _TorchMemory(device), scope)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from agnostic.backend._stepper import Tuning
 from agnostic_trace.fusion._host import HostEngine, HostLaunch
 
 _LEAST_SHARED = 1 << 16
@@ -21,6 +22,10 @@ _PROCESS = os.getpid()
 
 class TeamEngine(HostEngine):
     """Uses as many threads as `torch.get_num_threads()` says."""
+
+    def tunings(self) -> list[Tuning]:
+        self.threads = torch.get_num_threads()
+        return super().tunings()
 
     def run(self, launches: Sequence[HostLaunch]) -> None:
         self.threads = torch.get_num_threads()
@@ -37,11 +42,12 @@ class TeamEngine(HostEngine):
             raise
 
     def _run_on(self, parallel: Any, launches: Sequence[HostLaunch]) -> None:
+        threads = self.threads if self.tuning is None else self.tuning.threads
         for launch in launches:
             if launch.elements < _LEAST_SHARED:
                 launch.kernel(launch.job)
             else:
-                parallel(launch.kernel, launch.job, self.threads, 0)
+                parallel(launch.kernel, launch.job, threads, 0)
 
 
 @cache

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
+from agnostic.optim._codes import POSITIVE
 from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import decayed
 from agnostic.optim._schedule import Rate
@@ -28,6 +29,10 @@ class Adagrad(ElementwiseRule):
     like: str | None = conventions("torch", "optax", "keras")
 
     slots = ("v",)
+
+    @property
+    def _codes(self) -> dict[str, str]:
+        return {"v": POSITIVE}
 
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": xp.full_like(p, self.initial_accumulator_value)}

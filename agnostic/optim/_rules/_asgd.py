@@ -30,6 +30,10 @@ class ASGD(ElementwiseRule):
 
     slots = ("ax", "eta")
 
+    @property
+    def _codes(self) -> dict[str, str]:
+        return {}
+
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"ax": p, "eta": scalar_slot(xp, p)}
 

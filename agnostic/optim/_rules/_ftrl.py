@@ -34,6 +34,10 @@ class FTRL(ElementwiseRule):
 
     slots = ("v", "z")
 
+    @property
+    def _codes(self) -> dict[str, str]:
+        return {}  # the parameter is computed anew from the slots, so it would lose its digits too
+
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": xp.full_like(p, self.initial_accumulator_value)}
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
+from agnostic.optim._codes import POSITIVE, SIGNED
 from agnostic.optim._elementwise import ElementwiseRule, Moment
 from agnostic.optim._formulas import decayed, ema
 from agnostic.optim._schedule import Rate
@@ -36,6 +37,11 @@ class RMSprop(ElementwiseRule):
     def slots(self) -> tuple[str, ...]:
         slots = ("m", "v") if self.momentum else ("v",)
         return (*slots, "g_mean") if self.centered else slots
+
+    @property
+    def _codes(self) -> dict[str, str]:
+        # The centered divisor is a small difference of two slots, which rounding would ruin.
+        return {"m": SIGNED} if self.centered else {"m": SIGNED, "v": POSITIVE}
 
     def update_leaf(
         self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array

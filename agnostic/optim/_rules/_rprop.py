@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
+from agnostic.optim._codes import NONZERO
 from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._schedule import Rate
 from agnostic.optim._settings import NON_NEGATIVE, POSITIVE, RATE, conventions, setting, several
@@ -34,6 +35,10 @@ class Rprop(ElementwiseRule):
             raise OptimError(f"Rprop needs etas below and above 1, but got {self.etas}.")
         if self.step_sizes[0] > self.step_sizes[1]:
             raise OptimError(f"Rprop needs step_sizes as (least, most), but got {self.step_sizes}.")
+
+    @property
+    def _codes(self) -> dict[str, str]:
+        return {"previous": NONZERO}
 
     def update_leaf(
         self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from agnostic.backend._blocks import SCALE
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim import _pure
 from agnostic.optim._binding import Binding
+from agnostic.optim._codes import decoded, encoded
 from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._rule import Rule
 from agnostic.optim._state import CLEARED_AT
@@ -111,9 +113,14 @@ class Place:
         self.edit(lambda step, leaves, shared: ([change(step.xp, x) for x in leaves], shared))
 
     def buffers(self, slot: str) -> dict[str, Any]:
-        """One slot of each parameter that has it, by path."""
-        leaves, name = self.binding.state()["leaves"], self.prefixes()[0] + slot
-        return {path: leaves[path][name] for path in self.paths() if name in leaves[path]}
+        """One slot of each parameter that has it, by path. A quantized one is decoded."""
+        backend, name, paths = self.binding.backend, self.prefixes()[0] + slot, set(self.paths())
+        found = {}
+        for path, p, _, slots in self.binding.leaves()[0]:
+            if path in paths and name in slots:
+                own = {k: x for k, x in slots.items() if k.partition(SCALE)[0] == name}
+                found[path] = backend.unwrap(decoded(backend.xp, p, own)[name])
+        return found
 
 
 def _mapped(rule: Any, route: tuple[int, ...], fn: Callable[[Rule], Rule], settings: Any) -> Rule:
@@ -133,14 +140,19 @@ class _Edit(Rule):
     shared_prefix: str
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
-        results = {leaf.path: leaf for leaf in leaves}
+        opened = [x._replace(state=decoded(step.xp, x.p, x.state)) for x in leaves]
+        results = {leaf.path: leaf for leaf in opened}
         own = [
             x._replace(state=scoped(self.leaf_prefix, x.state))
-            for x in leaves
+            for x in opened
             if x.path in self.paths
         ]
         changed, new = self.change(step, own, scoped(self.shared_prefix, shared))
         for leaf in changed:
             slots = prefixed(self.leaf_prefix, leaf.state)
             results[leaf.path] = with_state(results[leaf.path], slots, leaf.p)
-        return list(results.values()), {**shared, **prefixed(self.shared_prefix, new)}
+        closed = [
+            x._replace(state=encoded(step.xp, x.state, held.state, seen.state))
+            for x, held, seen in zip(results.values(), leaves, opened, strict=True)
+        ]
+        return closed, {**shared, **prefixed(self.shared_prefix, new)}

@@ -38,6 +38,12 @@ def compile_cached(source: str, signature: str) -> Any:
     return _compile(source, signature, name, None)
 
 
+def assembly(source: str, signature: str) -> str:
+    """The assembly of `kernel`. The disk does not keep it, so this compiles afresh."""
+    kernel = _compile(source, signature, "agnostic_kernel_inspected", None)
+    return kernel._library.get_asm_str()
+
+
 def _compile_and_keep(source: str, signature: str, name: str, folder: Path) -> Any:
     """Fill a folder of our own, then rename it, so that other processes see all or nothing."""
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,27 +1,27 @@
-"""A loop as CUDA source, and the engine that launches it through CuPy.
+"""A loop as CUDA source.
 
 The source needs no header. One block takes a chunk, and sums are made in a fixed order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Container
 
 from agnostic.backend._arrays import HALF
+from agnostic.backend._blocks import BLOCK, HALF_BLOCK
 from agnostic.errors import BackendError
-from agnostic_trace.fusion._loop import OPERATORS, Line, Loop, chunk_table
-from agnostic_trace.fusion._plan import Engine, Launch
+from agnostic_trace.fusion._loop import OPERATORS, Line, Loop
+from agnostic_trace.fusion._stages import stages
 
-CHUNK = 1 << 13
 THREADS = 256
 OPTIONS = ("--fmad=false",)
 """Without contracted multiply-adds, a kernel rounds as the same calls do one by one."""
 
 _TYPES = {
     "bool": "bool",
+    "uint8": "unsigned char",
+    "int8": "signed char",
+    "int16": "short",
     "int32": "int",
     "int64": "long long",
     "float32": "float",
@@ -77,7 +77,7 @@ extern "C" __global__ void loop(const long long* addresses, const double* scalar
     const long long* chunk = chunks + 3ll * blockIdx.x;
     const long long tensor = chunk[0], end = chunk[1] + chunk[2];
     {before}
-    for (long long i = chunk[1] + threadIdx.x; i < end; i += blockDim.x) {{
+    {header} {{
         {body}
     }}
     {after}
@@ -90,6 +90,22 @@ extern "C" __global__ void gather(const long long* firsts, const double* partial
     {gathers}
 }}
 """
+
+_BY_ELEMENTS = """\
+#pragma unroll 4
+    for (long long i = chunk[1] + threadIdx.x; i < end; i += blockDim.x)"""
+
+_BY_BLOCKS = f"for (long long i = chunk[1] + j; i - j < end; i += {BLOCK})"
+
+# The bits of magnitudes are ordered as their values are, with NaN above all.
+_PEAK_BITS = {
+    "float32": ("unsigned", "__float_as_uint(fabsf({}))", "__uint_as_float({})"),
+    "float64": (
+        "unsigned long long",
+        "(unsigned long long)__double_as_longlong(fabs({}))",
+        "__longlong_as_double({})",
+    ),
+}
 
 _ACROSS_BLOCK = """\
 lanes[threadIdx.x] = r{row};
@@ -107,30 +123,38 @@ const double* p{row} = partials + {row} * firsts[tensors];
     results[{row} * tensors + tensor] = r{row};"""
 
 
+def threads(loop: Loop) -> int:
+    """How many threads each block of the grid must have."""
+    return BLOCK if loop.blocked else THREADS
+
+
 def source(loop: Loop) -> str:
     """The kernels `loop`, which writes or reduces chunks, and `gather`, which folds the chunks."""
     before = [
         f"auto* __restrict__ a{row} = ({_TYPES[dtype]}*)addresses[{row} * tensors + tensor];"
         for row, dtype in enumerate(loop.arrays)
     ]
-    body: list[str] = []
+    scalars = [number for number, line in enumerate(loop.lines) if line.op == "scalar"]
+    before += _computed(loop, scalars)
+    if loop.blocked:
+        before.append("const int j = threadIdx.x;")
+        body = _by_blocks(loop)
+    else:
+        numbers = range(len(loop.lines))
+        body = _computed(loop, [n for n in numbers if n not in scalars]) + _results(loop, numbers)
     after, gathers = [], []
-    for number, line in enumerate(loop.lines):
-        text = f"const {_TYPES[line.dtype]} v{number} = {_expression(loop, line)};"
-        (before if line.op == "scalar" else body).append(text)
-    body += [f"a{row}[i] = v{number};" for row, number in loop.stores]
     for row, (kind, number) in enumerate(loop.reductions):
         fold, dtype = _FOLDS[kind].format, loop.lines[number].dtype
         carrier = "float" if dtype == "float32" else "double"
         first = {"sum": "0", "max": "-", "min": ""}[kind]
         first += "" if kind == "sum" else "__uint_as_float(0x7F800000)"
         before.append(f"{carrier} r{row} = {first};")
-        body.append(f"r{row} = {fold(f'r{row}', f'v{number}')};")
         pair = "lanes[threadIdx.x]", "lanes[threadIdx.x + half]"
         after.append(_ACROSS_BLOCK.format(row=row, fold=fold(*pair)))
         gathers.append(_ACROSS_CHUNKS.format(row=row, fold=fold(f"r{row}", f"p{row}[c]")))
     return _HALVES + _KERNELS.format(
-        threads=THREADS,
+        threads=threads(loop),
+        header=_BY_BLOCKS if loop.blocked else _BY_ELEMENTS,
         before="\n    ".join(before),
         body="\n        ".join(body),
         after="\n    ".join(after),
@@ -138,9 +162,49 @@ def source(loop: Loop) -> str:
     )
 
 
+def _by_blocks(loop: Loop) -> list[str]:
+    """Each thread has one element of a block of codes. Those past the end only help to meet."""
+    byte = f"[block * {HALF_BLOCK} + j % {HALF_BLOCK}]"
+    body = [f"const long long block = i / {BLOCK};", "const bool live = i < end;"]
+    for row in loop.packed:
+        body.append(f"__shared__ unsigned char u{row}[{BLOCK}];")
+        body.append(f"u{row}[j] = a{row}{byte} >> j / {HALF_BLOCK} * 4 & 15;")
+    for stage in stages(loop):
+        numbers = stage.once + stage.each
+        body += _computed(loop, [n for n in numbers if loop.lines[n].op != "scalar"])
+        body += [f"if (live) {text}" for text in _results(loop, numbers)]
+        peaks = {n: (*_PEAK_BITS[loop.lines[n].dtype], loop.lines[n]) for n in stage.peaks}
+        body += [f"__shared__ {x[0]} m{n}; if (j == 0) m{n} = 0;" for n, x in peaks.items()]
+        body.append("__syncthreads();")
+        for n, (_, bits, _, line) in peaks.items():
+            body.append(f"if (live) atomicMax(&m{n}, {bits.format(f'v{line.args[0]}')});")
+        body += ["__syncthreads();"] if peaks else []
+        for n, (_, _, value, line) in peaks.items():
+            body.append(f"const {_TYPES[line.dtype]} v{n} = {value.format(f'm{n}')};")
+    for row, number in loop.stores:
+        if row in loop.scales:
+            body.append(f"if (j == 0) a{row}[block] = v{number};")
+        elif row in loop.packed:
+            both = f"u{row}[j] | u{row}[j + {HALF_BLOCK}] << 4"
+            body.append(f"if (j < {HALF_BLOCK}) a{row}{byte} = {both};")
+    return [*body, "__syncthreads();"]
+
+
+def _computed(loop: Loop, numbers: list[int]) -> list[str]:
+    lines = {number: loop.lines[number] for number in numbers}
+    return [f"const {_TYPES[x.dtype]} v{n} = {_expression(loop, x)};" for n, x in lines.items()]
+
+
+def _results(loop: Loop, numbers: Container[int]) -> list[str]:
+    return [f"{text};" for text in loop.results(numbers, _FOLDS)]
+
+
 def _expression(loop: Loop, line: Line) -> str:
     if line.op == "load":
-        return f"a{line.args[0]}[i]"
+        guarded = loop.blocked and line.args[0] not in loop.scales
+        return ("live ? {} : 0" if guarded else "{}").format(loop.entry(line.args[0]))
+    if line.op == "lane":
+        return "j"
     if line.op == "scalar":
         text, given = f"scalars[{line.args[0]} * tensors + tensor]", "float64"
     else:
@@ -162,48 +226,3 @@ def _expression(loop: Loop, line: Line) -> str:
         if given in HALF
         else text
     )
-
-
-Kernel = Callable[[tuple[int], tuple[int], tuple[Any, ...]], None]
-
-
-class CudaLaunch(Launch):
-    def __init__(self, xp: Any, loop: Loop, kernels: Sequence[Kernel], sizes: np.ndarray) -> None:
-        chunks, firsts = chunk_table(sizes, CHUNK)
-        self._xp, self._kernels, self._tensors = xp, kernels, sizes.size
-        self._chunks, self._firsts = xp.asarray(chunks), xp.asarray(np.append(firsts, len(chunks)))
-        self.scalars = xp.zeros((loop.scalars, sizes.size), "float64")
-        self._addresses = xp.zeros((len(loop.arrays), sizes.size), "int64")
-        self._partials = xp.zeros((len(loop.reductions), len(chunks)), "float64")
-        self._results = xp.zeros((len(loop.reductions), sizes.size), "float64")
-
-    def point(self, row: int, addresses: np.ndarray) -> None:
-        self._addresses[row] = self._xp.asarray(addresses)
-
-    def reduced(self, row: int) -> Any:
-        return self._results[row]
-
-    def run(self) -> None:
-        (loop, gather), tensors = self._kernels, np.int64(self._tensors)
-        tables = self._addresses, self.scalars, self._chunks, self._partials
-        loop((len(self._chunks),), (THREADS,), (*tables, tensors))
-        if len(self._results):
-            blocks = -(-self._tensors // THREADS)
-            gather((blocks,), (THREADS,), (self._firsts, self._partials, self._results, tensors))
-
-
-class CudaEngine(Engine):
-    """`build(source, name)` gives a kernel that is called as a `cupy.RawKernel` is."""
-
-    name = "cuda"
-
-    def __init__(self, xp: Any, build: Callable[[str, str], Kernel]) -> None:
-        self.xp, self._build = xp, build
-
-    def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
-        text = source(loop)
-        return CudaLaunch(self.xp, loop, [self._build(text, x) for x in ("loop", "gather")], sizes)
-
-    def run(self, launches: Sequence[CudaLaunch]) -> None:
-        for launch in launches:
-            launch.run()

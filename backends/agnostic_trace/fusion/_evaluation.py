@@ -10,6 +10,7 @@ import numpy as np
 
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic_trace.fusion._block_rows import BlockRows
 from agnostic_trace.fusion._recipe import GRAD, PARAM, REDUCTIONS, Recipe, Value
 from agnostic_trace.fusion._recording import LeafLayout
 
@@ -82,6 +83,7 @@ class _Evaluation:
         self.blocks = [[x for x in held.blocks if x[0] in set(batch)] for batch in recipe.batches]
         self.members = [[index for block in blocks for index in block] for blocks in self.blocks]
         self.known: dict[int, Any] = {}
+        self.originals = list(held.params)
 
     def run(self) -> None:
         recipe, held, xp = self.recipe, self.held, self.xp
@@ -96,6 +98,7 @@ class _Evaluation:
                 self._store_scalars(batch, name, new)
             else:
                 for block, x in zip(self.blocks[batch], new, strict=True):
+                    x = self._stored_form(name, block, x)
                     if name != PARAM:
                         held.buffers[Key(name, block, True)] = x
                         continue
@@ -112,8 +115,12 @@ class _Evaluation:
             operands = [
                 self._beside(arg, number, start, len(block), len(shape)) for arg in value.args
             ]
+            rows = self._rows_of(block)
             if value.op == "load":
-                results.append(self._load(value.detail, block))
+                x = self._load(value.detail, block)
+                results.append(x if rows is None else rows.opened(value.detail, x))
+            elif rows is not None and value.op in ("spread", "peak", "lane"):
+                results.append(getattr(rows, value.op)(*operands))
             elif value.op == "spread":
                 stacked = (len(block), *shape) if len(block) > 1 else shape
                 results.append(xp.broadcast_to(operands[0], stacked))
@@ -121,6 +128,17 @@ class _Evaluation:
                 results.append(self._call(value, operands))
             start += len(block)
         return results
+
+    def _rows_of(self, block: Block) -> BlockRows | None:
+        """A tensor with quantized state, which is never stacked, is worked on as rows."""
+        leaf = self.held.leaves[block[0]]
+        return BlockRows(self.xp, leaf, self.originals[block[0]]) if leaf.blocked else None
+
+    def _stored_form(self, name: str, block: Block, x: Array) -> Array:
+        rows = self._rows_of(block)
+        if rows is None:
+            return x
+        return rows.closed(name, x, self.held.buffers.get(Key(name, block, True)))
 
     def _beside(self, index: int, block: int, start: int, count: int, ndim: int) -> Array:
         """An operand in a shape that broadcasts against one block."""
@@ -166,7 +184,7 @@ class _Evaluation:
         parts = [
             reduce(x, axis=tuple(range(1, x.ndim)))
             if len(block) > 1
-            else xp.reshape(reduce(x), (1,))
+            else xp.reshape(reduce(self._stored_form(PARAM, block, x)), (1,))
             for block, x in zip(self.blocks[value.batch], operands[0], strict=True)
         ]
         return xp.astype(xp.concat(parts), self.backend.native_dtype(self._stored(value.dtype)))

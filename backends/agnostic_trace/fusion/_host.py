@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from agnostic.backend._stepper import Tuning
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._loop import Loop, chunk_table
 from agnostic_trace.fusion._plan import Engine, Launch
@@ -26,8 +27,8 @@ _REDUCERS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
 class HostLaunch(Launch):
-    def __init__(self, loop: Loop, kernel: Any, sizes: np.ndarray) -> None:
-        chunks, self._firsts = chunk_table(sizes, CHUNK)
+    def __init__(self, loop: Loop, kernel: Any, sizes: np.ndarray, chunk: int) -> None:
+        chunks, self._firsts = chunk_table(sizes, chunk)
         self.scalars = np.zeros((loop.scalars, sizes.size))
         self._addresses = np.zeros((len(loop.arrays), sizes.size), np.int64)
         self._partials = np.zeros((len(loop.reductions), len(chunks)))
@@ -57,7 +58,18 @@ class HostEngine(Engine):
     def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
         from agnostic_trace.fusion._numba import compile_loop
 
-        return HostLaunch(loop, compile_loop(loop), sizes)
+        chunk = CHUNK if self.tuning is None or loop.reductions else self.tuning.chunk
+        return HostLaunch(loop, compile_loop(loop), sizes, chunk)
+
+    def vector_bits(self, loop: Loop) -> int:
+        from agnostic_trace.fusion._numba import vector_bits
+
+        return vector_bits(loop)
+
+    def tunings(self) -> list[Tuning]:
+        counts = {self.threads, *(1 << power for power in range(self.threads.bit_length()))}
+        chunks = CHUNK, CHUNK // 4, CHUNK * 8
+        return [Tuning(count, chunk) for count in sorted(counts, reverse=True) for chunk in chunks]
 
     def run(self, launches: Sequence[HostLaunch]) -> None:
         elements = 0
@@ -65,8 +77,9 @@ class HostEngine(Engine):
             launch.job[0] = 0
             elements += launch.elements
         helpers: list[Future[None]] = []
+        threads = self.threads if self.tuning is None else self.tuning.threads
         try:
-            for _ in range(min(self.threads, elements // ELEMENTS_PER_THREAD) - 1):
+            for _ in range(min(threads, elements // ELEMENTS_PER_THREAD) - 1):
                 helpers.append(_pool().submit(_work, launches))
         except RuntimeError:  # no thread can be started, as while the interpreter exits
             pass

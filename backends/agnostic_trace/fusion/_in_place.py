@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,9 +11,10 @@ import numpy as np
 
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
-from agnostic.backend._stepper import Slots, StepFunction, Stepper, StepSpec
+from agnostic.backend._stepper import Cost, Slots, StepFunction, Stepper, StepSpec, Tuning
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
+from agnostic_trace.fusion._passes import cost, rounds
 from agnostic_trace.fusion._plan import Engine, Plan, Scalars
 from agnostic_trace.fusion._recipe import PARAM
 from agnostic_trace.fusion._recording import Recorder
@@ -86,7 +88,7 @@ class InPlaceStepper(Stepper):
         self._locate()
         self._function = spec.function
         self._patterns: dict[tuple[Any, ...], _Pattern] = {}
-        self._pattern(tuple(p.dtype for p in self._params))
+        self._latest = self._pattern(tuple(p.dtype for p in self._params))
 
     def _take_state(self, spec: StepSpec) -> None:
         host, count = self._backend.to_numpy, len(spec.leaves)
@@ -95,9 +97,17 @@ class InPlaceStepper(Stepper):
         for index, (leaf, layout) in enumerate(
             zip(spec.leaves, self._recorder.leaves, strict=True)
         ):
+            if layout.blocked and not self._in_c_order(leaf.p):
+                raise BackendError(
+                    f"the parameter at {describe(leaf.path)} has quantized state, and is not in "
+                    "C order"
+                )
             for name, dtype, wide in layout.slots:
                 x = leaf.state[name]
-                if wide:
+                if name in layout.blocked:
+                    fits = self._in_c_order(x) and self._memory.writable(x)
+                    self._wide[index][name] = x if fits else self._in_new_memory(x)
+                elif wide:
                     fits = self._lies_like(x, leaf.p) and self._memory.writable(x)
                     self._wide[index][name] = x if fits else self._memory.copy_like(x, leaf.p)
                 else:
@@ -113,12 +123,12 @@ class InPlaceStepper(Stepper):
     def _locate(self) -> None:
         memory = self._memory
         self._known = memory.whereabouts(self._params, self._slots)
-        self._addresses = {PARAM: np.array(memory.addresses(self._params), np.int64)}
-        for index, slots in enumerate(self._wide):
-            for name, address in zip(slots, memory.addresses(list(slots.values())), strict=True):
-                if name not in self._addresses:
-                    self._addresses[name] = np.zeros(len(self._params), np.int64)
-                self._addresses[name][index] = address
+        named = [{PARAM: p, **slots} for p, slots in zip(self._params, self._wide, strict=True)]
+        self._addresses = {}
+        for name in {name for arrays in named for name in arrays}:
+            leaves = [index for index, arrays in enumerate(named) if name in arrays]
+            arrays = [named[index][name] for index in leaves]
+            self._addresses[name] = self._handles(arrays, leaves, memory.addresses(arrays))
         arrays = [*self._params, *self._slots]
         starts, nbytes = np.array(memory.addresses(arrays), np.int64), _nbytes(arrays)
         order = np.argsort(starts[nbytes > 0])
@@ -126,6 +136,12 @@ class InPlaceStepper(Stepper):
         self._ends = self._starts + nbytes[nbytes > 0][order]
         if (self._starts[1:] < self._ends[:-1]).any():
             raise BackendError("some parameters share memory")
+
+    def _handles(self, arrays: Sequence[Array], leaves: Sequence[int], starts: Any) -> np.ndarray:
+        """A table over all leaves, with what the engine finds the arrays of `leaves` by."""
+        table = np.zeros(len(self._params), np.int64)
+        table[leaves] = starts
+        return table
 
     def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
         memory = self._memory
@@ -144,6 +160,7 @@ class InPlaceStepper(Stepper):
             pattern = self._pattern(key)
             present = [self._conformed(grads[i], self._params[i]) for i in pattern.present]
             pattern.seen["fingerprint"] = memory.fingerprint(present)
+        self._latest = pattern
         if not self._point(pattern, present):
             if not checked:
                 return False
@@ -164,9 +181,7 @@ class InPlaceStepper(Stepper):
             overlaps = before_end > np.searchsorted(self._ends, starts, side="right")
             if ((overlaps | (starts == 0)) & (pattern.nbytes > 0)).any():
                 return False
-            table = np.zeros(len(self._params), np.int64)
-            table[pattern.present] = starts
-            pattern.plan.point(table)
+            pattern.plan.point(self._handles(present, pattern.present, starts))
             pattern.seen["addresses"] = addresses
         return True
 
@@ -198,6 +213,22 @@ class InPlaceStepper(Stepper):
             raise BackendError("the step has another form")
         pattern.plan.tune(self._recorder.dials, constants, self._scalars)
         self._function, self._patterns = function, {key: pattern}
+
+    def cost(self) -> Cost:
+        return cost(self._latest.plan.recipe, tuple(self._sizes.tolist()))
+
+    def vector_bits(self) -> int | None:
+        loops = {x.made.loop for passes in rounds(self._latest.plan.recipe) for x in passes}
+        widths: list[Any] = [self._engine.vector_bits(loop) for loop in loops]
+        return None if None in widths else min(widths, default=None)
+
+    def tunings(self) -> list[Tuning]:
+        return self._engine.tunings()
+
+    def tune(self, tuning: Tuning) -> None:
+        if self._engine.tunings():
+            self._engine.tuning, self._patterns = tuning, {}
+            self._latest = self._pattern(tuple(p.dtype for p in self._params))
 
     def write(self, params: list[Array]) -> None:
         for p, values in zip(self._params, params, strict=True):
@@ -231,6 +262,17 @@ class InPlaceStepper(Stepper):
         if strides is None or wanted is None:
             return False
         return all(a == b or n == 1 for a, b, n in zip(strides, wanted, p.shape, strict=True))
+
+    def _in_c_order(self, x: Array) -> bool:
+        strides, shape = self._memory.strides(x), tuple(x.shape)
+        return strides is not None and all(
+            size == 1 or strides[axis] == math.prod(shape[axis + 1 :])
+            for axis, size in enumerate(shape)
+        )
+
+    def _in_new_memory(self, x: Array) -> Array:
+        xp = self._backend.xp
+        return xp.reshape(self._backend.asarray(xp.reshape(x, (-1,))), tuple(x.shape))
 
     def _dense(self, p: Array) -> bool:
         """Whether the elements of `p` fill one block of memory, in any order of its axes."""

@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
+
+from agnostic.backend._blocks import BLOCK
 
 __all__ = [
     "add_in_any_order",
@@ -13,7 +16,11 @@ __all__ = [
     "claim",
     "from_bfloat16",
     "from_float16",
+    "from_magnitude",
+    "larger",
+    "magnitude",
     "pointer",
+    "scratch",
     "to_bfloat16",
     "to_float16",
 ]
@@ -28,6 +35,18 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(address, dtype), emit
+
+
+@intrinsic
+def scratch(typing: Any, dtype: Any) -> Any:
+    """Room on the stack for one block. The compiler knows that no other pointer reaches it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, context.get_value_type(dtype.instance_type), size=BLOCK)
+        room.align = 64
+        return room
+
+    return types.CPointer(dtype.instance_type)(dtype), emit
 
 
 @intrinsic
@@ -55,6 +74,42 @@ def add_in_any_order(typing: Any, total: Any, term: Any) -> Any:
         return builder.fadd(*args, flags=("reassoc",)) if real else builder.add(*args)
 
     return total(total, total), emit
+
+
+# The bits of magnitudes are ordered as their values are, with NaN above all. So a maximum that keeps
+# NaN is one of integers, which vectorizes.
+
+
+@intrinsic
+def magnitude(typing: Any, x: Any) -> Any:
+    """The bits of `abs(x)`."""
+    bits = ir.IntType(x.bitwidth)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.and_(builder.bitcast(args[0], bits), bits((1 << x.bitwidth - 1) - 1))
+
+    return types.Integer.from_bitwidth(x.bitwidth)(x), emit
+
+
+@intrinsic
+def larger(typing: Any, a: Any, b: Any) -> Any:
+    """The larger of two integers, in their own width."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.icmp_signed(">", *args), *args)
+
+    return a(a, a), emit
+
+
+@intrinsic
+def from_magnitude(typing: Any, bits: Any) -> Any:
+    """The number whose bits `magnitude` gave."""
+    result = types.float32 if bits.bitwidth == 32 else types.float64
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(result))
+
+    return result(bits), emit
 
 
 @intrinsic

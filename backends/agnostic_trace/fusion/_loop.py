@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from agnostic.backend._blocks import CODE_BITS, SCALE
 from agnostic_trace.fusion._recipe import Recipe
 
 OPERATORS = {
@@ -39,6 +40,11 @@ class Line(NamedTuple):
     args: tuple[int, ...]
     dtype: str
 
+    @property
+    def operands(self) -> tuple[int, ...]:
+        """The lines that it is computed from."""
+        return () if self.op in ("load", "scalar") else self.args
+
 
 class Loop(NamedTuple):
     """A kernel's whole meaning. It names no slot and holds no number, so many steps share one."""
@@ -50,6 +56,34 @@ class Loop(NamedTuple):
     """(row of the address table, line), written after all loads."""
     reductions: tuple[tuple[str, int], ...]
     """(kind, line), one for each row of the table of partial results."""
+    scales: frozenset[int]
+    """The rows whose arrays have one entry for each block."""
+
+    @property
+    def blocked(self) -> bool:
+        """Whether it must go through the elements block by block."""
+        return bool(self.scales)
+
+    @property
+    def packed(self) -> list[int]:
+        """The rows whose arrays have two elements in each byte."""
+        rows = enumerate(self.arrays)
+        return [row for row, dtype in rows if self.blocked and CODE_BITS.get(dtype) == 4]
+
+    def entry(self, row: int) -> str:
+        """The spelling of an element's entry in a row. Packed codes are spread into `u` first."""
+        if row in self.packed:
+            return f"u{row}[j]"
+        return f"a{row}[block]" if row in self.scales else f"a{row}[i]"
+
+    def results(self, lines: Container[int], folds: dict[str, str]) -> list[str]:
+        """The assignments by which these lines are stored and reduced, for one element."""
+        stores = [(row, n) for row, n in self.stores if n in lines and row not in self.scales]
+        return [f"{self.entry(row)} = v{number}" for row, number in stores] + [
+            f"r{row} = " + folds[kind].format(f"r{row}", f"v{number}")
+            for row, (kind, number) in enumerate(self.reductions)
+            if number in lines
+        ]
 
     @property
     def scalars(self) -> int:
@@ -100,7 +134,9 @@ def make_pass(
         lines.append(line)
     written = tuple((row(name, values[index].dtype), line_of[index]) for name, index in stores)
     reduced = tuple((values[index].op, line_of[values[index].args[0]]) for index in reductions)
-    return Pass(Loop(tuple(arrays.values()), tuple(lines), written, reduced), list(arrays), scalars)
+    scales = frozenset(row for row, name in enumerate(arrays) if SCALE in name)
+    loop = Loop(tuple(arrays.values()), tuple(lines), written, reduced, scales)
+    return Pass(loop, list(arrays), scalars)
 
 
 def chunk_table(sizes: np.ndarray, chunk: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend._arrays import HALF, dtype_name
+from agnostic.backend._blocks import CODE_BITS
 from agnostic.errors import BackendError
 from agnostic_trace._names import ELEMENTWISE
 from agnostic_trace._tape import Recorded
@@ -49,7 +50,8 @@ class Lowering:
 
     def _lower(self, node: Any) -> int:
         name, args, dtype = node.op.name, node.args, dtype_name(node.dtype)
-        if dtype not in _DTYPES or node.value.shape not in ((), (2,)):
+        carried = dtype in CODE_BITS and name in ("astype", "where")
+        if not (carried or dtype in _DTYPES) or node.value.shape not in ((), (2,)):
             raise BackendError(f"the rule calls {name} for a result that a loop cannot hold")
         if name in _FILLS or name == "full_like":
             fill = _FILLS.get(name, args[1] if len(args) > 1 else node.options.get("fill_value"))
@@ -59,6 +61,9 @@ class Lowering:
             return self._operand(args[0], dtype)
         if name == "total":
             return self._add(Value(name, self._operands(args, dtype), dtype, None, False))
+        if name in ("peak", "lane"):
+            operands = self._operands(args, dtype) if name == "peak" else ()
+            return self._add(Value(name, operands, dtype, node.batch, True))
         if name == "where":
             return self._call(name, dtype, self._operand(args[0], "bool"), *args[1:])
         if dtype not in HALF:

@@ -8,9 +8,12 @@ from typing import Any
 import numba
 
 from agnostic.backend._arrays import HALF
+from agnostic.backend._blocks import BLOCK, HALF_BLOCK
 from agnostic.errors import BackendError
-from agnostic_trace.fusion._cache import compile_cached
+from agnostic_trace.fusion import _assembly
+from agnostic_trace.fusion._cache import assembly, compile_cached
 from agnostic_trace.fusion._loop import OPERATORS, Line, Loop
+from agnostic_trace.fusion._stages import stages
 
 _SIGNATURE = "void(CPointer(int64))"
 
@@ -41,10 +44,7 @@ def kernel(job):
         if chunk >= chunk_count:
             return
         tensor, start, count = chunks[3 * chunk], chunks[3 * chunk + 1], chunks[3 * chunk + 2]
-        {before}
-        for i in range(start, start + count):
-            {body}
-        {after}
+        {}
 """
 
 
@@ -62,32 +62,71 @@ def compile_loop(loop: Loop) -> Any:
         raise BackendError(f"Numba cannot compile a loop of {names}") from error
 
 
+@cache
+def vector_bits(loop: Loop) -> int:
+    """The width of the vectors that the kernel for `loop` computes with; 0 if it uses none."""
+    return _assembly.vector_bits(assembly(source(loop), _SIGNATURE))
+
+
 def source(loop: Loop) -> str:
     """The text of a module that defines `kernel`."""
     before = [
         f"a{row} = pointer(addresses[{row} * tensors + tensor], {_type(dtype)})"
         for row, dtype in enumerate(loop.arrays)
     ]
-    body: list[str] = []
+    scalars = [number for number, line in enumerate(loop.lines) if line.op == "scalar"]
+    before += _computed(loop, scalars)
     after = []
-    for number, line in enumerate(loop.lines):
-        (before if line.op == "scalar" else body).append(f"v{number} = {_expression(loop, line)}")
-    body += [f"a{row}[i] = v{number}" for row, number in loop.stores]
     for row, (kind, number) in enumerate(loop.reductions):
         dtype = loop.lines[number].dtype
         before.append(f"r{row} = {_type(dtype)}({_identity(kind, dtype)})")
-        body.append(f"r{row} = " + _FOLDS[kind].format(f"r{row}", f"v{number}"))
         after.append(f"partials[{row} * chunk_count + chunk] = r{row}")
-    return _TEMPLATE.format(
-        before="\n        ".join(before),
-        body="\n            ".join(body),
-        after="\n        ".join(after),
-    )
+    if loop.blocked:
+        body = _by_blocks(loop)
+    else:
+        numbers = [number for number in range(len(loop.lines)) if number not in scalars]
+        work = _computed(loop, numbers) + loop.results(range(len(loop.lines)), _FOLDS)
+        body = _repeated("i in range(start, start + count)", work)
+    return _TEMPLATE.format("\n        ".join(before + body + after))
+
+
+def _by_blocks(loop: Loop) -> list[str]:
+    """Packed codes are spread into `u` arrays first, and gathered from them last."""
+    room = [f"u{row} = scratch(np.uint8)" for row in loop.packed]
+    work = [f"first, width = block * {BLOCK}, min({BLOCK}, start + count - block * {BLOCK})"]
+    byte, halves = f"[block * {HALF_BLOCK} + j]", f"j in range({HALF_BLOCK})"
+    for row in loop.packed:
+        spread = f"u{row}[j], u{row}[j + {HALF_BLOCK}] = a{row}{byte} & 15, a{row}{byte} >> 4"
+        work += _repeated(halves, [spread])
+    for stage in stages(loop):
+        room += [f"k{n} = scratch({_type(loop.lines[n].dtype)})" for n in stage.kept]
+        work += _computed(loop, [n for n in stage.once if loop.lines[n].op != "scalar"])
+        work += [f"m{n} = magnitude({_type(loop.lines[n].dtype)}(0))" for n in stage.peaks]
+        each = ["i = first + j", *(f"v{n} = k{n}[j]" for n in stage.fetched)]
+        each += _computed(loop, stage.each) + [f"k{n}[j] = v{n}" for n in stage.kept]
+        each += [f"m{n} = larger(m{n}, magnitude(v{loop.lines[n].args[0]}))" for n in stage.peaks]
+        work += _repeated("j in range(width)", each + loop.results(stage.once + stage.each, _FOLDS))
+        work += [f"v{n} = from_magnitude(m{n})" for n in stage.peaks]
+    work += [f"a{row}[block] = v{number}" for row, number in loop.stores if row in loop.scales]
+    for row in sorted(set(loop.packed) & dict(loop.stores).keys()):
+        work += _repeated(halves, [f"a{row}{byte} = u{row}[j] | u{row}[j + {HALF_BLOCK}] << 4"])
+    blocks = f"block in range(start // {BLOCK}, (start + count + {BLOCK - 1}) // {BLOCK})"
+    return room + _repeated(blocks, work)
+
+
+def _repeated(header: str, body: list[str]) -> list[str]:
+    return [f"for {header}:", *(f"    {text}" for text in body)]
+
+
+def _computed(loop: Loop, numbers: list[int]) -> list[str]:
+    return [f"v{number} = {_expression(loop, loop.lines[number])}" for number in numbers]
 
 
 def _expression(loop: Loop, line: Line) -> str:
     if line.op == "load":
-        return f"a{line.args[0]}[i]"
+        return loop.entry(line.args[0])
+    if line.op == "lane":
+        return "np.int32(j)"
     if line.op == "scalar":
         text, source = f"scalars[{line.args[0]} * tensors + tensor]", "float64"
     else:

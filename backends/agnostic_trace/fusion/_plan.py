@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend._arrays import Array, numpy_dtype
-from agnostic_trace.fusion._loop import Loop, Pass, make_pass
+from agnostic.backend._stepper import Tuning
+from agnostic_trace.fusion._loop import Loop, Pass
+from agnostic_trace.fusion._passes import rounds
 from agnostic_trace.fusion._recipe import GRAD, REDUCTIONS, Recipe, Value
 
 
@@ -40,6 +42,8 @@ class Engine(ABC):
     name: str
     xp: Any
     """NumPy, or its look-alike for the device."""
+    tuning: Tuning | None = None
+    """One of `tunings`, for the launches that are prepared from now on."""
 
     @abstractmethod
     def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
@@ -48,6 +52,14 @@ class Engine(ABC):
     @abstractmethod
     def run(self, launches: Sequence[Any]) -> None:
         """Run launches, which are independent of each other."""
+
+    def vector_bits(self, loop: Loop) -> int | None:
+        """As `Stepper.vector_bits`, for one loop."""
+        return None
+
+    def tunings(self) -> list[Tuning]:
+        """As `Stepper.tunings`."""
+        return []
 
 
 class Scalars:
@@ -69,25 +81,21 @@ class Plan:
         self._sizes = sizes
         values, depths = recipe.values, recipe.depths()
         needed = recipe.needed(index for _, _, index in recipe.stores)
-        last = max((depths[index] for index in needed), default=0)
         self._gradient_rows: list[tuple[Launch, int, np.ndarray]] = []
-        self._scalars = [index for index in needed if not values[index].wide]
-        self._rounds: list[tuple[list[int], list[tuple[Launch, Pass, list[int]]]]] = []
-        for depth in range(last + 1):
-            ready = [i for i in self._scalars if depths[i] == depth]
-            passes = []
-            for batch, members in enumerate(self._members):
-                reductions = [i for i in needed if values[i].op in REDUCTIONS]
-                reductions = [
-                    i for i in reductions if (values[i].batch, depths[i]) == (batch, depth + 1)
-                ]
-                stores = [(n, i) for b, n, i in recipe.stores if b == batch and values[i].wide]
-                if reductions or (stores and depth == last):
-                    made = make_pass(recipe, stores if depth == last else (), reductions)
-                    passes.append((self._launch(made, members, addresses), made, reductions))
-            self._rounds.append(([i for i in ready if values[i].op not in REDUCTIONS], passes))
+        scalars = [i for i in needed if not values[i].wide and values[i].op not in REDUCTIONS]
+        self._rounds = [
+            (
+                [index for index in scalars if depths[index] == depth],
+                [
+                    (self._launch(made, batch, addresses), made, ends)
+                    for batch, made, ends in passes
+                ],
+            )
+            for depth, passes in enumerate(rounds(recipe))
+        ]
 
-    def _launch(self, made: Pass, members: np.ndarray, addresses: dict[str, np.ndarray]) -> Launch:
+    def _launch(self, made: Pass, batch: int, addresses: dict[str, np.ndarray]) -> Launch:
+        members = self._members[batch]
         launch = self._engine.prepare(made.loop, self._sizes[members])
         for row, name in enumerate(made.arrays):
             if name == GRAD:

@@ -23,7 +23,12 @@ class Value(NamedTuple):
     - ``size``: the number of elements of each tensor;
     - ``spread``: a scalar, for each element;
     - `REDUCTIONS`: from the elements of each tensor to a scalar;
-    - ``total``: the sum of each operand over the tensors of its batch, and over the operands.
+    - ``total``: the sum of each operand over the tensors of its batch, and over the operands;
+    - ``peak``: for each element, the largest magnitude in its block;
+    - ``lane``: each element's position within its block.
+
+    A slot that is held by blocks counts as wide: each element sees its own code or its block's
+    scale.
     """
 
     op: str

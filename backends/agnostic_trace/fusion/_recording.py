@@ -10,6 +10,7 @@ import numpy as np
 
 from agnostic.backend import get_backend
 from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
+from agnostic.backend._blocks import BLOCK, blocked_shape
 from agnostic.backend._stepper import Leaf, StepFunction, StepSpec
 from agnostic.errors import BackendError, OptimError
 from agnostic_trace._array import Tracer
@@ -18,6 +19,7 @@ from agnostic_trace.fusion._lowering import Lowering
 from agnostic_trace.fusion._recipe import GRAD, PARAM, Recipe
 
 _TOTAL = Op("total", lambda *values: np.sum(values))
+_BY_BLOCK = {"peak": Op("peak", np.abs), "lane": Op("lane", lambda x: np.ones(x.shape, "int32"))}
 _NARROWING = ("all", "any", "max", "mean", "min", "sum", "total")
 _NOTHING, _NDIM, _SHAPE = range(3)
 
@@ -31,6 +33,8 @@ class LeafLayout(NamedTuple):
     dtype: str
     slots: tuple[tuple[str, str, bool], ...]
     """The name and dtype of each slot, and whether it has an entry for each element."""
+    blocked: frozenset[str]
+    """The slots of codes and scales."""
 
 
 class Recorder:
@@ -134,6 +138,9 @@ class _StandIn(Tracer):
         tape.detail = max(tape.detail, detail)
         return tape.shapes[self.batch]
 
+    def agnostic_by_block(self, name: str) -> Array:
+        return apply(_BY_BLOCK[name], self)
+
     agnostic_value = property(lambda self: self.value)
     shape = property(lambda self: self._real_shape(_SHAPE))
     size = property(lambda self: math.prod(self.shape))
@@ -145,11 +152,14 @@ def _total(values: list[Array]) -> Array:
 
 
 def _layout(leaf: Leaf, kind: Hashable) -> LeafLayout:
-    shape, slots = tuple(leaf.p.shape), []
+    shape, slots, blocked = tuple(leaf.p.shape), [], set()
     for name, x in sorted(leaf.state.items()):
         dtype = dtype_name(x.dtype)
-        if tuple(x.shape) not in ((), shape):
+        if math.prod(shape) >= BLOCK and tuple(x.shape) == blocked_shape(name, dtype, shape):
+            blocked.add(name)
+        elif tuple(x.shape) not in ((), shape):
             raise BackendError(f"the slot {name!r} is neither a scalar nor like its parameter")
         # Beside a scalar parameter every slot is a scalar; counters are the ones kept as such.
-        slots.append((name, dtype, tuple(x.shape) == shape and (shape != () or dtype != "int32")))
-    return LeafLayout(leaf.path, kind, shape, dtype_name(leaf.p.dtype), tuple(slots))
+        slots.append((name, dtype, tuple(x.shape) != () or (shape == () and dtype != "int32")))
+    dtype = dtype_name(leaf.p.dtype)
+    return LeafLayout(leaf.path, kind, shape, dtype, tuple(slots), frozenset(blocked))

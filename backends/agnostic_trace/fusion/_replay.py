@@ -15,9 +15,10 @@ import numpy as np
 
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
-from agnostic.backend._stepper import Slots, StepFunction, Stepper, StepSpec
+from agnostic.backend._stepper import Cost, Slots, StepFunction, Stepper, StepSpec
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._evaluation import Blocks, Key, evaluate
+from agnostic_trace.fusion._passes import cost
 from agnostic_trace.fusion._recipe import Recipe
 from agnostic_trace.fusion._recording import Recorder
 
@@ -54,6 +55,7 @@ class ReplayStepper(Stepper):
         self._numbers: tuple[list[float], Array] = [], None
         key = tuple(leaf.p.dtype for leaf in spec.leaves)
         recipe, _ = self._recorder.record(self._function, [dtype_name(dtype) for dtype in key])
+        self._latest = recipe
         self._stack(recipe, [x.p for x in spec.leaves], [x.state for x in spec.leaves], spec.shared)
 
     @abstractmethod
@@ -82,6 +84,7 @@ class ReplayStepper(Stepper):
             if not checked:
                 return False
             compiled = self._compile(key)
+        self._latest = compiled.recipe
         numbers = [*dials, *compiled.constants]
         if numbers != self._numbers[0] or self._numbers[1] is None:
             values = np.array(numbers, self._recorder.dtype)
@@ -97,6 +100,9 @@ class ReplayStepper(Stepper):
         if not programs:
             self._recorder.record(function, [leaf.dtype for leaf in self._recorder.leaves])
         self._function, self._programs = function, programs
+
+    def cost(self) -> Cost:
+        return cost(self._latest, tuple(math.prod(leaf.shape) for leaf in self._recorder.leaves))
 
     def write(self, params: list[Array]) -> None:
         placed = [self.backend.asarray(p, device=self.device, copy=False) for p in params]
@@ -123,6 +129,9 @@ class ReplayStepper(Stepper):
     def shared(self) -> Slots:
         names = list(self._recorder.shared)
         return dict(zip(names, self.buffers(range(len(names))), strict=True))
+
+    def shared_slot(self, name: str) -> Array:
+        return self.buffers([list(self._recorder.shared).index(name)])[0]
 
     def _compile(self, key: tuple[Any, ...]) -> _Compiled:
         names, leaves, backend = _names(key), self._recorder.leaves, self.backend
@@ -151,7 +160,7 @@ class ReplayStepper(Stepper):
         found: dict[Hashable, list[int]] = {}
         for number, batch in enumerate(recipe.batches):
             for index in batch:
-                small = math.prod(leaves[index].shape) <= SMALL
+                small = math.prod(leaves[index].shape) <= SMALL and not leaves[index].blocked
                 label = leaves[index].shape, number if small else (number, index)
                 found.setdefault(label, []).append(index)
         blocks = [tuple(block) for block in found.values()]

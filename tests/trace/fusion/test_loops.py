@@ -1,9 +1,6 @@
 """Generated loops against NumPy: Numba's, and the CUDA source compiled for a CPU and a GPU."""
 
-import ctypes
 import dataclasses
-import functools
-import subprocess
 
 import ml_dtypes
 import numba
@@ -11,87 +8,15 @@ import numpy as np
 import pytest
 
 import agnostic as ag
-from agnostic_numpy._stepper import _NumPyMemory
 from agnostic_trace._names import ELEMENTWISE
-from agnostic_trace.fusion import _cuda, _intrinsics
-from agnostic_trace.fusion._in_place import InPlaceStepper
+from agnostic_trace.fusion import _cuda_engine, _intrinsics
+from cuda_shim import compile_for_gpu, use_cuda_on_cpu
 from optim_support import assert_close, draw
-
-# A block's threads are real threads here, so that the sums across a block are tested too.
-SHIM = """
-#include <barrier>
-#include <bit>
-#include <math.h>
-#include <thread>
-#include <vector>
-#define __global__
-#define __device__
-#define __shared__ static
-struct Index { unsigned x; };
-static thread_local Index threadIdx, blockIdx;
-static Index blockDim, gridDim;
-static std::barrier<>* meeting;
-static void __syncthreads() { meeting->arrive_and_wait(); }
-static float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
-static unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
-static float from_float16(unsigned short x) { return std::bit_cast<_Float16>(x); }
-static unsigned short to_float16(float x) { return std::bit_cast<unsigned short>((_Float16)x); }
-%s
-template <class Kernel> static void launch(unsigned blocks, unsigned threads, Kernel kernel) {
-    std::barrier<> barrier(threads);
-    meeting = &barrier, gridDim.x = blocks, blockDim.x = threads;
-    std::vector<std::jthread> team;
-    for (unsigned t = 0; t < threads; t++) team.emplace_back([=] {
-        for (threadIdx.x = t, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) kernel();
-    });
-}
-typedef long long I;
-extern "C" void run_loop(I blocks, I threads, I* a, double* b, I* c, double* d, I n) {
-    launch(blocks, threads, [=] { loop(a, b, c, d, n); });
-}
-extern "C" void run_gather(I blocks, I threads, I* a, double* b, double* c, I n) {
-    launch(blocks, threads, [=] { gather(a, b, c, n); });
-}
-"""
 
 
 @pytest.fixture
-def cuda_on_cpu(monkeypatch, tmp_path):
-    """Makes the NumPy backend run the CUDA source. Gives the list of sources that it ran."""
-    sources = []
-
-    @functools.cache
-    def library(source):
-        sources.append(source)
-        path = tmp_path / f"{len(sources)}.so"
-        command = ["g++", "-std=c++20", "-ffp-contract=off", "-shared", "-fPIC", "-xc++", "-"]
-        subprocess.run([*command, "-o", path], input=SHIM % source, text=True, check=True)
-        return ctypes.CDLL(str(path))
-
-    def build(source, name):
-        def kernel(grid, block, args):
-            words = [*grid, *block, *(x.ctypes.data if x.ndim else int(x) for x in args)]
-            getattr(library(source), f"run_{name}")(*map(ctypes.c_int64, words))
-
-        return kernel
-
-    def stepper(backend, spec):
-        return InPlaceStepper(backend, spec, _NumPyMemory(), _cuda.CudaEngine(np, build))
-
-    monkeypatch.setattr(_cuda, "THREADS", 4)
-    monkeypatch.setattr(type(ag.get_backend("numpy")), "stepper", stepper)
-    return sources
-
-
-def compile_for_gpu(source):
-    from cupy_backends.cuda.libs import nvrtc
-
-    program = nvrtc.createProgram(source, "step.cu", [], [])
-    try:
-        nvrtc.compileProgram(program, ["--gpu-architecture=sm_90", *_cuda.OPTIONS])
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+def cuda_on_cpu(monkeypatch):
+    return use_cuda_on_cpu(monkeypatch)
 
 
 INTEGER_ONLY = {name for name in ELEMENTWISE if "shift" in name}
@@ -151,7 +76,7 @@ def test_a_function_without_a_cuda_form_takes_the_plain_path(name):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_clipped_step_through_the_cuda_source(dtype, cuda_on_cpu):
-    shapes = {"large": (3, _cuda.CHUNK), "empty": (0,), **dict.fromkeys("abcde", (5,))}
+    shapes = {"large": (3, _cuda_engine.CHUNK), "empty": (0,), **dict.fromkeys("abcde", (5,))}
     params, grads = (ag.convert(draw(shapes, seed), "numpy", dtype=dtype) for seed in (0, 1))
     rule = ag.optim.Clip(ag.optim.AdamW(lr=0.1), global_norm=1.0)
     opt = rule.bind(params)

@@ -1,0 +1,15 @@
+"""Optimizers that know their hardware. Each class wraps any rule: ``EdgeOptimizer(rule, params)``."""
+
+from agnostic.hardware._edge import EdgeOptimizer
+from agnostic.hardware._gpu import GPUMemoryStats, GPUOptimizer
+from agnostic.hardware._optimizer import HardwareOptimizer, HardwareStats
+from agnostic.hardware._simd import SIMDOptimizer
+
+__all__ = [
+    "EdgeOptimizer",
+    "GPUMemoryStats",
+    "GPUOptimizer",
+    "HardwareOptimizer",
+    "HardwareStats",
+    "SIMDOptimizer",
+]

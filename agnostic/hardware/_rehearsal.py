@@ -1,0 +1,97 @@
+"""Timing steps on a copy of an optimizer, so that the run itself never changes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from agnostic.backend._arrays import Array
+from agnostic.hardware._meter import Meter, device_of, measured
+from agnostic.hardware._moving import copy_of
+from agnostic.optim._binding import Binding
+from agnostic.optim._pure import needs_no_gradients
+from agnostic.tree._structure import flatten
+
+SECONDS = 0.04
+"""About how long each choice is timed for."""
+LEAST_STEPS = 3
+GAIN = 0.97
+"""A choice must take at most this share of the time of an earlier one, or noise would decide."""
+
+
+class Rehearsal:
+    """A copy of `binding`, with gradients to step it by."""
+
+    def __init__(self, binding: Binding, *, compile: bool) -> None:
+        self.binding = copy_of(binding, binding.backend, device_of(binding), compile=compile)
+        self._grads = self._gradients(0.01)
+
+    def _gradients(self, size: float) -> list[Array]:
+        backend, xp = self.binding.backend, self.binding.backend.xp
+        arrays = [backend.wrap(p) for p in self.binding._stepper.params()]
+        waves = [xp.sin(1 + xp.astype(p, xp.float32)) for p in arrays]
+        return [
+            backend.unwrap(xp.astype(size * x, p.dtype)) for x, p in zip(waves, arrays, strict=True)
+        ]
+
+    def timed(self) -> Meter:
+        """Samples of a few steps."""
+        return timed(self.binding, self._grads)
+
+    def outcome(self) -> list[bytes]:
+        """The bits of everything, after steps with small and large gradients."""
+        for size in (1e-3, 1.0, 100.0):
+            self.binding.step_leaves(self._gradients(size), {})
+        backend = self.binding.backend
+        leaves, _ = flatten([self.binding.params(), self.binding.state()])
+        return [backend.to_numpy(x).tobytes() for x in leaves if backend.owns(x)]
+
+
+def timed(binding: Binding, grads: list[Array], seconds: float = SECONDS) -> Meter:
+    """Samples of steps of `binding` with `grads`, after one that is not timed."""
+    meter = Meter()
+    binding.step_leaves(grads, {})
+    end = time.perf_counter() + seconds
+    while len(meter.samples) < LEAST_STEPS or time.perf_counter() < end:
+        meter.samples.append(measured(binding, lambda: binding.step_leaves(grads, {})))
+    meter.cost = binding._stepper.cost()
+    return meter
+
+
+def can_rehearse(binding: Binding) -> bool:
+    """A second-order rule cannot step without the loss function."""
+    return not needs_no_gradients(binding.rule)
+
+
+def optimize(binding: Binding, *, cpu_time: bool) -> None:
+    """Give `binding` the path and the tuning with the least time, or CPU time, for a step."""
+
+    def expense(rehearsal: Rehearsal) -> float:
+        meter = rehearsal.timed()
+        return (meter.mean("cpu_seconds") if cpu_time else meter.seconds()) or 0.0
+
+    if not can_rehearse(binding):
+        return
+    with binding._lock:
+        # A fused step does a part of the work of the others, so only they have a rival.
+        if binding.execution != "fused":
+            _take_better_path(binding, expense)
+        if tunings := binding._stepper.tunings():
+            rehearsal, best, least = Rehearsal(binding, compile=True), tunings[0], float("inf")
+            # Idle threads spin for a while, which would be charged to a choice with fewer.
+            for tuning in sorted(tunings, key=lambda x: x.threads) if cpu_time else tunings:
+                rehearsal.binding.tune(tuning)
+                if (spent := expense(rehearsal)) < GAIN * least:
+                    best, least = tuning, spent
+            binding.tune(best)
+
+
+def _take_better_path(binding: Binding, expense: Callable[[Rehearsal], float]) -> None:
+    """Paths may round differently, so the other is taken only if a trial gives the same bits."""
+    other = not binding._compile
+    now, rival = Rehearsal(binding, compile=not other), Rehearsal(binding, compile=other)
+    if rival.binding.execution == binding.execution or now.outcome() != rival.outcome():
+        return
+    if expense(rival) < GAIN * expense(now):
+        del now, rival
+        binding.adopt(copy_of(binding, binding.backend, device_of(binding), compile=other))

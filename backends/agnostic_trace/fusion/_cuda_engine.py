@@ -1,0 +1,69 @@
+"""Running the CUDA form of loops: the tables on the device, and the launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from agnostic_trace.fusion import _cuda
+from agnostic_trace.fusion._loop import Loop, chunk_table
+from agnostic_trace.fusion._plan import Engine, Launch
+
+CHUNK = 1 << 13
+
+Kernel = Callable[[tuple[int], tuple[int], tuple[Any, ...]], None]
+
+
+class CudaEngine(Engine):
+    """`build(source, name)` gives a kernel that is called as a `cupy.RawKernel` is.
+
+    With `to_host`, which reads an array of `device_xp`, the scalars are worked out on the host.
+    """
+
+    name = "cuda"
+
+    def __init__(
+        self,
+        device_xp: Any,
+        build: Callable[[str, str], Kernel],
+        to_host: Callable[[Any], np.ndarray] | None = None,
+    ) -> None:
+        self.device_xp, self.build, self.to_host = device_xp, build, to_host
+        self.xp = device_xp if to_host is None else np
+
+    def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
+        return CudaLaunch(self, loop, sizes)
+
+    def run(self, launches: Sequence[CudaLaunch]) -> None:
+        for launch in launches:
+            launch.run()
+
+
+class CudaLaunch(Launch):
+    def __init__(self, engine: CudaEngine, loop: Loop, sizes: np.ndarray) -> None:
+        xp, text, (chunks, firsts) = engine.device_xp, _cuda.source(loop), chunk_table(sizes, CHUNK)
+        self._xp, self._to_host, self._tensors = xp, engine.to_host, sizes.size
+        self._kernels = [engine.build(text, name) for name in ("loop", "gather")]
+        self._threads = _cuda.threads(loop)
+        self._chunks, self._firsts = xp.asarray(chunks), xp.asarray(np.append(firsts, len(chunks)))
+        self.scalars = engine.xp.zeros((loop.scalars, sizes.size), "float64")
+        self._addresses = xp.zeros((len(loop.arrays), sizes.size), "int64")
+        self._partials = xp.zeros((len(loop.reductions), len(chunks)), "float64")
+        self._results = xp.zeros((len(loop.reductions), sizes.size), "float64")
+
+    def point(self, row: int, addresses: np.ndarray) -> None:
+        self._addresses[row] = self._xp.asarray(addresses)
+
+    def reduced(self, row: int) -> Any:
+        return self._results[row] if self._to_host is None else self._to_host(self._results[row])
+
+    def run(self) -> None:
+        (loop, gather), tensors = self._kernels, np.int64(self._tensors)
+        tables = self._addresses, self._xp.asarray(self.scalars), self._chunks, self._partials
+        loop((len(self._chunks),), (self._threads,), (*tables, tensors))
+        if len(self._results):
+            blocks = -(-self._tensors // self._threads)
+            arguments = self._firsts, self._partials, self._results, tensors
+            gather((blocks,), (self._threads,), arguments)

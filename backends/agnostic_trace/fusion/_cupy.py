@@ -1,0 +1,65 @@
+"""Launching the generated CUDA kernels through CuPy, on its own arrays or another framework's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import array_api_compat.cupy
+import cupy
+
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, dtype_name
+from agnostic.backend._stepper import Slots, StepFunction, StepSpec
+from agnostic.errors import BackendError
+from agnostic_trace.fusion._cuda import OPTIONS
+from agnostic_trace.fusion._cuda_engine import CudaEngine
+from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
+from agnostic_trace.fusion._recording import Recorder
+
+
+class CudaStepper(InPlaceStepper):
+    """CuPy works on the current device and stream, which `scope` makes those of the parameters."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        spec: StepSpec,
+        memory: Memory,
+        scope: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        self._scope = scope
+        dtypes = [dtype_name(leaf.p.dtype) for leaf in spec.leaves]
+        reduces = any(Recorder(spec).record(spec.function, dtypes)[0].depths())
+        # On the device each scalar operation is a launch; on the host a norm would be waited for.
+        engine = CudaEngine(array_api_compat.cupy, _build, None if reduces else cupy.asnumpy)
+        with scope():
+            super().__init__(backend, spec, memory, engine)
+
+    def step(self, grads: Sequence[Any], dials: Sequence[float], checked: bool) -> bool:
+        with self._scope():
+            return super().step(grads, dials, checked)
+
+    def retune(self, function: StepFunction) -> None:
+        with self._scope():
+            super().retune(function)
+
+    def state(self) -> tuple[list[Slots], Slots]:
+        with self._scope():
+            return super().state()
+
+    def _scalar(self, x: Any) -> Array:
+        with self._scope():
+            return super()._scalar(x)
+
+
+@cache
+def _build(source: str, name: str) -> Any:
+    kernel = cupy.RawKernel(source, name, options=OPTIONS)
+    try:
+        kernel.compile()
+    except (cupy.cuda.compiler.CompileException, RuntimeError) as error:
+        raise BackendError(f"NVRTC cannot compile the step ({error})") from error
+    return kernel
