@@ -55,7 +55,7 @@ def read_data(paths: Mapping[str, str], settings: Settings) -> Data:
     """Read every modality. Each gets the columns of all of them, and those of ``--obs``."""
     data, shared = {}, {key: settings[key] for key in READING_ALL if settings.get(key) is not None}
     for name, path in paths.items():
-        own = {key: (settings.get(key) or {}).get(name) for key in READING_EACH}
+        own: Settings = {key: (settings.get(key) or {}).get(name) for key in READING_EACH}
         real = settings["likelihood"][name] == "gaussian"
         data[name] = read_counts(path, **(shared | own), real=real)
     first, *others = data.values()
