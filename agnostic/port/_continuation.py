@@ -47,7 +47,7 @@ class Continuation:
 
     def _follow(self, tensor: str, link: Link) -> None:
         inexact, theirs = self._findings.inexact, self._target.groups.get(tensor)
-        ours = link.lead and link.lead.group
+        ours = link.group
         if link.lead is None or ours is None or theirs is None:
             if ours or theirs:
                 who = "the run but not by the target" if ours else "the target but not by the run"
@@ -163,12 +163,12 @@ def joined(rules: dict[str, Rule | None]) -> Rule | None:
         return main
     # A wrapper that all have goes around the groups, so that a global norm spans them.
     if isinstance(main, Wrapper) and len({_outside(x) for x in trained}) == 1:
-        inner = joined({path: getattr(rule, "rule", None) for path, rule in rules.items()})
+        inner: Any = joined({path: getattr(rule, "rule", None) for path, rule in rules.items()})
         return dataclasses.replace(main, rule=inner)
     return Groups(main, {tuple(own): rule for rule, own in paths.items() if rule != main})
 
 
-def _outside(rule: Rule) -> Hashable:
+def _outside(rule: Rule) -> tuple[Any, ...]:
     return type(rule), tuple(x for name, x in settings_of(rule).items() if name != "rule")
 
 

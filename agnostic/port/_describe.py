@@ -136,7 +136,7 @@ def _mark_ties(model: Model, problems: Remarks) -> None:
     """Give each shared tensor one owner: an embedding if there is one, else the first layer."""
     owners: dict[tuple[str, str], tuple[Layer, str]] = {}
     for layer, role, piece in sorted(model.pieces(), key=lambda x: x[0].kind != "embedding"):
-        cut = [x for x in piece.layout.index if x.start is not None]
+        cut = [x for x in piece.layout.slices if x.start is not None]
         owner, its_role = owners.setdefault((piece.tensor, repr(cut)), (layer, role))
         if (owner.name, its_role) != (layer.name, role):
             theirs = owner.pieces[its_role].layout

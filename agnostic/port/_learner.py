@@ -41,7 +41,7 @@ class Trainer:
             self.rule, (*self._trees, self._state) = target._model.setup.rule, target._model.held()
         elif isinstance(target, optim.Optimizer):
             self.rule, self._trees = target.rule, [target.params, None]
-            self._state = target.state_dict()
+            self._state = self._target.state_dict()
         else:
             raise PortError(
                 "Expected an ag.train.Learner or what rule.bind gives, but got "
@@ -142,6 +142,6 @@ def unpack(
             own = held.group is not None or source.model.tensors[piece.tensor].parameter
             trees[not own].setdefault(layer.name, {})[role] = held.value
             if own:
-                rules[format_path([layer.name, role])] = held.group and held.group.rule
+                rules[format_path([layer.name, role])] = held.group.rule if held.group else None
     params, buffers = convert(trees, backend, device=device)
     return params, buffers or None, joined(rules)

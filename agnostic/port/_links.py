@@ -13,6 +13,7 @@ from agnostic.backend._arrays import dtype_name
 from agnostic.port._findings import Findings
 from agnostic.port._flatten import reorder
 from agnostic.port._model import NORMS, Layer, Model, Piece, join
+from agnostic.port._optimizer import Group
 from agnostic.port._run import Held, Run
 
 _SIDES = ("input_", "hidden_")
@@ -31,6 +32,11 @@ class Link:
     scale: float = 1.0
     """The factor on the rate at which it moves as the run would: one bias for two needs 2."""
     rows: Callable[[np.ndarray], np.ndarray] = lambda x: x
+
+    @property
+    def group(self) -> Group | None:
+        """How the run trains it, if it does."""
+        return self.lead.group if self.lead else None
 
     def value(self) -> np.ndarray:
         """The canonical value."""

@@ -41,7 +41,7 @@ class Layout(NamedTuple):
     shape: Shape
     """The canonical shape."""
     factors: Shape
-    index: tuple[slice, ...] = ()
+    slices: tuple[slice, ...] = ()
     order: tuple[int, ...] | None = None
 
     def read(self, native: np.ndarray) -> np.ndarray:
@@ -54,7 +54,8 @@ class Layout(NamedTuple):
         view[...] = value.reshape(view.shape)
 
     def _view(self, native: np.ndarray) -> np.ndarray:
-        view = native.reshape(self.factors)[(*self.index, ...)]
+        index: Any = (*self.slices, ...)
+        view = native.reshape(self.factors)[index]
         return view if self.order is None else view.transpose(self.order)
 
 

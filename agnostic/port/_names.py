@@ -72,7 +72,7 @@ def _renamed(
     source: Model, target: Model, names: dict[str, str], problems: Remarks
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The pairs that `names` settles, and for other layers the part of the target to look in."""
-    patterns, used = most_specific_first(names), set()
+    patterns, used = most_specific_first(names), set[str]()
     pairs, scopes = {}, {}
     for name, layer in source.layers.items():
         found = {pattern: x for pattern in patterns if (x := matches(pattern, name))}

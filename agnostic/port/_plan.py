@@ -86,8 +86,8 @@ class Plan:
         found = {}
         for tensor, theirs in self._groups.items():
             for link in self._links.get(tensor, ()):
-                if self._continuation and link.lead and link.lead.group:
-                    shared = self._continuation.placed(theirs, link.lead.group).shared
+                if self._continuation and link.group:
+                    shared = self._continuation.placed(theirs, link.group).shared
                     found[theirs] = {**shared, "count": np.asarray(self.counter(theirs.clock))}
         return found
 
@@ -154,8 +154,7 @@ class Plan:
         assert self._optimizer is not None
         rules: dict[str, Rule | None] = {}
         for tensor, links in self._links.items():
-            groups = [(x.lead and x.lead.group, x.scale) for x in links]
-            own = {group and rescaled(group.rule, scale) for group, scale in groups}
+            own = {rescaled(x.group.rule, x.scale) if x.group else None for x in links}
             if len(own) > 1:
                 return None
             if tensor in self._groups or own != {None}:

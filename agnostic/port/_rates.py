@@ -97,7 +97,7 @@ def scaled(lr: Any, factor: float) -> Any:
     if not isinstance(lr, Schedule):
         return lr * factor
     settings = settings_of(lr)
-    changes = {
+    changes: dict[str, Any] = {
         x: scaled(settings[x], factor) for x in ("lr", "final_lr", "min_lr") if x in settings
     }
     if isinstance(lr, Joined):

@@ -60,7 +60,7 @@ def traits(rule: Rule, steady: bool = False) -> dict[str, Any]:
     if name in ("SGD", "RMSprop") and core.momentum and not steady:
         inside = _momentum_unit(core, 2.0) != 1
         found["the changing rate"] = f"{'inside' if inside else 'applied after'} the momentum"
-    if name not in (*_PLAIN, "LAMB"):
+    if name not in (*_PLAIN, "LAMB") or name == "RAdam":  # optax rounds RAdam's ρ
         found["the convention"] = like
     if isinstance(lr := settings.get("lr"), Schedule) and lr._slots():
         followed = {k: x for k, x in settings_of(lr).items() if k != "lr"}

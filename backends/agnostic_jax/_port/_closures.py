@@ -45,9 +45,9 @@ def _formula(maker: str, s: dict[str, Any]) -> Any:
     if maker == "cosine_decay_schedule" and s["exponent"] == 1:
         return schedules.Cosine(lr, int(s["decay_steps"]), s["alpha"] * lr, like="optax")
     if maker == "piecewise_constant_schedule":
-        steps, scales = zip(*sorted((s["boundaries_and_scales"] or {0: 1}).items()), strict=True)
+        drops, scales = zip(*sorted((s["boundaries_and_scales"] or {0: 1}).items()), strict=True)
         rates = tuple(itertools.accumulate(scales, operator.mul, initial=lr))
-        return schedules.Joined(rates, tuple(map(int, steps)), like="optax")
+        return schedules.Joined(rates, tuple(map(int, drops)), like="optax")
     steps, begin, final = int(s["transition_steps"]), int(s["transition_begin"]), s["end_value"]
     decay: Schedule
     if maker == "polynomial_schedule":

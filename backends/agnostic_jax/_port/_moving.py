@@ -11,6 +11,7 @@ import numpy as np
 from agnostic.errors import PortError
 from agnostic.port._findings import Findings
 from agnostic.port._learner import Trainer, is_learner
+from agnostic.port._optimizer import Optimizer
 from agnostic.port._plan import Plan
 from agnostic.port._run import write_run
 from agnostic.tree._path import format_path
@@ -41,7 +42,8 @@ def export_run(
     findings = Findings()
     described, weights = describe_model(params, roles, findings, module, example)
     training = _training(opt_state, tx, weights, findings)
-    return write_run(described, weights.read, training and training.described, findings)
+    found = training.described if training else None
+    return write_run(described, weights.read, found, findings)
 
 
 def import_run(
@@ -68,13 +70,14 @@ def import_run(
     findings = Findings()
     described, weights = describe_model(params, roles, findings, module, example)
     target: Trainer | Training | None
+    found: Optimizer | None
     if is_learner(opt_state):
         outer = int(weights.has_collections)
         target = Trainer(opt_state, lambda keys, own: format_path(keys[0 if own else outer :]))
         found = target.optimizer(described, findings.problems)
     else:
         target = _training(opt_state, tx, weights, findings)
-        found = target and target.described
+        found = target.described if target else None
     plan = Plan(run, described, found, findings, names=names, approximate=approximate)
     place, planned = functools.partial(_placed, donate=donate), set(plan.tensors)
     params = weights.replaced(lambda name, x: place(plan.value(name), x) if name in planned else x)

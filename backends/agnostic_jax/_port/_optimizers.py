@@ -58,7 +58,8 @@ class Training:
         paths = {self._weights.name_of(keys): keys for keys, x in _keyed(params) if x is not None}
         self.described.pattern = lambda name: format_path(paths.get(name, parse_path(name)))
         walk = Stages(params, self._weights.name_of, self._leaves)
-        stages, routes = list(walk.of(tx.update, positions, set(paths))), {}
+        stages = list(walk.of(tx.update, positions, set(paths)))
+        routes: dict[tuple[Stage, ...], list[str]] = {}
         for name in paths:
             route = tuple(stage for stage in stages if name in stage.tensors)
             if all(stage.maker != "set_to_zero" for stage in route):

@@ -167,7 +167,7 @@ def _stages(layer: Any) -> Iterator[Stage]:
             yield Stage("conv", shape[1 if first else -1], first)
         elif isinstance(operation, layers.Dense):
             yield Stage("dense")
-        elif name in ("Flatten", "Reshape"):
+        elif name in ("Flatten", "Reshape") and len(shape) == 2:
             yield Stage("flatten")
             if first:  # such a Flatten moves the channels to the end
                 yield Stage("permute", axes=(0, *range(2, len(node.input_tensors[0].shape)), 1))

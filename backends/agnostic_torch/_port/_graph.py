@@ -46,15 +46,31 @@ def _stages(model: nn.Module, node: Any) -> Iterator[Stage]:
         elif isinstance(module, nn.Linear):
             yield Stage("dense")
         elif name in ("flatten", "view", "reshape"):
-            yield Stage("flatten")
+            yield Stage("flatten" if _gives_rows(name, module, node) else "other")
         elif name in ("permute", "transpose", "movedim", "swapaxes"):
             axes = node.args[1] if len(node.args) == 2 else node.args[1:]
             known = name == "permute" and isinstance(axes, tuple | list)
             yield Stage("permute", axes=tuple(axes) if known else ())
-        elif name == "mean" or ("adaptive" in name and _is_global(module, node)):
+        elif "adaptive" in name and _is_global(module, node):
             yield Stage("pool")
         elif node.op == "placeholder" or not _KEEPS_ORDER.fullmatch(name):
             yield Stage("other")
+
+
+def _gives_rows(name: str, module: Any, node: fx.Node) -> bool:
+    """Whether a change of shape leaves one row for each example."""
+    given = node.args[1:]
+    if name != "flatten":
+        return len(given[0] if given and isinstance(given[0], tuple | list) else given) == 2
+    axes = {
+        "end_dim": -1,
+        **dict(zip(("start_dim", "end_dim"), given, strict=False)),
+        **node.kwargs,
+    }
+    ends = (
+        (module.start_dim, module.end_dim) if module else (axes.get("start_dim"), axes["end_dim"])
+    )
+    return ends == (1, -1)
 
 
 def _is_global(module: Any, node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ import torch
 from agnostic.errors import PortError
 from agnostic.port._findings import Findings
 from agnostic.port._learner import Trainer, is_learner
+from agnostic.port._optimizer import Optimizer
 from agnostic.port._plan import Plan
 from agnostic.port._run import write_run
 from agnostic.tree._structure import Tree
@@ -40,7 +41,8 @@ def export_run(
     training = _training(optimizer, scheduler, scheduler_interval, tensors, findings)
     if training and (doubt := training.doubt()):
         findings.problems.add(doubt)
-    return write_run(described, tensors.__getitem__, training and training.described, findings)
+    found = training.described if training else None
+    return write_run(described, tensors.__getitem__, found, findings)
 
 
 def import_run(
@@ -63,12 +65,13 @@ def import_run(
     findings = Findings()
     described, tensors = describe_model(model, roles, findings.problems)
     target: Trainer | Training | None
+    found: Optimizer | None
     if is_learner(optimizer) and scheduler is None:
         target = Trainer(optimizer, lambda keys, trained: str(keys[-1]))
         found = target.optimizer(described, findings.problems)
     else:
         target = _training(optimizer, scheduler, scheduler_interval, tensors, findings)
-        found = target and target.described
+        found = target.described if target else None
     plan = Plan(run, described, found, findings, names=names, approximate=approximate)
     with torch.no_grad():
         for name in plan.tensors:

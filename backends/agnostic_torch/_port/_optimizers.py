@@ -79,7 +79,7 @@ class Training:
 
     def doubt(self) -> str | None:
         """Why the position of the schedule is not clear, if it is not."""
-        return self._scheduler and self._scheduler.doubt(self.steps)
+        return self._scheduler.doubt(self.steps) if self._scheduler else None
 
     def _native_groups(self, problems: Remarks) -> dict[str, Group]:
         counted = [int(x["step"]) for x in self._optimizer.state.values() if "step" in x]
