@@ -53,11 +53,11 @@ def first_difference(
 ) -> Difference | None:
     """The first step, and its first path, at which `found` is not `expected`.
 
-    A float may be off by `tolerance` times its magnitude, or times the mean magnitude at its path
+    A float may be off by `tolerance` times its magnitude, or times the usual magnitude at its path
     if that is larger: a sum that nearly cancels is no more accurate than its terms. Infinities,
     NaN, integers, booleans and text must match. With `dtype`, arrays of floats must have it.
     """
-    scales = _mean_magnitudes(expected)
+    scales = _usual_magnitudes(expected)
     for number, (wanted, got) in enumerate(zip(expected, found, strict=False), 1):
         for path in dict.fromkeys([*wanted, *got]):
             if path not in got or path not in wanted:
@@ -69,8 +69,8 @@ def first_difference(
             if mismatch:
                 return Difference(number, path, *mismatch)
     if len(expected) != len(found):
-        lengths = len(expected), len(found)
-        return Difference(min(lengths) + 1, "", *[f"{length} steps" for length in lengths])
+        step = min(len(expected), len(found)) + 1
+        return Difference(step, "", f"{len(expected)} steps", f"{len(found)} steps")
     return None
 
 
@@ -89,15 +89,16 @@ def _widened(x: np.ndarray) -> np.ndarray:
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
-def _mean_magnitudes(steps: Sequence[Step]) -> dict[str, float]:
+def _usual_magnitudes(steps: Sequence[Step]) -> dict[str, float]:
+    """The upper quartile of those that are finite and not zero, which no outlier can inflate."""
     pools: dict[str, list[np.ndarray]] = {}
     for step in steps:
         for path, value in step.items():
             x = np.asarray(value)
             pools.setdefault(path, []).append(_widened(x).ravel() if _is_inexact(x) else np.ones(0))
     sizes = {path: np.abs(np.concatenate(parts)) for path, parts in pools.items()}
-    finite = {path: x[np.isfinite(x)] for path, x in sizes.items()}
-    return {path: float(np.sum(x / max(x.size, 1))) for path, x in finite.items()}
+    ordered = {path: np.sort(x[np.isfinite(x) & (x > 0)]) for path, x in sizes.items()}
+    return {path: x[(x.size - 1) * 3 // 4] if x.size else 0.0 for path, x in ordered.items()}
 
 
 def _form_mismatch(wanted: Any, got: Any, dtype: str | None) -> tuple[str, str] | None:

@@ -54,12 +54,19 @@ def assert_same(
     if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
         raise ag.DataError(f"tolerance must be a number from 0 to below 1, not {tolerance!r}.")
     given = on_host({"args": args})
+    if not any(map(is_array, given.values())):
+        raise ag.DataError(
+            "assert_same needs an array among the arguments, since only arrays tell the function "
+            "which backend to use. Make one with numpy.asarray."
+        )
     if grad and not any(map(_is_floating, given.values())):
         raise ag.DataError("grad=True needs an array of floats among the arguments, but got none.")
     (label, expected), *others = [
         _outcome(fn, args, backend, grad=grad, compiled=compiled)
         for backend, compiled in _ways(backends, compile)
     ]
+    if all(x is None for x in expected.values()):
+        raise ag.DataError("The function returned nothing to compare. Return its results.")
     if tolerance is None:
         dtypes = [x.dtype.name for x in (*given.values(), *expected.values()) if is_array(x)]
         tolerance = max(_TOLERANCES.get(name, FLOAT64_TOLERANCE) for name in ["float64", *dtypes])
@@ -142,7 +149,7 @@ def _weighed(backend: Backend, result: Tree) -> tuple[Array, Tree]:
 
 def _fault(expected: dict[str, Any], found: dict[str, Any], tolerance: float) -> str | None:
     for path, x in expected.items():
-        y = found.get(path)
+        y = found.get(path, x)
         if _is_floating(x) and _is_floating(y) and x.dtype != y.dtype:
             return f"{path!r}: expected {x.dtype}, found {y.dtype}"
     difference = first_difference([expected], [found], tolerance)

@@ -51,12 +51,13 @@ def _likelihood(
     def apply(name: str, fixed: dict[str, Any], first: Array, *rest: Array) -> Array:
         if name == "function":
             return _FUNCTIONS[likelihood](fixed["y"], first, *rest, fixed["weights"])
-        batch = vae.SparseBatch(*fixed["entries"], y.shape)
+        batch = vae.SparseBatch(**fixed["entries"], shape=(3, 4))
         params, log_z = dict(zip(names, rest, strict=True)), vae.smooth_topics(first, 0.01)
         return decoder.forward_with_llik(params, log_z, batch, fixed["null"])[1]
 
     rows, cols = np.array(np.nonzero(y), np.int32)
-    fixed = {"y": y, "weights": weights, "entries": (rows, cols, y[rows, cols]), "null": null}
+    entries = {"rows": rows, "cols": cols, "values": y[rows, cols]}
+    fixed = {"y": y, "weights": weights, "entries": entries, "null": null}
     return derivatives(context, apply, inputs, 1, fixed)
 
 

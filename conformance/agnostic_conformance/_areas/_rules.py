@@ -131,7 +131,8 @@ def _second_order(
 
 
 def _case(name: str, like: str, settings: dict[str, Any]) -> Case:
-    title, given = f"{name}-{like}", {"name": name, "like": like, "settings": settings}
+    title = f"{name}-{like}"
+    given: dict[str, Any] = {"name": name, "like": like, "settings": settings}
     if name in _SEARCHES:
         given |= {"start": normal(0, 4), "a": rounded(0.5 * normal(1, 3, 4))}
         return Case(f"rules/{title}", _second_order, given, modes=_MODES)

@@ -19,14 +19,14 @@ def _schedules(like: str | None) -> dict[str, optim.Schedule]:
     table: dict[str, optim.Schedule] = {
         "Constant": s.Constant(_LR),
         "Linear": s.Linear(_LR, 16, 0.02, like=like),
-        "Polynomial": s.Polynomial(_LR, 16, 0.0, 2.5, like=like),
+        "Polynomial": s.Polynomial(_LR, 16, 0.0, power=2.5, like=like),
         "Cosine": s.Cosine(_LR, 16, 0.02, like=like),
         "Exponential": s.Exponential(_LR, 0.9, like=like),
         "Step": s.Step(_LR, 7, 0.5, like=like),
         "milestones": s.Step(_LR, None, 0.5, (3, 9), like=like),
         "Restarts": s.Restarts(_LR, 5, 2, like=like),
         "Warmup": s.Warmup(s.Cosine(_LR, 16, like=like), 5, like=like),
-        "Joined": s.Joined([_LR, 0.025], [4], like=like),
+        "Joined": s.Joined((_LR, 0.025), (4,), like=like),
     }
     return table if like == "keras" else table | {"OneCycle": s.OneCycle(_LR, 24, like=like)}
 

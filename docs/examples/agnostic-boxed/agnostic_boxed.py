@@ -51,12 +51,25 @@ def call(function, *args, **options):
     return boxed(function(*unboxed(args), **{name: unboxed(x) for name, x in options.items()}))
 
 
-for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"):
+for name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+):
     op = getattr(operator, f"__{name}__")
     setattr(Box, f"__r{name}__", lambda x, y, op=op: call(op, y, x))
     setattr(Box, f"__{name}__", lambda x, y, op=op: call(op, x, y))
 for name in ("lshift", "rshift", "lt", "le", "gt", "ge", "eq", "ne", "neg", "invert", "getitem"):
-    setattr(Box, f"__{name}__", lambda *x, op=getattr(operator, name): call(op, *x))
+    op = getattr(operator, name)
+    setattr(Box, f"__{name}__", lambda *x, op=op: call(op, *x))
 for kind in (abs, bool, int, float):
     setattr(Box, f"__{kind.__name__}__", lambda x, kind=kind: call(kind, x))
 

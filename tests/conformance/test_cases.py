@@ -1,0 +1,72 @@
+"""Nothing that the library offers is left without a case."""
+
+import inspect
+
+import array_api_strict
+
+import agnostic as ag
+from agnostic.optim._wrappers._wrapper import Nest
+from agnostic.vae._decoders import DECODERS
+from agnostic_conformance._areas import _schedules, _wrappers, all_cases, cases_of
+
+NAMES = {case.name for case in all_cases()}
+# Complex numbers, other libraries' arrays, and functions newer than the standard of 2024.
+NOT_COVERED = {"imag", "from_dlpack", "unique_all", "broadcast_shapes", "isin"}
+
+
+def offered(module, base):
+    return [x for x in vars(module).values() if isinstance(x, type) and issubclass(x, base)]
+
+
+def accepts(rule, like):
+    try:
+        rule(like=like)
+    except (ag.OptimError, TypeError):
+        return False
+    return True
+
+
+def test_every_rule_in_every_convention():
+    rules = [x for x in offered(ag.optim, ag.optim.Rule) if not issubclass(x, Nest)]
+    wanted = {
+        f"rules/{rule.__name__}-{like}"
+        for rule in set(rules) - {ag.optim.Rule, ag.optim.ElementwiseRule}
+        for like in ("usual", "torch", "optax", "keras")
+        if like == "usual" or accepts(rule, like)
+    }
+    assert wanted == {case.name for case in cases_of("rules")}
+
+
+def test_every_wrapper():
+    rules = [x.compute.args[0] for x in _wrappers.CASES if hasattr(x.compute, "args")]
+    assert set(offered(ag.optim, Nest)) <= set(map(type, rules))
+
+
+def test_every_schedule():
+    tabled = set(map(type, _schedules._schedules(None).values()))
+    left = set(offered(ag.optim.schedules, ag.optim.Schedule)) - tabled - {ag.optim.Schedule}
+    assert left == {ag.optim.schedules.ReduceOnPlateau}
+    assert "schedules/plateau" in NAMES
+
+
+def test_every_likelihood_and_trainer():
+    trainers = [name for name in ag.vae.__all__ if name.startswith("train_")]
+    assert {f"vae/{name}" for name in [*DECODERS, *trainers, "level_llik"]} <= NAMES
+
+
+def test_every_function_of_the_standard():
+    class Watched:
+        def __getattr__(self, name):
+            called.add(name)
+            return getattr(array_api_strict, name)
+
+    called = set()
+    for case in cases_of("namespace"):
+        for name, call in case.given["calls"].items():
+            call(Watched(), *map(array_api_strict.asarray, case.given["inputs"][name]))
+    functions = {
+        name
+        for name, x in inspect.getmembers(array_api_strict, inspect.isfunction)
+        if not name.startswith("_") and "array_api_strict" not in name
+    }
+    assert functions - called == NOT_COVERED
