@@ -14,7 +14,7 @@ from agnostic.cli._flags import with_flags
 from agnostic.cli._terminal import plain, say
 from agnostic.errors import AgnosticError
 
-_COMMANDS = ("demo", "info", "topics", "snapshot")
+_COMMANDS = ("demo", "info", "topics", "snapshot", "port")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -8,8 +8,9 @@ if TYPE_CHECKING:
     from agnostic_torch._model import trainable
     from agnostic_torch._optimizer import Optimizer
     from agnostic_torch._port._moving import export_run, import_run
+    from agnostic_torch._port._recorder import Recorder
 
-__all__ = ["Optimizer", "create_backend", "export_run", "import_run", "trainable"]
+__all__ = ["Optimizer", "Recorder", "create_backend", "export_run", "import_run", "trainable"]
 
 
 def __getattr__(name: str) -> Any:
@@ -26,4 +27,8 @@ def __getattr__(name: str) -> Any:
         from agnostic_torch._port import _moving
 
         return getattr(_moving, name)
+    if name == "Recorder":
+        from agnostic_torch._port._recorder import Recorder
+
+        return Recorder
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

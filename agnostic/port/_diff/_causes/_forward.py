@@ -1,0 +1,167 @@
+"""Why a layer gets another input, or makes another output of the same one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from agnostic.port._diff._evidence import Evidence
+from agnostic.port._diff._numbers import arranged, factor, gap, wide
+from agnostic.port._diff._pairs import Signal
+from agnostic.port._diff._result import Measure
+from agnostic.port._diff._stages import model_outputs
+from agnostic.port._model import NORMS, Layer
+
+_SAMPLE = 20_000
+_USUAL_EPS = (1e-3, 1e-5, 1e-6, 1e-8, 1e-12)
+_erf = np.vectorize(math.erf, otypes=[float])
+
+
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return 1 / (1 + np.exp(-x))
+
+
+def _log_softmax(x: np.ndarray) -> np.ndarray:
+    return x - np.logaddexp.reduce(x, -1, keepdims=True)
+
+
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "no activation": lambda x: x,
+    "the exact GELU": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "the tanh GELU": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "the sigmoid GELU": lambda x: x * _sigmoid(1.702 * x),
+    "ReLU": lambda x: np.maximum(x, 0),
+    "ReLU6": lambda x: np.clip(x, 0, 6),
+    "SiLU": lambda x: x * _sigmoid(x),
+    "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "tanh": np.tanh,
+    "a sigmoid": _sigmoid,
+    "a softplus": lambda x: np.logaddexp(x, 0),
+    "a softmax": lambda x: np.exp(_log_softmax(x)),
+    "a log-softmax": _log_softmax,
+    **{
+        f"a leaky ReLU of slope {slope}": lambda x, slope=slope: np.maximum(x, slope * x)  # type: ignore[misc]
+        for slope in (0.01, 0.1, 0.2, 0.3)
+    },
+}
+
+
+def of_forward(first: Measure, seen: Evidence) -> Iterator[str]:
+    names = [x.name for x in seen.signals]
+    if first.layer is None:
+        if both := model_outputs(seen):
+            yield from _between(Signal("", "output", *both), seen.signals, first.limit)
+        return
+    position = names.index(first.tensor)
+    signal, earlier = seen.signals[position], seen.signals[:position]
+    if signal.end == "input":
+        yield from _between(signal, earlier, first.limit)
+    elif earlier and earlier[-1].layer == signal.layer:
+        yield from _within(earlier[-1], signal, seen, first.limit)
+    settings = seen.settings(signal.layer)
+    shaping = [text for name, text in settings.items() if name not in _NOT_SHAPING]
+    if shaping and (signal.end == "output" or "heads" in settings):
+        yield f"the layer's settings: {'; '.join(shaping)}."
+
+
+_NOT_SHAPING = ("eps", "momentum", "running_variance", "padding_index")
+
+
+def _between(signal: Signal, earlier: list[Signal], limit: float) -> Iterator[str]:
+    """What lies between layers has no weights and no name, and shows only by its effect."""
+    a, b = wide(signal.a), wide(signal.b)
+    for source in [x for x in reversed(earlier) if x.end == "output" and x.a.size == a.size][:3]:
+        ours, theirs = _activation(source.a, a, limit), _activation(source.b, b, limit)
+        if ours and theirs and ours != theirs:
+            what = "the GELU form" if "GELU" in ours and "GELU" in theirs else "the activation"
+            yield f"{what}: after {source.layer!r}, A applies {ours} and B {theirs}."
+    both = (a != 0) & (b != 0)
+    dropped = np.any((a == 0) & (b != 0)), np.any((b == 0) & (a != 0))
+    if np.count_nonzero(both) > 1 and any(dropped):
+        ratio = factor(a[both], b[both], limit)
+        if all(dropped) and (ratio or gap(a[both], b[both]) <= limit):
+            yield "dropout is on in both, with different masks. Set its rate to 0 to compare."
+        elif ratio and ratio > 0 and (ratio > 1) == dropped[1]:
+            on, off = "BA" if dropped[1] else "AB"
+            share = 1 - min(ratio, 1 / ratio)
+            yield f"training mode: dropout of rate {share:.2g} is on in {on} and off in {off}."
+    if ratio := factor(a, b, limit):
+        yield f"a scale on the way here: B's values are {ratio:.4g} times A's."
+    if gap(*[np.sort(x.reshape(len(x), -1)) for x in (a, b)]) <= limit:
+        yield "a reshape or flatten on the way here: each row has the same values in another order."
+
+
+def _activation(x: np.ndarray, y: np.ndarray, limit: float) -> str | None:
+    """The function that best turns `x` into `y`, if one does."""
+    rows = max(1, _SAMPLE * len(x) // x.size) if len(x) == len(y) else None
+    x, y = wide(x[:rows]), y[:rows]
+    errors = {}
+    for name, function in _ACTIVATIONS.items():
+        if (z := function(x)).shape != y.shape:  # a flatten lies between, in whichever order
+            errors[name] = gap(np.sort(z, None), np.sort(y, None))
+        else:
+            errors[name] = gap(arranged(z, y), y)
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] <= limit else None
+
+
+def _within(x: Signal, y: Signal, seen: Evidence, limit: float) -> Iterator[str]:
+    layers, tensors = seen.alignment.layers[y.layer], seen.of_layer(y.layer)
+    sides = [
+        (
+            layer,
+            wide(given),
+            wide(made),
+            {k: wide(t[side].before.value) for k, t in tensors.items()},
+        )  # type: ignore[union-attr]
+        for side, layer, given, made in zip((1, 2), layers, (x.a, x.b), (y.a, y.b), strict=True)
+    ]
+    if layers[0].kind in NORMS and x.a.shape == y.a.shape:
+        ours, theirs = (_norm(*side, limit) for side in sides)
+        if ours and theirs and ours[0] != theirs[0]:
+            what = "training mode" if layers[0].kind == "batch_norm" else "the kind of norm"
+            yield f"{what}: A normalizes by {ours[0]}, and B by {theirs[0]}."
+        elif ours and theirs and ours[1] != theirs[1]:
+            yield f"the norm's epsilon: it is {ours[1]:g} in A and {theirs[1]:g} in B."
+    for label, (layer, given, made, own) in zip("AB", sides, strict=True):
+        kernel = own.get("kernel")
+        if layer.kind == "dense" and kernel is not None and given.shape == made.shape:
+            if kernel.shape == (given.shape[-1],) * 2:
+                if gap(given @ kernel.T + own.get("bias", 0.0), made) <= limit:
+                    yield f"the kernel is transposed: {label} multiplies by it the other way round."
+
+
+def _norm(
+    layer: Layer, x: np.ndarray, y: np.ndarray, own: dict[str, np.ndarray], limit: float
+) -> tuple[str, float] | None:
+    """The statistics and the epsilon that best reproduce a norm's output, if any do."""
+    scale, bias = own.get("scale", np.ones(x.shape[-1:])), own.get("bias", np.zeros(()))
+    if scale.shape != x.shape[x.ndim - scale.ndim :]:
+        return None
+    stated = layer.settings.get("eps")
+    errors = {
+        (name, eps): gap(centred / np.sqrt(variance + eps) * scale + bias, y)
+        for name, centred, variance in _statistics(layer, x, own, scale.ndim)
+        for eps in ([float(stated)] if stated else _USUAL_EPS)
+    }
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] <= limit else None
+
+
+def _statistics(
+    layer: Layer, x: np.ndarray, own: dict[str, np.ndarray], rank: int
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    last, others = tuple(range(-rank, 0)), tuple(range(x.ndim - 1))
+    for name, axes in (("the batch's statistics", others), ("each row's statistics", last)):
+        yield name, x - x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
+    yield "each row's root mean square", x, (x * x).mean(last, keepdims=True)
+    if "mean" in own and "variance" in own:
+        yield "its running statistics", x - own["mean"], own["variance"]
+    if (groups := layer.settings.get("groups", 0)) > 0 and x.shape[-1] % groups == 0:
+        split = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
+        centred = split - split.mean((1, 3), keepdims=True)
+        variance = np.broadcast_to(split.var((1, 3), keepdims=True), split.shape)
+        name = f"the statistics of {groups} groups"
+        yield name, centred.reshape(x.shape), variance.reshape(x.shape)

@@ -1,0 +1,123 @@
+"""Recording steps of a Keras loop, whose own step may be compiled and is left alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from agnostic.errors import PortError
+from agnostic.port._diff._recorder import (
+    BaseRecorder,
+    Calls,
+    check_loss_function,
+    loss_in,
+    patched,
+    refuse,
+)
+from agnostic.port._findings import Remarks
+from agnostic.port._model import GATES
+from agnostic.port._optimizer import Optimizer
+from agnostic_tensorflow._port._layers import describe_model, named_layers
+from agnostic_tensorflow._port._optimizers import Training
+
+
+class Recorder(BaseRecorder):
+    """Saves the first `steps` steps of a loop to `path`, for ``agnostic port diff``.
+
+    Call `begin(loss_fn, x, y)` before each step and `end()` after it. The run goes on as it would
+    without. `roles` says what custom layers are, as in `export_run`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: Any,
+        optimizer: Any = None,
+        *,
+        steps: int = 3,
+        roles: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(path, steps)
+        problems = Remarks()
+        self._model, self._variables = describe_model(model, roles, problems)
+        self._keras, self._native = model, optimizer
+        self._describe_optimizer(problems)
+        refuse(problems)
+
+    def begin(self, loss_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Start a step, by running `loss_fn(*args, **kwargs)` once more without any effect.
+
+        It calls the model as the step does, and returns the loss, or that and other results.
+        """
+        if not self._may_begin():
+            return
+        check_loss_function(loss_fn)
+        if not tf.executing_eagerly():
+            raise PortError("Call begin and end around the compiled step, not inside tf.function.")
+        values = {name: self._read(name) for name in self._variables}
+        trained = {name: x for name, x in values.items() if self._variables[name].trainable}
+        mapping = [(x, x.value) for x in self._keras.weights]
+        mapping += [(self._variables[name], x) for name, x in values.items()]
+        calls = Calls()
+        # The scope takes what is assigned to any variable: statistics, metrics and random state.
+        with keras.StatelessScope(mapping, collect_losses=True), self._watching(calls):
+            with tf.GradientTape() as tape:
+                tape.watch(trained)
+                loss = loss_in(loss_fn(*args, **kwargs))
+        if not tf.is_tensor(loss):
+            raise PortError(f"loss_fn must return a tensor, but gave a {type(loss).__name__}.")
+        gradients = tape.gradient(loss, trained)
+        self._open(tf.nest.flatten((args, kwargs)))
+        self._note_forward(calls, loss)
+        self._note_gradients(
+            {name: tf.convert_to_tensor(x) for name, x in gradients.items() if x is not None}
+        )
+
+    def end(self) -> None:
+        """Finish the step, and write the file."""
+        if self._may_end():
+            self._close()
+
+    @contextlib.contextmanager
+    def _watching(self, calls: Calls) -> Iterator[None]:
+        watched = self._watched()
+        fused = {x.module for x in self._model.layers.values() if x.kind not in (*GATES, "array")}
+        with contextlib.ExitStack() as stack:
+            for path, layer, _ in named_layers(self._keras):
+                if path in watched:
+                    watched.remove(path)  # a recurrent layer has the path of its cell
+                    for name, value in _spies(path, layer, calls, path in fused).items():
+                        stack.enter_context(patched(layer, name, value))
+            yield
+
+    def _read(self, name: str) -> Any:
+        return tf.convert_to_tensor(self._variables[name].value)
+
+    def _describe_optimizer(self, problems: Remarks) -> Optimizer | None:
+        if self._native is None:
+            return None
+        return Training(self._native, self._keras, self._variables, problems).described
+
+
+def _spies(path: str, layer: Any, calls: Calls, fused: bool) -> dict[str, Any]:
+    """Stand-ins that note a layer's output before its activation, as other frameworks have it."""
+    call, activation, linear = layer.call, getattr(layer, "activation", None), []
+
+    def activate(x: Any) -> Any:
+        linear.append(x)
+        return activation(x)  # type: ignore[misc]
+
+    def watch(*args: Any, **kwargs: Any) -> Any:
+        linear.clear()
+        output = call(*args, **kwargs)
+        if tf.executing_eagerly():
+            calls.add(path, (*args, *kwargs.values()), linear or output, tf.convert_to_tensor)
+        return output
+
+    plain = fused and callable(activation) and not isinstance(activation, keras.Layer)
+    return {"call": watch, "activation": activate} if plain else {"call": watch}

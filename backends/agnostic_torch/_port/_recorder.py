@@ -1,0 +1,96 @@
+"""Recording steps of a PyTorch loop, by hooks that are in place only during those steps."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from agnostic.port._diff._recorder import BaseRecorder, Calls, refuse
+from agnostic.port._findings import Remarks
+from agnostic.port._optimizer import Optimizer
+from agnostic_torch._port._layers import describe_model, unwrapped
+from agnostic_torch._port._optimizers import Training
+
+
+class Recorder(BaseRecorder):
+    """Saves the first `steps` steps of a loop to `path`, for ``agnostic port diff``.
+
+    Call `begin(x, y)` before the forward pass, and `end(loss)` after the optimizer's step. The run
+    goes on as it would without. `roles` says what custom layers are, as in `export_run`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: torch.nn.Module,
+        optimizer: Any = None,
+        *,
+        steps: int = 3,
+        roles: dict[str, str] | None = None,
+    ) -> None:
+        super().__init__(path, steps)
+        problems = Remarks()
+        self._model, self._tensors = describe_model(model, roles, problems)
+        self._module, self._native = unwrapped(model), optimizer
+        self._describe_optimizer(problems)
+        refuse(problems)
+
+    def begin(self, *batch: Any) -> None:
+        """Start a step on `batch`: tensors, or lists and dicts of them."""
+        if not self._may_begin():
+            return
+        self._open(_kept(x) if torch.is_tensor(x) else x for x in _pytree.tree_leaves(batch))
+        self._calls, self._gradients, watched = Calls(), dict[str, torch.Tensor](), self._watched()
+        self._hooks = [
+            module.register_forward_hook(functools.partial(self._called, path), with_kwargs=True)
+            for path, module in self._module.named_modules()
+            if path in watched
+        ]
+        self._hooks += [
+            p.register_post_accumulate_grad_hook(functools.partial(self._accumulated, name))
+            for name, p in self._tensors.items()
+            if p.requires_grad and p.is_leaf
+        ]
+        if self._native is not None:
+            self._hooks.append(self._native.register_step_pre_hook(self._stepping))
+
+    def end(self, loss: Any) -> None:
+        """Finish the step, whose `loss` is a tensor or a number, and write the file."""
+        if not self._may_end():
+            return
+        for hook in self._hooks:
+            hook.remove()
+        self._note_forward(self._calls, _kept(loss) if torch.is_tensor(loss) else loss)
+        self._note_gradients(self._gradients)
+        self._calls, self._gradients = Calls(), {}
+        self._close()
+
+    def _called(self, path: str, module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        if torch._C._current_graph_task_id() < 0:  # or else a checkpoint is being recomputed
+            self._calls.add(path, (*args, *kwargs.values()), output, _kept)
+
+    def _accumulated(self, name: str, p: Any) -> None:
+        self._gradients[name] = _kept(p.grad)
+
+    def _stepping(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        self._note_rates()
+        now = {name: _kept(p.grad) for name, p in self._tensors.items() if p.grad is not None}
+        was = self._gradients
+        changed = {k: x for k, x in now.items() if k not in was or not torch.equal(x, was[k])}
+        self._note_gradients(changed, "received")
+
+    def _read(self, name: str) -> Any:
+        return self._tensors[name]
+
+    def _describe_optimizer(self, problems: Remarks) -> Optimizer | None:
+        if self._native is None:
+            return None
+        return Training(self._native, None, None, self._tensors, problems).described
+
+
+def _kept(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().to_dense().to("cpu", copy=True)
