@@ -21,7 +21,7 @@ _RECENT, _USUAL = 5, 30
 
 
 def checked_loss(loss: Any) -> float | Array:
-    """`loss` as a float, or as an array that holds on to no graph."""
+    """`loss` as a float, or as a copy that holds on to no graph and to no reused buffer."""
     if isinstance(loss, Real) and not isinstance(loss, bool):
         return float(loss)
     if not is_array(loss) or tuple(loss.shape) != () or "float" not in dtype_name(loss.dtype):
@@ -32,7 +32,7 @@ def checked_loss(loss: Any) -> float | Array:
     if isinstance(loss, np.ndarray):
         return float(loss)
     backend = backend_of(loss)
-    return backend.stop_gradient(backend.wrap(loss))
+    return backend.asarray(backend.stop_gradient(backend.wrap(loss)))
 
 
 class Losses:

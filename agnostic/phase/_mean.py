@@ -33,7 +33,7 @@ class MeanPredictor(Predictor):
         xp, decay, g = step.xp, self.config.mean_decay, leaf.g
         share = (decay - 1) / xp.expm1(count * math.log(max(decay, TINY)))
         mean = leaf.p + share * (g - leaf.p)
-        square = leaf.state["mean_square"] + share * (g * g - leaf.state["mean_square"])
+        square = leaf.state["mean_square"] + share * (xp.square(g) - leaf.state["mean_square"])
         weighted = leaf.p / (xp.abs(square) + TINY)
         return Fit(with_state(leaf, {"mean_square": square}, mean), leaf.p, weighted, mean)
 

@@ -112,9 +112,9 @@ def _measured(step: Step, fits: list[Fit], shared: Slots) -> tuple[Array, Slots]
     def total(terms: Any) -> Array:
         return step.total([xp.sum(x) for x in terms])
 
-    size = total(x.leaf.g * x.leaf.g for x in fits)
+    size = total(xp.square(x.leaf.g) for x in fits)
     error = total(xp.square(x.leaf.g - x.expected) for x in fits)
-    watched = total(x.watched * x.watched for x in fits)
+    watched = total(xp.square(x.watched) for x in fits)
     power = total(x.weighted * x.expected for x in fits)
     agreement = total(x.weighted * x.leaf.g for x in fits)
     # The best factor on the prediction. Clipping it at 0 and not at -1 would turn noise into trust.

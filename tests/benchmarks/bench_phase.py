@@ -1,4 +1,4 @@
-"""Phase training against plain Adam, and what its steps cost. Each part takes under a minute.
+"""Phase training against plain Adam, and what its steps cost. Each part takes up to a minute.
 
     python tests/benchmarks/bench_phase.py [safety] [digits] [topics] [transformer] [cost]
 

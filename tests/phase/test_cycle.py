@@ -146,6 +146,18 @@ class TestGuards:
         assert (letters[10:], trainer.get_stats().recent_loss) == (CYCLE, 2.0)
 
 
+def test_a_loss_is_kept_even_if_its_buffer_is_reused(be):
+    trainer, buffer = make(), np.zeros((), np.float32)
+    loss = be.asarray(buffer, copy=False)
+
+    def refilled(step):
+        buffer[...] = step
+        return loss if be.to_numpy(loss) == step else be.asarray(buffer)  # if it shares no memory
+
+    drive(trainer, 3, loss=refilled)
+    assert trainer.get_stats().recent_loss == 1
+
+
 def test_only_decisions_read_from_the_device(be, monkeypatch):
     trainer, reads = make(be, compile=True), []
     grads = {name: be.asarray(x) for name, x in filled(0.25).items()}
