@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from agnostic.backend import array_namespace
 from agnostic.backend._arrays import Array
+from agnostic.backend._primitives import device_near
 from agnostic.special import sampled_matmul, scatter_add, sparse_matmul
 
 
@@ -54,7 +55,10 @@ class SparseBatch(NamedTuple):
 
     def row_sums(self, values: Array) -> Array:
         """For each row, the sum of `values`, which has one number for each entry."""
-        return scatter_add(values, self.rows, self.shape[0])
+        # As a product, a row is summed in a register, which is much faster than scattering.
+        xp, shape = array_namespace(values), (self.shape[1], 1)
+        ones = xp.ones(shape, dtype=values.dtype, device=device_near(values))
+        return xp.reshape(self.with_values(values).matmul(ones), (-1,))
 
     def by_row(self, vector: Array) -> Array:
         """For each entry, its row's number in `vector`."""
@@ -116,7 +120,7 @@ def as_null(null: Any) -> BatchNull | None:
     """A null of either kind as a table. In a dense one, each row is a batch of its own."""
     if null is None or isinstance(null, BatchNull):
         return null
-    xp, device = array_namespace(null), getattr(null, "device", None)
+    xp, device = array_namespace(null), device_near(null)
     return BatchNull(null, xp.arange(null.shape[0], dtype=xp.int32, device=device))
 
 

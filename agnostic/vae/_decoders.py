@@ -103,7 +103,7 @@ class CountDecoder(_Decoder):
         and that log-likelihood, weighted, for each row."""
 
     def _shares(self, params: Tree, pi: Array, y: Entries) -> Array:
-        """The share of its row that each entry of `y` is expected to have, where topics give `pi`."""
+        """Each entry's expected share of its row, where the topics alone give `pi`."""
         return pi
 
     def _from_topics(self, params: Tree, pi: Array, y: Entries) -> Array:
@@ -137,7 +137,7 @@ class PoissonDecoder(CountDecoder):
 
 
 class NegativeBinomialDecoder(CountDecoder):
-    """Negative binomial counts with mean `L π` and a learned inverse dispersion for each feature."""
+    """Negative binomial counts with mean `L π` and a learned inverse dispersion by feature."""
 
     name = "nb"
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import nnls
 
 from agnostic.vae._model import TopicModel
 
-DUPLICATE_SIMILARITY = 0.9
+SIMILAR = 0.9
 UNUSED_SHARE = 0.1
 """A topic is unused below this part of an even share, unless it makes up half of some row."""
 
@@ -21,6 +23,8 @@ class Diagnosis(NamedTuple):
     duplicates: list[tuple[int, int, float]]
     """Pairs of used topics that are nearly the same, with their similarity."""
     unused: list[int]
+    blends: Sequence[int] = ()
+    """Topics that are in neither list, but nearly equal a mixture of commoner ones."""
 
     def messages(self) -> list[str]:
         """One sentence for each finding."""
@@ -29,7 +33,8 @@ class Diagnosis(NamedTuple):
             for i, j, similarity in self.duplicates
         ]
         idle = [f"Topic {k} is unused ({self.usage[k]:.2%} of the rows' mix)." for k in self.unused]
-        return alike + idle
+        mixed = [f"Topic {k} is nearly a mixture of other topics." for k in self.blends]
+        return alike + idle + mixed
 
 
 def diagnose(model: TopicModel, proportions: np.ndarray) -> Diagnosis:
@@ -37,9 +42,24 @@ def diagnose(model: TopicModel, proportions: np.ndarray) -> Diagnosis:
     usage = proportions.mean(axis=0, dtype=np.float64)
     idle = (usage < UNUSED_SHARE / len(usage)) & (proportions.max(axis=0) < 0.5)
     similarity = similarities(model)
-    pairs = np.argwhere(np.triu(similarity > DUPLICATE_SIMILARITY, 1) & np.outer(~idle, ~idle))
+    pairs = np.argwhere(np.triu(similarity > SIMILAR, 1) & np.outer(~idle, ~idle))
     duplicates = [(int(i), int(j), float(similarity[i, j])) for i, j in pairs]
-    return Diagnosis(usage, duplicates, np.flatnonzero(idle).tolist())
+    known = {*np.flatnonzero(idle), *[min(pair, key=lambda k: usage[k]) for pair in pairs]}
+    order = [int(k) for k in np.argsort(-usage, kind="stable") if k not in known]
+    return Diagnosis(usage, duplicates, np.flatnonzero(idle).tolist(), _blends(model, order))
+
+
+def _blends(model: TopicModel, order: list[int]) -> list[int]:
+    """The topics of `order` that a mixture of those before them all but reproduces."""
+    linear = _departures(model, lambda topics, mean: (topics - mean) / np.sqrt(mean + 1e-6))
+    small = np.linalg.qr(linear.T, mode="r")
+    # A last, heavy equation makes the shares of a mixture sum to 1.
+    system, kept, found = np.vstack([small, np.full(len(linear), 100.0)]), order[:1], []
+    for k in order[1:]:
+        error = nnls(system[:, kept], system[:, k])[1]
+        near = error**2 < (1 - SIMILAR**2) * (small[:, k] ** 2).sum()
+        (found if near else kept).append(k)
+    return sorted(found)
 
 
 def similarities(model: TopicModel) -> np.ndarray:
@@ -48,14 +68,19 @@ def similarities(model: TopicModel) -> np.ndarray:
     Topics themselves would all look alike where a few features dominate every row. Square roots
     give common and rare features the same sampling noise.
     """
-    fitted = model._fitted
-    departures = np.hstack(
+    departures = _departures(model, lambda topics, mean: np.sqrt(topics) - np.sqrt(mean))
+    departures /= np.linalg.norm(departures, axis=1, keepdims=True) + 1e-12
+    return departures @ departures.T
+
+
+def _departures(model: TopicModel, of_counts: Callable[..., np.ndarray]) -> np.ndarray:
+    """Topics by the features of all modalities, each as a difference from the data's mean."""
+    pairs = zip(model._fitted.modalities, model._fitted.dictionaries(), strict=True)
+    return np.hstack(
         [
             topics / np.sqrt(topics.shape[1])
             if modality.continuous
-            else np.sqrt(topics) - np.sqrt(modality.mean / modality.mean.sum())
-            for modality, topics in zip(fitted.modalities, fitted.dictionaries(), strict=True)
+            else of_counts(topics, modality.mean / modality.mean.sum())
+            for modality, topics in pairs
         ]
     )
-    departures /= np.linalg.norm(departures, axis=1, keepdims=True) + 1e-12
-    return departures @ departures.T

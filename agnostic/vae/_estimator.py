@@ -28,9 +28,8 @@ class Estimator:
         """Change some of the constructor's arguments."""
         known = self._defaults()
         if unknown := [name for name in params if name not in known]:
-            raise DataError(
-                f"{type(self).__name__} has no argument {unknown[0]!r}. {suggest(unknown[0], known)}"
-            )
+            hint = suggest(unknown[0], known)
+            raise DataError(f"{type(self).__name__} has no argument {unknown[0]!r}. {hint}")
         vars(self).update(params)
         return self
 

@@ -72,7 +72,7 @@ class Level(NamedTuple):
 def checked_levels(
     level_data: Any, encoder: Encoder, decoders: Sequence[Sequence[Decoder]]
 ) -> list[Level]:
-    """The levels, if they fit the encoder and the decoders. Each matrix is checked and held once."""
+    """The levels, if they fit the encoder and the decoders. Each matrix is held once."""
     sequence = isinstance(level_data, Sequence) and len(level_data) > 0
     if not sequence or not all(isinstance(level, LevelData) for level in level_data):
         raise DataError(

@@ -109,7 +109,7 @@ class Network:
         return self.llik(params, number, level, batch, smooth_topics(log_z, smoothing)), kl
 
     def counts(self, number: int, level: Level, batch: Tree) -> Array:
-        """Each row's total over the distinct targets. A continuous one counts 1 for each feature."""
+        """Each row's total over the distinct targets. A continuous one counts 1 a feature."""
         decoders = {v.data: x for v, x in zip(level.targets, self.decoders[number], strict=True)}
         total = array_namespace(batch["mask"]).zeros_like(batch["mask"])
         for position, decoder in decoders.items():

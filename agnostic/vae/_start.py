@@ -11,7 +11,7 @@ def check_params(expected: Tree, given: Tree) -> None:
     wanted, got = to_paths(expected), to_paths(given)
     faults = [mismatch] if (mismatch := describe_mismatch(wanted, got)) else []
     faults += [
-        f"{describe(path)} should have the shape {tuple(x.shape)}, but is {describe_array(got[path])}"
+        f"{describe(path)} needs the shape {tuple(x.shape)}, but is {describe_array(got[path])}"
         for path, x in wanted.items()
         if path in got
         and is_array(x)

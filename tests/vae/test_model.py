@@ -44,7 +44,9 @@ def test_too_many_topics_are_reported():
     six = TopicModel(6, renderer="silent").fit(X)
     found = diagnose(six, six.transform(X))
     assert np.abs(six.components_[order_of(six.components_)] - BETA).sum(axis=1).max() < 0.3
-    assert len({*found.unused, *[later for _, later, _ in found.duplicates]}) == 3
+    rarer = [min(pair[:2], key=lambda k: found.usage[k]) for pair in found.duplicates]
+    assert {*found.unused, *rarer, *found.blends} == set(np.argsort(found.usage)[:3])
+    assert found.duplicates and found.blends and "nearly a mixture" in found.messages()[-1]
     blocks = six.components_.reshape(6, 3, 8).sum(axis=2).argmax(axis=1)
     assert all(blocks[i] == blocks[j] for i, j, _ in found.duplicates)
 
