@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 import jax
 import keras
-import numpy as np
 import optax
 import tensorflow as tf
 import torch

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import agnostic as ag
-from port import kit, loops
+from port import kit, loops, models
 from port.loops import COSINE, JAX_ADAMW, SGD, Loop
 
 
@@ -60,6 +60,10 @@ def keras_step_decay(boundary):
     return lambda: keras.optimizers.SGD(lr, 0.9)
 
 
+def shrink(side):
+    side.model.mid.bias.data.mul_(0.9)
+
+
 def clip(side):
     torch.nn.utils.clip_grad_norm_(side.model.parameters(), 0.5)
 
@@ -89,7 +93,8 @@ MISTAKES = {
         PLAIN, Run("torch", spoil=backwards), 1, "forward", "up.output", "B multiplies by it the"),
     "tanh GELU": (
         PLAIN, Run("jax", model={"approximate": True}, loop=ONE),
-        1, "forward", "ln.input", "the GELU form: after 'mid', A applies the exact GELU and B the tanh"),
+        1, "forward", "ln.input",
+        "the GELU form: after 'mid', A applies the exact GELU and B the tanh"),
     "other activation": (
         PLAIN, Run("keras", model={"activation": "silu"}, loop=ONE),
         1, "forward", "ln.input", "A applies the exact GELU and B SiLU"),
@@ -113,16 +118,18 @@ MISTAKES = {
         1, "forward", "head.input", "different masks"),
     "summed loss": (
         PLAIN, Run("keras", loop={"loss": loops.summed_square, **ONE}),
-        1, "loss", "loss", "a summed loss against a mean: the loss and gradients of B are 18 times"),
+        1, "loss", "loss", "summed loss against a mean: the loss and gradients of B are 18 times"),
     "halved loss": (
         PLAIN, Run("jax", loop={"loss": lambda e: jnp.mean(optax.l2_loss(e)), **ONE}),
         1, "loss", "loss", "one half"),
     "another loss": (
         PLAIN, Run("torch", loop={"loss": lambda e: e.abs().mean()}), 1, "loss", "loss", None),
     "stopped gradient": (
-        PLAIN, Run("torch", spoil=detached), 1, "gradient", "bn.scale", "no gradient reaches it in B"),
+        PLAIN, Run("torch", spoil=detached),
+        1, "gradient", "bn.scale", "no gradient reaches it in B"),
     "penalty": (
-        PLAIN, Run("torch", spoil=penalised), 1, "gradient", "mid.kernel", "0.02 times the weights"),
+        PLAIN, Run("torch", spoil=penalised),
+        1, "gradient", "mid.kernel", "0.02 times the weights"),
     "no zero_grad": (
         PLAIN, Run("torch", loop={"clear": False}), 2, "gradient", "head.kernel", "zero_grad"),
     "clipping left out": (
@@ -158,7 +165,7 @@ MISTAKES = {
         PLAIN, Run("torch", lambda model: SGD["torch"](model.head)),
         1, "update", "up.kernel", "does not change in B"),
     "weights changed by hand": (
-        PLAIN, Run("torch", loop={"before_update": lambda side: side.model.mid.bias.data.mul_(0.9)}),
+        PLAIN, Run("torch", loop={"before_update": shrink}),
         1, "update", "mid.bias", "B's step is not what its optimizer makes"),
 }
 # fmt: on
@@ -196,3 +203,29 @@ def test_a_mistake_is_found_and_explained(name, record):
     back = ag.port.diff(b, a)
     assert (back.first.step, back.first.stage) == tuple(place[:2]), str(back)
     assert (back.cause is None) == (cause is None), str(back)
+
+
+def conv_net(*middle):
+    return {"torch": lambda: torch.nn.Sequential(*middle, torch.nn.AdaptiveAvgPool2d(1))}
+
+
+def test_another_padding_shows_in_the_shape(tmp_path):
+    paths, loop = [], Loop((2, 5, 5), (3, 1, 1), 1)
+    start = kit.make("torch", conv_net(torch.nn.Conv2d(2, 3, 3))).export()
+    for padding in (0, 1):
+        builders = conv_net(torch.nn.Conv2d(2, 3, 3, padding=padding))
+        side = loops.started("torch", builders, SGD["torch"], start)
+        paths.append(loop.run(side, tmp_path / str(padding)))
+    found = ag.port.diff(*paths)
+    assert (found.first.step, found.first.tensor) == (1, "0.output")
+    assert "padding: the output is [6, 3, 3, 3] in A and [6, 5, 5, 3] in B" in found.cause
+
+
+def test_a_kernel_copied_without_regard_to_the_flatten(tmp_path):
+    start = kit.make("torch", models.CONV_NET).export()
+    sides = [loops.started(x, models.CONV_NET, SGD[x], start) for x in ("torch", "keras")]
+    sides[1].model.layers[-1].kernel.assign(sides[0].model.head.weight.detach().numpy().T)
+    loop = Loop((4, 5, 3), (5,), 1, "float64")
+    found = ag.port.diff(*[loop.run(side, tmp_path / str(i)) for i, side in enumerate(sides)])
+    assert (found.first.step, found.first.tensor) == (0, "head.kernel")
+    assert "After a flatten" in found.cause

@@ -25,6 +25,7 @@ class Evidence:
         self.tensors = alignment.tensors(self.a, self.b)
         self.parameters = [x for x in self.tensors if x.pair.parameter]
         self.signals = alignment.signals(self.a, self.b)
+        self.misshapen = alignment.misshapen(self.a, self.b)
         self.tolerance = tolerance
         """The limit for a layer's output if the weights are the same."""
         self.limit = tolerance
@@ -44,7 +45,7 @@ class Evidence:
 
     @functools.cached_property
     def idle(self) -> set[str]:
-        """The tensors whose gradient is zero but for rounding, as for a bias before a batch norm."""
+        """The tensors whose gradient is zero but for rounding, as a bias before a batch norm."""
         return {
             pair.name
             for pair, *courses in self.parameters

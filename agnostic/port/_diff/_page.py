@@ -29,6 +29,7 @@ def page(diff: Diff) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     stages = _table(diff, "Stage", {x: [m for m in diff.measures if m.stage == x] for x in STAGES})
     notes = "".join(f"<li>{_text(note)}</li>" for note in diff.notes)
+    shades = "".join(f'<i class="off{n + 1}"></i>' for n in range(_SHADES))
     maps = "".join(_map(diff, title, *about) for title, about in _MAPS.items())
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
@@ -38,8 +39,8 @@ def page(diff: Diff) -> str:
 <p class="kicker">Port diff · A is {a}, B is {b}</p>{_headline(diff)}
 <div class="maps"><section><h2>Stages</h2><p class="note">Each cell is the relative error of one
 tensor: the first beyond its limit, or else the nearest to it. Point at a cell for its name.</p>
-{stages}<p class="legend"><i class="same"></i>within rounding <i class="off1"></i><i class="off2"></i
-><i class="off3"></i><i class="off4"></i>over 1, 10, 100 and 1,000 times the limit
+{stages}<p class="legend"><i class="same"></i>within rounding
+{shades}over 1, 10, 100 and 1,000 times the limit
 <i class="first"></i>first difference</p></section>{maps}</div>
 {f"<section><h2>Notes</h2><ul>{notes}</ul></section>" if notes else ""}
 </main></body></html>

@@ -15,7 +15,7 @@ from agnostic.port._diff._numbers import arranged, rms, wide
 from agnostic.port._diff._recording import Key, Step
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._links import link_tensors
-from agnostic.port._model import GATES, NORMS, Layer, join
+from agnostic.port._model import GATES, NORMS, Layer, Shape, join
 from agnostic.port._names import match_names
 from agnostic.port._run import Run
 
@@ -144,6 +144,20 @@ class Alignment:
                     found.append(Signal(name, end, fitted, y))
                 elif (fitted := arranged(y, x)) is not None:
                     found.append(Signal(name, end, x, fitted))
+        return found
+
+    def misshapen(self, a: Step, b: Step) -> dict[str, tuple[Shape, Shape]]:
+        """The shapes of each convolution's two outputs, where their sizes differ."""
+        found = {}
+        for name, (ours, theirs) in self.layers.items():
+            x, y = _seen(a, ours, "output"), _seen(b, theirs, "output")
+            if (
+                ours.kind.startswith("conv")
+                and x is not None
+                and y is not None
+                and x.size != y.size
+            ):
+                found[name] = x.shape, y.shape
         return found
 
 

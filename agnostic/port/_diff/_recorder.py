@@ -163,9 +163,8 @@ def loss_in(result: Any) -> Any:
 def check_loss_function(loss_fn: Any) -> None:
     """Raise unless the first argument of `begin` can be called."""
     if not callable(loss_fn):
-        raise PortError(
-            f"begin takes the loss function and then its arguments, but got {describe_array(loss_fn)}."
-        )
+        got = describe_array(loss_fn)
+        raise PortError(f"begin takes the loss function and then its arguments, but got {got}.")
 
 
 @contextlib.contextmanager

@@ -92,6 +92,9 @@ def _forward(seen: Evidence) -> Iterator[Measure]:
     for x in seen.signals:
         error = gap(x.a, _unshifted(seen, x))
         yield Measure(seen.step, "forward", x.layer, x.name, error, seen.limit)
+        if x.layer in seen.misshapen:
+            name = x._replace(end="output").name
+            yield Measure(seen.step, "forward", x.layer, name, math.inf, seen.limit)
 
 
 def _unshifted(seen: Evidence, x: Signal) -> np.ndarray:
@@ -110,7 +113,8 @@ def _kinks(seen: Evidence) -> float:
     for x in seen.signals:
         b = _unshifted(seen, x)
         if gap(x.a, b) <= seen.limit:
-            share += np.count_nonzero((x.a > 0) != (b > 0)) / b.size
+            positive = x.a > 0  # neither an idle bias nor taking its shift away makes a kink
+            share += np.count_nonzero((positive != (x.b > 0)) & (positive != (b > 0))) / b.size
     return 5 * math.sqrt(share)
 
 
@@ -144,10 +148,10 @@ def _gradient_gap(
 def _clipping(seen: Evidence, limit: float) -> Iterator[Measure]:
     if seen.a.after.optimizer and seen.b.after.optimizer:
         for pair, a, b in seen.parameters:
-            if a.moving and b.moving and a.applied is not None and b.applied is not None:
-                if any(gap(x.applied, x.gradient) for x in (a, b)):
-                    error = gap(a.applied, b.applied, floor=seen.scales[pair.layer])
-                    yield Measure(seen.step, "clipping", pair.layer, pair.name, error, limit)
+            known = a.moving and b.moving and a.gradient is not None and b.gradient is not None
+            if known and any(gap(x.applied, x.gradient) for x in (a, b)):
+                error = gap(a.applied, b.applied, floor=seen.scales[pair.layer])
+                yield Measure(seen.step, "clipping", pair.layer, pair.name, error, limit)
 
 
 def _rates(seen: Evidence) -> Iterator[Measure]:

@@ -65,10 +65,10 @@ class Recorder(BaseRecorder):
         mapping += [(self._variables[name], x) for name, x in values.items()]
         calls = Calls()
         # The scope takes what is assigned to any variable: statistics, metrics and random state.
-        with keras.StatelessScope(mapping, collect_losses=True), self._watching(calls):
-            with tf.GradientTape() as tape:
-                tape.watch(trained)
-                loss = loss_in(loss_fn(*args, **kwargs))
+        scope = keras.StatelessScope(mapping, collect_losses=True)
+        with scope, self._watching(calls), tf.GradientTape() as tape:
+            tape.watch(trained)
+            loss = loss_in(loss_fn(*args, **kwargs))
         if not tf.is_tensor(loss):
             raise PortError(f"loss_fn must return a tensor, but gave a {type(loss).__name__}.")
         gradients = tape.gradient(loss, trained)
@@ -106,11 +106,12 @@ class Recorder(BaseRecorder):
 
 def _spies(path: str, layer: Any, calls: Calls, fused: bool) -> dict[str, Any]:
     """Stand-ins that note a layer's output before its activation, as other frameworks have it."""
-    call, activation, linear = layer.call, getattr(layer, "activation", None), []
+    call, linear = layer.call, []
+    activation: Any = getattr(layer, "activation", None)
 
     def activate(x: Any) -> Any:
         linear.append(x)
-        return activation(x)  # type: ignore[misc]
+        return activation(x)
 
     def watch(*args: Any, **kwargs: Any) -> Any:
         linear.clear()

@@ -16,6 +16,7 @@ from agnostic.port._model import NORMS, Layer
 
 _SAMPLE = 20_000
 _USUAL_EPS = (1e-3, 1e-5, 1e-6, 1e-8, 1e-12)
+_NOT_SHAPING = ("eps", "momentum", "running_variance", "padding_index")
 _erf = np.vectorize(math.erf, otypes=[float])
 
 
@@ -25,6 +26,10 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 def _log_softmax(x: np.ndarray) -> np.ndarray:
     return x - np.logaddexp.reduce(x, -1, keepdims=True)
+
+
+def _leaky(slope: float) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda x: np.maximum(x, slope * x)
 
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -41,10 +46,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "a softplus": lambda x: np.logaddexp(x, 0),
     "a softmax": lambda x: np.exp(_log_softmax(x)),
     "a log-softmax": _log_softmax,
-    **{
-        f"a leaky ReLU of slope {slope}": lambda x, slope=slope: np.maximum(x, slope * x)  # type: ignore[misc]
-        for slope in (0.01, 0.1, 0.2, 0.3)
-    },
+    **{f"a leaky ReLU of slope {x}": _leaky(x) for x in (0.01, 0.1, 0.2, 0.3)},
 }
 
 
@@ -53,6 +55,10 @@ def of_forward(first: Measure, seen: Evidence) -> Iterator[str]:
     if first.layer is None:
         if both := model_outputs(seen):
             yield from _between(Signal("", "output", *both), seen.signals, first.limit)
+        return
+    if first.tensor not in names:
+        ours, theirs = (list(x) for x in seen.misshapen[first.layer])
+        yield f"stride, dilation or padding: the output is {ours} in A and {theirs} in B."
         return
     position = names.index(first.tensor)
     signal, earlier = seen.signals[position], seen.signals[:position]
@@ -64,9 +70,6 @@ def of_forward(first: Measure, seen: Evidence) -> Iterator[str]:
     shaping = [text for name, text in settings.items() if name not in _NOT_SHAPING]
     if shaping and (signal.end == "output" or "heads" in settings):
         yield f"the layer's settings: {'; '.join(shaping)}."
-
-
-_NOT_SHAPING = ("eps", "momentum", "running_variance", "padding_index")
 
 
 def _between(signal: Signal, earlier: list[Signal], limit: float) -> Iterator[str]:
@@ -108,15 +111,10 @@ def _activation(x: np.ndarray, y: np.ndarray, limit: float) -> str | None:
 
 
 def _within(x: Signal, y: Signal, seen: Evidence, limit: float) -> Iterator[str]:
-    layers, tensors = seen.alignment.layers[y.layer], seen.of_layer(y.layer)
+    layers, tensors = seen.alignment.layers[y.layer], seen.of_layer(y.layer).items()
     sides = [
-        (
-            layer,
-            wide(given),
-            wide(made),
-            {k: wide(t[side].before.value) for k, t in tensors.items()},
-        )  # type: ignore[union-attr]
-        for side, layer, given, made in zip((1, 2), layers, (x.a, x.b), (y.a, y.b), strict=True)
+        (layers[0], wide(x.a), wide(y.a), {k: wide(t.a.before.value) for k, t in tensors}),
+        (layers[1], wide(x.b), wide(y.b), {k: wide(t.b.before.value) for k, t in tensors}),
     ]
     if layers[0].kind in NORMS and x.a.shape == y.a.shape:
         ours, theirs = (_norm(*side, limit) for side in sides)
@@ -126,11 +124,11 @@ def _within(x: Signal, y: Signal, seen: Evidence, limit: float) -> Iterator[str]
         elif ours and theirs and ours[1] != theirs[1]:
             yield f"the norm's epsilon: it is {ours[1]:g} in A and {theirs[1]:g} in B."
     for label, (layer, given, made, own) in zip("AB", sides, strict=True):
-        kernel = own.get("kernel")
-        if layer.kind == "dense" and kernel is not None and given.shape == made.shape:
-            if kernel.shape == (given.shape[-1],) * 2:
-                if gap(given @ kernel.T + own.get("bias", 0.0), made) <= limit:
-                    yield f"the kernel is transposed: {label} multiplies by it the other way round."
+        square = layer.kind == "dense" and layer.size == (given.shape[-1],) * 2
+        if square and given.shape == made.shape and "kernel" in own:
+            backwards = given @ own["kernel"].T + own.get("bias", 0.0)
+            if gap(backwards, made) <= limit:
+                yield f"the kernel is transposed: {label} multiplies by it the other way round."
 
 
 def _norm(

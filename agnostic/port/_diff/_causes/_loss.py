@@ -9,7 +9,6 @@ import numpy as np
 
 from agnostic.port._diff._evidence import BACKWARD, Evidence
 from agnostic.port._diff._numbers import factor, gap, rms, wide
-from agnostic.port._diff._pairs import Course
 from agnostic.port._diff._result import Measure
 
 
@@ -17,7 +16,7 @@ def of_loss(first: Measure, seen: Evidence) -> Iterator[str]:
     a, b = _joined(seen, "gradient")
     limit, ratio = BACKWARD * first.limit, float(wide(seen.b.loss) / wide(seen.a.loss))
     if a.size and gap(a, b) <= limit:
-        yield "the gradients agree, so the losses differ by a constant or only as they are reported."
+        yield "the gradients agree, so the losses differ by a constant or only as reported."
     if a.size and gap(ratio * a, b) <= limit:
         larger, smaller = "BA" if abs(ratio) > 1 else "AB"
         times = ratio if abs(ratio) > 1 else 1 / ratio
@@ -42,12 +41,12 @@ def _penalty(seen: Evidence, limit: float) -> Iterator[str]:
     """Whether each gradient that differs does so by a multiple of its weights."""
     ratios = []
     for pair, a, b in seen.parameters:
-        if a.gradient is not None and b.gradient is not None:
-            if gap(a.gradient, b.gradient, floor=seen.scales[pair.layer]) > limit:
-                p, extra = wide(a.before.value), wide(b.gradient) - wide(a.gradient)
-                ratios.append(ratio := float(np.vdot(p, extra) / np.vdot(p, p)))
-                if p.size < 2 or not gap(wide(a.gradient) + ratio * p, b.gradient) <= limit:
-                    return
+        known = a.gradient is not None and b.gradient is not None
+        if known and gap(a.gradient, b.gradient, floor=seen.scales[pair.layer]) > limit:
+            p, extra = wide(a.before.value), wide(b.gradient) - wide(a.gradient)
+            ratios.append(ratio := float(np.vdot(p, extra) / np.vdot(p, p)))
+            if p.size < 2 or not gap(wide(a.gradient) + ratio * p, b.gradient) <= limit:
+                return
     if ratios:
         who = "B" if ratios[0] > 0 else "A"
         yield f"an L2 penalty: {who}'s gradients have {abs(ratios[0]):.3g} times the weights added."
@@ -64,7 +63,7 @@ def of_gradient(first: Measure, seen: Evidence) -> Iterator[str]:
         stale = _joined(earlier, "received")
         for label, x, y, old in (("A", a, b, stale[0]), ("B", b, a, stale[1])):
             if old.shape == x.shape and gap(x, y + old) <= first.limit:
-                yield f"{label} adds its gradients to those of the step before: zero_grad is missing."
+                yield f"{label} adds up its gradients from step to step: zero_grad is missing."
     if ratio := factor(a, b, first.limit):
         yield f"all of B's gradients are {ratio:.4g} times A's: another loss is differentiated."
     yield from _penalty(seen, first.limit)
@@ -93,10 +92,7 @@ def _treatment(given: np.ndarray, applied: np.ndarray, limit: float) -> str:
 
 def _joined(seen: Evidence, name: str) -> tuple[np.ndarray, np.ndarray]:
     """One vector for each recording, of the gradients that both have."""
-
-    def flat(course: Course) -> np.ndarray:
-        return wide(getattr(course, name)).ravel()
-
-    both = [x for x in seen.parameters if x.a.gradient is not None and x.b.gradient is not None]
-    a, b = (np.concatenate([[], *[flat(x[side]) for x in both]]) for side in (1, 2))  # type: ignore[arg-type]
-    return a, b
+    both = [(x.a, x.b) for x in seen.parameters]
+    both = [(a, b) for a, b in both if a.gradient is not None and b.gradient is not None]
+    flat = [[wide(getattr(x[side], name)).ravel() for x in both] for side in (0, 1)]
+    return np.concatenate([np.zeros(0), *flat[0]]), np.concatenate([np.zeros(0), *flat[1]])

@@ -48,8 +48,9 @@ def of_update(first: Measure, seen: Evidence) -> Iterator[str]:
     ratio = factor(a.change, b.change, first.limit + gap(b.change, b.change + storage(b)))
     if a.moving != b.moving and first.stage == "update":
         yield (
-            f"{'A' if a.moving > b.moving else 'B'} trains two recurrent biases where the other has "
-            "one, so their sum moves twice as fast. In PyTorch, hold each bias_hh at zero and frozen."
+            f"{'A' if a.moving > b.moving else 'B'} trains two recurrent biases where the other "
+            "has one, so their sum moves twice as fast. In PyTorch, hold each bias_hh at zero and "
+            "frozen."
         )
     if a.after.rule and b.after.rule:
         yield from _rules(matched, a.after.rule, b.after.rule, seen, first.limit)
