@@ -67,8 +67,6 @@ class RanksEngine(StagedEngine):
         given = {at: g for at, g in enumerate(grads) if g is not None}
         means = iter(self._means([*given.values(), *real.values(), *metrics.values()], share.rows))
         grads = [None if g is None else next(means) for g in grads]
-        if self._phases is not None:  # which keeps gradients beyond the next all-reduce
-            grads = [None if g is None else backend.wrap(backend.asarray(g)) for g in grads]
         real = {at: backend.xp.astype(next(means), x.dtype, copy=False) for at, x in real.items()}
         # A count has no mean that is right for every use, so rank 0's holds.
         counts = {at: x for at, x in changes.items() if at not in real}

@@ -190,7 +190,11 @@ def every_rule_runs_sharded_or_not(job):
 
     groups = {"w1": optim.Clip(MOMENTUM, global_norm=0.01), "b1": "frozen"}
     wrapped = [nested(optim.Adam(0.1)), nested(optim.LAMB(0.1)), optim.Groups(ADAM, groups)]
-    wrapped += [optim.Clip(MOMENTUM, tensor_norm=0.01), optim.Accumulate(ADAM, 2)]
+    wrapped += [
+        optim.Clip(MOMENTUM, tensor_norm=0.01),
+        optim.Accumulate(ADAM, 2),
+        optim.Average(ADAM),
+    ]
     bare = [optim.create(name) for name in optim.available() if name not in ("lbfgs", "newtoncg")]
     for rule in [*bare, *wrapped]:
         expected = problem.alone(rule, 4, "float64")

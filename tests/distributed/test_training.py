@@ -31,6 +31,17 @@ def test_a_share_draws_its_rows_of_the_whole_batchs_noise(be):
         assert be.to_numpy(apart(key)).tolist() != be.to_numpy(key).tolist()
     assert_equal(own, [whole[0][3:], whole[1]])
     assert apart(key) is key
+    if be.name == "torch":
+        from torch.nn.functional import dropout
+
+        from agnostic_torch._keyed_draws import KeyedDraws
+
+        x = be.asarray(np.ones((5, 40), "f4"))
+        with KeyedDraws(key):
+            dropped = dropout(x)
+        with KeyedDraws(key), row_window(3, 2):
+            own = dropout(x[3:])
+        assert_equal(own, dropped[3:])
 
 
 @pytest.mark.parametrize(
