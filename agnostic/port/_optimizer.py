@@ -11,6 +11,7 @@ import numpy as np
 
 from agnostic.optim import Clip, Groups, Rule
 from agnostic.optim._settings import with_values
+from agnostic.optim._wrappers._quantized import Quantized
 from agnostic.optim._wrappers._wrapper import Wrapper
 from agnostic.port._findings import Remarks
 from agnostic.port._model import host
@@ -63,7 +64,7 @@ def rule_groups(
 ) -> tuple[dict[str, Group], list[str]]:
     """The groups and caveats of one of our rules. `paths` has the rule's path for each tensor."""
     for part in rule._walk():
-        if not part._elementwise or not part._compiles:
+        if not part._elementwise or not part._compiles or isinstance(part, Quantized):
             problems.add(
                 f"{type(part).__name__} is not supported: its state or its steps depend on how "
                 "each framework lays out a tensor. Leave the optimizer out to move the weights."

@@ -17,6 +17,7 @@ import agnostic as ag
 import agnostic_jax
 import agnostic_tensorflow
 import agnostic_torch
+from agnostic.optim._wrappers._quantized import Quantized
 from port import kit
 
 MLP = kit.mlp()
@@ -90,6 +91,7 @@ class Subclassed(torch.optim.Adam):
         ("torch", lambda m: torch.optim.SGD(nn.Linear(1, 1).parameters()), "not the model's"),
         ("torch", lambda m: "adam", "str is not supported"),
         ("torch", ag.optim.Adafactor(), "depend on how each framework lays out"),
+        ("torch", Quantized(ag.optim.Adam()), "Quantized is not supported"),
         ("jax", optax.adafactor(0.1), "scale_by_factored_rms has no counterpart"),
         ("jax", optax.adam(0.1, eps_root=1e-8), "only with eps_root=0"),
         ("jax", optax.stateless(lambda g, p: g), "stateless has no counterpart"),

@@ -52,7 +52,7 @@ class Weights:
 
         kept = nnx.Not(nnx.Any(nnx.RngState, nnx.Cache, nnx.Intermediate))
         held: Any = dict(nnx.iter_graph(self._params))
-        paths = [path for path, _ in nnx.to_flat_state(nnx.state(self._params, kept))]
+        paths: Any = [path for path, _ in nnx.to_flat_state(nnx.state(self._params, kept))]
         found = [(path, held.get(path)) for path in paths]
         return [(path, x, isinstance(x, nnx.Param)) for path, x in found if is_nnx(x, "Variable")]
 
