@@ -12,9 +12,11 @@ AREAS = (
     "rules",
     "schedules",
     "wrappers",
+    "quantized",
     "snapshots",
     "devices",
     "phases",
+    "distributed",
     "vae",
 )
 
