@@ -161,7 +161,8 @@ class DeterministicPhaseTrainer:
         if phase is not Phase.PREDICT:
             return phase, False
         standing = read("standing")
-        doubted = config.guarded and (standing < config.min_trust or self._losses.rising())
+        trusted = standing > 0 and standing >= config.min_trust
+        doubted = config.guarded and (not trusted or self._losses.rising())
         if doubted or standing == REFUSED:
             return Phase.FULL, True
         limit = config.residual_threshold if config.predictor == "linear" else None

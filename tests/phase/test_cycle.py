@@ -123,6 +123,10 @@ class TestGuards:
         assert 24 < lost < 60
         assert "ppppC" in letters[lost:]
 
+    def test_no_trust_at_all_is_never_enough(self):
+        letters, _ = drive(make(min_trust=0.0), 20, lambda step: filled((-1.0) ** step))
+        assert "p" not in letters
+
     def test_a_rising_loss_stops_predictions_until_it_falls(self):
         def loss(step):
             return 3.0 if 19 <= step < 30 else 1.0
