@@ -8,7 +8,7 @@ ifeq ($(shell command -v chromedriver),)
 SELECT := -m "not browser"
 endif
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: .venv/package
 	$(BIN)/agnostic demo
@@ -23,6 +23,12 @@ lint: .venv/development
 
 bench: .venv/development
 	set -e; for script in tests/benchmarks/bench_*.py; do echo "## $$script"; $(BIN)/python $$script; done
+
+# This installs nothing. It needs a Python with GPU frameworks and this package's dependencies.
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check:
+	PYTHONPATH=.:backends:conformance$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(GPU_PYTHON) tests/benchmarks/bench_gpu.py --check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

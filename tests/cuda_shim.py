@@ -84,21 +84,25 @@ def library(source):
     return ctypes.CDLL(str(path))
 
 
+def build(source, name):
+    def kernel(grid, block, args):
+        words = [*grid, *block, *(x.ctypes.data if x.ndim else int(x) for x in args)]
+        getattr(library(source), f"run_{name}")(*map(ctypes.c_int64, words))
+
+    return kernel
+
+
 def use_cuda_on_cpu(monkeypatch, to_host=None):
     """Makes the NumPy backend run the CUDA source. Gives the list of sources that it builds."""
     sources = []
 
-    def build(source, name):
-        def kernel(grid, block, args):
-            words = [*grid, *block, *(x.ctypes.data if x.ndim else int(x) for x in args)]
-            getattr(library(source), f"run_{name}")(*map(ctypes.c_int64, words))
-
+    def noted(source, name):
         if source not in sources:
             sources.append(source)
-        return kernel
+        return build(source, name)
 
     def stepper(backend, spec):
-        return InPlaceStepper(backend, spec, _NumPyMemory(), CudaEngine(np, build, to_host))
+        return InPlaceStepper(backend, spec, _NumPyMemory(), CudaEngine(np, noted, to_host))
 
     monkeypatch.setattr(_cuda, "THREADS", 4)
     monkeypatch.setattr(type(ag.get_backend("numpy")), "stepper", stepper)

@@ -49,6 +49,8 @@ class Cost(NamedTuple):
     """Read and written."""
     operations: int
     """On floating-point numbers."""
+    passes: int
+    """Over the elements. There is more than one if the step takes a norm, or another reduction."""
 
 
 class Tuning(NamedTuple):

@@ -1,4 +1,4 @@
-"""Optimizers that know their hardware. Each class wraps any rule: ``EdgeOptimizer(rule, params)``."""
+"""Optimizers that know their hardware. Each class takes any rule, and parameters."""
 
 from agnostic.hardware._edge import EdgeOptimizer
 from agnostic.hardware._gpu import GPUMemoryStats, GPUOptimizer

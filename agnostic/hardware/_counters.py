@@ -23,7 +23,7 @@ _CLOSE_ON_EXEC = 8
 
 @contextmanager
 def counting(event: Event) -> Iterator[Callable[[], int | None]]:
-    """A function that gives this thread's count so far, or `None` where there is no such counter."""
+    """A function that gives this thread's count so far, or `None` if there is no such counter."""
     descriptor = -1
     if _CALL is not None:
         attributes = struct.pack("=IIQ24xQ16x", event[0], 64, event[1], _USER_CODE_ONLY)

@@ -1,4 +1,4 @@
-"""Measuring steps. A measured step waits for its device, so in a long run only some are measured."""
+"""Measuring steps. A measured step waits for its device, so a long run is only sampled."""
 
 from __future__ import annotations
 

@@ -73,9 +73,8 @@ def optimize(binding: Binding, *, cpu_time: bool) -> None:
     if not can_rehearse(binding):
         return
     with binding._lock:
-        # A fused step does a part of the work of the others, so only they have a rival.
-        if binding.execution != "fused":
-            _take_better_path(binding, expense)
+        if not binding._compile:  # else it is fused already, or cannot be
+            _fuse_if_better(binding, expense)
         if tunings := binding._stepper.tunings():
             rehearsal, best, least = Rehearsal(binding, compile=True), tunings[0], float("inf")
             # Idle threads spin for a while, which would be charged to a choice with fewer.
@@ -86,12 +85,14 @@ def optimize(binding: Binding, *, cpu_time: bool) -> None:
             binding.tune(best)
 
 
-def _take_better_path(binding: Binding, expense: Callable[[Rehearsal], float]) -> None:
-    """Paths may round differently, so the other is taken only if a trial gives the same bits."""
-    other = not binding._compile
-    now, rival = Rehearsal(binding, compile=not other), Rehearsal(binding, compile=other)
-    if rival.binding.execution == binding.execution or now.outcome() != rival.outcome():
+def _fuse_if_better(binding: Binding, expense: Callable[[Rehearsal], float]) -> None:
+    """Paths may round differently, so this happens only if a trial gives the same bits."""
+    fused = Rehearsal(binding, compile=True)
+    cost = fused.binding._stepper.cost()
+    # Each path sums in its own order, so sums that agree in a trial do so by chance.
+    if cost is None or cost.passes > 1:
         return
-    if expense(rival) < GAIN * expense(now):
-        del now, rival
-        binding.adopt(copy_of(binding, binding.backend, device_of(binding), compile=other))
+    plain = Rehearsal(binding, compile=False)
+    if fused.outcome() == plain.outcome() and expense(fused) < GAIN * expense(plain):
+        del fused, plain
+        binding.adopt(copy_of(binding, binding.backend, device_of(binding), compile=True))

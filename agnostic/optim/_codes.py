@@ -95,7 +95,7 @@ def _mixed(x: Array) -> Array:
 
 
 def _noise(step: Array, count: int) -> list[tuple[Array, Array]]:
-    """`(a, b)` for each of `count` slots: element `j` of a block draws `a j + b`, modulo the period.
+    """`(a, b)` for each slot: element `j` of a block draws `a j + b`, modulo the period.
 
     Each element sees a fresh uniform draw at every step, at the cost of one multiplication.
     """

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from agnostic.optim import Groups, Rule, Schedule
+from agnostic.optim._wrappers._quantized import Quantized
 from agnostic.optim._wrappers._wrapper import Wrapper, innermost
 
 Group = dict[str, Any]
@@ -31,14 +32,21 @@ def group_defaults(rule: Rule) -> Group:
 
 def grouped(rule: Rule, settings: list[Group], paths: list[list[str]]) -> Rule:
     """`rule` with each group's settings for that group's paths, inside the wrappers they share."""
-    if isinstance(rule, Wrapper) and not isinstance(rule, Groups):
+    if isinstance(rule, Wrapper) and not isinstance(rule, (Groups, Quantized)):
         return rule.replace(rule=grouped(rule.rule, settings, paths))
-    first, *others = [rule.replace(**group) for group in settings]
+    first, *others = [_with_settings(rule, group) for group in settings]
     return (
         _ParamGroups(first, tuple(zip(map(tuple, paths[1:]), others, strict=True)))
         if others
         else first
     )
+
+
+def _with_settings(rule: Rule, settings: Group) -> Rule:
+    """`rule` with these settings for its innermost rule, even if a wrapper has one of the name."""
+    if isinstance(rule, Wrapper):
+        return rule.replace(rule=_with_settings(rule.rule, settings))
+    return rule.replace(**settings)
 
 
 class _ParamGroups(Groups):

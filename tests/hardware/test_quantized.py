@@ -128,8 +128,8 @@ def test_slow_moments_follow_their_averages_beside_a_steady_neighbour(bits):
         assert buffers[""][:, 0] == pytest.approx(1, rel=1e-3)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_every_backend_steps_alike_and_a_skipped_step_changes_nothing(be, bits):
+def test_every_backend_steps_alike_and_a_skipped_step_changes_nothing(be):
+    bits = 4  # conformance has the other widths
     opt = edge(CLIPPED, ag.convert(draw(SHAPES, 0), be), bits)
     assert opt.execution == "fused", opt.execution.reason
     params, state = copy.deepcopy(ag.convert(run(opt, [0, 2, 3], be), "numpy"))
@@ -170,6 +170,28 @@ def test_the_first_version_of_the_saved_form_still_means_the_same():
         assert_close([inner.momentum_buffers, inner.variance_buffers], entry["moments"], rtol=0)
         opt.step(saved["gradient"])
         assert_close([opt.params, opt.state], entry["next"], rtol=1e-6)
+
+
+def test_the_pytorch_drop_in_resumes_with_groups():
+    import torch
+
+    import agnostic_torch
+
+    def run_from(values, state, steps):
+        params = [torch.nn.Parameter(x.detach().clone()) for x in values]
+        groups = [{"params": params[:1]}, {"params": params[1:], "lr": 0.1}]
+        opt = agnostic_torch.Optimizer(groups, with_bits(CLIPPED, 4), compile=False)
+        if state:
+            opt.load_state_dict(state)
+        for _ in range(steps):
+            sum((p**4).sum() for p in params).backward()
+            opt.step()
+            opt.zero_grad()
+        assert opt.state[params[1]]["m"].dtype == torch.uint8
+        return params, opt.state_dict()
+
+    start = list(ag.convert(draw(SHAPES, 0), "torch").values())
+    assert_close(run_from(*run_from(start, None, 2), 2)[0], run_from(start, None, 4)[0], rtol=0)
 
 
 def test_a_state_of_another_width_is_refused():

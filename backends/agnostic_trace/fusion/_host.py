@@ -19,6 +19,9 @@ from agnostic_trace.fusion._plan import Engine, Launch
 CHUNK = 1 << 14
 """Elements in a chunk. Sums are rounded chunk by chunk, so no result depends on the threads."""
 
+LONG_CHUNK = 1 << 17
+"""For large loops that sum nothing. The processor's prefetcher starts anew with each chunk."""
+
 ELEMENTS_PER_THREAD = 1 << 17
 """Below about this much work, waking a thread costs more than it saves."""
 
@@ -58,7 +61,8 @@ class HostEngine(Engine):
     def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
         from agnostic_trace.fusion._numba import compile_loop
 
-        chunk = CHUNK if self.tuning is None or loop.reductions else self.tuning.chunk
+        chunk = LONG_CHUNK if sizes.sum() >= 64 * LONG_CHUNK else CHUNK
+        chunk = CHUNK if loop.reductions else self.tuning.chunk if self.tuning else chunk
         return HostLaunch(loop, compile_loop(loop), sizes, chunk)
 
     def vector_bits(self, loop: Loop) -> int:
@@ -68,7 +72,7 @@ class HostEngine(Engine):
 
     def tunings(self) -> list[Tuning]:
         counts = {self.threads, *(1 << power for power in range(self.threads.bit_length()))}
-        chunks = CHUNK, CHUNK // 4, CHUNK * 8
+        chunks = CHUNK, CHUNK // 4, LONG_CHUNK
         return [Tuning(count, chunk) for count in sorted(counts, reverse=True) for chunk in chunks]
 
     def run(self, launches: Sequence[HostLaunch]) -> None:

@@ -76,8 +76,8 @@ def add_in_any_order(typing: Any, total: Any, term: Any) -> Any:
     return total(total, total), emit
 
 
-# The bits of magnitudes are ordered as their values are, with NaN above all. So a maximum that keeps
-# NaN is one of integers, which vectorizes.
+# The bits of magnitudes are ordered as their values are, with NaN above all. So a maximum that
+# keeps NaN is one of integers, which vectorizes.
 
 
 @intrinsic

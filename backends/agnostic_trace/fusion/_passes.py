@@ -42,12 +42,13 @@ def rounds(recipe: Recipe) -> list[list[BatchPass]]:
 def cost(recipe: Recipe, sizes: tuple[int, ...]) -> Cost:
     """What all passes read, write and compute, on leaves of these sizes."""
     moved = operations = 0.0
-    for passes in rounds(recipe):
+    all_rounds = rounds(recipe)
+    for passes in all_rounds:
         for batch, made, _ in passes:
             elements = sum(sizes[leaf] for leaf in recipe.batches[batch])
             moved += elements * _bytes(made.loop)
             operations += elements * _operations(made.loop)
-    return Cost(round(moved), round(operations))
+    return Cost(round(moved), round(operations), len(all_rounds))
 
 
 def _bytes(loop: Loop) -> float:
