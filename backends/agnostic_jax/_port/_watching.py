@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,7 +31,8 @@ class Watched:
         if is_nnx(params, "Module"):
             from flax import nnx
 
-            self._graph, params, self._rest = nnx.split(params, wrt or nnx.Param, ...)
+            parts: Any = nnx.split(params, wrt or nnx.Param, ...)
+            self._graph, params, self._rest = parts
         self._params = params
         self._leaves, self._structure = jax.tree.flatten(arguments, is_leaf=_is_stateful)
         self._arrays = {i: x for i, x in enumerate(self._leaves) if _is_array(x)}
@@ -48,9 +50,9 @@ class Watched:
         if self._graph is None:
             arguments = self._params, self._rest, self._arrays
             try:
-                jax.eval_shape(lambda *x: self._loss(*x, set(), Calls()), *arguments)
+                jax.eval_shape(functools.partial(self._loss, set(), Calls()), *arguments)
             except _NEEDS_VALUES:
-                self._loss(*arguments, set(), Calls())
+                self._loss(set(), Calls(), *arguments)
         return self._linen
 
     def run(self, paths: set[str]) -> tuple[Any, Any, Calls]:
@@ -64,7 +66,7 @@ class Watched:
     def _differentiated(self, compiled: Any, paths: set[str], arguments: Any) -> Any:
         calls = Calls()
         both = jax.value_and_grad(
-            lambda *x: self._loss(*x, paths, calls), has_aux=True, allow_int=True
+            functools.partial(self._loss, paths, calls), has_aux=True, allow_int=True
         )
         (loss, seen), gradients = compiled(both)(*arguments)
         calls.first = dict(zip(calls.first, seen, strict=True))
@@ -75,7 +77,7 @@ class Watched:
         real = jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, gradients)
         return loss, real, calls
 
-    def _loss(self, params: Any, rest: Any, arrays: Any, paths: set[str], calls: Calls) -> Any:
+    def _loss(self, paths: set[str], calls: Calls, params: Any, rest: Any, arrays: Any) -> Any:
         level = get_opaque_trace_state()
 
         def note(path: str, arguments: Any, result: Any) -> None:

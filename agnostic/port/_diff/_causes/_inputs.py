@@ -75,7 +75,7 @@ def of_batch(first: Measure, seen: Evidence) -> Iterator[str]:
     for (who, x), other, steps in zip((("B", b), ("A", a)), "AB", seen.recordings, strict=True):
         for number, step in enumerate(steps, 1):
             for y in step.batch:
-                if (y := arranged(y, x)) is not None and gap(x, y) <= first.limit:
+                if (z := arranged(y, x)) is not None and gap(x, z) <= first.limit:
                     yield f"different batches: {who} gets here what {other} gets in step {number}."
     if _same_rows(a, b, first.limit):
         yield "the batches hold the same rows in another order."

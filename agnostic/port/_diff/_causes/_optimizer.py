@@ -102,5 +102,5 @@ def _momentum(matched: Matched, seen: Evidence, limit: float) -> Iterator[str]:
     weights = [x.settings.get("momentum") for x in seen.alignment.layers[pair.layer]]
     if all(weights) and (text := seen.settings(pair.layer).get("momentum")):
         goals = [wide(x.before.value) + x.change / w for x, w in zip(courses, weights, strict=True)]
-        if gap(*goals) <= 10 * limit or factor(*goals, 10 * limit):
+        if gap(*goals) <= 10 * limit or factor(goals[0], goals[1], 10 * limit):
             yield f"the norm's {text}. PyTorch's 0.1 is 0.9 in Flax and Keras."
