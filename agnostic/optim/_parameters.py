@@ -41,8 +41,8 @@ class Parameters:
         # A NumPy scalar goes with any backend.
         given = [p if self.backend.owns(p) else self.backend.asarray(p) for p in given]
         self.arrays = [self.backend.wrap(p) for p in given]
-        for position, p in zip(self.positions, given, strict=True):
-            self.frame[position] = p
+        for index, p in zip(self.positions, given, strict=True):
+            self.frame[index] = p
         self.expected = [(tuple(p.shape), dtype_name(p.dtype)) for p in self.arrays]
 
     def release(self) -> list[Any]:

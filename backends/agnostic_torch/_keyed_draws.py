@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -10,7 +10,7 @@ from agnostic import random
 from agnostic_torch._recording import DispatchMode
 
 _aten = torch.ops.aten
-Tensor = torch.Tensor
+Tensor: TypeAlias = torch.Tensor
 
 
 class KeyedDraws(DispatchMode):
@@ -41,7 +41,8 @@ class KeyedDraws(DispatchMode):
     def _keyed(self, op: Any, given: dict[str, Any], options: dict[str, Any]) -> Any:
         if given.get("generator") is not None:
             return None
-        x, options = given.get("self"), {k: v for k, v in options.items() if k != "generator"}
+        x: Any = given.get("self")
+        options = {k: v for k, v in options.items() if k != "generator"}
         if op is _aten.native_dropout:
             x, kept = given["input"], 1 - given["p"]
             mask = self._draw(random.uniform, x) < kept
