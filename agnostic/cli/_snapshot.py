@@ -1,10 +1,10 @@
 """``agnostic snapshot show``, ``diff`` and ``verify``, which need no framework."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+from agnostic.cli._terminal import counted, say
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._compare import Container, Inspected, describe_node, differences
 from agnostic.snapshot._faults import DamagedError
@@ -42,7 +42,7 @@ def _show(args: argparse.Namespace) -> int:
         _print_columns([(f"step {step}", _describe_step(x)) for step, x in _steps(args.path)])
         return 0
     with Inspected(args.path) as file:
-        _print(f"{args.path}: {_summary(file)}")
+        say(f"{args.path}: {_summary(file)}")
         rows, first_paths = [], dict[Stored, str]()
         for path, node in file.nodes.items():
             if isinstance(node, Stored) and first_paths.setdefault(node, path) != path:
@@ -62,7 +62,7 @@ def _diff(args: argparse.Namespace) -> int:
         rows = list(differences(first, second, args.tolerance))
     _print_columns(rows)
     within = f" beyond {args.tolerance:g}" if args.tolerance else ""
-    _print(f"{_counted(len(rows), 'difference')}{within}." if rows else f"No differences{within}.")
+    say(f"{counted(len(rows), 'difference')}{within}." if rows else f"No differences{within}.")
     return 1 if rows else 0
 
 
@@ -78,11 +78,11 @@ def _verify(args: argparse.Namespace) -> int:
                 verdict = "readable" if file.reader.header.version is None else "intact"
                 summary = f"{path}: {verdict}; {_summary(file)}"
         except SnapshotError as error:
-            _print(str(error), error=True)
+            say(str(error), error=True)
             status = max(status, 1 if isinstance(error, DamagedError) else 2)
             continue
         for line in faults or [summary]:
-            _print(line, error=bool(faults))
+            say(line, error=bool(faults))
         status = max(status, 1 if faults else 0)
     return status
 
@@ -105,7 +105,7 @@ def _describe_step(path: str) -> str:
 
 def _summary(file: Inspected) -> str:
     header, tensors = file.reader.header, file.reader.tensors
-    contents = f"{_counted(len(tensors), 'tensor')}, {_counted(file.reader.size, 'byte')}"
+    contents = f"{counted(len(tensors), 'tensor')}, {counted(file.reader.size, 'byte')}"
     if header.version is None:
         return f"ordinary safetensors without checksums, {contents}"
     note = Note.parse(header.metadata.get(NOTE_KEY, ""))
@@ -113,21 +113,8 @@ def _summary(file: Inspected) -> str:
     return f"snapshot format {header.version}, {contents}{''.join(metrics)}"
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _print_columns(rows: Sequence[tuple[str, str]]) -> None:
     rows = [(path or "(root)", text) for path, text in rows]
     width = min(_WIDEST_COLUMN, max((len(path) for path, _ in rows), default=0))
     for path, text in rows:
-        _print(f"{path:{width}}  {text}")
-
-
-def _print(line: str, *, error: bool = False) -> None:
-    """Print text that came from a file, which must not be able to steer the terminal."""
-    stream = sys.stderr if error else sys.stdout
-    if not line.isprintable():
-        line = "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
-    encoding = stream.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        say(f"{path:{width}}  {text}")
