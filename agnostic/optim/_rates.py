@@ -6,7 +6,7 @@ from typing import Any
 from agnostic.backend._arrays import is_array
 from agnostic.backend._registry import backend_of
 from agnostic.optim._rule import Rule
-from agnostic.optim._settings import with_values
+from agnostic.optim._settings import NON_NEGATIVE, require, with_values
 
 
 def split_rates(rule: Rule) -> tuple[Rule, list[float]]:
@@ -15,6 +15,7 @@ def split_rates(rule: Rule) -> tuple[Rule, list[float]]:
 
     def take(lr: Any) -> float:
         rates.append(float(backend_of(lr).to_numpy(lr) if is_array(lr) else lr))
+        require(type(rule).__name__, "lr", rates[-1], NON_NEGATIVE)
         return 0.0
 
     return _mapped(rule, take), rates

@@ -12,6 +12,7 @@ import torch
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
 from agnostic.optim._execution import Execution
+from agnostic.optim._wrappers._wrapper import innermost
 from agnostic_torch import _state_dict
 from agnostic_torch._param_groups import group_defaults
 from agnostic_torch._running import Running, State, listed
@@ -43,6 +44,22 @@ class Optimizer(torch.optim.Optimizer):
         self.rule, self._compile = rule, compile
         self._shared: dict[str, torch.Tensor] | None = None
         super().__init__(params, group_defaults(rule))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. If the rule has a schedule, the group joins it where it stands."""
+        core = innermost(self.rule)
+        lr = getattr(core, "lr", None)
+        if isinstance(param_group, dict) and (lr is None or callable(lr)):
+            shown = (self.param_groups or [self.defaults])[0].get("lr")
+            if param_group.get("lr", shown) != shown:
+                raise OptimError(
+                    f"{type(core).__name__} has {'no single rate' if lr is None else 'a schedule'}"
+                    f", so a group cannot have lr={param_group['lr']!r}. Use a rule with a number "
+                    "as lr, or ag.optim.Groups."
+                )
+            if shown is not None:
+                param_group["lr"] = shown
+        super().add_param_group(param_group)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
@@ -79,12 +96,18 @@ class Optimizer(torch.optim.Optimizer):
         """The binding for the groups as they are now. Like PyTorch's state, it is made late."""
         running = self._running
         if running is None or not running.fits(self.param_groups, params, grads):
+            self._settle()
             state, shared = self.state, self._current_shared()
             running = Running.start(self.rule, self.param_groups, state, shared, self._compile)
             self._shared, self._running = shared, running
         if running is not None:
             running.follow(self.param_groups)
         return running
+
+    def _settle(self) -> None:
+        """Give the state the slots that the groups' settings call for, before it is handed on."""
+        if self._running is not None:
+            self._running.settle(self.param_groups)
 
     # The state
 
@@ -107,6 +130,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in PyTorch's layout, with the rule's counters under ``"shared"``."""
+        self._settle()
         return _state_dict.copied({**super().state_dict(), "shared": self._current_shared()})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -123,6 +147,7 @@ class Optimizer(torch.optim.Optimizer):
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._settle()
         own = {"rule": self.rule, "_compile": self._compile, "_shared": self._current_shared()}
         return {**super().__getstate__(), **own}
 

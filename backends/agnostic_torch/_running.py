@@ -70,13 +70,20 @@ class Running:
 
     def fits(self, groups: list[Group], params: list[torch.Tensor], grads: list[Any]) -> bool:
         """False if the parameters have changed, or the state has been edited."""
-        if self._shown is not None and _marks(self._shown[0]) != self._shown[1][0]:
-            return False
         return (
-            self._ids == list(map(id, params))
+            not self._edited()
+            and self._ids == list(map(id, params))
             and self._sizes == [len(group["params"]) for group in groups]
             and all(grads[index] is None for index in self._idle)
         )
+
+    def _edited(self) -> bool:
+        return self._shown is not None and _marks(self._shown[0]) != self._shown[1][0]
+
+    def settle(self, groups: list[Group]) -> None:
+        """`follow` the groups that are bound, unless that would lose an edit of the state."""
+        if len(groups) >= len(self._sizes) and not self._edited():
+            self.follow(groups[: len(self._sizes)])
 
     def follow(self, groups: list[Group]) -> None:
         """Take on the settings that the groups hold now."""
@@ -94,6 +101,7 @@ class Running:
             self.binding.rates = rates
         else:
             self.binding.set_rule(self._grouped(groups))
+            self._shown = None
         self._settings, self._rates = settings, rates
 
     def step(self, grads: list[Any], closure: Callable[[], Any] | None, inputs: Any) -> None:
@@ -180,10 +188,13 @@ def _number(value: Any) -> Any:
 def _marks(state: State) -> list[Any]:
     """Something that changes when an entry of `state` is replaced or written to."""
     return [
-        (id(p), name, id(x), getattr(x, "_version", None))
-        for p, slots in state.items()
-        for name, x in slots.items()
+        (id(p), name, id(x), _version(x)) for p, slots in state.items() for name, x in slots.items()
     ]
+
+
+def _version(x: Any) -> int | None:
+    """How often `x` has been written to. A tensor made in inference mode does not count."""
+    return x._version if isinstance(x, torch.Tensor) and not x.is_inference() else None
 
 
 @torch.no_grad()

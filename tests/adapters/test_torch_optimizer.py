@@ -326,3 +326,66 @@ def test_averaged_weights_are_held_only_while_evaluating():
     with optimizer.evaluating():
         assert p.item() == -2
     assert p.item() == -3
+
+
+def test_a_new_group_joins_the_rules_schedule():
+    p, q = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    p.grad, q.grad = torch.ones(1), torch.ones(1)
+    optimizer = Optimizer([p], SGD(lr=ag.optim.schedules.Linear(1.0, 4)), compile=False)
+    optimizer.step()
+    optimizer.add_param_group({"params": [q]})
+    optimizer.step()
+    assert (p.item(), q.item()) == (-1.75, -0.75)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("rule", [SCHEDULED, ag.optim.Composite([SGD(), AdamW()])])
+def test_a_groups_rate_that_the_rule_would_ignore_is_refused(rule):
+    with pytest.raises(ag.OptimError, match="cannot have lr=5"):
+        Optimizer([{"params": network().parameters(), "lr": 5.0}], rule)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("event", ["load", "copy", "add"])
+def test_a_setting_that_brings_a_slot_needs_no_step_before_the_state_moves(event, compile):
+    p = nn.Parameter(torch.zeros(1))
+    p.grad = torch.ones(1)
+    optimizer = Optimizer([p], SGD(lr=1.0), compile=compile)
+    optimizer.step()
+    assert list(optimizer.state[p]) == ["step"]
+    optimizer.param_groups[0]["momentum"] = 0.5
+    if event == "load":
+        saved, optimizer = optimizer.state_dict(), Optimizer([p], SGD(), compile=compile)
+        optimizer.load_state_dict(saved)
+    elif event == "copy":
+        p, optimizer = copy.deepcopy((p, optimizer))
+        p.grad = torch.ones(1)
+    else:
+        optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
+    optimizer.step()
+    optimizer.step()
+    assert p.item() == -3.5
+
+
+def test_a_groups_settings_do_not_reach_a_wrapper_that_has_one_of_the_name():
+    inner = ag.optim.Lookahead(ag.optim.RMSprop(lr=1.0, alpha=0.75, eps=0.0), k=1, alpha=0.25)
+    p, q = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    p.grad = torch.ones(1)
+    Optimizer([("p", p), ("q", q)], ag.optim.Groups(inner, {"q": "frozen"}), compile=False).step()
+    assert p.item() == -0.5
+
+
+def test_a_negative_rate_in_a_tensor_is_refused():
+    with pytest.raises(ag.OptimError, match="not negative"):
+        SGD(lr=torch.tensor(-1.0)).bind(torch.ones(1))
+
+
+def test_a_state_dict_can_be_taken_in_inference_mode():
+    def script(model, make):
+        optimizer = make(model.parameters())
+        train(model, optimizer, 2)
+        with torch.inference_mode():
+            assert optimizer.state_dict()["state"][0]["step"] == 2
+        train(model, optimizer, 2)
+
+    both(script)
