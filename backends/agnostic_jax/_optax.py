@@ -42,11 +42,14 @@ def as_optax(rule: Rule) -> Any:
     known = set(step_inputs(rule, {}))
 
     def init(params: Any) -> Any:
-        return rule.init(_nested(params))
+        # A mask, or a label of `multi_transform` that no parameter has, can leave nothing.
+        return rule.init(_nested(params)) if jax.tree.leaves(params) else optax.EmptyState()
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
             raise OptimError("This rule needs the parameters: call update(grads, state, params).")
+        if not jax.tree.leaves(params):
+            return grads, state
         # A chain gives every transformation the extra arguments of all.
         inputs = {name: x for name, x in extra.items() if name in known}
         stepped, state = rule.update(_nested(params), _nested(grads, params), state, **inputs)

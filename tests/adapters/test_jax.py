@@ -83,3 +83,12 @@ def test_keys_work_under_vmap():
         return ag.random.uniform(ag.random.fold(ag.random.key(0, be), index), 3)
 
     assert_array_equal(jax.vmap(draw)(jnp.arange(4)), [draw(index) for index in range(4)])
+
+
+def test_a_bound_step_inside_jit_is_refused_and_loses_nothing():
+    opt, g = ag.optim.SGD(lr=0.25).bind(jnp.ones(2)), jnp.ones(2)
+    for expected in (0.75, 0.5):
+        with pytest.raises(ag.OptimError, match="cannot step inside"):
+            jax.jit(lambda g: opt.step(g))(g)
+        opt.step(g)
+        assert opt.params.tolist() == [expected] * 2

@@ -105,3 +105,9 @@ def test_what_cannot_work_is_refused():
         as_optax(ag.optim.LBFGS())
     with pytest.raises(ag.OptimError, match="needs a rule"):
         as_optax(THEIRS)
+
+
+def test_a_label_that_no_parameter_has_is_idle():
+    tx = optax.multi_transform({"used": as_optax(ag.optim.SGD(lr=0.5)), "idle": OURS}, ["used"])
+    params = [jnp.ones(())]
+    assert tx.update(params, tx.init(params), params)[0] == [-0.5]
