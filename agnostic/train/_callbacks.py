@@ -74,9 +74,13 @@ class Callback:
         """Go on from what `state_dict` gave. Its arrays come back as NumPy's."""
 
 
+def _default_metric(record: Record) -> str:
+    return VALID + "loss" if VALID + "loss" in record else "loss"
+
+
 def monitored(record: Record, name: str | None) -> float:
     """The metric `name`, by default the validation loss if there is one, else the training loss."""
-    name = name or (VALID + "loss" if VALID + "loss" in record else "loss")
+    name = name or _default_metric(record)
     if name not in record:
         hint = " Give fit validation data as valid=." if name.startswith(VALID) else ""
         raise DataError(
@@ -117,6 +121,7 @@ class EarlyStopping(Callback):
         self.best_epoch: int | None = None
         self._waited = 0
         self._model: Any = None
+        self._default: str | None = None
 
     def on_start(self, run: Run) -> None:
         if run.epoch == 0:  # this object may have watched another run
@@ -125,7 +130,10 @@ class EarlyStopping(Callback):
             run.stop()
 
     def on_epoch(self, run: Run) -> None:
-        value = monitored(run._loop.position.history[-1], self.metric)
+        record = run._loop.position.history[-1]
+        # A later fit may add or drop validation, and `best` compares only with its own metric.
+        self._default = self._default or _default_metric(record)
+        value = monitored(record, self.metric or self._default)
         sign = 1 if self.mode == "min" else -1
         bar = math.inf if self.best is None else sign * self.best - self.min_delta
         if math.isfinite(value) and sign * value < bar:
@@ -145,6 +153,7 @@ class EarlyStopping(Callback):
     def state_dict(self) -> Tree:
         return {
             "follows": [self.metric, self.mode],
+            "default": self._default,
             "best": self.best,
             "best_epoch": self.best_epoch,
             "waited": self._waited,
@@ -160,6 +169,7 @@ class EarlyStopping(Callback):
             )
         self.best, self.best_epoch = state["best"], state["best_epoch"]
         self._waited, self._model = state["waited"], state["model"]
+        self._default = state.get("default")
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:

@@ -139,7 +139,8 @@ class Loop:
         if self.checkpoints is not None:
             self.checkpoints.claim(resumed=saved is not None)
         if saved is not None and self.checkpoints is not None:
-            check_settings(saved.settings, settings)
+            # A checkpoint need not name its rule.
+            check_settings({"rule": settings["rule"], **saved.settings}, settings)
             self._restore(saved, plan.extras)
             self.checkpoints.ours = True
         elif self.position.within_epoch:

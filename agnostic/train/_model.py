@@ -58,8 +58,11 @@ class Model:
         communicator: Communicator | None = None,
     ) -> None:
         self.communicator = world = communicator or Communicator()
-        self.settings = {"accumulate": whole_number("accumulate", accumulate, least=1)}
+        accumulate = whole_number("accumulate", accumulate, least=1)
         guarded = _guarded(rule, accumulate)
+        # The state alone does not tell Adam from Adamax, whose slots have the same names.
+        kinds = sorted({type(x).__name__ for x in guarded._walk() if not x._parts()})
+        self.settings: dict[str, Any] = {"accumulate": accumulate, "rule": ", ".join(kinds)}
         tree = Parameters(guarded, params)
         backend = tree.backend
         if isinstance(devices, str):

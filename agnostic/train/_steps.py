@@ -177,6 +177,8 @@ def read_loss(result: Any) -> tuple[dict[str, Any], Tree]:
     """The item and the new buffers in what a loss function returned."""
     loss, aux = split_loss(result)
     metrics = aux.metrics or {}
+    if unnamed := [name for name in metrics if not isinstance(name, str)]:
+        raise DataError(f"The name of a metric must be text, but got {unnamed[0]!r}.")
     if "loss" in metrics:
         raise DataError("The loss is reported as 'loss' already. Give that metric another name.")
     return {"loss": loss, **{k: mean_over_rows(k, x) for k, x in metrics.items()}}, aux.buffers

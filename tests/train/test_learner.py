@@ -195,6 +195,19 @@ class TestEarlyStopping:
             result = train(learner, [1], 1, 9, callbacks=[stopping])
             assert (len(result.history), result.model[0]) == (epochs, model)
 
+    def test_validation_that_is_added_later_does_not_change_the_metric(self):
+        learner = Learner(mean_loss, one(value=0.0), ag.optim.SGD(1.0))
+        callbacks = [EarlyStopping(patience=1)]
+        train(learner, [1], 1, 2, callbacks=callbacks)
+        result = train(learner, [1], 1, 5, callbacks=callbacks, valid=[one(value=-1.0)])
+        assert (result.status, result.model[0]) == ("finished", -5)
+
+    def test_validation_that_is_dropped_later_is_an_error(self):
+        learner, callbacks = Learner(mean_loss, one(), ag.optim.SGD(1.0)), [EarlyStopping()]
+        train(learner, [1], 1, 2, callbacks=callbacks, valid=[one()])
+        with pytest.raises(ag.DataError, match=r"no metric 'valid_loss'.*valid="):
+            train(learner, [1], 1, 5, callbacks=callbacks)
+
 
 class TestStepsThatAreNotFinite:
     @pytest.mark.parametrize("size", [1, 2**17 + 1], ids=["small", "large"])
@@ -214,6 +227,11 @@ class TestStepsThatAreNotFinite:
     def test_they_stay_out_of_an_accumulated_sum(self):
         learner = Learner(mean_loss, one(value=0.0), ag.optim.SGD(1.0), accumulate=4)
         assert train(learner, [1, np.nan, 3], 1).model == [-2]
+
+    def test_one_that_ends_an_epoch_leaves_its_group_to_the_next(self):
+        learner = Learner(mean_loss, one(value=0.0), ag.optim.SGD(1.0), accumulate=4)
+        assert train(learner, [1, 3, np.nan], 1).model == [0]
+        assert train(learner, [1, 3, np.nan], 1, 2).model == [-2]
 
     def test_too_many_in_a_row_are_an_error(self):
         learner = Learner(mean_loss, one(), ag.optim.SGD(1.0), max_skipped=3)
@@ -298,6 +316,7 @@ class TestBadInput:
             (lambda loss, w: (loss, Aux(metrics={"a": w[:, None]})), "'a' must be a real scalar"),
             (lambda loss, w: (loss, Aux(metrics={"step": loss})), "'step' another name"),
             (lambda loss, w: (loss, Aux(metrics={"loss": loss})), "another name"),
+            (lambda loss, w: (loss, Aux(metrics={1: loss})), "must be text, but got 1"),
             (lambda loss, w: (loss, Aux(buffers={"m": w})), "missing 'n'; unexpected 'm'"),
             (lambda loss, w: (loss, Aux(buffers={"n": loss})), r"must stay float32\[1\]"),
             (lambda loss, w: loss if loss > 0 else -loss, "cannot branch"),

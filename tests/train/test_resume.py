@@ -250,6 +250,17 @@ class TestRefusals:
         with pytest.raises(ag.SnapshotError, match=message):
             fit(make_learner(ag.get_backend("numpy"), tmp_path), resume=True)
 
+    def test_another_rule_with_the_same_slots(self, tmp_path):
+        def train(rule, epochs):
+            params, buffers = first_model("numpy")
+            learner = ag.train.Learner(loss_fn, params, rule, buffers, directory=tmp_path)
+            return learner.fit(ag.train.Batches(data(), 4), epochs, resume=True, renderer="silent")
+
+        train(ag.optim.Adam(0.1), 1)
+        with pytest.raises(ag.DataError, match="rule was 'Adam' and is now 'Adamax'"):
+            train(ag.optim.Adamax(0.1), 2)
+        assert len(train(ag.optim.Adam(0.01), 2).history) == 2
+
     def test_no_folder(self):
         with pytest.raises(ag.DataError, match="directory="):
             fit(make_learner(ag.get_backend("numpy")), resume=True)
