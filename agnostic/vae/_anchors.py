@@ -45,7 +45,7 @@ class AnchorPenalty:
                     "anchors must map topic numbers to lists of feature positions, such as "
                     f"{{0: [3, 7]}}, but got {str(anchors)[:200]}."
                 )
-            self.anchors[int(topic)] = sorted({int(x) for x in places})  # type: ignore[arg-type]
+            self.anchors[int(topic)] = sorted({int(x) for x in places})
         self.weight = checked("weight", weight, FROM_ZERO)
         self.level = None if level is None else whole_number("level", level, least=0)
         self.decoder = whole_number("decoder", decoder, least=0)

@@ -1,10 +1,11 @@
-"""Checks of single settings."""
+"""Checks of settings, sizes and results."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from agnostic.errors import DataError
+from agnostic.errors import DataError, OptimError
 from agnostic.optim._settings import Check, number
 from agnostic.train._checks import whole_number
 
@@ -39,6 +40,15 @@ def check_size(what: str, rows: int, columns: int) -> None:
         raise DataError(
             f"{what} would hold {rows:,} by {columns:,} numbers, beyond the limit of 2**31 - 1. "
             "Make one of the two smaller."
+        )
+
+
+def check_finite(what: str, arrays: Iterable[np.ndarray]) -> None:
+    """Refuse what a diverged model holds or gives."""
+    if not all(np.isfinite(x).all() for x in arrays):
+        raise OptimError(
+            f"The model has diverged: its {what} are not finite. Fit it again with a lower "
+            "learning_rate."
         )
 
 

@@ -52,14 +52,15 @@ def diagnose(model: TopicModel, proportions: np.ndarray) -> Diagnosis:
 def _blends(model: TopicModel, order: list[int]) -> list[int]:
     """The topics of `order` that a mixture of those before them all but reproduces."""
     linear = _departures(model, lambda topics, mean: (topics - mean) / np.sqrt(mean + 1e-6))
-    small = np.linalg.qr(linear.T, mode="r")
+    small = np.asarray(np.linalg.qr(linear.T, mode="r"))
     # A last, heavy equation makes the shares of a mixture sum to 1.
-    system, kept, found = np.vstack([small, np.full(len(linear), 100.0)]), order[:1], []
+    system, kept = np.vstack([small, np.full(len(linear), 100.0)]), order[:1]
     for k in order[1:]:
         error = nnls(system[:, kept], system[:, k])[1]
         near = error**2 < (1 - SIMILAR**2) * (small[:, k] ** 2).sum()
-        (found if near else kept).append(k)
-    return sorted(found)
+        if not near:
+            kept.append(k)
+    return sorted({*order} - {*kept})
 
 
 def similarities(model: TopicModel) -> np.ndarray:

@@ -47,8 +47,8 @@ class TopicEncoder:
         self.widths = [whole_number("n_features", width, least=1) for width in widths]
         self.dim_latent = topic_count(n_topics)
         self.hidden = whole_number("hidden", hidden, least=1)
-        several = isinstance(continuous, Sequence)
-        self.continuous = list(continuous) if several else [continuous] * len(widths)  # type: ignore[arg-type]
+        flags = continuous if isinstance(continuous, Sequence) else [continuous] * len(widths)
+        self.continuous = list(flags)
         if not self.widths or len(self.continuous) != len(self.widths):
             raise DataError(
                 f"Expected one entry of continuous for each of n_features={n_features!r}, and at "

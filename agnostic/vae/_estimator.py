@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from typing import Any, Self
 
@@ -43,7 +44,7 @@ class Estimator:
         return f"{type(self).__name__}({', '.join(changed)})"
 
     def __sklearn_tags__(self) -> Any:
-        from sklearn import utils  # only scikit-learn itself asks
+        utils = importlib.import_module("sklearn.utils")  # only scikit-learn itself asks
 
         return utils.Tags(
             estimator_type=None,

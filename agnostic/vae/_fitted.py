@@ -15,6 +15,7 @@ from agnostic import snapshot
 from agnostic.errors import AgnosticError, DataError, SnapshotError
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree, to_paths
+from agnostic.tree._structure import map as tree_map
 from agnostic.vae._checks import FROM_ZERO, checked
 from agnostic.vae._config import TrainScores
 from agnostic.vae._decoders import DECODERS
@@ -50,10 +51,10 @@ class Fitted:
 
     def dictionaries(self) -> list[np.ndarray]:
         """Topics by features, for each modality. A Gaussian one is in standard deviations."""
-        pairs = zip(self.network().decoders[0], self.params["decoders"][0], strict=True)
+        pairs = zip(self.modalities, self.params["decoders"][0], strict=True)
         return [
-            decoder.dictionary({name: x.astype(np.float64) for name, x in own.items()})
-            for decoder, own in pairs
+            modality.decoder(self.n_topics).dictionary(tree_map(np.float64, own))
+            for modality, own in pairs
         ]
 
 

@@ -15,8 +15,10 @@ from agnostic.data._counts import Counts
 from agnostic.data._messages import quote
 from agnostic.errors import DataError
 from agnostic.train._checkpoints import check_settings
+from agnostic.tree._structure import flatten
 from agnostic.vae import _settings
 from agnostic.vae._anchors import AnchorPenalty
+from agnostic.vae._checks import check_finite
 from agnostic.vae._config import TrainConfig
 from agnostic.vae._fitted import Fitted, network_of
 from agnostic.vae._grouping import group_features, grouped
@@ -76,8 +78,10 @@ def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: A
     result = run.train(level_data, network, config, start, shared)
 
     kept = {"encoder": result.params["encoder"], "decoders": result.params["decoders"][-1:]}
+    kept = convert(kept, "numpy")
+    check_finite("parameters", flatten(kept)[0])
     column = batch if isinstance(batch, str) else None
-    return Fitted(finest, convert(kept, "numpy"), batches, column, *result[1:])
+    return Fitted(finest, kept, batches, column, *result[1:])
 
 
 def _config(model: Any, settings: dict[str, Any], rows: int, stop: Any) -> TrainConfig:

@@ -15,6 +15,7 @@ from agnostic.errors import DataError
 from agnostic.train._source import Place
 from agnostic.tree._structure import Tree
 from agnostic.vae._batch import SparseBatch
+from agnostic.vae._checks import check_finite
 from agnostic.vae._feed import Feed
 from agnostic.vae._fitted import Fitted
 from agnostic.vae._levels import Level, LevelData, checked_levels
@@ -66,7 +67,9 @@ class Inference:
 
     def proportions(self, level: Level, steps: int) -> np.ndarray:
         """Rows by topics."""
-        found = [self._host(z, rows) for _, z, rows in self._inferred(level, steps)]
+        with np.errstate(all="ignore"):
+            found = [self._host(z, rows) for _, z, rows in self._inferred(level, steps)]
+        check_finite("proportions", found)
         return np.concatenate(found)
 
     def score(self, level: Level, steps: int) -> float:

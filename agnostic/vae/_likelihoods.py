@@ -23,11 +23,13 @@ def multinomial_terms(xp: Namespace, y: Array, pi: Array) -> Array:
 
 
 def poisson_terms(xp: Namespace, y: Array, rate: Array) -> Array:
-    return y * xp.log(rate + EPSILON) - lgamma(y + 1)
+    # XLA's lgamma(1) is not exactly 0, which would add up over the padding of a batch.
+    return xp.where(y > 0, y * xp.log(rate + EPSILON) - lgamma(y + 1), 0.0)
 
 
 def negative_binomial_terms(xp: Namespace, y: Array, mean: Array, r: Array) -> Array:
-    return lgamma(y + r) - lgamma(r) - lgamma(y + 1) + y * xp.log((mean + EPSILON) / (mean + r))
+    ways = lgamma(y + r) - lgamma(r) - lgamma(y + 1)
+    return xp.where(y > 0, ways + y * xp.log((mean + EPSILON) / (mean + r)), 0.0)
 
 
 def gaussian_terms(xp: Namespace, y: Array, mean: Array, variance: Array) -> Array:

@@ -122,7 +122,7 @@ def _weights(weights: Any) -> dict[str, float] | None:
 
 
 def _levels(levels: Any) -> tuple[int, ...]:
-    sizes = list(levels) if isinstance(levels, (Sequence, np.ndarray)) else [None]
+    sizes: list[Any] = list(levels) if isinstance(levels, (Sequence, np.ndarray)) else [None]
     whole = all(is_whole(size) and size > 1 for size in sizes)
     if not whole or len(sizes) > MAX_LEVELS or sizes != sorted(set(sizes)):
         raise DataError(

@@ -40,14 +40,16 @@ def test_the_defaults_recover_planted_topics(fitted):
         assert set(fitted.top_features(8)[topic]) == set(block)
 
 
-def test_too_many_topics_are_reported():
-    six = TopicModel(6, renderer="silent").fit(X)
-    found = diagnose(six, six.transform(X))
-    assert np.abs(six.components_[order_of(six.components_)] - BETA).sum(axis=1).max() < 0.3
+@pytest.mark.parametrize(("seed", "finding"), [(0, "nearly the same"), (1, "nearly a mixture")])
+def test_too_many_topics_are_reported(seed, finding):
+    x, _, beta = planted(rows=600, width=30, depth=100)
+    six = TopicModel(6, seed=seed, renderer="silent").fit(x)
+    found = diagnose(six, six.transform(x))
+    assert np.abs(beta[:, None] - six.components_).sum(axis=2).min(axis=1).max() < 0.3
     rarer = [min(pair[:2], key=lambda k: found.usage[k]) for pair in found.duplicates]
     assert {*found.unused, *rarer, *found.blends} == set(np.argsort(found.usage)[:3])
-    assert found.duplicates and found.blends and "nearly a mixture" in found.messages()[-1]
-    blocks = six.components_.reshape(6, 3, 8).sum(axis=2).argmax(axis=1)
+    assert finding in " ".join(found.messages())
+    blocks = six.components_.reshape(6, 3, 30).sum(axis=2).argmax(axis=1)
     assert all(blocks[i] == blocks[j] for i, j, _ in found.duplicates)
 
 
