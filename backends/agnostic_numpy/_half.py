@@ -49,7 +49,8 @@ _REDUCTIONS = ("cumulative_prod", "cumulative_sum", "mean", "prod", "std", "sum"
 
 HALF_PRECISION: dict[str, Callable[..., Any]] = {
     **{name: _in_float32(SHORTCUTS.get(name, getattr(base, name)), 1) for name in _REDUCTIONS},
-    **{name: _in_float32(getattr(np, name), 2) for name in ("matmul", "vecdot")},
+    "matmul": _in_float32(SHORTCUTS["matmul"], 2),
+    "vecdot": _in_float32(np.vecdot, 2),
     "finfo": _finfo,
     "isdtype": _isdtype,
 }

@@ -14,6 +14,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 _LARGE = 8192
 """Entries from which a shortcut pays."""
 
+_SERIAL = 2**18
+"""Multiplications up to which OpenBLAS starts no threads."""
+
 _BITS = {np.dtype(np.float32): np.int32, np.dtype(np.float64): np.int64}
 
 
@@ -78,7 +81,20 @@ def _where(condition: Any, x1: Any, x2: Any, /) -> Any:
     return np.where(condition, x1, x2)
 
 
+def _matmul(x1: Any, x2: Any, /) -> Any:
+    """A small product in pieces that OpenBLAS keeps on one thread.
+
+    Its threads save microseconds at this size, and cost milliseconds when they share a core.
+    """
+    if type(x1) is type(x2) is np.ndarray and x1.ndim == x2.ndim == 2 and 0 < x2.size <= _SERIAL:
+        step = _SERIAL // x2.size
+        if step < len(x1) <= 8 * step:
+            return np.concatenate([x1[at : at + step] @ x2 for at in range(0, len(x1), step)])
+    return np.matmul(x1, x2)
+
+
 SHORTCUTS: dict[str, Callable[..., Any]] = {
+    "matmul": _matmul,
     "max": _reduction(np.maximum, np.max, short=16),
     "mean": _mean,
     "min": _reduction(np.minimum, np.min, short=16),
