@@ -20,7 +20,7 @@ def test_parameters_that_overflow():
 
 def test_finite_parameters_whose_sum_overflows():
     model = fitted()
-    for x in model._fitted.params["decoders"][0][0].values():
+    for x in model._fitted.params["encoder"]["inputs"]:
         x[...] = 3e38
     with pytest.raises(ag.OptimError, match="proportions are not finite"):
         model.transform(COUNTS)

@@ -12,7 +12,6 @@ from agnostic.cli._topics._inputs import Data, for_model
 from agnostic.cli._topics._settings import shown
 from agnostic.data import Counts
 from agnostic.data._labels import row_labels
-from agnostic.errors import DataError
 from agnostic.vae import TopicModel
 from agnostic.vae._diagnostics import diagnose
 from agnostic.vae.report._groups import MOST_GROUPS
@@ -76,13 +75,7 @@ class Results:
 
     def __init__(self, model: TopicModel, data: Data, batch: str | None) -> None:
         self.model, self.data, names = model, data, model.modalities_
-        with np.errstate(all="ignore"):
-            self.proportions = model.transform(for_model(data, names is not None), batch=batch)
-        if not np.isfinite(self.proportions).all():
-            raise DataError(
-                "The model has diverged: its proportions are not finite. Fit it again with a lower "
-                "--learning-rate."
-            )
+        self.proportions = model.transform(for_model(data, names is not None), batch=batch)
         self.diagnosis = diagnose(model, self.proportions)
         features, components = model.features_, model.components_
         self.modalities: list[tuple[str | None, list[str], np.ndarray]] = (
