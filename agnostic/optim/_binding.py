@@ -6,14 +6,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
+from agnostic.backend._arrays import HALF, Array, Namespace, describe_array, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total, Tuning
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
 from agnostic.optim._execution import Assign, choose
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._rates import split_rates, with_rates
-from agnostic.optim._restoring import migrated, restored
+from agnostic.optim._restoring import migrated, overwritten, restored
 from agnostic.optim._rule import Rule
 from agnostic.optim._state import state_tree
 from agnostic.optim._step import Outcome
@@ -139,7 +139,12 @@ class Binding:
             if mismatch := describe_mismatch(self.tree.all_paths, tree.all_paths):
                 raise OptimError(f"The new parameters must have the old ones' paths: {mismatch}.")
             self._check_params(tree.arrays)
-            self._stepper.write(self._taken(tree, False))
+            arrays = self._taken(tree, False)
+            if any(dtype in HALF for _, dtype in self.tree.expected):
+                leaves, shared = self.leaves()
+                self._start(self.rule, arrays, overwritten(self.backend, leaves, arrays), shared)
+            else:
+                self._stepper.write(arrays)
             by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
             self.tree.frame = [by_path[path] for path in self.tree.all_paths]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from agnostic.backend import Backend
 from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
-from agnostic.backend._stepper import Slots
+from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim._codes import decoded, encoded
 from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._state import CLEARED_AT, slot_error, split_state
@@ -62,3 +62,14 @@ def migrated(backend: Backend, arrays: list[Array], fresh: State, old: State) ->
 
     leaves = [kept(*row) for row in zip(arrays, fresh[0], old[0], strict=True)]
     return leaves, kept(None, fresh[1], old[1])
+
+
+def overwritten(backend: Backend, leaves: list[Leaf], arrays: list[Array]) -> list[Slots]:
+    """The state once the parameters are `arrays`. A changed entry loses its residual."""
+
+    def state(leaf: Leaf, p: Array) -> Slots:
+        if RESIDUAL not in leaf.state:
+            return leaf.state
+        return {**leaf.state, RESIDUAL: backend.xp.where(leaf.p == p, leaf.state[RESIDUAL], 0.0)}
+
+    return [state(*pair) for pair in zip(leaves, arrays, strict=True)]

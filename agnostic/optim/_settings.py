@@ -69,7 +69,11 @@ DECAY = number("a number in [0, 1)", lambda x: 0 <= x < 1)
 FLAG = Check("True or False", lambda x: isinstance(x, bool))
 RATE = Check(
     "a finite number that is not negative, a zero-dimensional array or a schedule",
-    lambda x: tuple(x.shape) == () if is_array(x) else callable(x) or NON_NEGATIVE.holds(x),
+    lambda x: (
+        tuple(x.shape) == ()
+        if is_array(x)
+        else (callable(x) and not isinstance(x, type)) or NON_NEGATIVE.holds(x)
+    ),
 )
 
 

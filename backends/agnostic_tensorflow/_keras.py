@@ -13,6 +13,7 @@ from agnostic.errors import BackendError, OptimError
 from agnostic.optim import Rule
 from agnostic.optim._config import from_config, to_config
 from agnostic.optim._pure import rule_compiles
+from agnostic.optim._settings import NON_NEGATIVE, require
 from agnostic.optim._wrappers._wrapper import innermost
 from agnostic.tree._structure import nest
 from agnostic_tensorflow._array import Array
@@ -46,7 +47,9 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         lr: Any = getattr(innermost(rule), "lr", None)
         settable = lr is not None and not callable(lr)
         if settable:
-            options.setdefault("learning_rate", float(lr))
+            rate = options.setdefault("learning_rate", float(lr))
+            if isinstance(rate, (int, float)):
+                require("KerasOptimizer", "learning_rate", rate, NON_NEGATIVE)
         elif "learning_rate" in options:
             raise OptimError("This rule sets its own rates, so learning_rate cannot be given.")
         else:

@@ -82,5 +82,7 @@ def test_it_applies_gradients_to_some_variables_eagerly():
 def test_what_cannot_work_is_refused():
     with pytest.raises(ag.OptimError, match="without a line search"):
         KerasOptimizer(ag.optim.LBFGS())
+    with pytest.raises(ag.OptimError, match="not negative"):
+        KerasOptimizer(AdamW(), learning_rate=-1.0)
     with pytest.raises(ag.OptimError, match="its own rates"):
         KerasOptimizer(AdamW(lr=schedules.Constant(0.1)), learning_rate=0.1)

@@ -240,6 +240,19 @@ def test_a_numpy_scalar_among_the_parameters_joins_their_backend(be):
     assert be.to_numpy(opt.params[1]) == -2
 
 
+def test_an_overwritten_half_precision_entry_loses_its_residual(be):
+    opt = SGD(lr=0.02).bind(be.asarray([100.0, 100.0], dtype="float16"))
+    opt.step(be.asarray([1.0, 1.0]))
+    opt.params = be.asarray([0.0, 100.0], dtype="float16")
+    opt.step(be.asarray([0.0, 1.0]))
+    assert be.to_numpy(opt.params).tolist() == [0, 99.9375]
+
+
+def test_the_class_of_a_schedule_is_no_rate():
+    with pytest.raises(ag.OptimError, match="needs lr to be"):
+        SGD(lr=schedules.Cosine)
+
+
 def test_a_frozen_leaf_may_be_anything():
     opt = Groups(SGD(lr=1.0), {"n": "frozen"}).bind({"n": np.arange(2), "w": np.ones(1)})
     opt.step({"n": None, "w": np.ones(1)})
