@@ -113,13 +113,14 @@ class FederatedOptimizer(DistributedOptimizer):
         """`n` of `available`, which are ids or `ClientInfo`, chosen by the seed and the round.
 
         With `poisson`, each is chosen in secret with probability `n / len(available)`, by the
-        operating system's randomness. Only such a choice lowers ε.
+        operating system's randomness. Only such a choice, used whole, lowers ε.
         """
-        if not isinstance(available, Iterable) or isinstance(available, (str, bytes)):
+        given = available.tolist() if isinstance(available, np.ndarray) else available
+        if not isinstance(given, Iterable) or isinstance(given, (str, bytes)):
             raise DataError(
                 f"available must be a list of clients, not {describe_array(available)}."
             )
-        clients = available.tolist() if isinstance(available, np.ndarray) else list(available)
+        clients = [x.item() if isinstance(x, np.generic) else x for x in given]
         ids = [x.id if isinstance(x, ClientInfo) else x for x in clients]
         check_distinct(ids)
         if self._checked("n", n, integer(1)) > len(ids):
@@ -153,7 +154,8 @@ class FederatedOptimizer(DistributedOptimizer):
             self._average_buffers(used)
         else:
             rate, sampled = self._sample or (1.0, set())
-            rate = rate if {x.id for x in cohort} <= sampled else 1.0
+            # In a sample that was cut down, one client may displace another, beyond the bound.
+            rate = rate if {x.id for x in cohort} == sampled else 1.0
             event = rate, privacy.noise_multiplier if privacy.insecure_seed is None else 0.0
             result = from_first(self._communicator, lambda: self._noisy_update(used, privacy))
         self._ledger[event] = self._ledger.get(event, 0) + 1

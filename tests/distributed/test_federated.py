@@ -161,6 +161,21 @@ def test_only_secret_poisson_sampling_lowers_epsilon():
     assert 800 < len(make().select_clients(range(10_000), 1000, poisson=True)) < 1200
 
 
+def test_a_sample_that_is_cut_down_is_not_amplified_but_one_with_dropouts_is():
+    def rate(listed):
+        opt = make(np.zeros(1), privacy=PrivacyConfig(1.0, 2.0, cohort=100))
+        clients = listed(opt.select_clients(range(400), 100, poisson=True))
+        opt.step([None] * len(clients), clients)
+        return opt.state_dict()["federated"]["ledger"][0][0]
+
+    assert rate(lambda drawn: [ClientInfo(x, 1) for x in drawn[:10]]) == 1
+    assert rate(lambda drawn: [ClientInfo(x, x % 2) for x in drawn]) == 0.25
+
+
+def test_ids_may_be_numpy_integers():
+    assert make().select_clients(list(np.arange(9)), 3) == make().select_clients(range(9), 3)
+
+
 PRIVACY = PrivacyConfig(1.0, 1.0, 10)
 
 
@@ -180,6 +195,7 @@ PRIVACY = PrivacyConfig(1.0, 1.0, 10)
         (lambda opt: opt.step(UPDATES, CLIENTS, UPDATES), "first values"),
         (lambda opt: opt.select_clients(CLIENTS, 11), "only 10"),
         (lambda opt: opt.select_clients(10, 1), "list of clients"),
+        (lambda opt: opt.select_clients(np.array(10), 1), "list of clients"),
         (lambda opt: opt.select_clients([0.5], 1), "ClientInfo or an id"),
         (lambda opt: opt.apply_differential_privacy(UPDATES, CLIENTS), "no privacy settings"),
         (lambda opt: opt.epsilon(0), "delta"),
