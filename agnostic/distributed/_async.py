@@ -15,6 +15,7 @@ from agnostic.errors import OptimError
 from agnostic.optim import Rule
 from agnostic.optim._settings import (
     NON_NEGATIVE,
+    _plain,
     integer,
     number,
     one_of,
@@ -48,7 +49,7 @@ class StalenessCompensation:
 
     def factor(self, staleness: int) -> float:
         """What a gradient of this age is multiplied by."""
-        require("StalenessCompensation", "staleness", staleness, _COUNT)
+        require("StalenessCompensation", "staleness", staleness := _plain(staleness), _COUNT)
         if self.kind == "exponential":
             return self.decay**staleness
         return (1.0 + staleness) ** -{"none": 0, "linear": 1, "polynomial": self.degree}[self.kind]
@@ -130,8 +131,7 @@ class AsyncOptimizer(DistributedOptimizer):
 
     def step(self, grads: Tree = None, *, rows: float = 1, **inputs: Any) -> None:
         """Take one step with gradients that are fresh."""
-        super().step(grads, rows=rows, **inputs)
-        self._updates += 1
+        self._updates += self._step(grads, rows, inputs)
 
     def apply_delayed_gradients(self, grads: Tree, staleness: int, **inputs: Any) -> bool:
         """Step with `grads`, taken `staleness` updates ago. Returns whether they were used.

@@ -10,7 +10,7 @@ import numpy as np
 
 from agnostic.backend._arrays import Array, describe_array, dtype_name
 from agnostic.distributed._agreement import agree, layout_of, together
-from agnostic.distributed._buckets import Buckets
+from agnostic.distributed._buckets import Buckets, wide
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._launch import communicator_of
 from agnostic.distributed._replica import Replica, first_ranks
@@ -128,27 +128,17 @@ class DistributedOptimizer:
 
         A second-order rule takes `fn=` or `value_and_grad=` for this rank's rows instead.
         """
-        rule = self.base_optimizer.rule
-        if needs_no_gradients(rule) and (inputs.get("fn") or inputs.get("value_and_grad")):
-            own = inputs.pop("value_and_grad", None) or self._backend.value_and_grad(
-                inputs.pop("fn")
-            )
-            inputs["value_and_grad"] = self._everywhere(own, rows)
-            if grads is None:
-                return self._replica.step([None] * len(self._tree.paths), inputs)
-        means, total = self._mean(grads, rows)
-        if "weight" in step_inputs(rule, {}):
-            inputs.setdefault("weight", total)
-        if total:
-            self._replica.step(means, inputs)
+        self._step(grads, rows, inputs)
 
     def all_reduce_gradients(self, grads: Tree, rows: float = 1) -> Tree:
         """The mean of all ranks' `grads`, weighted by their `rows`, as a tree like `params`.
 
         `None` counts as zero, unless every rank gives it. Half precision comes back as float32.
         """
-        means = self._mean(grads, rows)[0]
-        return self._as_tree([None if g is None else self._backend.asarray(g) for g in means])
+        means = zip(self._mean(grads, rows)[0], self._tree.expected, strict=True)
+        return self._as_tree(
+            [None if g is None else self._backend.asarray(g, wide(x)) for g, (_, x) in means]
+        )
 
     def broadcast_parameters(self) -> None:
         """Give every rank the parameters of rank 0."""
@@ -205,6 +195,24 @@ class DistributedOptimizer:
         return f"<{type(self).__name__} {rule!r}: rank {self.rank} of {self.world_size}>"
 
     # For subclasses
+
+    def _step(self, grads: Tree, rows: float, inputs: dict[str, Any]) -> bool:
+        """Returns whether there was a step. There is none if no rank has rows."""
+        rule = self.base_optimizer.rule
+        if needs_no_gradients(rule) and (inputs.get("fn") or inputs.get("value_and_grad")):
+            own = inputs.pop("value_and_grad", None) or self._backend.value_and_grad(
+                inputs.pop("fn")
+            )
+            inputs["value_and_grad"] = self._everywhere(own, rows)
+            if grads is None:
+                self._replica.step([None] * len(self._tree.paths), inputs)
+                return True
+        means, total = self._mean(grads, rows)
+        if "weight" in step_inputs(rule, {}):
+            inputs.setdefault("weight", total)
+        if total:
+            self._replica.step(means, inputs)
+        return bool(total)
 
     def _reduce(
         self, grads: Gradients, rows: float, fault: Exception | None

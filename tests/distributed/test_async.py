@@ -38,6 +38,17 @@ def test_a_small_half_precision_gradient_survives_its_factor():
     assert opt.params.tolist() == [-(2.0**-8)]
 
 
+def test_a_step_without_rows_is_no_update():
+    opt = make(np.zeros(1))
+    for rows in (0, 2):
+        opt.step(np.ones(1), rows=rows)
+    assert (opt.params.tolist(), opt.updates) == ([-1], 1)
+
+
+def test_an_age_may_be_a_numpy_integer():
+    assert StalenessCompensation("linear").factor(np.int64(3)) == 0.25
+
+
 def test_what_is_too_old_is_refused_counted_and_saved():
     opt = make(np.zeros(1), max_staleness=2, compensation="none")
     assert [opt.apply_delayed_gradients(np.ones(1), age) for age in (2, 3)] == [True, False]

@@ -26,6 +26,12 @@ def test_one_process_gives_the_bits_of_the_bound_rule(be):
     assert_equal(opt.all_reduce_gradients(params, rows=3), params)
 
 
+def test_half_precision_is_reduced_to_float32_as_it_is_on_many_ranks():
+    half = np.full(2, 0.5, "float16")
+    mean = DistributedOptimizer(RULE, half, compile=False).all_reduce_gradients(half)
+    assert (mean.dtype, mean.tolist()) == (np.float32, [0.5, 0.5])
+
+
 def test_rows_weigh_accumulated_gradients():
     rule = ag.optim.Accumulate(ag.optim.SGD(lr=1.0), every=2)
     opt = DistributedOptimizer(rule, np.zeros(1), compile=False)
