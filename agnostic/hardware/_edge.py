@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agnostic.errors import OptimError
 from agnostic.hardware._optimizer import HardwareOptimizer
 from agnostic.hardware._rehearsal import optimize
-from agnostic.optim._settings import optional, require
+from agnostic.optim._settings import _plain, optional, require
 from agnostic.optim._wrappers._quantized import BITS, Quantized, code_kinds, with_bits
 
 
@@ -39,7 +39,7 @@ class EdgeOptimizer(HardwareOptimizer):
 
         What they hold is kept. Afterwards `rule` is a rule that starts in this form anywhere.
         """
-        require("reduce_precision", "bits", bits, optional(BITS))
+        require("reduce_precision", "bits", bits := _plain(bits), optional(BITS))
         rule = with_bits(self.rule, bits)
         if bits and not any(isinstance(x, Quantized) and code_kinds(x.rule) for x in rule._walk()):
             raise OptimError(

@@ -265,6 +265,12 @@ def test_a_parameter_that_is_not_in_c_order_takes_the_plain_path():
     assert_close([turned.params, turned.state], [straight.params, straight.state], rtol=0)
 
 
+def test_a_width_may_be_a_numpy_integer():
+    opt = EdgeOptimizer(optim.AdamW(), np.ones(128, "float32"), compile=False)
+    opt.reduce_precision(np.int64(4))
+    assert opt.memory_usage["m"]["bytes"] == 64
+
+
 @pytest.mark.parametrize("bits", [0, 2, 12, 32, 8.0, "8", True, -8, ml_dtypes.bfloat16])
 def test_other_widths_are_refused(bits):
     opt = EdgeOptimizer(optim.AdamW(), np.ones(128), compile=False)
