@@ -21,6 +21,8 @@ from agnostic.port._rates import has_formula, rate_of, upcoming
 from agnostic.tree._structure import Tree, leaves
 
 FORMAT, VERSION = "agnostic.run", 1
+DAMAGE = AgnosticError, AttributeError, LookupError, OverflowError, TypeError, ValueError
+"""What reading a tree raises if it holds the wrong things."""
 
 
 @dataclass(eq=False)
@@ -150,7 +152,7 @@ def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
         )
     try:
         return _parsed(tree, classes)
-    except (AgnosticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except DAMAGE as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise PortError(f"The run cannot be read: {fault}. Export it again.") from error
 

@@ -13,7 +13,7 @@ from agnostic import snapshot
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import PortError
 from agnostic.port._model import host
-from agnostic.port._run import Run, read_run
+from agnostic.port._run import DAMAGE, Run, read_run
 from agnostic.tree._structure import Tree
 
 FORMAT, VERSION = "agnostic.recording", 1
@@ -70,7 +70,7 @@ def read_recording(source: Any, label: str) -> list[Step]:
         if len(runs) == 1:
             raise ValueError("it has no steps")
         return [_step(x, *runs[i : i + 2]) for i, x in enumerate(tree["steps"])]
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except DAMAGE as error:
         fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error).split(". ")[0]
         raise PortError(
             f"The recording {name} cannot be read: {fault}. Record it again."
