@@ -63,7 +63,7 @@ def test_a_moved_run_goes_on_as_the_unbroken_one(name, source, target, record_pr
         if not (merges and source == "torch"):
             back, _ = continued(name, source, there)
             kit.assert_same_bits(back.export(), halfway)
-    record_property("gap", kit.gap(*vectors))
+    record_property("gap", float(kit.gap(*vectors)))
     assert kit.gap(*vectors) <= 1e-4
     assert np.linalg.norm(side.vector() - start) > 0.05
     assert ("eps's place" in refusal) == ("keras" in (source, target))

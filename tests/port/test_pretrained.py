@@ -29,8 +29,8 @@ def check(outputs, losses, record_property):
     """Each argument holds the results of the port, then those of the unbroken run."""
     error = np.abs(outputs[0] - outputs[1]).max() / np.abs(outputs[1]).max()
     drift = np.abs(np.subtract(*losses)).max()
-    record_property("outputs", error)
-    record_property("losses", drift)
+    record_property("outputs", float(error))
+    record_property("losses", float(drift))
     assert error <= 1e-4
     assert drift <= 1e-3
     assert len(losses[0]) == 10
