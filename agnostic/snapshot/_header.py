@@ -147,7 +147,10 @@ def _check_preamble(text: bytes, file_size: int) -> int | None:
     newer = f"format version {version}, and this release reads up to version {VERSION}"
     if preamble[1] != _checksum(text):
         claim = f" It claims the newer {newer}." if version > VERSION else ""
-        raise DamagedError(f"Its header is damaged: the checksum does not match.{claim}")
+        raise DamagedError(
+            "Its header is damaged, or was rewritten by another program: the checksum does not "
+            f"match.{claim}"
+        )
     if version > VERSION:
         raise SnapshotError(f"It has the newer {newer}. Upgrade agnostic-train.")
     if preamble[3] is None:
