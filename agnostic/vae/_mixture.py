@@ -32,7 +32,8 @@ class Dictionary(NamedTuple):
         xp = array_namespace(self.table)
         if null is None:
             return (self.totals if weights is None else weights @ self.table) / self.totals
-        factors = null.table if weights is None else null.table * weights
+        factors = xp.astype(null.table, self.table.dtype, copy=False)  # it is kept in float32
+        factors = factors if weights is None else factors * weights
         return xp.take(factors @ self.table / self.totals, null.index, axis=0)
 
 
