@@ -23,11 +23,12 @@ def test_trees_and_gradients_on_every_backend(dtype):
     def layer(params, x, rows, options):
         xp = ag.array_namespace(x)
         y = xp.take(x, rows, axis=0) * params["w"] * options.pop()
-        options.add(2.0)
+        options.add(0.25)
         return {"p": ag.special.softmax(y), "best": xp.argmax(y), "name": "layer"}
 
+    # The small factor keeps the softmax from saturating, where its gradient is mostly rounding.
     x = X.astype(dtype)
-    assert_same(layer, {"w": x[0], "b": None}, x, np.int32([1, 1]), {2.0}, grad=True, **ALL)
+    assert_same(layer, {"w": x[0], "b": None}, x, np.int32([1, 1]), {0.25}, grad=True, **ALL)
 
 
 def test_the_default_is_every_backend_and_the_caller_s_arrays_are_kept():
