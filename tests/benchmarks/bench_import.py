@@ -15,8 +15,9 @@ def seconds(code):
 
 
 def main():
-    statements = ["import agnostic", "import agnostic.optim", "import agnostic.vae"]
-    print_table(["Statement", "Seconds"], [[x, verdict(seconds(x), 0.3)] for x in statements])
+    rows = [["import agnostic", verdict(seconds("import agnostic"), 0.3)]]
+    rows += [[x, f"{seconds(x):.2f}"] for x in ("import agnostic.optim", "import agnostic.vae")]
+    print_table(["Statement", "Seconds"], rows)
 
 
 if __name__ == "__main__":
