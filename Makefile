@@ -3,10 +3,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-# The test of the report page needs a browser, and is left out where there is none.
-ifeq ($(shell command -v chromedriver),)
-SELECT := -m "not browser"
-endif
+# Tests that need a browser or a C++ compiler are left out where there is none. CI installs both.
+MISSING := $(if $(shell command -v chromedriver),,and not browser)
+MISSING += $(if $(shell command -v g++),,and not compiler)
+SELECT := $(if $(strip $(MISSING)),-m "$(wordlist 2,6,$(MISSING))")
 
 .PHONY: demo test lint bench gpu-check
 

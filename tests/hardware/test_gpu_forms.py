@@ -27,6 +27,7 @@ def passes(patterns, backend, **options):
     assert [str(result) for result in results if result.status != "passed"] == []
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("name", RULES)
 def test_each_rules_cuda_source_compiles_for_a_gpu_and_gives_its_trace(name, monkeypatch):
     sources = use_cuda_on_cpu(monkeypatch, to_host=np.array)
@@ -36,6 +37,7 @@ def test_each_rules_cuda_source_compiles_for_a_gpu_and_gives_its_trace(name, mon
         compile_for_gpu(source)
 
 
+@pytest.mark.compiler
 def test_the_cuda_source_for_quantized_state_gives_its_traces(monkeypatch):
     sources = use_cuda_on_cpu(monkeypatch)
     passes(["quantized"], "numpy", dtype="float32")
@@ -52,6 +54,7 @@ def stepped(rule, backend, dtype, **options):
     return opt
 
 
+@pytest.mark.compiler
 def test_the_cuda_source_makes_the_very_codes_of_the_plain_calls(monkeypatch):
     sources = use_cuda_on_cpu(monkeypatch)
     rule = optim.Clip(with_bits(optim.AdamW(lr=0.01), 4), value=1.0)
@@ -113,6 +116,7 @@ def test_quantized_state_without_the_kernel_takes_the_plain_path():
     assert "CuPy" in execution.reason
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("rule", "on_host"), [(optim.AdamW(), True), (optim.LAMB(), False)])
 def test_the_kernel_on_pytorchs_memory_runs_within_its_scope(rule, on_host, monkeypatch):
     from agnostic_trace.fusion import _cupy

@@ -60,12 +60,14 @@ def test_every_elementwise_function_in_a_numba_loop(dtype):
     check_functions(REAL, dtype)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_elementwise_function_in_a_cuda_loop(dtype, cuda_on_cpu):
     check_functions(REAL - NOT_IN_CUDA, dtype)
     compile_for_gpu(cuda_on_cpu[0])
 
 
+@pytest.mark.compiler
 @pytest.mark.usefixtures("cuda_on_cpu")
 @pytest.mark.parametrize("name", sorted(NOT_IN_CUDA))
 def test_a_function_without_a_cuda_form_takes_the_plain_path(name):
@@ -74,6 +76,7 @@ def test_a_function_without_a_cuda_form_takes_the_plain_path(name):
     assert name in execution.reason
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_clipped_step_through_the_cuda_source(dtype, cuda_on_cpu):
     shapes = {"large": (3, _cuda_engine.CHUNK), "empty": (0,), **dict.fromkeys("abcde", (5,))}
