@@ -205,9 +205,7 @@ class Binding:
             skeleton, rates = split_rates(rule)
             if skeleton != self._skeleton and not self._retuned(rule, skeleton, len(rates)):
                 arrays = self._arrays()
-                if [path for path in sorted(self.tree.all_paths) if rule._trains(path)] != [
-                    path for path in sorted(self.tree.all_paths) if self._rule._trains(path)
-                ]:
+                if any(rule._trains(x) != self._rule._trains(x) for x in self.tree.all_paths):
                     raise OptimError("A setting cannot change which parameters are frozen.")
                 fresh, old = self._first_state(rule, arrays), self._stepper.state()
                 self._start(rule, arrays, *migrated(self.backend, arrays, fresh, old))

@@ -1,6 +1,5 @@
 """``agnostic topics fit`` on pbmc_facs, as a whole process, on each backend and handed over."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -8,9 +7,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from folders import DATA
 from timing import print_table
-
-DATA = Path(os.environ.get("AGNOSTIC_DATA", Path(__file__).parents[3] / "shared" / "data"))
 
 
 def fit(folder, backend, epochs, *flags):

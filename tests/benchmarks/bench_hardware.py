@@ -4,7 +4,6 @@ Usage: bench_hardware.py [numpy] [torch] [dtypes] [widths] [transformer] [topics
 """
 
 import argparse
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +12,7 @@ from unittest import mock
 import numba
 import numpy as np
 from bench_optimizers import arrays
+from folders import DATA
 from timing import interleaved, print_table, verdict
 
 import agnostic as ag
@@ -184,11 +184,10 @@ def topics(path):
 
 def main():
     parts = {"dtypes": dtypes, "widths": widths, "transformer": transformer}
-    data = Path(os.environ.get("AGNOSTIC_DATA", ROOT.parent / "shared" / "data"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["numpy", "torch", *parts, "topics"])
     parser.add_argument("--plot", type=Path, help="draw the bandwidths, as SVG")
-    parser.add_argument("--counts", type=Path, default=data / "pbmc_facs.h5ad")
+    parser.add_argument("--counts", type=Path, default=DATA / "pbmc_facs.h5ad")
     args = parser.parse_args()
     if results := {name: bandwidths(name) for name in ("numpy", "torch") if name in args.parts}:
         print_bandwidths(results)

@@ -5,15 +5,14 @@ sections are quality, backends, scaling, modalities and batches. Quality takes h
 """
 
 import multiprocessing
-import os
 import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
-from pathlib import Path
 
 import numpy as np
+from folders import DATA
 from scipy import sparse
 from timing import print_table, verdict
 
@@ -21,14 +20,13 @@ import agnostic as ag
 from agnostic.vae import TopicModel
 from agnostic.vae._held_out import hidden_score, split
 
-FOLDER = Path(os.environ.get("AGNOSTIC_DATA", Path(__file__).parents[3] / "shared" / "data"))
 TOPICS = {"pbmc_facs": 10, "newsgroups_2k": 20, "snare_cortex_rna": 10}
 SEEDS = (0, 1, 2)
 
 
 @cache
 def data(name):
-    return ag.data.read_counts(FOLDER / f"{name}.h5ad")
+    return ag.data.read_counts(DATA / f"{name}.h5ad")
 
 
 @cache
@@ -214,7 +212,7 @@ def batches():
 
 def main(names=()):
     sections = {fn.__name__: fn for fn in (quality, backends, scaling, modalities, batches)}
-    if not FOLDER.is_dir():
+    if not DATA.is_dir():
         return print("The topic benchmarks need the real data sets; set AGNOSTIC_DATA.")
     for name in names or sections:
         sections[name]()

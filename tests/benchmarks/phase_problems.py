@@ -1,15 +1,14 @@
 """Three small models for measuring phase training, and a run that follows their loss."""
 
 import math
-import os
 import time
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from pydoc_data.topics import topics as PYTHON_MANUAL
 from typing import Any, NamedTuple
 
 import numpy as np
+from folders import DATA
 from threadpoolctl import threadpool_limits
 
 import agnostic as ag
@@ -66,8 +65,7 @@ def digits(batch_size):
 
 def topics():
     """20 topics of the newsgroups, scored on held-out posts. Batches are dense."""
-    default = Path(__file__).parents[3] / "shared" / "data"
-    path = Path(os.environ.get("AGNOSTIC_DATA", default)) / "newsgroups_2k.h5ad"
+    path = DATA / "newsgroups_2k.h5ad"
     counts = np.float32(ag.data.read_counts(path).matrix.toarray())
     np.random.default_rng(0).shuffle(counts)
     held_out, x = counts[:512], counts[512:]

@@ -13,7 +13,7 @@ from agnostic import snapshot
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import PortError
 from agnostic.port._model import host
-from agnostic.port._run import DAMAGE, Run, read_run
+from agnostic.port._run import DAMAGE, Run, check_version, read_run
 from agnostic.tree._structure import Tree
 
 FORMAT, VERSION = "agnostic.recording", 1
@@ -60,11 +60,7 @@ def read_recording(source: Any, label: str) -> list[Step]:
             f"Expected a recording, but {name} holds {got}. Make one with the Recorder of "
             "agnostic_torch, agnostic_jax or agnostic_tensorflow."
         )
-    if str(tree.get("version")) != str(VERSION):
-        raise PortError(
-            f"The recording {name} has format version {tree.get('version')!r}, and this release "
-            f"reads {VERSION}. Upgrade agnostic-train."
-        )
+    check_version(f"The recording {name}", tree, VERSION)
     try:
         runs = [read_run(dict(x)) for x in (tree["start"], *[x["run"] for x in tree["steps"]])]
         if len(runs) == 1:
