@@ -1,9 +1,9 @@
 """Fixtures for all tests. A run names its backends, and fails if one of them is missing."""
 
 import os
-from pathlib import Path
 
 import pytest
+from folders import DATA
 from hypothesis import HealthCheck, settings
 
 import agnostic as ag
@@ -58,8 +58,6 @@ def float64():
 @pytest.fixture(scope="session")
 def data_folder():
     """The folder of real data sets, which is not part of the project."""
-    default = Path(__file__).parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("AGNOSTIC_DATA", default))
-    if not folder.is_dir():
+    if not DATA.is_dir():
         pytest.skip("needs the real data sets; set AGNOSTIC_DATA to their folder")
-    return folder
+    return DATA

@@ -6,7 +6,7 @@ import pytest
 
 from agnostic.optim import Adam
 from agnostic.phase import DeterministicPhaseConfig
-from benchmarks.phase_problems import DIGITS_ROWS, digits, train
+from phase_problems import DIGITS_ROWS, digits, train
 
 SEEDS = range(200, 203)  # not among those that the default was chosen on
 
