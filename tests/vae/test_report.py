@@ -6,12 +6,12 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from agnostic.vae.report._curves import curve
-from agnostic.vae.report._groups import grouped
-from agnostic.vae.report._markup import percent
-from agnostic.vae.report._page import Report, render
-from agnostic.vae.report._palette import appearance, palette
-from agnostic.vae.report._topics import Features
+from agnostic.vae._report._curves import curve
+from agnostic.vae._report._groups import grouped
+from agnostic.vae._report._markup import percent
+from agnostic.vae._report._page import Report, render
+from agnostic.vae._report._palette import appearance, palette
+from agnostic.vae._report._topics import Features
 
 
 def report_of(proportions, name="gene", **more):

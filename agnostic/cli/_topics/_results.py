@@ -14,9 +14,9 @@ from agnostic.data import Counts
 from agnostic.data._labels import row_labels
 from agnostic.vae import TopicModel
 from agnostic.vae._diagnostics import diagnose
-from agnostic.vae.report._groups import MOST_GROUPS
-from agnostic.vae.report._page import Report, render
-from agnostic.vae.report._topics import Features
+from agnostic.vae._report._groups import MOST_GROUPS
+from agnostic.vae._report._page import Report, render
+from agnostic.vae._report._topics import Features
 
 _USUAL_LABELS = (
     "label",

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agnostic.vae.report._groups import Group
-from agnostic.vae.report._markup import Markup, percent, short, swatch, tag
+from agnostic.vae._report._groups import Group
+from agnostic.vae._report._markup import Markup, percent, short, swatch, tag
 
 
 class Features(NamedTuple):

@@ -5,8 +5,8 @@ from itertools import groupby
 
 import numpy as np
 
-from agnostic.vae.report._groups import Group
-from agnostic.vae.report._markup import Markup, percent, short, swatch, tag
+from agnostic.vae._report._groups import Group
+from agnostic.vae._report._markup import Markup, percent, short, swatch, tag
 
 _HEIGHT = 200
 _CELLS = 20_000

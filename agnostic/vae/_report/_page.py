@@ -8,12 +8,12 @@ from importlib import resources
 import numpy as np
 
 from agnostic import __version__
-from agnostic.vae.report._curves import curve
-from agnostic.vae.report._groups import Group, grouped
-from agnostic.vae.report._markup import Markup, short, swatch, tag
-from agnostic.vae.report._palette import palette
-from agnostic.vae.report._structure import structure_plot, topics_drawn
-from agnostic.vae.report._topics import Features, topic_card
+from agnostic.vae._report._curves import curve
+from agnostic.vae._report._groups import Group, grouped
+from agnostic.vae._report._markup import Markup, short, swatch, tag
+from agnostic.vae._report._palette import palette
+from agnostic.vae._report._structure import structure_plot, topics_drawn
+from agnostic.vae._report._topics import Features, topic_card
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_WARNINGS, _MOST_HINTS, _SHORT_NAME = 6, 60, 16

@@ -1,0 +1,1 @@
+"""The page that ``agnostic topics`` writes as ``report.html``."""

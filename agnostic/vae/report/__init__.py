@@ -1,1 +1,0 @@
-"""The page that ``agnostic topics`` writes as ``report.html``. Nothing here is public."""
