@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class FederatedOptimizer(DistributedOptimizer):
             self._trim = self._checked("trim", trim, _TRIM)
             self._privacy: PrivacyConfig | None = self._checked("privacy", privacy, _PRIVACY)
             self._key = random.key(seed)
-            _check_options(by_path, aggregation, privacy)
+            _check_options(buffers, aggregation, privacy)
             self._buffers = convert(buffers, self._backend, device=self._devices[0])
         settings = {"aggregation": aggregation, "trim": trim, "privacy": privacy, "seed": int(seed)}
         self._agree(layout_of("buffer", buffers), **settings)
@@ -91,6 +92,7 @@ class FederatedOptimizer(DistributedOptimizer):
         self._rejected: dict[Id, str] = {}
         self._ledger: _privacy.Ledger = {}
         self._sample: tuple[float, set[Id]] | None = None
+        self._released: list[Any] | None = None
 
     @property
     def buffers(self) -> Tree:
@@ -160,7 +162,9 @@ class FederatedOptimizer(DistributedOptimizer):
             result = from_first(self._communicator, lambda: self._noisy_update(used, privacy))
         self._ledger[event] = self._ledger.get(event, 0) + 1
         self._round, self._sample = self._round + 1, None
-        return self._as_tree(self._placed(result))
+        joint = self._as_tree(self._placed(result))
+        self._released = None if privacy is None else flatten(joint)[0]
+        return joint
 
     def apply_differential_privacy(
         self, updates: Sequence[Tree], clients: Sequence[ClientInfo]
@@ -180,8 +184,12 @@ class FederatedOptimizer(DistributedOptimizer):
         buffers: Any = None,
         **inputs: Any,
     ) -> None:
-        """Aggregate a round and step the rule. Without `clients`, `updates` is an aggregate."""
+        """Aggregate a round and step the rule. Without `clients`, `updates` is an aggregate.
+
+        With `privacy`, the only aggregate taken is the one that the last round returned.
+        """
         if clients is None and buffers is None:
+            self._check_noised(updates)
             return super().step(updates, **inputs)
         joint = self._tree.gradients(self.aggregate_updates(updates, clients, buffers))  # type: ignore[arg-type]
         if any(x is not None for x in joint):
@@ -192,6 +200,16 @@ class FederatedOptimizer(DistributedOptimizer):
     def epsilon(self, delta: float) -> float:
         """The ε spent so far on any one client. It is infinite after a round without true noise."""
         return _privacy.epsilon(self._ledger, self._checked("delta", delta, _DELTA))
+
+    def _check_noised(self, update: Tree) -> None:
+        if self._privacy is None:
+            return
+        given, released = flatten(update)[0], self._released
+        if released is None or set(map(id, given)) != set(map(id, released)):
+            raise OptimError(
+                "This server is private, and that update has not been clipped, noised or counted "
+                "in ε. Call step(updates, clients), or pass what aggregate_updates last returned."
+            )
 
     def _cohort(self, updates: Any, clients: Any, buffers: Any) -> list[Contribution]:
         with together(self._communicator):
@@ -254,12 +272,13 @@ class FederatedOptimizer(DistributedOptimizer):
         return combined(arrays, [x.examples for x in clients], self._aggregation, self._trim)
 
     def _own_state(self) -> Tree:
-        return {
+        state = {
             "round": self._round,
             "key": self._key.tolist(),
             "buffers": convert(self._buffers, self._backend),
             "ledger": [[*event, rounds] for event, rounds in self._ledger.items()],
         }
+        return state if self._privacy is None else {**state, "privacy": asdict(self._privacy)}
 
     def _read_own(self, saved: Tree) -> Callable[[], None]:
         count = self._checked("round", saved["round"], integer(0))
@@ -271,6 +290,11 @@ class FederatedOptimizer(DistributedOptimizer):
             ): (self._checked("rounds", rounds, integer(1)))
             for rate, noise, rounds in saved["ledger"]
         }
+        # A state may turn privacy on, but never turns it off or replaces what was asked for.
+        privacy = self._privacy
+        if privacy is None and "privacy" in saved:
+            privacy = PrivacyConfig(**saved["privacy"])
+            _check_options(self._buffers, self._aggregation, privacy)
         if layout_of("buffer", saved["buffers"]) != layout_of("buffer", self._buffers):
             raise OptimError(
                 "The saved buffers have other paths, shapes or dtypes than this optimizer's. "
@@ -282,18 +306,19 @@ class FederatedOptimizer(DistributedOptimizer):
 
         def commit() -> None:
             self._round, self._key, self._ledger, self._buffers = count, key, ledger, buffers
-            self._sample, self._rejected = None, {}
+            self._privacy, self._sample, self._released, self._rejected = privacy, None, None, {}
 
         return commit
 
 
-def _check_options(buffers: dict[str, Any], aggregation: str, privacy: Any) -> None:
-    for path, x in buffers.items():
+def _check_options(buffers: Tree, aggregation: str, privacy: Any) -> None:
+    by_path = {} if buffers is None else to_paths(buffers)
+    for path, x in by_path.items():
         if not is_array(x) or "complex" in dtype_name(x.dtype):
             raise DataError(
                 f"Buffers must be real arrays, but {describe(path)} is {describe_array(x)}."
             )
-    if privacy is not None and (buffers or aggregation != "mean"):
+    if privacy is not None and (by_path or aggregation != "mean"):
         raise OptimError(
             "The privacy bound holds for the mean of clipped updates alone. Use "
             "aggregation='mean', and no buffers, which would be released without noise."

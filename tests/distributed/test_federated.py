@@ -207,3 +207,32 @@ def test_bad_input_is_explained_and_changes_nothing(call, message):
     with pytest.raises(ag.AgnosticError, match=message):
         call(opt)
     assert_equal([opt.params, opt.round], [drawn(0), 0])
+
+
+def test_a_resumed_server_stays_private(tmp_path):
+    opt = make(privacy=PRIVACY)
+    opt.step(UPDATES, CLIENTS)
+    ag.snapshot.save(tmp_path / "state", opt.state_dict())
+    state, resumed = ag.snapshot.load(tmp_path / "state"), make()
+    written = {"clip_norm": 1.0, "noise_multiplier": 1.0, "cohort": 10, "insecure_seed": None}
+    assert state["federated"]["privacy"] == written
+    resumed.load_state_dict(state)
+    for server in (opt, resumed):
+        server.step(UPDATES, CLIENTS)
+    assert resumed.epsilon(1e-5) == opt.epsilon(1e-5) < math.inf
+    with pytest.raises(ag.OptimError, match="bound holds"):
+        make(aggregation="median").load_state_dict(state)
+    stricter = make(privacy=PrivacyConfig(1.0, 4.0, 10))
+    for other in (state, make().state_dict()):
+        stricter.load_state_dict(other)
+        assert stricter.state_dict()["federated"]["privacy"]["noise_multiplier"] == 4
+
+
+def test_a_private_server_steps_only_by_what_it_has_noised(be):
+    opt = make(ag.convert(drawn(0), be), privacy=PRIVACY)
+    for _ in range(2):
+        with pytest.raises(ag.OptimError, match="has not been clipped"):
+            opt.step(ag.convert(UPDATES[0], be))
+        joint = opt.aggregate_updates(UPDATES, CLIENTS)
+    opt.step(joint)
+    assert_close(opt.params, ag.tree.map(np.subtract, drawn(0), ag.convert(joint, "numpy")), 1e-6)
