@@ -56,6 +56,10 @@ class Repository:
         self._policy = Policy(keep_last, keep_every, keep_best, metric, mode)
         self._pending: PendingSave | None = None
         self._notes: dict[int, tuple[tuple[int, ...], Note | None]] = {}
+        self._known: set[int] = set()
+        """The steps to go back from: all but those that another writer has added since."""
+        with suppress(SnapshotError):
+            self._known.update(self._list())
 
     def __repr__(self) -> str:
         return f"Repository({str(self.folder)!r})"
@@ -81,7 +85,8 @@ class Repository:
         """Save `tree` as `step`, and then remove the earlier steps that no rule keeps.
 
         An earlier background save is waited for first, and its error raised here. Saving a step
-        again replaces it.
+        again replaces it. Saving one below the latest winds the run back: it becomes the latest,
+        and the higher ones stay until the run has passed them.
         """
         path, values = self.path(step), _numbers(metrics)
         self.wait()
@@ -89,8 +94,10 @@ class Repository:
             self._warn_if_never_scored(values)
 
         def finish(plan: Plan) -> None:
-            write_file(path, plan, {NOTE_KEY: Note.of(int(step), values, plan).text()})
-            self._prune(int(step))
+            note = Note.of(int(step), values, plan, self._rewinds(int(step)))
+            write_file(path, plan, {NOTE_KEY: note.text()})
+            self._known.add(note.step)
+            self._prune(note.step)
 
         self._pending = start_save(path, tree, finish, background)
         return self._pending
@@ -132,6 +139,7 @@ class Repository:
         if step not in steps:
             latest = ", ".join(map(str, steps[-8:])) or "none"
             raise SnapshotError(f"{self.folder} has no step {step}. Its latest steps: {latest}.")
+        self._known.update(steps)
         return _load(path, restorer)
 
     def load_latest(
@@ -139,13 +147,17 @@ class Repository:
     ) -> tuple[int, Tree]:
         """The latest step that is intact, and its tree. Each damaged one gives a `RuntimeWarning`.
 
+        That is the highest, unless the run was wound back by saving a lower one.
         With `finite=True`, steps in which values have turned NaN or infinite are passed over too.
         The other options are those of `ag.snapshot.load`.
         """
         restorer = Restorer(backend, **options)
         passed = diverged(self._own(self.steps())) if finite else set()
         faults: dict[int, str] = {}
-        while left := [step for step in self.steps() if step not in faults and step not in passed]:
+        while left := [
+            step for step in self._by_age() if step not in faults and step not in passed
+        ]:
+            self._known.update(left)
             step, path = left[-1], self.path(left[-1])
             try:
                 tree = _load(path, restorer)
@@ -172,6 +184,20 @@ class Repository:
             except FileNotFoundError:
                 return []
         return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
+
+    def _by_age(self) -> list[int]:
+        """The steps, the latest last. One without a note is taken to belong to the current run."""
+        steps = self.steps()
+        rewinds = {step: note.rewinds for step, note in self._own(steps).items()}
+        current = max(rewinds.values(), default=0)
+        return sorted(steps, key=lambda step: rewinds.get(step, current))
+
+    def _rewinds(self, step: int) -> int:
+        """How often the run will have been wound back once `step` is saved."""
+        notes = self._own(self._list()).values()
+        current = max([note.rewinds for note in notes], default=0)
+        ahead = [note.step for note in notes if note.rewinds == current and note.step > step]
+        return current + (not self._known.isdisjoint(ahead))
 
     def _read_note(self, step: int) -> Note | None:
         path = self.path(step)

@@ -29,29 +29,42 @@ class Note(NamedTuple):
     metrics: dict[str, float]
     non_finite: tuple[int, ...]
     """How many metrics are not finite, and how many leaves of each kind: see `_count`."""
+    rewinds: int = 0
+    """How often the run had been wound back. A step with more is later, whatever its number."""
 
     @classmethod
-    def of(cls, step: int, metrics: dict[str, float], plan: Plan) -> Self:
+    def of(cls, step: int, metrics: dict[str, float], plan: Plan, rewinds: int) -> Self:
         bad_metrics = sum(not math.isfinite(value) for value in metrics.values())
-        return cls(step, metrics, (bad_metrics, *_count(plan)))
+        return cls(step, metrics, (bad_metrics, *_count(plan)), rewinds)
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
         """The note that `text` holds, or `None` if it is not one."""
         try:
             match parse_json(text, "note"):
-                case {"step": int(step), "metrics": dict(stored), "non_finite": list(counts)}:
+                case {
+                    "step": int(step),
+                    "metrics": dict(stored),
+                    "non_finite": list(counts),
+                    **rest,
+                }:
+                    rewinds = rest.get("rewinds", 0)
                     metrics = {name: scalar_from_json(x) for name, x in stored.items()}
                     floats = {name: x for name, x in metrics.items() if isinstance(x, float)}
-                    if list(map(type, counts)) == [int] * 5 and len(floats) == len(metrics):
-                        return cls(step, floats, tuple(counts))
+                    if list(map(type, [*counts, rewinds])) == [int] * 6 and len(floats) == len(
+                        metrics
+                    ):
+                        return cls(step, floats, tuple(counts), rewinds)
         except SnapshotError:
             pass
         return None
 
     def text(self) -> str:
         metrics = {name: scalar_to_json(value) for name, value in self.metrics.items()}
-        return json.dumps(self._asdict() | {"metrics": metrics}, separators=(",", ":"))
+        fields = self._asdict() | {"metrics": metrics}
+        if not self.rewinds:
+            del fields["rewinds"]
+        return json.dumps(fields, separators=(",", ":"))
 
     def as_sound_as(self, other: Self) -> bool:
         return all(a <= b for a, b in zip(self.non_finite, other.non_finite, strict=True))
@@ -88,7 +101,8 @@ class Policy:
 
     def surplus(self, notes: Sequence[Note]) -> list[int]:
         """The steps that no rule keeps."""
-        kept = _leaders(sorted(notes, key=lambda note: -note.step), self.keep_last or 1)
+        latest_first = sorted(notes, key=lambda note: (-note.rewinds, -note.step))
+        kept = _leaders(latest_first, self.keep_last or 1)
         if self.keep_best:
             kept |= _leaders(self.ranked(notes), self.keep_best)
         if self.keep_every:

@@ -127,6 +127,31 @@ def test_later_steps_neither_push_out_a_new_one_nor_are_removed(tmp_path):
     assert filled(tmp_path, [100, 101, 1, 2, 3], keep_last=2).steps() == [2, 3, 100, 101]
 
 
+@pytest.mark.parametrize("reopen", [False, True])
+def test_a_run_that_is_wound_back_goes_on_from_there(tmp_path, reopen):
+    repository = filled(tmp_path, [3, 6, 9], keep_last=3)
+    for step, kept in [
+        (5, [3, 5, 6, 9]),
+        (4, [3, 4, 5, 6, 9]),
+        (7, [4, 5, 7, 9]),
+        (10, [4, 7, 10]),
+    ]:
+        repository = Repository(tmp_path, keep_last=3) if reopen else repository
+        repository.save(step, "again", background=True)
+        assert repository.steps() == kept
+        for finite in (False, True):
+            assert Repository(tmp_path).load_latest(finite=finite) == (step, "again")
+
+
+def test_a_writer_that_lags_behind_another_winds_nothing_back(tmp_path):
+    slow = Repository(tmp_path)
+    filled(tmp_path, [1, 9])
+    slow.save(2, 0)
+    assert Repository(tmp_path).load_latest()[0] == 9
+    slow.save(3, slow.load(1))
+    assert Repository(tmp_path).load_latest()[0] == 3
+
+
 def test_load_latest_falls_back_past_damage_and_says_so(tmp_path):
     repository = filled(tmp_path, [1, 2, 3, 4, 5])
     flip(repository.path(2), -1)
