@@ -12,12 +12,21 @@ from agnostic import random
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, describe_array, is_array, numpy_dtype
 from agnostic.backend._primitives import device_near
-from agnostic.backend._registry import backend_of
 from agnostic.errors import DataError
 from agnostic.train._checks import flag, whole_number
-from agnostic.train._source import Batch, Layout, Pass, Place, Source, take_apart
+from agnostic.train._fingerprint import summary
+from agnostic.train._source import (
+    Batch,
+    Fingerprint,
+    Layout,
+    Pass,
+    Place,
+    Source,
+    take_apart,
+    take_rows,
+)
 from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, flatten
+from agnostic.tree._structure import Tree, flatten, to_paths
 from agnostic.tree._structure import map as tree_map
 
 MAX_ROWS = 2**31 - 1
@@ -124,6 +133,10 @@ class ArraySource(Source):
         names = ("rows", "batch_size", "shuffle", "drop_last")
         return {name: getattr(self._batches, name) for name in names}
 
+    def fingerprint(self) -> Fingerprint:
+        arrays = to_paths(self._batches.data)
+        return {path: summary(x) for path, x in arrays.items() if x is not None}
+
     def prepare(self, key: Array) -> None:
         wanted = key.tolist() if self._shuffle else []
         if wanted != self._order_key:
@@ -148,14 +161,7 @@ class ArraySource(Source):
         yield Batch(arrays, self._layouts[1], self._last_size, last=True)
 
     def _taken(self, rows: np.ndarray) -> Tree:
-        def take(x: Any) -> Any:
-            if x is None or isinstance(x, np.ndarray):
-                return None if x is None else np.asarray(x[rows])
-            owner = backend_of(x)
-            indices = owner.wrap(owner.asarray(rows, device=owner.device_of(x)))
-            return owner.xp.take(owner.wrap(x), indices, axis=0)
-
-        return tree_map(take, self._batches.data)
+        return tree_map(lambda x: None if x is None else take_rows(x, rows), self._batches.data)
 
 
 def _fits_on(place: Place, data: Tree) -> bool:

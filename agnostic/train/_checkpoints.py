@@ -21,6 +21,7 @@ from agnostic.train._checks import whole_number
 from agnostic.train._metrics import Totals
 from agnostic.train._passes import Held
 from agnostic.train._position import Position
+from agnostic.train._source import Fingerprint
 from agnostic.tree._path import describe, describe_mismatch
 from agnostic.tree._structure import Tree, flatten, to_paths
 
@@ -39,6 +40,8 @@ class Checkpoint(NamedTuple):
     """The state of callbacks and of whatever else takes part, by name."""
     metadata: Tree
     """Whatever the owner of the run wants to find again."""
+    fingerprints: list[Fingerprint]
+    """Of the data of each level."""
 
     def tree(self) -> Tree:
         position = self.position
@@ -54,6 +57,7 @@ class Checkpoint(NamedTuple):
             "totals": json.dumps([vars(totals) for totals in position.totals]),
             "history": json.dumps(position.history),
             "settings": self.settings,
+            "fingerprints": self.fingerprints,
             "extras": self.extras,
             "metadata": self.metadata,
         }
@@ -79,6 +83,7 @@ class Checkpoint(NamedTuple):
                 dict(tree["settings"]),
                 dict(tree["extras"]),
                 tree["metadata"],
+                [dict(entry) for entry in tree.get("fingerprints", ())],
             )
         except (KeyError, TypeError, ValueError) as error:
             raise SnapshotError(
@@ -115,7 +120,10 @@ class Checkpoints:
             return None
         step, tree = self.repository.load_latest(finite=True)
         if step != steps[-1]:
-            message = f"Resuming from step {step}: the later ones have diverged or are damaged."
+            message = (
+                f"Resuming from step {step}: the later ones have diverged or are damaged, or the "
+                "run was wound back."
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         return Checkpoint.of(tree, self.repository.path(step))
 

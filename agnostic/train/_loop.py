@@ -17,6 +17,7 @@ from agnostic import random
 from agnostic.errors import DataError, OptimError
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
 from agnostic.train._checks import whole_number
+from agnostic.train._fingerprint import check_same_data
 from agnostic.train._metrics import Totals, Unread, means
 from agnostic.train._model import Model
 from agnostic.train._position import Position
@@ -138,9 +139,11 @@ class Loop:
         saved = self.checkpoints.latest() if self.checkpoints and plan.resume else None
         if self.checkpoints is not None:
             self.checkpoints.claim(resumed=saved is not None)
+            self._fingerprints = [level.source.fingerprint() for level in plan.levels]
         if saved is not None and self.checkpoints is not None:
             # A checkpoint need not name its rule.
             check_settings({"rule": settings["rule"], **saved.settings}, settings)
+            check_same_data(saved.fingerprints, self._fingerprints)
             self._restore(saved, plan.extras)
             self.checkpoints.ours = True
         elif self.position.within_epoch:
@@ -259,7 +262,9 @@ class Loop:
             plan, held = self._plan, self.model.held()
             extras = {name: extra.state_dict() for name, extra in plan.extras.items()}
             self.checkpoints.save(
-                Checkpoint(held, self.position, self._settings, extras, plan.metadata)
+                Checkpoint(
+                    held, self.position, self._settings, extras, plan.metadata, self._fingerprints
+                )
             )
             self._saved_at = self._place()
 

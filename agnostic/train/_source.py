@@ -6,11 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, is_array
+from agnostic.backend._registry import backend_of
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Structure, Tree, flatten
+
+Fingerprint = dict[str, list[float]]
+"""A few numbers for each array of a source, by path, that other values would not share."""
 
 _ARRAY = object()
 
@@ -49,6 +55,15 @@ def take_apart(backend: Backend, tree: Tree) -> tuple[list[Array], Structure, li
     leaves, structure = flatten(tree)
     arrays = [backend.wrap(x) for x in leaves if backend.owns(x)]
     return arrays, structure, [_ARRAY if backend.owns(x) else x for x in leaves]
+
+
+def take_rows(x: Array, rows: np.ndarray) -> Array:
+    """Those rows of an array of any framework, where the array is."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x[rows])
+    owner = backend_of(x)
+    indices = owner.wrap(owner.asarray(rows, device=owner.device_of(x)))
+    return owner.xp.take(owner.wrap(x), indices, axis=0)
 
 
 class Share(NamedTuple):
@@ -129,6 +144,10 @@ class Source(ABC):
     @abstractmethod
     def batches(self, visit: Pass) -> Iterator[Batch]:
         """The batches of one pass, from `visit.start` on."""
+
+    def fingerprint(self) -> Fingerprint:
+        """What a resumed run's data must match. Empty if the data cannot be looked at ahead."""
+        return {}
 
     def shared(self, rank: int, ranks: int) -> Source:
         """This source for one of several ranks. The engine cuts batches that have no `share`."""

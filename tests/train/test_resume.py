@@ -261,6 +261,29 @@ class TestRefusals:
             train(ag.optim.Adamax(0.1), 2)
         assert len(train(ag.optim.Adam(0.01), 2).history) == 2
 
+    def test_other_data_of_the_same_shape(self, be, tmp_path):
+        def train(backend, arrays, epochs):
+            learner = make_learner(ag.get_backend(backend), tmp_path)
+            batches = ag.train.Batches(ag.convert(arrays, backend), 4)
+            return learner.fit(batches, epochs, resume=True, renderer="silent")
+
+        x, y = data()
+        train("numpy", (x, y), 1)
+        for other, path in [((x[::-1], y[::-1]), 0), ((x, y + 1), 1), ((x * 1.1, y), 0)]:
+            with pytest.raises(ag.DataError, match=rf"other data: the array at '\[{path}\]'"):
+                train(be.name, other, 2)
+        assert len(train(be.name, (np.nextafter(x, np.inf), y), 2).history) == 2
+
+    def test_the_fingerprint_of_version_1(self, tmp_path):
+        x = np.array([1, np.nan, 5], np.float32)
+        learner = ag.train.Learner(
+            lambda w, *_: w[0], np.ones(1), ag.optim.SGD(), None, 0, tmp_path
+        )
+        learner.fit(ag.train.Batches({"x": x}, 3), renderer="silent")
+        sums = [(3 * np.sin(9 * k) - 2 * np.sin(4 * k) - np.sin(k)) / 3**0.5 for k in (1, 2, 3, 4)]
+        saved = ag.snapshot.Repository(tmp_path).load(1)["fingerprints"]
+        assert saved == [{"x": pytest.approx([2, (14 / 3) ** 0.5, *sums])}]
+
     def test_no_folder(self):
         with pytest.raises(ag.DataError, match="directory="):
             fit(make_learner(ag.get_backend("numpy")), resume=True)
