@@ -105,7 +105,7 @@ def use_cuda_on_cpu(monkeypatch, to_host=None):
         return InPlaceStepper(backend, spec, _NumPyMemory(), CudaEngine(np, noted, to_host))
 
     monkeypatch.setattr(_cuda, "THREADS", 4)
-    monkeypatch.setattr(type(ag.get_backend("numpy")), "stepper", stepper)
+    monkeypatch.setattr(type(ag.get_backend("numpy")), "_stepper", stepper)
     return sources
 
 

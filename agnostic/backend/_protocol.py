@@ -188,8 +188,11 @@ class Backend(ABC):
         """
         return _compile.compile(self, fn)
 
-    def stepper(self, spec: StepSpec) -> Stepper:
-        """A fused, in-place form of an optimizer step. Raises `BackendError` if there is none."""
+    def _stepper(self, spec: StepSpec) -> Stepper:
+        """A fused, in-place form of an optimizer step. Raises `BackendError` if there is none.
+
+        Only the built-in adapters have one, since a `StepSpec` follows the optimizers' internals.
+        """
         raise BackendError(f"the {self.name} backend has no fused step")
 
     # Devices

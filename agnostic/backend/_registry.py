@@ -147,7 +147,7 @@ def _load(name: str) -> Backend:
         raise _unknown(name)
     try:
         if name in BUILT_IN:
-            backend = importlib.import_module(f"agnostic_{name}").create_backend()
+            backend = importlib.import_module(f"agnostic_{name}._backend").create_backend()
         else:
             backend = _plugins()[name].load()()
     except BackendError:

@@ -21,19 +21,21 @@ def register(commands: Any) -> None:
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     show = actions.add_parser("show", help="list the leaves of a file, or the steps of a folder")
-    show.add_argument("path", help="a snapshot, a safetensors file or a repository's folder")
+    show.add_argument(
+        "path", metavar="PATH", help="a snapshot, a safetensors file or a repository's folder"
+    )
     show.set_defaults(run=_show)
 
     diff = actions.add_parser("diff", help="compare two files; exit with 1 if they differ")
-    diff.add_argument("first", help="a snapshot or a safetensors file")
-    diff.add_argument("second", help="the file to compare it with")
+    diff.add_argument("first", metavar="A", help="a snapshot or a safetensors file")
+    diff.add_argument("second", metavar="B", help="the file to compare it with")
     diff.add_argument(
         "--tolerance", type=float, default=0.0, help="absolute difference to ignore (default: 0)"
     )
     diff.set_defaults(run=_diff)
 
     verify = actions.add_parser("verify", help="check every byte; exit with 1 on damage")
-    verify.add_argument("paths", nargs="+", metavar="path", help="a file or a repository's folder")
+    verify.add_argument("paths", nargs="+", metavar="PATH", help="a file or a repository's folder")
     verify.set_defaults(run=_verify)
 
 

@@ -2,6 +2,7 @@
 
 from agnostic.optim import schedules
 from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._execution import Execution
 from agnostic.optim._factory import OptimizerFactory, available, create
 from agnostic.optim._optimizer import Optimizer
 from agnostic.optim._rule import Rule
@@ -50,6 +51,7 @@ from agnostic.optim._wrappers._averages import Average, Lookahead
 from agnostic.optim._wrappers._clip import Clip
 from agnostic.optim._wrappers._composite import Composite
 from agnostic.optim._wrappers._groups import Groups
+from agnostic.optim._wrappers._quantized import Quantized
 
 __all__ = [
     "ADOPT",
@@ -76,6 +78,7 @@ __all__ = [
     "Composite",
     "CompositeOptimizer",
     "ElementwiseRule",
+    "Execution",
     "GroupedOptimizer",
     "Groups",
     "Lion",
@@ -89,6 +92,7 @@ __all__ = [
     "NovoGrad",
     "Optimizer",
     "OptimizerFactory",
+    "Quantized",
     "RAdam",
     "RMSprop",
     "Rprop",

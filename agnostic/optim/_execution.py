@@ -38,7 +38,7 @@ def choose(
     try:
         if not all(part._elementwise for part in rule._walk()):
             raise BackendError("the rule is not elementwise")
-        return _labelled(backend.stepper(spec), "fused", None)
+        return _labelled(backend._stepper(spec), "fused", None)
     except BackendError as error:
         reason = str(error)
     if backend.compiles_to_kernels:

@@ -27,12 +27,10 @@ def _qualified(cls: type) -> str:
 @functools.cache
 def _built_in() -> dict[str, type]:
     from agnostic import optim
-    from agnostic.optim._wrappers._quantized import Quantized
 
     public = [
         getattr(module, name) for module in (optim, optim.schedules) for name in module.__all__
     ]
-    public.append(Quantized)
     # The base classes are those without settings.
     return {_key(x.__name__): x for x in public if _is_recipe(x) and dataclasses.fields(x)}
 

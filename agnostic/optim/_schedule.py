@@ -11,6 +11,7 @@ import numpy as np
 from agnostic.backend._arrays import Array, Namespace, is_array
 from agnostic.backend._registry import backend_of
 from agnostic.backend._stepper import Slots
+from agnostic.errors import OptimError
 from agnostic.optim._settings import settle
 from agnostic.optim._step import Step
 
@@ -19,7 +20,10 @@ Numbers = dict[str, int | float]
 
 @dataclass(frozen=True)
 class Schedule:
-    """A learning rate that changes. Give it to any rule as `lr`."""
+    """A learning rate that changes. Give it to any rule as `lr`.
+
+    To write your own, subclass it as a frozen dataclass of settings, and define `lr_at`.
+    """
 
     def __post_init__(self) -> None:
         settle(self)
@@ -33,9 +37,19 @@ class Schedule:
         rate = self._at(backend.xp, t, self._slots())
         return rate if backend.is_wrapped(count) else backend.unwrap(rate)
 
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
+        """The rate after `t` steps, as an array like `t`, which is floating-point.
+
+        It runs inside the compiled step, so choose with `xp.where`, not with `if`.
+        """
+        if type(self)._at is Schedule._at:
+            raise OptimError(f"{type(self).__name__} must define lr_at(xp, t).")
+        return self._at(xp, t, self._slots())
+
     def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
-        """The rate after `t` steps, as an array like `t`, which is floating-point."""
-        raise NotImplementedError
+        """`lr_at`, given the optimizer's shared state. A schedule with slots overrides this."""
+        rate = self.lr_at(xp, t)
+        return xp.full_like(t, rate) if type(rate) in (int, float) else rate
 
     def _slots(self) -> Numbers:
         """What the schedule keeps in the optimizer's shared state, with the first values."""

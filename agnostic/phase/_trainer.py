@@ -53,8 +53,8 @@ class DeterministicPhaseTrainer:
         param_shapes: Any,
         config: DeterministicPhaseConfig | None = None,
         backend: Any = "numpy",
-        device: str | None = None,
         *,
+        device: str | None = None,
         compile: bool = True,
     ) -> None:
         if not isinstance(config, DeterministicPhaseConfig | None):

@@ -26,7 +26,7 @@ _INDEX = 1
 _SIGN = 1 << 31
 
 
-def key(seed: int, backend: Any = "numpy", device: str | None = None) -> Array:
+def key(seed: int, backend: Any = "numpy", *, device: str | None = None) -> Array:
     """The key for `seed`, from 0 to 2**64 - 1: its high word and its low word.
 
     >>> key(2**32 + 7).tolist()

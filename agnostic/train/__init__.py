@@ -6,7 +6,9 @@ from agnostic.train._learner import Learner, LearningResult
 from agnostic.train._live import LiveRenderer
 from agnostic.train._metrics import accuracy
 from agnostic.train._renderers import JsonRenderer, PlainRenderer, Progress, Renderer
+from agnostic.train._step_optimizer import StepOptimizer
 from agnostic.train._steps import Aux, Context, InferenceStep, TrainOutput, TrainStep
+from agnostic.train._trainable import Trainable
 
 __all__ = [
     "Aux",
@@ -23,7 +25,9 @@ __all__ = [
     "Progress",
     "Renderer",
     "Run",
+    "StepOptimizer",
     "TrainOutput",
     "TrainStep",
+    "Trainable",
     "accuracy",
 ]

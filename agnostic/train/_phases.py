@@ -50,7 +50,7 @@ class Phases:
         self._paths = tree.paths
         shapes = [(path, shape) for path, (shape, _) in zip(tree.paths, tree.expected, strict=True)]
         self.trainer = DeterministicPhaseTrainer(
-            shapes, config, place.backend, place.device, compile=compile
+            shapes, config, place.backend, device=place.device, compile=compile
         )
         self._group = math.prod(x.every for x in rule._walk() if isinstance(x, Accumulate))
         self._batches = 0

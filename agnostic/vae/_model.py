@@ -151,7 +151,7 @@ class TopicModel(Estimator):
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], backend: str = "numpy", device: str | None = None
+        cls, path: str | os.PathLike[str], backend: str = "numpy", *, device: str | None = None
     ) -> Self:
         """A model that `save` wrote, to be used on `backend`."""
         place_of(backend, device)

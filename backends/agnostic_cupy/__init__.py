@@ -1,5 +1,3 @@
-"""The CuPy adapter."""
+"""The CuPy adapter, which ``ag.get_backend("cupy")`` loads. It has no calls of its own."""
 
-from agnostic_cupy._backend import create_backend
-
-__all__ = ["create_backend"]
+__all__: list[str] = []

@@ -89,7 +89,7 @@ class JaxBackend(Backend):
 
         return jax.jit(run)
 
-    def stepper(self, spec: "StepSpec") -> "Stepper":
+    def _stepper(self, spec: "StepSpec") -> "Stepper":
         from agnostic_jax._stepper import make_stepper
 
         return make_stepper(self, spec)
@@ -121,3 +121,6 @@ class JaxBackend(Backend):
         total, used = stats.get("bytes_limit"), stats.get("bytes_in_use")
         free = None if total is None or used is None else total - used
         return MemoryInfo(total, used, free, stats.get("peak_bytes_in_use"))
+
+
+create_backend = JaxBackend

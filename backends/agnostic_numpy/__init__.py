@@ -1,5 +1,3 @@
-"""The NumPy adapter."""
+"""The NumPy adapter, which ``ag.get_backend("numpy")`` loads. It has no calls of its own."""
 
-from agnostic_numpy._backend import NumPyBackend as create_backend
-
-__all__ = ["create_backend"]
+__all__: list[str] = []

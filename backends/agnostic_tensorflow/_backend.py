@@ -84,7 +84,7 @@ class TensorFlowBackend(Backend):
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return tf.autograph.experimental.do_not_convert(super().compile(fn))
 
-    def stepper(self, spec: StepSpec) -> Stepper:
+    def _stepper(self, spec: StepSpec) -> Stepper:
         from agnostic_tensorflow._stepper import XlaStepper
 
         return XlaStepper(self, spec)
@@ -122,3 +122,6 @@ def _shaped_like(x: Tensor, grad: Tensor) -> Tensor:
     if tf.is_symbolic_tensor(grad):
         grad.set_shape(x.shape)
     return grad
+
+
+create_backend = TensorFlowBackend

@@ -2,15 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from agnostic_torch._backend import TorchBackend as create_backend
-
 if TYPE_CHECKING:
     from agnostic_torch._model import trainable
     from agnostic_torch._optimizer import Optimizer
     from agnostic_torch._port._moving import export_run, import_run
     from agnostic_torch._port._recorder import Recorder
 
-__all__ = ["Optimizer", "Recorder", "create_backend", "export_run", "import_run", "trainable"]
+__all__ = ["Optimizer", "Recorder", "export_run", "import_run", "trainable"]
 
 
 def __getattr__(name: str) -> Any:

@@ -64,7 +64,7 @@ class TorchBackend(Backend):
         # A recording holds views that are valid only for the strides that it saw.
         return x.shape, x.dtype, x.stride(), x.device
 
-    def stepper(self, spec: "StepSpec") -> "Stepper":
+    def _stepper(self, spec: "StepSpec") -> "Stepper":
         from agnostic_torch._stepper import make_stepper
 
         return make_stepper(self, spec)
@@ -93,3 +93,6 @@ class TorchBackend(Backend):
 
 def _torch_device(device: str) -> torch.device:
     return torch.device(device.replace("gpu", "cuda"))
+
+
+create_backend = TorchBackend

@@ -27,20 +27,20 @@ class _WithLoss(torch.nn.Module):
         return self._loss[0](self.module, batch, ctx)
 
 
-def trainable(module: torch.nn.Module, loss: ModelLoss) -> Trainable:
-    """`module` and `loss(module, batch, ctx)`, as the arguments of an `ag.train.Learner`.
+def trainable(model: torch.nn.Module, loss: ModelLoss) -> Trainable:
+    """`model` and `loss(model, batch, ctx)`, as the arguments of an `ag.train.Learner`.
 
     Parameters and buffers are keyed by their names; frozen parameters count as buffers. Dropout
-    draws from `ctx.key`. A submodule that is in evaluation mode while `module` is not stays so.
+    draws from `ctx.key`. A submodule that is in evaluation mode while `model` is not stays so.
     """
-    check_arguments(module, torch.nn.Module, "a torch.nn.Module", loss)
-    named, changing = dict(module.named_parameters()), dict(module.named_buffers())
+    check_arguments(model, torch.nn.Module, "a torch.nn.Module", loss)
+    named, changing = dict(model.named_parameters()), dict(model.named_buffers())
     if any(map(torch.nn.parameter.is_lazy, (*named.values(), *changing.values()))):
         raise DataError("The module has lazy parameters. Call it on one batch first.")
     params = {name: p.detach() for name, p in named.items() if p.requires_grad}
     fixed = {name: p.detach() for name, p in named.items() if not p.requires_grad}
-    trains = {part: part.training or not module.training for part in module.modules()}
-    whole = _WithLoss(module, loss)
+    trains = {part: part.training or not model.training for part in model.modules()}
+    whole = _WithLoss(model, loss)
 
     def run(params: Tensors, batch: Any, ctx: Context) -> tuple[Any, Tensors]:
         # Modules write to their buffers, and the learner may still need the old values.
@@ -58,7 +58,7 @@ def trainable(module: torch.nn.Module, loss: ModelLoss) -> Trainable:
         return result, {name: values[_INSIDE + name] for name in ctx.buffers}
 
     def write(params: Tensors, buffers: Tensors) -> None:
-        targets = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+        targets = {**dict(model.named_parameters()), **dict(model.named_buffers())}
         with torch.no_grad():
             for name, x in convert({**params, **buffers}, "torch", donate=True).items():
                 targets[name].copy_(x)

@@ -142,7 +142,7 @@ def tensorflow_rows(name):
 
 FIRST_STEP = """
 import sys, time, tracemalloc
-import agnostic as ag, agnostic.optim, agnostic_numpy, agnostic_trace.fusion._numba
+import agnostic as ag, agnostic.optim, agnostic_numpy._backend, agnostic_trace.fusion._numba
 from bench_optimizers import arrays
 params, grads = (ag.convert(arrays(sys.argv[2], seed), sys.argv[1]) for seed in (0, 1))
 start = time.perf_counter()

@@ -75,7 +75,7 @@ def micro_batches_weighted_equally(real, *args, weight, last):
     return real(*args, last=last)
 
 
-@fault(NUMPY, "stepper", "rules/Lion-usual", mode="bound")
+@fault(NUMPY, "_stepper", "rules/Lion-usual", mode="bound")
 def step_silently_not_fused(real, spec):
     raise ag.BackendError("no kernel")
 

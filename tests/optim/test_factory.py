@@ -63,7 +63,7 @@ class Signum(optim.ElementwiseRule):
 class Halving(optim.Schedule):
     lr: float = 1.0
 
-    def _at(self, xp, t, shared):
+    def lr_at(self, xp, t):
         return self.lr * 0.5**t
 
 

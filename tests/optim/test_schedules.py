@@ -1,5 +1,6 @@
 """Schedules against the real ones of PyTorch, optax and Keras, and inside a step."""
 
+from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -129,6 +130,28 @@ def test_keras(schedule):
 
     real = KERAS[schedule](keras.optimizers.schedules)
     assert_follows(schedule, [float(real(t)) for t in range(STEPS)])
+
+
+@dataclass(frozen=True)
+class InverseRoot(ag.optim.Schedule):
+    lr: float
+
+    def lr_at(self, xp, t):
+        return self.lr / xp.sqrt(1 + t)
+
+
+def test_a_users_schedule_nests_and_drives_the_fused_step(be):
+    schedule = ag.optim.schedules.Warmup(InverseRoot(1.0), steps=1)
+    opt = ag.optim.SGD(lr=schedule).bind(be.asarray([0.0]))
+    for _ in range(4):
+        opt.step(be.asarray([-1.0]))
+    assert be.to_numpy(opt.params) == pytest.approx([0 + 1 + 2**-0.5 + 3**-0.5])
+    assert (opt.execution, opt.lr, schedule.lr_at(np, np.asarray(4.0))) == ("fused", 0.5, 0.5)
+
+
+def test_a_schedule_without_a_formula_says_what_it_lacks():
+    with pytest.raises(ag.OptimError, match=r"Schedule must define lr_at\(xp, t\)"):
+        ag.optim.Schedule()(0)
 
 
 def test_compiled_on_every_backend(be):

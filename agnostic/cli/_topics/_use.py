@@ -89,7 +89,7 @@ def _model_file(args: argparse.Namespace) -> Path:
 
 def _load(args: argparse.Namespace, out: Path | None) -> _Loaded:
     file = _model_file(args)
-    model = TopicModel.load(file, args.backend or "numpy", args.device)
+    model = TopicModel.load(file, args.backend or "numpy", device=args.device)
     record = _folder.read_record(file.parent) if file.name == _folder.MODEL else None
     names = model.modalities_ or ["data"]
     if record is not None and len(record.paths) == len(names):

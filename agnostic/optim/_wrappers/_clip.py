@@ -1,6 +1,6 @@
 """Gradient clipping, and the guard against steps that are not finite."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -34,6 +34,7 @@ class Clip(Wrapper):
     [[-0.6], [-0.8]]
     """
 
+    _: KW_ONLY
     global_norm: float | None = setting(None, optional(POSITIVE))
     tensor_norm: float | None = setting(None, optional(POSITIVE))
     value: float | None = setting(None, optional(POSITIVE))

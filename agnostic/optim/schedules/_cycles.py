@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
 from agnostic.optim._formulas import power
 from agnostic.optim._schedule import Schedule
@@ -44,7 +43,7 @@ class Restarts(Schedule):
     gamma: float = setting(1.0, POSITIVE)
     like: str | None = conventions("torch", "optax", "keras")
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         if self.t_mult == 1:
             cycle = periods(xp, t, self.steps)
             left = remaining(xp, t - cycle * self.steps, self.steps)
@@ -97,7 +96,7 @@ class OneCycle(Schedule):
         back = 2 * self.pct_start if self.pct_final is None else self.pct_final
         return [self.pct_start, back, 1.0]
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         first, shares = self.lr / self.div_factor, self._shares()
         # Each phase's last rate, and how many steps before its share PyTorch reaches it.
         back = [(first, 2)] if len(shares) == 3 else []

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
 from agnostic.optim._formulas import power
 from agnostic.optim._schedule import Schedule
@@ -27,7 +26,7 @@ class Constant(Schedule):
 
     lr: float = required(NON_NEGATIVE)
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         return xp.full_like(t, self.lr)
 
 
@@ -44,7 +43,7 @@ class Linear(Schedule):
     final_lr: float = setting(0.0, NON_NEGATIVE, keras=1e-4)
     like: str | None = conventions("torch", "optax", "keras")
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         return between(self.lr, self.final_lr, remaining(xp, t, self.steps))
 
 
@@ -54,7 +53,7 @@ class Polynomial(Linear):
 
     power: float = setting(1.0, POSITIVE)
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         return between(self.lr, self.final_lr, remaining(xp, t, self.steps) ** self.power)
 
 
@@ -74,7 +73,7 @@ class Cosine(Schedule):
     final_lr: float = setting(0.0, NON_NEGATIVE)
     like: str | None = conventions("torch", "optax", "keras")
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         stays = self.like != "torch"
         left = remaining(xp, t, self.steps) if stays else (self.steps - t) / self.steps
         return between(self.lr, self.final_lr, half_cosine(xp, left))
@@ -101,7 +100,7 @@ class Exponential(Schedule):
                 f"gamma={self.gamma}. Use a gamma below 1 to fall, and above 1 to rise."
             )
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         exponent = t / self.steps
         if self.final_lr and self.lr and self.gamma != 1:
             # Stopping the exponent serves growth too, which would otherwise overflow.
@@ -133,7 +132,7 @@ class Step(Schedule):
                 f"and milestones={self.milestones}."
             )
 
-    def _at(self, xp: Namespace, t: Array, shared: Slots) -> Array:
+    def lr_at(self, xp: Namespace, t: Array) -> Array:
         if self.step_size:
             return self.lr * power(xp, self.gamma, periods(xp, t, self.step_size))
         rate = xp.full_like(t, self.lr)

@@ -21,7 +21,7 @@ def _where(context: Context, x: Array) -> str:
 
 def _placement(context: Context) -> list[Tree]:
     backend, x = context.backend, context.place(np.ones(4))
-    key = ag.random.key(0, backend, context.device)
+    key = ag.random.key(0, backend, device=context.device)
 
     def compute(x: Array, key: Array) -> dict[str, Array]:
         value, gradient = backend.value_and_grad(lambda x: backend.xp.sum(x * x))(x)

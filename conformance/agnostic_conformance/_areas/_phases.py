@@ -33,7 +33,11 @@ def _phases(
     """Each step's phase, and the gradient that it takes."""
     config, steps = ag.phase.DeterministicPhaseConfig(**settings), []
     trainer = ag.phase.DeterministicPhaseTrainer(
-        [("w", (4,))], config, context.backend, context.device, compile=context.mode != "eager"
+        [("w", (4,))],
+        config,
+        context.backend,
+        device=context.device,
+        compile=context.mode != "eager",
     )
     for g, loss in zip(grads, losses, strict=True):
         info, taken = trainer.begin_step(), context.place({"w": g})

@@ -27,7 +27,7 @@ def _blocks(context: Context, keys: np.ndarray, counters: np.ndarray) -> list[An
 
 
 def _keys(context: Context, seeds: tuple[int, ...]) -> list[Array]:
-    return [ag.random.key(seed, context.backend, context.device) for seed in seeds]
+    return [ag.random.key(seed, context.backend, device=context.device) for seed in seeds]
 
 
 def _folds(
