@@ -19,7 +19,7 @@ from agnostic.phase._mean import MeanPredictor
 from agnostic.phase._predictor import REFUSED
 from agnostic.phase._reports import DeterministicPhase as Phase
 from agnostic.phase._reports import DeterministicStepInfo, DeterministicTrainerStats
-from agnostic.phase._saved import check_same, fields, unfit
+from agnostic.phase._saved import check_same, check_version, fields, unfit
 from agnostic.phase._shapes import Gradients, checked_gradients, checked_shapes
 from agnostic.tree._structure import Tree
 
@@ -217,10 +217,10 @@ class DeterministicPhaseTrainer:
 
     def load_state_dict(self, state: Tree) -> None:
         """Go on from a copy of `state`, whose arrays may be of any backend."""
-        version, config, shapes, counts, phase, recorded, losses, history = fields(
+        check_version(state, _VERSION)
+        _, config, shapes, counts, phase, recorded, losses, history = fields(
             "the state", state, _PARTS
         )
-        check_same("the layout", {"version": version}, {"version": _VERSION})
         check_same("the settings", config, asdict(self._config))
         check_same("the parameters' shapes", shapes, self._listed_shapes())
         cycle = Cycle(*fields("the counters", counts, vars(self._cycle)))

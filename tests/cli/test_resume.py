@@ -1,6 +1,7 @@
 """The folder of a run: resuming it, replacing it, and stopping it."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -22,6 +23,7 @@ from cli.kit import (
 )
 from support import BACKENDS
 
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "topics-run-v1"
 FIT = ("fit", "counts.csv", "--out", "run", *SMALL, "--seed", "5", "--hidden", "8")
 RESUME = ("fit", "--resume", "--out", "run")
 
@@ -114,7 +116,8 @@ def test_files_of_others_are_not_replaced(refused):
     ("old", "new"),
     [
         ("{", ""),
-        ("run/1", "run/2"),
+        ("topics.run", "topics.walk"),
+        ('"version": 1', '"version": "1"'),
         ('"paths"', '"files"'),
         ('"seed"', '"sead"'),
         ('"layer": null', '"layer": 3'),
@@ -127,6 +130,30 @@ def test_a_damaged_record(topics, refused, old, new):
     record = Path("run/run.json")
     record.write_text(record.read_text().replace(old, new))
     assert "run.json' is damaged" in refused(*RESUME)
+
+
+def test_a_folder_of_version_1_is_still_used_and_resumed(topics):
+    """The fixture is two epochs on `planted()`, which was read from a folder that is gone."""
+    shutil.copytree(FIXTURE, "run")
+    topics("transform", "run", "counts.csv", "--out", "again.csv")
+    saved = read_table(FIXTURE / "proportions.csv")
+    np.testing.assert_allclose(read_table("again.csv")[2], saved[2], atol=1e-4)
+
+    topics("fit", "counts.csv", "--out", "run", "--resume", "--epochs", 4, "--quiet")
+    before, after = (read_table(Path(x) / "trace.csv") for x in (FIXTURE, "run"))
+    assert after[:2] == (before[0], ["1", "2", "3", "4"])
+    np.testing.assert_array_equal(after[2][:2], before[2])
+    for name in ("topics.csv", "proportions.csv"):
+        assert read_table(Path("run") / name)[:2] == read_table(FIXTURE / name)[:2]
+
+
+def test_a_newer_record_is_refused_and_kept(refused):
+    shutil.copytree(FIXTURE, "run")
+    Path("run/run.json").write_text('{"format": "agnostic.topics.run", "version": 2}')
+    before = contents(Path("run"))
+    for command in (RESUME, ("score", "run", "counts.csv")):
+        assert re.search(r"run.json' has version 2.*Upgrade", refused(*command))
+    assert contents(Path("run")) == before
 
 
 def test_a_run_without_checkpoints_starts_again(topics):

@@ -18,7 +18,7 @@ from support import BACKENDS
 
 WIDTHS = (16, 8, 4)
 SHAPES = {"w": (9, 37), "whole": (2, 128), "b": (5,), "scale": ()}
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "quantized_v1.safetensors"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "quantized-v1.safetensors"
 
 
 def edge(rule, params, bits, **options):
@@ -203,6 +203,14 @@ def test_a_state_of_another_width_is_refused():
         eight.update(params, params, four.init(params))
     with pytest.raises(ag.OptimError, match=r"'m' of .*must be float32\[3, 300\]"):
         eight.update(*[np.ones((3, 300), "float32")] * 2, eight.init(np.ones(300, "float32")))
+
+
+def test_a_state_in_a_newer_code_is_refused():
+    opt = optim.Quantized(optim.AdamW(), bits=8).bind(draw(SHAPES, 0), compile=False)
+    state = opt.state_dict()
+    state["shared"]["codes_v2_8_bits"] = state["shared"].pop("codes_v1_8_bits")
+    with pytest.raises(ag.OptimError, match=r"missing 'codes_v1_8_bits'.*'codes_v2_8_bits'"):
+        opt.load_state_dict(state)
 
 
 def test_changing_the_width_or_a_setting_keeps_the_moments():

@@ -260,7 +260,7 @@ def test_bytes_keep_half_precision_the_rate_in_force_and_untrained_leaves(be):
 def test_bytes_of_version_1_still_open(be):
     """They hold `Clip(SGD(Linear(1.0, 4), momentum=0.5), value=2.0)` after one step from zero,
     with the gradient `[1, 4]`."""
-    data = (Path(__file__).parent / "optimizer_v1.safetensors").read_bytes()
+    data = (Path(__file__).parents[1] / "fixtures" / "optimizer-v1.safetensors").read_bytes()
     opt = deserialize(data, be, compile=False)
     assert opt.rule == Clip(SGD(schedules.Linear(1.0, 4), momentum=0.5), value=2.0)
     assert (host(opt.params), opt.version) == ({"w": [-1.0, -2.0]}, 1)

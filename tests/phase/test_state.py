@@ -98,7 +98,8 @@ MISSING = object()
     [
         ((), [1], "the state must be a dict"),
         (("cycle",), MISSING, "missing 'cycle'"),
-        (("version",), 2, "version was 2 and is now 1"),
+        (("version",), 2, "version 2.*Upgrade"),
+        ((), {"version": 2, "other": "parts"}, "version 2.*Upgrade"),
         (("config", "predictor"), "linear", "predictor was 'linear' and is now 'mean'"),
         (("config", "min_trust"), np.ones(2), "min_trust was"),
         (("shapes", "bias"), [4], r"bias was \[4\] and is now \[3\]"),

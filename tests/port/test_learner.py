@@ -14,7 +14,7 @@ import agnostic_torch
 from port import kit, models
 from snapshot.kit import run_python
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "port_v1.safetensors"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1.safetensors"
 MLP = kit.mlp()
 
 

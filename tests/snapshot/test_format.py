@@ -2,6 +2,7 @@
 
 import base64
 import json
+import shutil
 import struct
 from collections import OrderedDict
 from pathlib import Path
@@ -139,3 +140,16 @@ def test_a_published_model_loads():
     assert_same(dict(sorted(sn.load(path).items())), dict(sorted(expected.items())))
     query = sn.load(path, subtree="encoder.layer.0.attention.self.query")
     assert {name: x.shape for name, x in query.items()} == {"weight": (384, 384), "bias": (384,)}
+
+
+def test_a_repository_of_version_1_keeps_its_meaning(tmp_path):
+    """It saved steps 1, 2 and 9, went back to step 2, and saved 3 and then 4, which is NaN."""
+    shutil.copytree(FIXTURE.with_name("repository-v1"), tmp_path, dirs_exist_ok=True)
+    repository = sn.Repository(tmp_path, keep_last=1, keep_best=1)
+    assert repository.steps() == [1, 2, 3, 4, 9]
+    assert (repository.best_step(), repository.metrics(9)) == (2, {"loss": 0.75})
+    assert repository.load_latest()[0] == 4
+    step, tree = repository.load_latest(finite=True)
+    assert (step, tree["w"].tolist()) == (3, [3, 3])
+    repository.save(10, tree, {"loss": 0.5})
+    assert repository.steps() == [2, 10]

@@ -26,7 +26,7 @@ from learner_run import (
 )
 from support import BACKENDS
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "learner_v1"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "learner-v1"
 KILLED_AT, SAVED_AT = 17, 15  # in epoch 3, with three batches accumulated and the best one past
 
 

@@ -23,7 +23,7 @@ MODEL, RECORD, REPORT, CHECKPOINTS = "model.safetensors", "run.json", "report.ht
 TOPICS, PROPORTIONS, TRACE = "topics.csv", "proportions.csv", "trace.csv"
 RESULTS = (MODEL, TOPICS, PROPORTIONS, TRACE, REPORT)
 _SET_ASIDE = ".replaced-checkpoints"
-_FORMAT = "agnostic.topics.run/1"
+_FORMAT, _VERSION = "agnostic.topics.run", 1
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Record:
     held_out: float | None = None
 
     def write(self, folder: Path) -> None:
-        content = {"format": _FORMAT, **asdict(self)}
+        content = {"format": _FORMAT, "version": _VERSION, **asdict(self)}
         text = json.dumps(content | {"checksum": _checksum(content)}, indent=2)
         write_text(folder / RECORD, [text, "\n"])
 
@@ -52,15 +52,22 @@ def read_record(folder: Path) -> Record | None:
     path = folder / RECORD
     if not path.is_file():
         return None
+    version = None
     try:
         content = json.loads(path.read_bytes())
-        checksum = content.pop("checksum")
-        if checksum == _checksum(content) and content.pop("format") == _FORMAT:
+        version = content["version"] if content["format"] == _FORMAT else None
+        if version == _VERSION and content.pop("checksum") == _checksum(content):
+            del content["format"], content["version"]
             return Record(**content)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         pass
+    if isinstance(version, int) and version > _VERSION:
+        raise DataError(
+            f"{str(path)!r} has version {version} of a run's record, and this release reads "
+            f"version {_VERSION}. Upgrade agnostic-train."
+        )
     raise DataError(
-        f"{str(path)!r} is damaged or edited, or is not the record of a run of this release. "
+        f"{str(path)!r} is damaged or edited, or is not the record of a run. "
         "Remove it, and the model can still be used on DATA that you name."
     )
 
