@@ -4,12 +4,14 @@ import argparse
 import errno
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import track
+from rich.progress import Progress
 
 import agnostic as ag
 from agnostic.backend._registry import known_backends
@@ -17,8 +19,9 @@ from agnostic.cli._main import run_reporting_errors
 from agnostic.snapshot._atomic import atomic_write
 from agnostic_conformance._case import DTYPES, MODES
 from agnostic_conformance._page import as_html
-from agnostic_conformance._report import BackendReport, as_json, as_text
-from agnostic_conformance._runner import Run, select
+from agnostic_conformance._report import as_json, as_text
+from agnostic_conformance._runner import Result, Run, select
+from agnostic_conformance._sessions import run_backends
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,22 +47,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    runs = select(args.case, quick=args.quick, dtype=args.dtype, mode=args.mode)
+    choose = partial(select, args.case, quick=args.quick, dtype=args.dtype, mode=args.mode)
+    runs = choose()
     if args.list:
         _list(runs)
         return 0
     for file in filter(None, (args.json, args.html)):
         _check_writable(file)
-    names = dict.fromkeys(args.backend or known_backends())
-    reports = [_prepared(name, args.device, required=bool(args.backend)) for name in names]
+    names = list(dict.fromkeys(args.backend or known_backends()))
+    with _progress(len(runs)) as advance:
+        required = bool(args.backend)
+        reports = run_backends(names, args.device, choose, required=required, advance=advance)
     ready = [report for report in reports if report.not_run is None]
     if not ready:
         raise ag.BackendError("No backend can run. " + " ".join(str(x.not_run) for x in reports))
-    console = Console(stderr=True)
-    for report in ready:
-        backend, quiet = ag.get_backend(report.name), not console.is_terminal
-        shown = track(runs, escape(report.name), console=console, transient=True, disable=quiet)
-        report.results += [run.on(backend, report.device) for run in shown]
     if args.json:
         _write(args.json, json.dumps(as_json(reports), indent=1) + "\n")
     if args.html:
@@ -68,14 +69,13 @@ def _run(args: argparse.Namespace) -> int:
     return 0 if all(x.count("passed") and not x.count("failed") for x in ready) else 1
 
 
-def _prepared(name: str, device: str | None, *, required: bool) -> BackendReport:
-    try:
-        backend = ag.get_backend(name)
-        return BackendReport(name, backend.version, backend.resolve_device(device))
-    except ag.BackendError as error:
-        if required:
-            raise
-        return BackendReport(name, not_run=str(error))
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[Result], None]]:
+    """On a terminal, a bar for each backend, from its first result on."""
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bars:
+        bar_of = cache(lambda name: bars.add_task(escape(name), total=total))
+        yield lambda result: bars.advance(bar_of(result.backend))
 
 
 def _list(runs: list[Run]) -> None:

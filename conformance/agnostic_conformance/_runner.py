@@ -72,9 +72,9 @@ class Result:
     status: Status
     message: str
     """Why the run failed or was skipped."""
-    difference: Difference | None
-    traceback: str
-    seconds: float
+    difference: Difference | None = None
+    traceback: str = ""
+    seconds: float = 0.0
 
     @property
     def replay(self) -> str:

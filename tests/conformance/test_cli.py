@@ -26,6 +26,7 @@ def without_frameworks(monkeypatch):
     monkeypatch.setattr(_cli, "known_backends", lambda: ["numpy", "cupy"])
     monkeypatch.setattr(_registry, "_load", load)
     monkeypatch.delitem(_registry._loaded, "cupy", raising=False)
+    monkeypatch.setitem(sys.modules, "cupy", None)
 
 
 def rows(text):

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,30 +13,28 @@ from support import BACKENDS
 
 COMMAND = Path(sys.executable).with_name("agnostic-conformance")
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "agnostic-boxed"
+# The two that wait for XLA run side by side. PyTorch follows NumPy, whose loops it finds on disk.
+XLA = [name for name in BACKENDS if name in ("jax", "tensorflow")]
+TOGETHER = [XLA, *([name] for name in BACKENDS if name not in XLA)]
 
 
-def conform(name, folder, **environment):
-    file = folder / f"{name}.json"
-    command = [COMMAND, "--backend", name, "--json", file]
+def conform(names, folder, **environment):
+    """The status of each run, by backend."""
+    file = folder / "report.json"
+    command = [COMMAND, *(f"--backend={name}" for name in names), "--json", file]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    (report,) = json.loads(file.read_text())["backends"]
-    return [run["status"] for run in report["runs"]]
+    reports = json.loads(file.read_text())["backends"]
+    return {x["name"]: [run["status"] for run in x["runs"]] for x in reports}
 
 
-@pytest.fixture(scope="module")
-def sessions(tmp_path_factory):
-    """Two at a time, since each mostly waits for a compiler that uses one core. The slowest start
-    first, and PyTorch last, when it finds NumPy's loops in the cache."""
-    folder = tmp_path_factory.mktemp("conformance")
-    order = sorted(BACKENDS, key=lambda name: (name not in ("jax", "tensorflow"), name))
-    with ThreadPoolExecutor(2) as pool:
-        yield {name: pool.submit(conform, name, folder) for name in order}
+def all_passed(*names):
+    return dict.fromkeys(names, ["passed"] * len(select()))
 
 
-@pytest.mark.parametrize("name", BACKENDS)
-def test_every_run_passes(name, sessions):
-    assert sessions[name].result() == ["passed"] * len(select())
+@pytest.mark.parametrize("names", [names for names in TOGETHER if names], ids="-".join)
+def test_every_run_passes(names, tmp_path):
+    assert conform(names, tmp_path) == all_passed(*names)
 
 
 def test_a_third_party_adapter_is_found_by_its_entry_point_and_passes(tmp_path):
@@ -54,4 +51,4 @@ def test_a_third_party_adapter_is_found_by_its_entry_point_and_passes(tmp_path):
         EXAMPLE,
     ]
     subprocess.run(install, check=True, capture_output=True)
-    assert conform("boxed", tmp_path, PYTHONPATH=str(tmp_path)) == ["passed"] * len(select())
+    assert conform(["boxed"], tmp_path, PYTHONPATH=str(tmp_path)) == all_passed("boxed")
