@@ -1,6 +1,7 @@
 """The functions that only the ``linalg`` extension has."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -9,13 +10,15 @@ from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._indexing import broadcast, getitem
 from agnostic_tensorflow._namespace._binary import multiply, pow
-from agnostic_tensorflow._namespace._kernels import in_float32, root
+from agnostic_tensorflow._namespace._dtypes import finfo
+from agnostic_tensorflow._namespace._kernels import in_float32, root, select
 from agnostic_tensorflow._namespace._reductions import max, min, sum
-from agnostic_tensorflow._operands import Axes, cast, floating, pair, rank, sizes, tensor
+from agnostic_tensorflow._operands import Axes, cast, floating, one_axis, pair, rank, sizes, tensor
 from agnostic_tensorflow._promotion import DType
+from agnostic_trace import _linalg as composites
 
 
-class Eigh(NamedTuple):
+class Eig(NamedTuple):
     eigenvalues: Array
     eigenvectors: Array
 
@@ -41,6 +44,18 @@ def cholesky(x: Any, /, *, upper: bool = False) -> Array:
     return Array(tf.linalg.adjoint(lower) if upper else lower)
 
 
+def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
+    def triples(x: Tensor) -> Array:
+        place = one_axis(axis, rank(x))
+        wanted = tf.TensorShape([3 if n == place else None for n in range(rank(x))])
+        if not wanted.is_compatible_with(x.shape):
+            raise DataError(f"cross needs size 3 along axis {axis}, but a shape is {x.shape}.")
+        return Array(tf.ensure_shape(x, wanted))
+
+    x, y = map(triples, pair(x1, x2))
+    return composites.cross(x.__array_namespace__(), x, y, axis=axis)
+
+
 def det(x: Any, /) -> Array:
     return Array(tf.linalg.det(floating(x)))
 
@@ -62,13 +77,57 @@ def trace(x: Any, /, *, offset: int = 0, dtype: DType = None) -> Array:
     return sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
-def eigh(x: Any, /) -> Eigh:
+def eig(x: Any, /) -> Eig:
+    return Eig(*map(Array, tf.linalg.eig(floating(x))))
+
+
+def eigvals(x: Any, /) -> Array:
+    return eig(x).eigenvalues
+
+
+def eigh(x: Any, /) -> Eig:
     values, vectors = tf.linalg.eigh(floating(x))
-    return Eigh(Array(tf.math.real(values)), Array(vectors))
+    return Eig(Array(tf.math.real(values)), Array(vectors))
+
+
+def eigvalsh(x: Any, /) -> Array:
+    return Array(tf.math.real(tf.linalg.eigvalsh(floating(x))))
 
 
 def inv(x: Any, /) -> Array:
     return Array(tf.linalg.inv(floating(x)))
+
+
+def matrix_power(x: Any, n: int, /) -> Array:
+    x, n = Array(tensor(x)), operator.index(n)
+    if x.ndim < 2 or not x.tensor.shape[-1:].is_compatible_with(x.shape[-2:-1]):
+        raise DataError(f"matrix_power needs square matrices, but the shape is {x.shape}.")
+    if n == 0:
+        *batch, _, size = sizes(x.tensor)
+        return Array(tf.eye(size, batch_shape=batch or None, dtype=x.dtype))
+    return composites.matrix_power(x.__array_namespace__(), x, n)
+
+
+def matrix_rank(x: Any, /, *, rtol: Any = None) -> Array:
+    x = floating(x)
+    significant = _significant(svdvals(x).tensor, x, rtol)
+    return sum(cast(significant, tf.int32), axis=-1)
+
+
+def pinv(x: Any, /, *, rtol: Any = None) -> Array:
+    x = floating(x)
+    values, left, right = tf.linalg.svd(x)
+    kept = _significant(values, x, rtol)
+    inverse = cast(select(kept, 1 / select(kept, values, 1), 0), x.dtype)
+    return Array(tf.linalg.matmul(right * inverse[..., None, :], left, adjoint_b=True))
+
+
+def _significant(values: Tensor, x: Tensor, rtol: Any) -> Tensor:
+    """Which singular values of `x` exceed `rtol` times the largest, which comes first."""
+    if rtol is None:
+        rtol = tf.cast(tf.reduce_max(tf.shape(x)[-2:]), values.dtype) * finfo(values.dtype).eps
+    largest, rtol = pair(values[..., :1], rtol)
+    return values > cast(largest * rtol[..., None], values.dtype)
 
 
 def outer(x1: Any, x2: Any, /) -> Array:

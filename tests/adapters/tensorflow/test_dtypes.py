@@ -62,6 +62,10 @@ def test_kinds_and_namespace_info():
     ours, theirs = xp.__array_namespace_info__(), strict.__array_namespace_info__()
     for kind in [*KINDS.split(","), ("bool", "integral"), None]:
         assert set(ours.dtypes(kind=kind)) == set(theirs.dtypes(kind=kind))
+        for name in NAMES if kind else ():
+            assert xp.isdtype(getattr(xp, name), kind) == strict.isdtype(
+                getattr(strict, name), kind
+            )
     assert xp.isdtype(xp.bfloat16, "real floating")
     assert not xp.isdtype(xp.int8, (xp.int16, "bool"))
     assert set(ours.capabilities()) == set(theirs.capabilities())
@@ -102,6 +106,8 @@ def test_sets_of_dtypes_that_the_reference_refuses_or_leaves_unordered():
         (lambda: xp.ones(()) @ xp.ones(2), "scalar"),
         (lambda: xp.arange(0, 2, 0), "not be zero"),
         (lambda: xp.linalg.matrix_norm(xp.eye(2), ord=3), "Expected ord"),
+        (lambda: xp.linalg.cross(xp.ones(2), xp.ones(3)), "size 3"),
+        (lambda: xp.linalg.matrix_power(xp.ones((2, 3)), 1), "square"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

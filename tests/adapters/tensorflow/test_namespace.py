@@ -34,6 +34,7 @@ class Case:
     shapes: list
     call: object = lambda f, xp, *arrays: f(*arrays)
     xla: bool = True
+    traced: bool = True
 
 
 def given(dtypes, shapes, *args, **kwargs):
@@ -78,6 +79,20 @@ def svd_product(f, xp, x, **kwargs):
 def eigh_product(f, xp, x):
     values, vectors = result = f(definite(xp, x))
     return result.eigenvalues, (vectors * values[..., None, :]) @ xp.conj(vectors.mT)
+
+
+def eig_sums(f, xp, x):
+    """The order of eigenvalues and the phase of vectors are open, and these depend on neither."""
+    result = f(x)
+    values, vectors = result if isinstance(result, tuple) else (result, None)
+    restored = (
+        [] if vectors is None else [(vectors * values[..., None, :]) @ xp.linalg.inv(vectors)]
+    )
+    return [xp.sum((values / 4) ** n, axis=-1) for n in (1, 2, 3)] + restored
+
+
+def of_rank_two(xp, x):
+    return xp.concat([x[..., :2], xp.zeros_like(x[..., :1])], axis=-1)
 
 
 def sorted_unique(f, xp, x):
@@ -227,6 +242,7 @@ GROUPS = {
     "linspace": [made(0, 1, 7, dtypes=INEXACT), made(2, -1, 3, endpoint=False, dtypes=FLOAT)],
     "eye": [made(3), made(2, 4, k=1), made(3, k=-5)],
     "asarray": [Case(ANY, M), made([[1, 0], [0, 1]]), made(0.1, dtypes=FLOAT)],
+    "from_dlpack": [Case(ANY, M, traced=False)],
     "astype": [
         Case(ANY, M, lambda f, xp, x: f(x, xp.complex128)),
         Case(REAL + BOOL, M, lambda f, xp, x: [f(x, xp.float32), f(x, xp.int16), f(x, xp.bool)]),
@@ -257,6 +273,17 @@ GROUPS = {
         for right in ((3,), (3, 2), (4, 1, 3, 2))
     ],
     "linalg.eigh": [Case(INEXACT, SQUARES, eigh_product)],
+    "linalg.eigvalsh": [Case(INEXACT, SQUARES, lambda f, xp, x: f(definite(xp, x)))],
+    "linalg.eig linalg.eigvals": [Case(INEXACT, SQUARES, eig_sums, xla=False)],
+    "linalg.cross": [Case(NUMERIC, PAIR), given(FLOAT, [(2, 3, 4), (3, 1)], axis=-2)],
+    "linalg.matrix_power": [
+        Case(INEXACT, SQUARES, lambda f, xp, x: [f(definite(xp, x) / 8, n) for n in (0, 1, 3, -2)])
+    ],
+    "linalg.matrix_rank linalg.pinv": [
+        Case(INEXACT, CUBE),
+        Case(INEXACT, M, lambda f, xp, x: [f(of_rank_two(xp, x)), f(x.mT, rtol=0.6), f(0 * x)]),
+        Case(FLOAT, CUBE, lambda f, xp, x: f(x, rtol=xp.asarray([0.1, 0.9, 0.5]))),
+    ],
     "linalg.qr": [
         Case(INEXACT, M, qr_product),
         Case(FLOAT, M, lambda *args: qr_product(*args, mode="complete")),
@@ -280,11 +307,11 @@ for names, cases in GROUPS.items():
     for name in names.split():
         CASES.setdefault(name, []).extend(cases)
 
-# These take or give no arrays, or cannot be traced. test_dtypes.py and test_array.py have them.
-ELSEWHERE = "__array_namespace_info__ broadcast_shapes can_cast finfo from_dlpack iinfo isdtype"
-ELSEWHERE = {*ELSEWHERE.split(), "result_type"}
+# These give no arrays. test_dtypes.py compares them.
+ELSEWHERE = "__array_namespace_info__ broadcast_shapes can_cast finfo iinfo isdtype result_type"
+ELSEWHERE = set(ELSEWHERE.split())
 # Results in the default integer dtype, which has 64 bits in the reference.
-DEFAULT_INTEGER = ("arg", "count", "nonzero", "searchsorted", "sum", "unique")
+DEFAULT_INTEGER = ("arg", "count", "linalg.matrix_rank", "nonzero", "searchsorted", "sum", "unique")
 
 
 def sample(rng, shape, dtype):
@@ -335,9 +362,22 @@ def functions(namespace, prefix=""):
 
 def test_no_function_is_missing_or_untested():
     standard = {name for name in functions(strict) if "array_api_strict" not in name}
-    assert len(standard) > 130
-    assert set(functions(xp)) == standard
-    assert set(CASES) | ELSEWHERE == standard | set(functions(xp.linalg, "linalg."))
+    linalg = functions(strict.linalg, "linalg.")
+    standard |= {name for name, f in linalg.items() if f.__module__ == strict.linalg.__name__}
+    assert len(standard) > 160
+    assert {*functions(xp), *functions(xp.linalg, "linalg.")} == standard
+    assert set(CASES) | ELSEWHERE == standard
+
+
+def test_no_constant_dtype_or_array_attribute_is_missing():
+    absent = {name for name in strict.__all__ if not hasattr(xp, name)}
+    assert {name for name in absent if "flags" not in name.lower()} == {"fft", "__version__"}
+    members = vars(type(strict.ones(1))).items()
+    names = {name for name, x in members if inspect.isfunction(x) or isinstance(x, property)}
+    names = {name for name in names if name[0] != "_" or name[-1] == "_"}
+    # Python derives `+=` from `+`, and the buffer protocol is not the standard's.
+    in_place = {f"__i{name[2:]}" for name in names}
+    assert names - in_place - {"__buffer__", "__release_buffer__"} <= set(dir(xp.ones(1)))
 
 
 def test_keywords_and_defaults_are_the_standards():
@@ -345,8 +385,10 @@ def test_keywords_and_defaults_are_the_standards():
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.kind, p.default) for p in parameters]
 
-    for name in set(CASES) - {"astype", "expand_dims"}:  # The reference has private defaults.
+    for name in {*CASES, *ELSEWHERE}:
         ours, theirs = (described(attrgetter(name)(space)) for space in (xp, strict))
+        if name in ("astype", "expand_dims", "from_dlpack"):  # the reference has its own defaults
+            ours, theirs = ([parameter[:2] for parameter in each] for each in (ours, theirs))
         assert ours == theirs, name
 
 
@@ -364,7 +406,7 @@ def traced_together(names, *, xla):
         (name, case, inputs(name, case, case.dtypes[0]))
         for name in names
         for case in CASES[name]
-        if case.xla or not xla
+        if case.traced and (case.xla or not xla)
     ]
 
     def all_cases(groups):
@@ -415,7 +457,11 @@ def test_half_precision_keeps_its_dtype_and_follows_float32(half):
     for name, cases in CASES.items():
         case = cases[0]
         decomposes = name.startswith("linalg") and "norm" not in name
-        if "float32" not in case.dtypes or decomposes or name in ("nextafter", "astype"):
+        if (
+            "float32" not in case.dtypes
+            or decomposes
+            or name in ("nextafter", "astype", "from_dlpack")
+        ):
             continue
         halves = [xp.asarray(x, dtype=half) for x in inputs(name, case, "float32")]
         got, wide = (
