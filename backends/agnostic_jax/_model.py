@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from agnostic.backend import convert
-from agnostic.errors import DataError
+from agnostic.errors import BackendError, DataError
 from agnostic.random._window import apart
 from agnostic.train._steps import Context
 from agnostic.train._trainable import ModelLoss, Trainable, check_arguments, make_trainable
@@ -23,8 +23,12 @@ def trainable(module: Any, loss: ModelLoss, variables: Any = None) -> Trainable:
     its `init` gave; its `model(...)` is `module.apply` without the variables and keys, and is told
     of `ctx.train` by the caller. Random streams are derived from `ctx.key`.
     """
-    from flax import linen, nnx
-
+    try:
+        from flax import linen, nnx
+    except ModuleNotFoundError:
+        raise BackendError(
+            "trainable takes a Flax module, and Flax is missing. Install it with: pip install flax"
+        ) from None
     check_arguments(module, (nnx.Module, linen.Module), "a Flax module", loss)
     if isinstance(module, nnx.Module):
         if variables is not None:
