@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 import agnostic as ag
 from support import BACKENDS
 
+pytest_plugins = ["pacing"]
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
