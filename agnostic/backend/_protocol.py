@@ -188,6 +188,13 @@ class Backend(ABC):
         """
         return _compile.compile(self, fn)
 
+    def _tracing(self) -> bool:
+        """Whether the framework is recording calls, so that no result may be kept for later."""
+        return False
+
+    def _refuse_deleted(self, tree: Tree) -> None:  # noqa: B027 (most never delete an array)
+        """Raise a `BackendError` if an array of `tree` was donated, to explain a failed call."""
+
     def _stepper(self, spec: StepSpec) -> Stepper:
         """A fused, in-place form of an optimizer step. Raises `BackendError` if there is none.
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agnostic.backend._arrays import HALF, Array, Namespace, describe_array, dtype_name, is_array
+from agnostic.backend._arrays import HALF, Array, Namespace, is_array
 from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total, Tuning
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
@@ -15,9 +15,9 @@ from agnostic.optim._parameters import Parameters
 from agnostic.optim._rates import split_rates, with_rates
 from agnostic.optim._restoring import migrated, overwritten, restored
 from agnostic.optim._rule import Rule
-from agnostic.optim._state import state_tree
+from agnostic.optim._state import layout, state_tree
 from agnostic.optim._step import Outcome
-from agnostic.tree._path import describe, describe_mismatch
+from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Structure, Tree, flatten
 from agnostic.tree._unrolled import flattener
 
@@ -51,7 +51,7 @@ class Binding:
         self.backend = tree.backend
         rule._check_paths(tree.all_paths)
         self._compile, self._assign, self._lock = compile, assign, threading.RLock()
-        arrays = tree.arrays if assign else self._taken(tree, donate)
+        arrays = tree.arrays if assign else tree.take(donate=donate)
         self.tree.release()
         self._expect(tree.structure, tree.positions)
         self._start(rule, arrays, *self._first_state(rule, arrays))
@@ -95,31 +95,16 @@ class Binding:
         return [*self.rates, *_pure.step_inputs(self._skeleton, given).values()]
 
     def _checked_step(self, grads: Sequence[Array | None], dials: list[Any]) -> None:
-        backend, params = self.backend, self._stepper.params()
-        self._check_params(params)
-        ready: list[Array | None] = []
-        for path, p, g in zip(self.tree.paths, params, self.tree.checked(grads), strict=True):
-            if g is not None and backend.device_of(g) != backend.device_of(p):
-                raise OptimError(
-                    f"The parameter at {describe(path)} is on {backend.device_of(p)}, but its "
-                    f"gradient is on {backend.device_of(g)}. Move one with be.asarray(x, device=)."
-                )
-            ready.append(None if g is None else backend.unwrap(g))
+        if self.backend._tracing():  # traced values would take the place of the state for good
+            raise OptimError(
+                "A bound optimizer cannot step inside jax.jit, tf.function or another "
+                "transformation. Call opt.step(grads) outside it, or use rule.update inside."
+            )
+        ready = self.tree.beside(self._stepper.params(), grads)
         if not self._stepper.step(ready, dials, True):
             self.load_state(self.state())  # a parameter has moved in memory: start from it again
             if not self._stepper.step(ready, dials, True):
                 raise BackendError("The step cannot run on these gradients. Use compile=False.")
-
-    def _check_params(self, params: Sequence[Array]) -> None:
-        for path, p, (shape, dtype) in zip(
-            self.tree.paths, params, self.tree.expected, strict=True
-        ):
-            if not self.backend.owns(p) or (tuple(p.shape), dtype_name(p.dtype)) != (shape, dtype):
-                raise OptimError(
-                    f"The optimizer was made for {dtype}{list(shape)} {self.backend.name} values "
-                    f"at {describe(path)}, but that parameter is now {describe_array(p)}. "
-                    "Make a new optimizer for it."
-                )
 
     # Parameters and state
 
@@ -138,8 +123,8 @@ class Binding:
             tree = Parameters(self.rule, params)
             if mismatch := describe_mismatch(self.tree.all_paths, tree.all_paths):
                 raise OptimError(f"The new parameters must have the old ones' paths: {mismatch}.")
-            self._check_params(tree.arrays)
-            arrays = self._taken(tree, False)
+            self.tree.check(tree.arrays)
+            arrays = tree.take(donate=False)
             if any(dtype in HALF for _, dtype in self.tree.expected):
                 leaves, shared = self.leaves()
                 self._start(self.rule, arrays, overwritten(self.backend, leaves, arrays), shared)
@@ -214,19 +199,14 @@ class Binding:
 
     def _retuned(self, rule: Rule, skeleton: Rule, rates: int) -> bool:
         """Whether the running stepper has taken `rule` on, as it can if only numbers differ."""
-        if rates != len(self.rates) or self._layout(rule) != self._layout(self._rule):
+        paths = dict(zip(self._kinds, self.tree.paths, strict=True)).values()  # one of each kind
+        if rates != len(self.rates) or layout(rule, paths) != layout(self._rule, paths):
             return False
         try:
             self._stepper.retune(self._function(skeleton))
         except BackendError:
             return False
         return True
-
-    def _layout(self, rule: Rule) -> Any:
-        one_of_each = {self._kinds[i]: path for i, path in enumerate(self.tree.paths)}.values()
-        leaves = [(rule._kind(path), rule._leaf_slots(path)) for path in one_of_each]
-        parts = [(type(x), [g[0] for g in getattr(x, "groups", ())]) for x in rule._walk()]
-        return parts, list(rule._shared_slots()), leaves
 
     def tune(self, tuning: Tuning) -> None:
         """Share out the work in this way from now on, whatever settings change."""
@@ -279,20 +259,8 @@ class Binding:
 
     def _arrays(self) -> list[Array]:
         params = self._stepper.params()
-        self._check_params(params)
+        self.tree.check(params)
         return [self.backend.wrap(p) for p in params]
 
     def _wrapped(self, slots: Slots) -> Slots:
         return {name: self.backend.wrap(x) for name, x in slots.items()}
-
-    def _taken(self, tree: Parameters, donate: bool) -> list[Array]:
-        """Replace the arrays of `tree` by ones that are ours to write. Returns the trained ones."""
-        backend, seen = self.backend, set()
-        for position, x in enumerate(tree.frame):
-            if backend.owns(x):
-                # Two paths are two parameters, even if they were given one array.
-                copy = not donate or id(x) in seen
-                seen.add(id(x))
-                value = backend.stop_gradient(backend.wrap(x))
-                tree.frame[position] = backend.unwrap(backend.asarray(value, copy=copy))
-        return [backend.wrap(tree.frame[position]) for position in tree.positions]

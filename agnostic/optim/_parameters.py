@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agnostic.backend._arrays import FLOATING, HALF, Array, describe_array, dtype_name, is_array
@@ -44,6 +44,29 @@ class Parameters:
         for index, p in zip(self.positions, given, strict=True):
             self.frame[index] = p
         self.expected = [(tuple(p.shape), dtype_name(p.dtype)) for p in self.arrays]
+
+    def take(self, *, donate: bool) -> list[Array]:
+        """Replace the arrays by ones that are ours to write. Returns the trained ones."""
+        backend, seen = self.backend, set()
+        for position, x in enumerate(self.frame):
+            if backend.owns(x):
+                # Two paths are two parameters, even if they were given one array.
+                copy = not donate or id(x) in seen
+                seen.add(id(x))
+                backend._refuse_deleted(x)
+                value = backend.stop_gradient(backend.wrap(x))
+                self.frame[position] = backend.unwrap(backend.asarray(value, copy=copy))
+        return [backend.wrap(self.frame[position]) for position in self.positions]
+
+    def check(self, params: Sequence[Array]) -> None:
+        """Refuse values for `paths` that are not of the kind that this tree was made with."""
+        for path, p, (shape, dtype) in zip(self.paths, params, self.expected, strict=True):
+            if not self.backend.owns(p) or (tuple(p.shape), dtype_name(p.dtype)) != (shape, dtype):
+                raise OptimError(
+                    f"The optimizer was made for {dtype}{list(shape)} {self.backend.name} values "
+                    f"at {describe(path)}, but that parameter is now {describe_array(p)}. "
+                    "Make a new optimizer for it."
+                )
 
     def release(self) -> list[Any]:
         """Let go of the trained arrays, which a stepper now holds. Returns the other leaves."""
@@ -92,6 +115,20 @@ class Parameters:
             for path, g, expected in zip(self.paths, grads, self.expected, strict=True)
         ]
 
+    def beside(self, params: Sequence[Array], grads: Sequence[Any]) -> list[Array | None]:
+        """`checked` gradients, unwrapped, if each is on the device of its parameter."""
+        backend = self.backend
+        self.check(params)
+        ready: list[Array | None] = []
+        for path, p, g in zip(self.paths, params, self.checked(grads), strict=True):
+            if g is not None and backend.device_of(g) != backend.device_of(p):
+                raise OptimError(
+                    f"The parameter at {describe(path)} is on {backend.device_of(p)}, but its "
+                    f"gradient is on {backend.device_of(g)}. Move one with be.asarray(x, device=)."
+                )
+            ready.append(None if g is None else backend.unwrap(g))
+        return ready
+
     def _checked(self, path: str, g: Any, shape: tuple[int, ...], dtype: str) -> Array:
         if hasattr(type(g), "todense"):  # a sparse array of SciPy, CuPy or JAX
             g = g.toarray() if hasattr(g, "toarray") else g.todense()
@@ -122,4 +159,9 @@ def _fits(shape: tuple[int | None, ...], expected: tuple[int, ...]) -> bool:
 def _remedy(p: Any) -> str:
     if is_array(p) and dtype_name(p.dtype).startswith("complex"):
         return "Complex values are not supported: train the real and imaginary parts as two arrays."
+    if callable(p) or isinstance(p, Iterator):
+        return (
+            "For a framework's model, use its adapter's drop-in optimizer, or its "
+            "trainable(model, loss) with the learner."
+        )
     return "Convert it with be.asarray(value, dtype='float32'), or freeze it with Groups."

@@ -41,7 +41,11 @@ def update(
         for name, x in step_inputs(rule, inputs).items()
     }
     inputs["parameters"] = tree
-    leaves, shared = advance(rule, backend.xp, plain_total(backend.xp), leaves, shared, inputs)
+    try:
+        leaves, shared = advance(rule, backend.xp, plain_total(backend.xp), leaves, shared, inputs)
+    except (RuntimeError, ValueError):
+        backend._refuse_deleted((params, grads, state))
+        raise
     new_state = state_tree(tree, [leaf.state for leaf in leaves], shared, tree.returned)
     return tree.rebuild([tree.returned(leaf.p) for leaf in leaves]), new_state
 

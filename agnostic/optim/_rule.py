@@ -114,6 +114,10 @@ class Rule:
         """A label that is equal for paths that the rule treats alike."""
         return tuple([part._kind(path) for part in self._parts()])
 
+    def _form(self) -> Hashable:
+        """A label that is equal for rules that send the same paths to their parts."""
+        return type(self)
+
     def _check_paths(self, paths: list[str]) -> None:
         """Raise an `OptimError` if the rule cannot be meant for these parameters."""
         for part in self._parts():

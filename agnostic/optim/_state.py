@@ -74,6 +74,12 @@ def read_state(rule: Rule, tree: Parameters, state: Tree) -> tuple[list[Slots], 
     return states, read("the shared state", shared, (), ("float32", "float64"))
 
 
+def layout(rule: Rule, paths: Iterable[str]) -> Any:
+    """Something that is equal for two rules if they keep the same state for `paths`, alike."""
+    leaves = [(rule._kind(path), rule._leaf_slots(path)) for path in paths]
+    return [part._form() for part in rule._walk()], list(rule._shared_slots()), leaves
+
+
 def slot_error(where: str, name: str, wanted: str, got: Any) -> OptimError:
     """The error for a slot of the wrong shape or dtype."""
     return OptimError(

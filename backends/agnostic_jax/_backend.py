@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import find_top_trace
 
 from agnostic.backend import Backend, MemoryInfo
-from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic.backend._arrays import Array, describe_array, numpy_dtype
 from agnostic.backend._protocol import FlatFunction
 from agnostic.backend._transforms import branch_error
+from agnostic.errors import BackendError
+from agnostic.tree._structure import Tree, flatten
 from agnostic_jax._primitives import PRIMITIVES
 
 if TYPE_CHECKING:
@@ -50,12 +53,20 @@ class JaxBackend(Backend):
     def to_host(self, x: Array) -> np.ndarray:
         if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
             x = jax.random.key_data(x)
-        return np.asarray(x)
+        try:
+            return np.asarray(x)
+        except (RuntimeError, ValueError):
+            self._refuse_deleted(x)
+            raise
 
     def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
         # Arrays are immutable, but a donated one is deleted, so a copy has to be a real one.
-        x = jnp.array(x, dtype=numpy_dtype(dtype), copy=copy or None)
-        return x if device is None else jax.device_put(x, self._devices[device])
+        try:
+            x = jnp.array(x, dtype=numpy_dtype(dtype), copy=copy or None)
+            return x if device is None else jax.device_put(x, self._devices[device])
+        except (RuntimeError, ValueError):
+            self._refuse_deleted(x)
+            raise
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
@@ -65,7 +76,11 @@ class JaxBackend(Backend):
             outputs = fn(arrays)
             return outputs[0], outputs
 
-        grads, outputs = jax.grad(first_and_all, has_aux=True)(arrays)
+        try:
+            grads, outputs = jax.grad(first_and_all, has_aux=True)(arrays)
+        except (RuntimeError, ValueError):
+            self._refuse_deleted(arrays)
+            raise
         return outputs, grads
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
@@ -89,6 +104,18 @@ class JaxBackend(Backend):
 
         return jax.jit(run)
 
+    def _tracing(self) -> bool:
+        return type(find_top_trace(())).__name__ != "EvalTrace"
+
+    def _refuse_deleted(self, tree: Tree) -> None:
+        for x in flatten(tree)[0]:
+            if self.owns(x) and not isinstance(x, jax.core.Tracer) and x.is_deleted():
+                raise BackendError(
+                    f"This array, {describe_array(x)}, has been donated and is gone. opt.params "
+                    "is valid until the next step, and what is passed with donate=True not at "
+                    "all. Read it again, or keep a copy with ag.convert beforehand."
+                ) from None
+
     def _stepper(self, spec: "StepSpec") -> "Stepper":
         from agnostic_jax._stepper import make_stepper
 
@@ -106,7 +133,11 @@ class JaxBackend(Backend):
         return list(self._devices)
 
     def device_of(self, x: Array) -> str:
-        held = () if isinstance(x, jax.core.Tracer) else x.devices()
+        try:
+            held = () if isinstance(x, jax.core.Tracer) else x.devices()
+        except (RuntimeError, ValueError):
+            self._refuse_deleted(x)
+            raise
         return next((name for name, d in self._devices.items() if d in held), self.devices()[0])
 
     def compute_capability(self, device: str) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array
 from agnostic.backend._stepper import Stepper, StepSpec
-from agnostic.errors import BackendError, OptimError
+from agnostic.errors import BackendError
 from agnostic_trace.fusion._replay import Program, ReplayStepper, Run
 
 
@@ -33,15 +33,6 @@ class _JitStepper(ReplayStepper):
         # A result is always committed to its device, and an uncommitted input would compile twice.
         arrays = jax.device_put(arrays, self._jax_device)
         self._params, self._buffers = arrays[: len(params)], arrays[len(params) :]
-
-    def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
-        # Traced values would take the place of the parameters and the state for good.
-        if any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, grads))):
-            raise OptimError(
-                "A bound optimizer cannot step inside jax.jit or another transformation. Call "
-                "opt.step(grads) outside it, or use rule.update inside."
-            )
-        return super().step(grads, dials, checked)
 
     def params(self) -> list[Array]:
         return self._params
@@ -69,7 +60,8 @@ class _JitStepper(ReplayStepper):
                 self._params, self._buffers = jitted(self._params, self._buffers, given, numbers)
             except _WrongShape:
                 return False
-            except ValueError:
+            except (RuntimeError, ValueError):
+                self.backend._refuse_deleted(given)
                 if all(g.device == self._jax_device for g in given):
                     raise
                 return False

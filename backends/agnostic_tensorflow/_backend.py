@@ -84,6 +84,9 @@ class TensorFlowBackend(Backend):
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return tf.autograph.experimental.do_not_convert(super().compile(fn))
 
+    def _tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
     def _stepper(self, spec: StepSpec) -> Stepper:
         from agnostic_tensorflow._stepper import XlaStepper
 

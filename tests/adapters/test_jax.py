@@ -85,10 +85,34 @@ def test_keys_work_under_vmap():
     assert_array_equal(jax.vmap(draw)(jnp.arange(4)), [draw(index) for index in range(4)])
 
 
-def test_a_bound_step_inside_jit_is_refused_and_loses_nothing():
-    opt, g = ag.optim.SGD(lr=0.25).bind(jnp.ones(2)), jnp.ones(2)
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_donated_array_is_named_as_such(compile):
+    rule, g = ag.optim.SGD(lr=0.25), {"w": jnp.ones(2)}
+    opt, donor = rule.bind(g, compile=compile), rule.bind(g)
+    gone = donor.params
+    donor.step(g), opt.step(g)
+    for use in (
+        opt.step,
+        rule.bind,
+        lambda x: setattr(opt, "params", x),
+        lambda x: rule.update(x, g, rule.init(g)),
+        lambda x: ag.convert(x, "jax"),
+        lambda x: ag.convert(x, "numpy"),
+        ag.get_backend("jax").value_and_grad(lambda x: x["w"].sum()),
+    ):
+        with pytest.raises(ag.BackendError, match="has been donated"):
+            use(gone)
+    opt.step(g)
+    assert opt.params["w"].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_bound_step_inside_jit_is_refused_and_loses_nothing(compile):
+    opt, g = ag.optim.SGD(lr=0.25).bind(jnp.ones(2), compile=compile), jnp.ones(2)
     for expected in (0.75, 0.5):
         with pytest.raises(ag.OptimError, match="cannot step inside"):
             jax.jit(lambda g: opt.step(g))(g)
+        with pytest.raises(ag.OptimError, match="cannot step inside"):
+            jax.jit(lambda: opt.step(g))()
         opt.step(g)
         assert opt.params.tolist() == [expected] * 2

@@ -114,6 +114,9 @@ class Groups(Wrapper):
         member = self._member(path)
         return self._index(path), None if member is None else member._kind(path)
 
+    def _form(self) -> Hashable:
+        return type(self), tuple([patterns for patterns, _ in self.groups])
+
     def _check_paths(self, paths: list[str]) -> None:
         for pattern in [pattern for patterns, _ in self.groups for pattern in patterns]:
             if pattern not in paths and True not in [matches(pattern, path) for path in paths]:

@@ -75,6 +75,8 @@ class ReplayStepper(Stepper):
         """Compile `program`, on wrapped arrays, for gradients of these shapes and dtypes."""
 
     def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
+        if self.backend._tracing():
+            return False
         try:
             key = tuple([None if g is None else g.dtype for g in grads])
             compiled = self._programs.get(key)

@@ -140,3 +140,21 @@ def test_a_first_use_inside_tf_function_is_silent_and_flips_no_switch(tmp_path):
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=False)
     assert done.stdout == "[0.5 0.5] False\n", done.stderr
     assert "AutoGraph" not in done.stderr
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_bound_step_inside_tf_function_is_refused_and_loses_nothing(compile):
+    opt, g = ag.optim.SGD(lr=0.25).bind(tf.ones(2), compile=compile), tf.ones(2)
+
+    def given(x):
+        opt.step(x)
+
+    def captured(x):
+        opt.step(g)
+
+    for expected in (0.75, 0.5):
+        for step in (given, captured):
+            with pytest.raises(ag.OptimError, match="cannot step inside"):
+                tf.function(step, autograph=False)(g)
+        opt.step(g)
+        assert opt.params.numpy().tolist() == [expected] * 2
