@@ -129,9 +129,9 @@ class Optimizer(torch.optim.Optimizer):
         return self._shared if self._running is None else self._running.binding.shared()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state in PyTorch's layout, with the rule's counters under ``"shared"``."""
+        """A copy of the state in PyTorch's layout, with the rule's counters in the first group."""
         self._settle()
-        return _state_dict.copied({**super().state_dict(), "shared": self._current_shared()})
+        return _state_dict.written(super().state_dict(), self._current_shared())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from `state_dict`, matching parameters by name where both sides have names."""

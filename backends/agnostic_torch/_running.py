@@ -49,7 +49,8 @@ class Running:
         self._idle = [i for i, p in enumerate(self._params) if p not in taken]
         names = [name for group in groups for name in group.get("param_names", ())]
         keys = names if len(set(names)) == len(self._params) else range(len(self._params))
-        tree, position = {}, {}
+        tree: dict[Any, torch.Tensor | None] = {keys[index]: None for index in self._idle}
+        position = {}
         for index, (key, p) in enumerate(zip(keys, self._params, strict=True)):
             if p in taken:
                 taken.remove(p)  # a tied weight that is listed twice is stepped once
@@ -106,6 +107,8 @@ class Running:
 
     def step(self, grads: list[Any], closure: Callable[[], Any] | None, inputs: Any) -> None:
         self._shown = None
+        if self._scheduled and self._shown_rate is None and self._is_priming(grads):
+            return
         if closure is not None and "value_and_grad" in self.binding.input_names:
             inputs = {"value_and_grad": lambda trial: self._evaluate(closure, trial), **inputs}
         self.binding.step_leaves([grads[index] for index in self._order], inputs)
@@ -114,15 +117,26 @@ class Running:
             for group in self._groups:
                 group["lr"] = self._shown_rate
 
+    def _is_priming(self, grads: list[Any]) -> bool:
+        """`torch.distributed.checkpoint` has the state made by a step with no rate or gradient.
+
+        A schedule would override that rate, and so decay the weights and move on.
+        """
+        rateless = all(group["lr"] == 0 for group in self._groups)
+        return rateless and not any(g is not None and g.any() for g in grads)
+
     def _evaluate(self, closure: Callable[[], Any], trial: dict[Any, torch.Tensor]) -> Any:
         """The loss and gradients at other values of the parameters, for a line search."""
         with self._holding(trial), torch.enable_grad():
             loss = torch.as_tensor(closure()).detach()
-        params = self.binding.params()
-        grads = {
-            k: torch.zeros_like(p) if p.grad is None else p.grad.clone() for k, p in params.items()
-        }
+        grads: dict[Any, Any] = dict.fromkeys(trial)
+        for key, p in self._trained().items():
+            grads[key] = torch.zeros_like(p) if p.grad is None else p.grad.clone()
         return loss, grads
+
+    def _trained(self) -> dict[Any, torch.Tensor]:
+        """The binding's tree has `None` for frozen weights, so that patterns may name them."""
+        return {key: p for key, p in self.binding.params().items() if p is not None}
 
     def evaluating(self) -> contextlib.AbstractContextManager[None]:
         binding = self.binding
@@ -131,7 +145,7 @@ class Running:
 
     @contextlib.contextmanager
     def _holding(self, values: dict[Any, torch.Tensor]) -> Iterator[None]:
-        params = self.binding.params()
+        params = self._trained()
         kept = [p.detach().clone() for p in params.values()]
         try:
             _overwrite(list(params.values()), [values[key] for key in params])

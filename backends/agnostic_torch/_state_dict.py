@@ -11,19 +11,32 @@ from agnostic_torch._param_groups import Group
 from agnostic_torch._running import State
 
 
-def copied(state_dict: dict[str, Any]) -> dict[str, Any]:
+def written(native: dict[str, Any], shared: Any) -> dict[str, Any]:
+    """A copy of PyTorch's state dict with the shared state in its first group.
+
+    `torch.distributed.checkpoint` would drop a key beside ``"state"`` and ``"param_groups"``.
+    """
+    first, *others = native["param_groups"]
+    return _copied({**native, "param_groups": [{**first, "shared": shared}, *others]})
+
+
+def _copied(state_dict: dict[str, Any]) -> dict[str, Any]:
     """`state_dict` with tensors of its own."""
     return tree.map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, state_dict)
 
 
 def read(saved: Any, groups: list[Group]) -> tuple[list[Group], State, Any]:
     """The groups, the state of each parameter and the shared state that `saved` describes."""
-    if not isinstance(saved, dict) or not {"state", "param_groups", "shared"} <= set(saved):
-        raise OptimError(
-            "Expected the state dict of an agnostic_torch.Optimizer, with 'state', 'param_groups' "
-            f"and 'shared', but got {list(saved) if isinstance(saved, dict) else type(saved)}. "
-            "The state of PyTorch's own optimizers has other slots."
-        )
+    match saved:
+        case {"state": _, "param_groups": [{"shared": shared}, *_]}:
+            pass
+        case _:
+            raise OptimError(
+                "Expected the state dict of an agnostic_torch.Optimizer, with 'state' and "
+                "'param_groups', the first of which has 'shared', but got "
+                f"{list(saved) if isinstance(saved, dict) else type(saved)} without it. "
+                "The state of PyTorch's own optimizers has other slots."
+            )
     if len(saved["param_groups"]) != len(groups):
         raise OptimError(
             f"The state dict has {len(saved['param_groups'])} parameter groups, but the optimizer "
@@ -34,9 +47,9 @@ def read(saved: Any, groups: list[Group]) -> tuple[list[Group], State, Any]:
         for p, index in zip(ours["params"], _indices(number, theirs, ours), strict=True):
             if index in saved["state"]:
                 state[p] = dict(saved["state"][index])
-        settings = {k: x for k, x in theirs.items() if k not in ("params", "param_names")}
-        loaded.append({**ours, **copied(settings)})
-    return loaded, state, saved["shared"]
+        settings = {k: x for k, x in theirs.items() if k not in ("params", "param_names", "shared")}
+        loaded.append({**ours, **_copied(settings)})
+    return loaded, state, shared
 
 
 def _indices(number: int, theirs: Group, ours: Group) -> list[int]:

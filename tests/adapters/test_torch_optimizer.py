@@ -389,3 +389,47 @@ def test_a_state_dict_can_be_taken_in_inference_mode():
         train(model, optimizer, 2)
 
     both(script)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage is deprecated")
+@pytest.mark.parametrize("lr", [0.01, ag.optim.schedules.Exponential(0.01, 0.5)])
+def test_torch_distributed_checkpoint_resumes_it(lr, tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint import state_dict
+
+    def start():
+        model = network()
+        given = [{"params": model[at].parameters(), "weight_decay": 0.1 + at} for at in (0, 3)]
+        return model, Optimizer(given, Clip(AdamW(lr=lr), global_norm=0.1), compile=False)
+
+    ours, resumed = start(), start()
+    train(*ours, 3)
+    checkpoint.save(state_dict.get_optimizer_state_dict(*ours), checkpoint_id=tmp_path)
+    resumed[0].load_state_dict(ours[0].state_dict())
+    state = state_dict.get_optimizer_state_dict(*resumed)
+    checkpoint.load(state, checkpoint_id=tmp_path)
+    state_dict.set_optimizer_state_dict(*resumed, state)
+    train(*ours, 2), train(*resumed, 2)
+    assert_same(resumed[0], ours[0], atol=0)
+
+
+@pytest.mark.parametrize("rule", [SGD(lr=0.1), ag.optim.LBFGS()])
+def test_a_pattern_may_name_frozen_weights_alone(rule):
+    def trained(rule):
+        model = network()
+        model[0].requires_grad_(False)
+        optimizer = Optimizer(model.named_parameters(), rule, compile=False)
+        optimizer.step(lambda: backward(model, optimizer))
+        with optimizer.evaluating():
+            assert len(optimizer.state) == 2
+        return model
+
+    assert_same(trained(ag.optim.Groups(rule, {"0": "frozen"})), trained(rule), atol=0)
+    with pytest.raises(ag.OptimError, match="matches no parameter"):
+        trained(ag.optim.Groups(rule, {"7": "frozen"}))
+
+
+def test_binding_a_module_points_to_the_drop_in():
+    for given in (network(), network().parameters()):
+        with pytest.raises(ag.OptimError, match=r"drop-in optimizer, or its trainable"):
+            SGD().bind(given)
