@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from agnostic.backend._stepper import Slots
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import Rule
+from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._pure import rule_compiles, step_inputs
 from agnostic.tree import to_paths
 from agnostic.tree._path import Key, format_path
@@ -18,8 +20,8 @@ def as_optax(rule: Rule) -> Any:
     """An `optax.GradientTransformationExtraArgs` that steps by `rule`.
 
     Its `update` needs `params`, and gives the whole step, learning rate and sign included, so it
-    stands where `optax.adamw` would. Its state is that of `rule.init`. Updates of half-precision
-    parameters are float32, so that `optax.apply_updates` rounds once.
+    stands where `optax.adamw` would. Its state is that of `rule.init`. Each update has the dtype of
+    its gradient, and what half precision rounds away is kept for the next step.
 
     >>> import agnostic as ag, optax
     >>> tx = optax.chain(optax.clip(1.0), as_optax(ag.optim.SGD(lr=0.5)))
@@ -52,17 +54,33 @@ def as_optax(rule: Rule) -> Any:
             return grads, state
         # A chain gives every transformation the extra arguments of all.
         inputs = {name: x for name, x in extra.items() if name in known}
-        stepped, state = rule.update(_nested(params), _nested(grads, params), state, **inputs)
-        by_path, (old, treedef) = to_paths(stepped), jax.tree.flatten(params)
-        new = [by_path[format_path(keys)] for keys, p in _keyed(params) if p is not None]
-        return treedef.unflatten(map(_difference, new, old)), state
+        old, given = _nested(params), _nested(grads, params)
+        stepped, state = rule.update(old, given, state, **inputs)
+        before, after, by_path = to_paths(old), to_paths(stepped), to_paths(given)
+        updates = [
+            _update(before[path], after[path], by_path[path], state["leaves"].get(path, {}))
+            for path in [format_path(keys) for keys, p in _keyed(params) if p is not None]
+        ]
+        return jax.tree.structure(params).unflatten(updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
+def _update(old: jax.Array, new: jax.Array, grad: Any, slots: Slots) -> jax.Array:
+    """What takes `old` to `new`. Where half precision cannot, `slots` takes up what is missing.
+
+    Wrappers such as `optax.apply_if_finite` need the update to have the gradient's dtype.
+    """
     wide = jnp.promote_types(old.dtype, jnp.float32)
-    return new.astype(wide) - old.astype(wide)
+    dtype = getattr(grad, "dtype", old.dtype)
+    exact = new.astype(wide) - old.astype(wide)
+    update = exact.astype(dtype if jnp.issubdtype(dtype, jnp.floating) else wide)
+    if RESIDUAL in slots and update.dtype != wide:
+        # Without the barriers, XLA may skip the very roundings that are being measured.
+        update = jax.lax.optimization_barrier(update)
+        landed = jax.lax.optimization_barrier((old + update).astype(old.dtype))
+        slots[RESIDUAL] += new.astype(wide) - landed.astype(wide)
+    return update
 
 
 def _nested(tree: Any, params: Any = None) -> Any:

@@ -88,6 +88,24 @@ def test_small_steps_add_up_in_bfloat16():
     assert params[0] == jnp.asarray(0.9, "bfloat16")
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_bfloat16_inside_apply_if_finite_loses_nothing_to_rounding(dtype):
+    tx = optax.apply_if_finite(as_optax(ag.optim.SGD(lr=0.3)), 3)
+    params, grads = X.astype("bfloat16"), X[::-1].astype(dtype)
+    state, expected = tx.init(params), params.astype("float32") - 0.9 * grads.astype("float32")
+
+    @jax.jit
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    for factor in (1, jnp.nan, 1, 1):
+        params, state = step(params, state, grads * factor)
+    assert params.dtype == "bfloat16"
+    residual = state.inner_state["leaves"][""]["residual"]
+    np.testing.assert_allclose(params.astype("float32") + residual, expected, atol=1e-6)
+
+
 def test_extra_arguments_reach_the_rule_and_none_is_no_gradient():
     tx = optax.chain(as_optax(ag.optim.Accumulate(ag.optim.SGD(lr=1.0, weight_decay=1.0), 2)))
     params = {"a": jnp.zeros(()), "b": jnp.ones(())}
