@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -189,6 +189,12 @@ class DistributedOptimizer:
                 "Reach the rule's settings through base_optimizer."
             )
         object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise OptimError(
+            f"This {type(self).__name__} belongs to its processes and cannot be pickled or copied. "
+            "Save params and state_dict(), and give them to a new one."
+        )
 
     def __repr__(self) -> str:
         rule = self.base_optimizer.rule

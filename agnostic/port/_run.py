@@ -201,8 +201,11 @@ def _parsed_tensor(place: str, given: Tree, groups: list[Group]) -> Held:
         return Held(value, str(given["source"]))
     group = groups[given["group"]]
     state = {str(name): _numbers(x) for name, x in given["state"].items()}
+    # A small stand-in shows which slots the rule keeps for each entry, and which as one number.
+    first = group.rule._init_leaf(np, "", np.zeros([min(n, 2) for n in value.shape], np.float32))
     for name, x in state.items():
-        if x.shape not in ((), value.shape):
+        wide = np.ndim(first.get(name, x)) > 0
+        if x.shape != (value.shape if wide else ()):
             raise ValueError(f"{place!r} is {list(value.shape)}, and its {name!r} {list(x.shape)}")
     lacking = [x for x in group.rule._leaf_slots("") if x not in (*state, "step")]
     if lacking and (state or given["step"]):

@@ -1,5 +1,6 @@
 """Bytes and states that version 1 wrote, which every later release has to read."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -62,3 +63,9 @@ def test_states_of_version_1(kind):
     opt.load_state_dict(saved)
     assert_equal(opt.state_dict(), saved)
     assert_close(stepped(kind).state_dict(), saved)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_pickling_is_refused_with_the_way_out(kind):
+    with pytest.raises(ag.OptimError, match=rf"{kind}.*cannot be pickled.*state_dict"):
+        pickle.dumps(stepped(kind))
