@@ -96,6 +96,11 @@ class EarlyStopping(Callback):
     `restore_best`, the result holds the parameters and buffers of `best_epoch`.
     """
 
+    best: float | None
+    """The metric's best value so far, or None before there is one."""
+    best_epoch: int | None
+    """The epoch that reached it, counted as in the history."""
+
     def __init__(
         self,
         metric: str | None = None,
@@ -117,8 +122,7 @@ class EarlyStopping(Callback):
         self._forget()
 
     def _forget(self) -> None:
-        self.best: float | None = None
-        self.best_epoch: int | None = None
+        self.best = self.best_epoch = None
         self._waited = 0
         self._model: Any = None
         self._default: str | None = None
