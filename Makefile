@@ -8,7 +8,7 @@ MISSING := $(if $(shell command -v chromedriver),,and not browser)
 MISSING += $(if $(shell command -v g++),,and not compiler)
 SELECT := $(if $(strip $(MISSING)),-m "$(wordlist 2,6,$(MISSING))")
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test lint docs bench release-check gpu-check
 
 demo: .venv/package
 	$(BIN)/agnostic demo
@@ -20,6 +20,12 @@ lint: .venv/development
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/development
+	$(BIN)/mkdocs build --strict
+
+release-check: .venv/development
+	$(BIN)/python tests/release/check_install.py $(ARGS)
 
 bench: .venv/development
 	set -e; for script in tests/benchmarks/bench_*.py; do echo "## $$script"; $(BIN)/python $$script; done

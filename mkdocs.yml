@@ -1,0 +1,108 @@
+site_name: agnostic
+site_description: Training code written once for NumPy, PyTorch, JAX, TensorFlow and CuPy
+strict: true
+use_directory_urls: false  # so that the pages open from a folder, without a server
+exclude_docs: |
+  _mkdocs/
+  __pycache__/
+hooks: [docs/_mkdocs/top_pages.py]
+watch: [README.md, CONTRIBUTING.md]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false  # the reader's own fonts; nothing is fetched
+  features: [content.code.copy, navigation.footer, navigation.tabs, search.highlight]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+extra_css: [manual.css]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., backends, conformance]
+          options:
+            allow_inspection: false  # adapters are read, not imported
+            extensions: [docs/_mkdocs/reference.py]
+            filters: ["!^_", "^__(call|len)__$"]
+            members_order: [__all__, source]
+            merge_init_into_class: true
+            preload_modules: [agnostic]
+            separate_signature: true
+            show_attribute_values: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            show_symbol_type_heading: true
+
+nav:
+  - Home: index.md
+  - Quick start:
+      - NumPy: start/numpy.md
+      - PyTorch: start/pytorch.md
+      - JAX: start/jax.md
+      - TensorFlow and Keras: start/tensorflow.md
+      - CuPy: start/cupy.md
+  - Guides:
+      - Portable code:
+          - backends.md
+          - tensorflow.md
+          - NumPy and CuPy: recorder.md
+          - random.md
+          - Special functions: special.md
+          - conformance.md
+      - Optimizers:
+          - Overview: optimizers.md
+          - rules.md
+          - Schedules: schedules.md
+          - Drop-ins: drop-ins.md
+          - Your own rule: own-rule.md
+          - fused-step.md
+          - hardware.md
+      - Training:
+          - learner.md
+          - snapshots.md
+          - phase.md
+          - distributed.md
+          - Federated and asynchronous: federated.md
+      - Porting:
+          - Moving a run: porting.md
+          - Finding a divergence: divergence.md
+      - Topic models:
+          - Overview: topics.md
+          - The command: command.md
+          - data.md
+          - Trainers and parts: vae.md
+  - API:
+      - api/index.md
+      - api/core.md
+      - api/functions.md
+      - api/optim.md
+      - api/snapshot.md
+      - api/train.md
+      - api/vae.md
+      - api/port.md
+      - api/adapters.md
+      - api/tools.md
+  - Reference:
+      - formats.md
+      - The snapshot format: snapshot-format.md
+      - limits.md
+      - benchmarks.md
+      - contributing.md
