@@ -15,9 +15,9 @@ from agnostic.errors import OptimError
 from agnostic.optim import Rule
 from agnostic.optim._settings import (
     NON_NEGATIVE,
+    SHARE,
     _plain,
     integer,
-    number,
     one_of,
     optional,
     require,
@@ -41,7 +41,7 @@ class StalenessCompensation:
     """
 
     kind: str = setting("linear", one_of("none", "linear", "exponential", "polynomial"))
-    decay: float = setting(0.9, number("a number in (0, 1]", lambda x: 0 < x <= 1))
+    decay: float = setting(0.9, SHARE)
     degree: float = setting(2, NON_NEGATIVE)
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -93,6 +93,18 @@ def check_round(updates: Any, clients: Any, buffers: Any) -> None:
             )
 
 
+def candidates(available: Any) -> tuple[list[Any], list[Id]]:
+    """The clients and their ids, sorted, so that no choice depends on when each came online."""
+    given = available.tolist() if isinstance(available, np.ndarray) else available
+    if not isinstance(given, Iterable) or isinstance(given, (str, bytes)):
+        raise DataError(f"available must be a list of clients, not {describe_array(available)}.")
+    clients = [x.item() if isinstance(x, np.generic) else x for x in given]
+    ids = [x.id if isinstance(x, ClientInfo) else x for x in clients]
+    check_distinct(ids)
+    order = sorted(range(len(ids)), key=lambda at: (isinstance(ids[at], str), ids[at]))
+    return [clients[at] for at in order], [ids[at] for at in order]
+
+
 def check_distinct(ids: Sequence[Any]) -> None:
     seen = set()
     for client in ids:
@@ -134,3 +146,18 @@ def combined(
     cut = min(count if aggregation == "median" else int(trim * count + 1e-9), (count - 1) // 2)
     kept = np.sort(np.array(arrays, np.float64), axis=0)[cut : count - cut]
     return np.asarray(np.sum(kept / len(kept), axis=0))
+
+
+def joint_update(
+    used: Sequence[Contribution], layout: Layout, aggregation: str, trim: float
+) -> list[np.ndarray | None]:
+    """The `combined` update of each tensor. `None` counts as zero, unless every client gave it."""
+    joint: list[np.ndarray | None] = []
+    for at, (shape, dtype) in enumerate(layout):
+        given = [x.update[at] for x in used]
+        if all(x is None for x in given):
+            joint.append(None)
+            continue
+        arrays = [np.broadcast_to(0.0, shape) if x is None else x for x in given]
+        joint.append(combined(arrays, [x.examples for x in used], aggregation, trim).astype(dtype))
+    return joint

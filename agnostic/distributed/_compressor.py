@@ -12,7 +12,7 @@ from agnostic.distributed import _low_rank
 from agnostic.distributed._buckets import Layout, wide
 from agnostic.distributed._codecs import CODECS, DENSE, LOW_RANK, matrix_shape
 from agnostic.distributed._wire import ABSENT, NOT_FINITE, Entry, scaled
-from agnostic.optim._settings import FLAG, integer, number, one_of, optional, setting, settle
+from agnostic.optim._settings import FLAG, SHARE, integer, one_of, optional, setting, settle
 
 Tensors = Sequence[np.ndarray | None]
 
@@ -30,7 +30,7 @@ class CompressionConfig:
     """
 
     method: str = setting("topk", one_of(*CODECS))
-    fraction: float = setting(0.01, number("a number in (0, 1]", lambda x: 0 < x <= 1))
+    fraction: float = setting(0.01, SHARE)
     k: int | None = setting(None, optional(integer(1)))
     rank: int = setting(2, integer(1))
     error_feedback: bool = setting(True, FLAG)

@@ -20,18 +20,19 @@ from agnostic.distributed._cohort import (
     Contribution,
     Expected,
     Id,
+    candidates,
     check_distinct,
     check_round,
     combined,
-    weighted_sum,
+    joint_update,
 )
 from agnostic.distributed._communicator import Communicator
-from agnostic.distributed._optimizer import DistributedOptimizer, Gradients
+from agnostic.distributed._optimizer import DistributedOptimizer
 from agnostic.distributed._privacy import PrivacyConfig
 from agnostic.distributed._replica import first_ranks
 from agnostic.errors import AgnosticError, DataError, OptimError
 from agnostic.optim import Rule
-from agnostic.optim._settings import FLAG, FRACTION, NON_NEGATIVE, Check, integer, number, one_of
+from agnostic.optim._settings import FLAG, Check, integer, number, one_of
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree, flatten, to_paths
 
@@ -117,26 +118,17 @@ class FederatedOptimizer(DistributedOptimizer):
         With `poisson`, each is chosen in secret with probability `n / len(available)`, by the
         operating system's randomness. Only such a choice, used whole, lowers ε.
         """
-        given = available.tolist() if isinstance(available, np.ndarray) else available
-        if not isinstance(given, Iterable) or isinstance(given, (str, bytes)):
-            raise DataError(
-                f"available must be a list of clients, not {describe_array(available)}."
-            )
-        clients = [x.item() if isinstance(x, np.generic) else x for x in given]
-        ids = [x.id if isinstance(x, ClientInfo) else x for x in clients]
-        check_distinct(ids)
+        clients, ids = candidates(available)
         if self._checked("n", n, integer(1)) > len(ids):
             raise DataError(f"Cannot select {n} clients, since only {len(ids)} are available.")
-        # Sorted, so that the choice does not depend on the order in which clients came online.
-        order = sorted(range(len(ids)), key=lambda at: (isinstance(ids[at], str), ids[at]))
         if not self._checked("poisson", poisson, FLAG):
             self._sample, key = (1.0, set()), random.fold(self._key, "clients", self._round)
-            return [clients[order[at]] for at in sorted(random.permutation(key, len(ids))[:n])]
+            return [clients[at] for at in sorted(random.permutation(key, len(ids))[:n])]
         draws = from_first(
             self._communicator,
             lambda: _privacy.uniform(self._privacy, len(ids), "clients", self._round),
         )
-        chosen = [at for at, draw in zip(order, draws, strict=True) if draw < n / len(ids)]
+        chosen = [at for at, draw in enumerate(draws) if draw < n / len(ids)]
         # Choosing again until the result pleases is no longer Poisson sampling.
         self._sample = (1.0 if self._sample else float(n / len(ids))), {ids[at] for at in chosen}
         return [clients[at] for at in chosen]
@@ -151,15 +143,21 @@ class FederatedOptimizer(DistributedOptimizer):
         """
         cohort, privacy = self._cohort(updates, clients, buffers), self._privacy
         used = [x for x in cohort if x.fault is None and x.examples]
+        layout = self._expected.layout
         if privacy is None:
-            event, result = (1.0, 0.0), self._joint_update(used)
+            event, result = (1.0, 0.0), joint_update(used, layout, self._aggregation, self._trim)
             self._average_buffers(used)
         else:
             rate, sampled = self._sample or (1.0, set())
             # In a sample that was cut down, one client may displace another, beyond the bound.
             rate = rate if {x.id for x in cohort} == sampled else 1.0
             event = rate, privacy.noise_multiplier if privacy.insecure_seed is None else 0.0
-            result = from_first(self._communicator, lambda: self._noisy_update(used, privacy))
+            result = from_first(
+                self._communicator,
+                lambda: _privacy.noisy_update(
+                    privacy, [x.update for x in used], layout, self._round
+                ),
+            )
         self._ledger[event] = self._ledger.get(event, 0) + 1
         self._round, self._sample = self._round + 1, None
         joint = self._as_tree(self._placed(result))
@@ -239,37 +237,15 @@ class FederatedOptimizer(DistributedOptimizer):
             )
         return cohort
 
-    def _joint_update(self, used: list[Contribution]) -> Gradients:
-        joint: Gradients = []
-        for at, (shape, dtype) in enumerate(self._expected.layout):
-            if all(x.update[at] is None for x in used):
-                joint.append(None)
-                continue
-            unchanged = np.broadcast_to(0.0, shape)
-            arrays = [unchanged if x.update[at] is None else x.update[at] for x in used]
-            joint.append(self._combined(arrays, used).astype(dtype))
-        return joint
-
-    def _noisy_update(self, used: list[Contribution], privacy: PrivacyConfig) -> Gradients:
-        factors = [_privacy.clip_factor(x.update, privacy.clip_norm) for x in used]
-        joint: Gradients = []
-        for at, (shape, dtype) in enumerate(self._expected.layout):
-            total = weighted_sum([x.update[at] for x in used], factors, shape)
-            total += _privacy.noise(privacy, shape, "noise", self._round, at)
-            joint.append(np.asarray(total / privacy.cohort, dtype))
-        return joint
-
     def _average_buffers(self, used: list[Contribution]) -> None:
         leaves, structure = flatten(self._buffers)
         for at, (_, dtype) in enumerate(self._expected_buffers.layout):
             if givers := [x for x in used if x.buffers and x.buffers[at] is not None]:
-                mean = self._combined([x.buffers[at] for x in givers], givers)
+                arrays: list[Any] = [x.buffers[at] for x in givers]
+                mean = combined(arrays, [x.examples for x in givers], self._aggregation, self._trim)
                 mean = np.asarray(mean if dtype in FLOATING else np.rint(mean), numpy_dtype(dtype))
                 leaves[at] = self._backend.from_host(mean, self._devices[0], copy=False)
         self._buffers = structure.unflatten(leaves)
-
-    def _combined(self, arrays: list[Any], clients: list[Contribution]) -> np.ndarray:
-        return combined(arrays, [x.examples for x in clients], self._aggregation, self._trim)
 
     def _own_state(self) -> Tree:
         state = {
@@ -283,13 +259,7 @@ class FederatedOptimizer(DistributedOptimizer):
     def _read_own(self, saved: Tree) -> Callable[[], None]:
         count = self._checked("round", saved["round"], integer(0))
         key = random.fold(np.array(saved["key"], np.int32))
-        ledger = {
-            (
-                self._checked("a rate", rate, FRACTION),
-                self._checked("noise", noise, NON_NEGATIVE),
-            ): (self._checked("rounds", rounds, integer(1)))
-            for rate, noise, rounds in saved["ledger"]
-        }
+        ledger = _privacy.read_ledger(saved["ledger"])
         # A state may turn privacy on, but never turns it off or replaces what was asked for.
         privacy = self._privacy
         if privacy is None and "privacy" in saved:

@@ -14,15 +14,14 @@ from agnostic.distributed._buckets import Buckets, wide
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._launch import communicator_of
 from agnostic.distributed._replica import Replica, first_ranks
+from agnostic.distributed._saved import check_state, reading, written
 from agnostic.distributed._shard import Shard
-from agnostic.errors import AgnosticError, OptimError, SnapshotError
+from agnostic.errors import AgnosticError, OptimError
 from agnostic.optim import Rule
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import needs_no_gradients, step_inputs
-from agnostic.optim._settings import FLAG, Check, _plain, number, require, suggest
+from agnostic.optim._settings import FLAG, Check, _plain, number, require, unknown_setting
 from agnostic.tree._structure import Tree, to_paths
-
-FORMAT, VERSION = "agnostic.distributed", 1
 
 _ROWS = number("a number from 0 to 2**31", lambda x: 0 <= x <= 2**31)
 
@@ -157,7 +156,7 @@ class DistributedOptimizer:
 
     def state_dict(self) -> Tree:
         """A copy of the whole job's state, which any number of ranks and any backend can load."""
-        state = {"format": FORMAT, "version": VERSION, "optimizer": self._replica.state()}
+        state = written(self._replica.state())
         return state if self._section is None else {**state, self._section: self._own_state()}
 
     def load_state_dict(self, state: Tree) -> None:
@@ -165,29 +164,18 @@ class DistributedOptimizer:
         with ExitStack() as undo:
             before = self.base_optimizer.state_dict()
             with together(self._communicator):
-                self._check_saved(state)
-                try:
+                check_state(state, type(self).__name__, self._section)
+                with reading(self._section):
                     commit = self._read_own(state[self._section] if self._section else None)
-                except AgnosticError:
-                    raise
-                except (LookupError, TypeError, ValueError, AttributeError) as error:
-                    raise SnapshotError(
-                        f"The {self._section!r} part of this state is damaged ({error!r}). "
-                        "Load an earlier one."
-                    ) from error
                 self._replica.load_state(state["optimizer"])
                 undo.callback(self.base_optimizer.load_state_dict, before)
             undo.pop_all()
         commit()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A misspelt setting would otherwise be stored, and change nothing.
         if not name.startswith("_") and not hasattr(type(self), name):
-            known = [x for x in dir(type(self)) if getattr(getattr(type(self), x), "fset", None)]
-            raise OptimError(
-                f"{type(self).__name__} has no setting {name!r}. {suggest(name, known)} "
-                "Reach the rule's settings through base_optimizer."
-            )
+            advice = "Reach the rule's settings through base_optimizer."
+            raise unknown_setting(type(self), name, advice)
         object.__setattr__(self, name, value)
 
     def __reduce__(self) -> NoReturn:
@@ -279,22 +267,3 @@ class DistributedOptimizer:
             return self._backend.asarray(mean.item(), dtype), self._as_tree(copies)
 
         return reduced
-
-    def _check_saved(self, state: Tree) -> None:
-        if not isinstance(state, Mapping) or str(state.get("format")) != FORMAT:
-            raise SnapshotError(
-                f"Expected what {type(self).__name__}.state_dict() gave, but got "
-                f"{describe_array(state)} that is not that. The state of a plain optimizer goes "
-                "to base_optimizer.load_state_dict."
-            )
-        if type(version := state.get("version")) is not int or not 1 <= version <= VERSION:
-            raise SnapshotError(
-                f"This state has version {version!r}, and this release reads versions up to "
-                f"{VERSION}. Upgrade agnostic-train."
-            )
-        wanted = {"format", "version", "optimizer", self._section or "optimizer"}
-        if set(state) != wanted:
-            raise SnapshotError(
-                f"The state of a {type(self).__name__} holds {sorted(wanted)}, but this one holds "
-                f"{sorted(map(str, state))}. Load it into the kind of optimizer that saved it."
-            )

@@ -6,14 +6,19 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from agnostic import random
-from agnostic.errors import BackendError
+from agnostic.distributed._buckets import Layout
+from agnostic.distributed._cohort import weighted_sum
+from agnostic.errors import BackendError, OptimError
 from agnostic.optim._settings import (
+    FRACTION,
     NON_NEGATIVE,
     POSITIVE,
+    checked,
     integer,
     optional,
     required,
@@ -70,6 +75,34 @@ def clip_factor(update: Sequence[np.ndarray | None], limit: float) -> float:
     if not peak:
         return 1.0
     return min(1.0, limit / peak / math.sqrt(sum(np.sum((x / peak) ** 2) for x in arrays)))
+
+
+def noisy_update(
+    config: PrivacyConfig,
+    updates: Sequence[Sequence[np.ndarray | None]],
+    layout: Layout,
+    round: int,
+) -> list[np.ndarray | None]:
+    """The formula of `PrivacyConfig`, for each tensor."""
+    factors = [clip_factor(update, config.clip_norm) for update in updates]
+    joint: list[np.ndarray | None] = []
+    for at, (shape, dtype) in enumerate(layout):
+        total = weighted_sum([update[at] for update in updates], factors, shape)
+        total += noise(config, shape, "noise", round, at)
+        joint.append(np.asarray(total / config.cohort, dtype))
+    return joint
+
+
+def read_ledger(rows: Any) -> Ledger:
+    """A ledger from its saved rows of rate, noise multiplier and rounds."""
+    ledger = {}
+    for rate, multiplier, rounds in rows:
+        event = (
+            checked("a rate", rate, FRACTION, OptimError),
+            checked("noise", multiplier, NON_NEGATIVE, OptimError),
+        )
+        ledger[event] = checked("rounds", rounds, integer(1), OptimError)
+    return ledger
 
 
 def epsilon(ledger: Ledger, delta: float) -> float:

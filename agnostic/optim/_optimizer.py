@@ -10,7 +10,7 @@ from agnostic.optim._binding import Binding
 from agnostic.optim._execution import Execution
 from agnostic.optim._pure import needs_no_gradients
 from agnostic.optim._rule import Rule
-from agnostic.optim._settings import suggest
+from agnostic.optim._settings import unknown_setting
 from agnostic.optim._views._place import Place
 from agnostic.optim._views._rate import current_rate, set_rate
 from agnostic.tree._structure import Tree
@@ -93,13 +93,9 @@ class Optimizer:
         self.__class__ = type(view(self._binding, self._place.route, self._bare))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # A misspelt setting would otherwise be stored, and change nothing.
         if not name.startswith("_") and not hasattr(type(self), name):
-            known = [x for x in dir(type(self)) if getattr(getattr(type(self), x, 0), "fset", None)]
-            raise OptimError(
-                f"{type(self).__name__} has no setting {name!r}. {suggest(name, known)} "
-                "Reach a wrapped rule through base_optimizer, and any setting through config."
-            )
+            advice = "Reach a wrapped rule through base_optimizer, and any setting through config."
+            raise unknown_setting(type(self), name, advice)
         object.__setattr__(self, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend._arrays import describe_array, is_array
-from agnostic.errors import OptimError
+from agnostic.errors import AgnosticError, DataError, OptimError
 
 
 class Check(NamedTuple):
@@ -65,6 +65,7 @@ NON_NEGATIVE = number("a finite number that is not negative", lambda x: x >= 0)
 NON_POSITIVE = number("a finite number that is not above 0", lambda x: x <= 0)
 POSITIVE = number("a finite number above 0", lambda x: x > 0)
 FRACTION = number("a number in [0, 1]", lambda x: 0 <= x <= 1)
+SHARE = number("a number in (0, 1]", lambda x: 0 < x <= 1)
 DECAY = number("a number in [0, 1)", lambda x: 0 <= x < 1)
 FLAG = Check("True or False", lambda x: isinstance(x, bool))
 RATE = Check(
@@ -125,6 +126,20 @@ def require(owner: str, name: str, value: Any, check: Check) -> None:
     if not check.holds(value):
         got = describe_array(value) if is_array(value) else repr(value)
         raise OptimError(f"{owner} needs {name} to be {check.expected}, but got {got}.")
+
+
+def checked(name: str, value: Any, check: Check, error: type[AgnosticError] = DataError) -> Any:
+    """An argument as a Python value, if it passes `check`."""
+    plain = value.item() if isinstance(value, np.generic) else value
+    if not check.holds(plain):
+        raise error(f"{name} must be {check.expected}, but got {value!r}.")
+    return plain
+
+
+def unknown_setting(owner: type, name: str, advice: str) -> OptimError:
+    """The error for setting a misspelt property, which would be stored and change nothing."""
+    known = [x for x in dir(owner) if getattr(getattr(owner, x, None), "fset", None)]
+    return OptimError(f"{owner.__name__} has no setting {name!r}. {suggest(name, known)} {advice}")
 
 
 def suggest(name: str, known: Any) -> str:

@@ -8,9 +8,9 @@ from agnostic.optim._settings import (
     FRACTION,
     NON_NEGATIVE,
     POSITIVE,
+    SHARE,
     Check,
     integer,
-    number,
     one_of,
     optional,
     setting,
@@ -22,7 +22,6 @@ MAX_WINDOW = 32
 _WINDOW = Check(
     f"an integer from 1 to {MAX_WINDOW}", lambda x: type(x) is int and 1 <= x <= MAX_WINDOW
 )
-_WEIGHT = number("a number in (0, 1]", lambda x: 0 < x <= 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +58,7 @@ class DeterministicPhaseConfig:
     """Mean: the factor by which a gradient's weight shrinks with each later one."""
     history_window: int = setting(8, _WINDOW)
     """Linear: how many gradients the line is fitted to."""
-    history_decay: float = setting(0.95, _WEIGHT)
+    history_decay: float = setting(0.95, SHARE)
     """Linear: the factor by which a gradient's weight shrinks with each step."""
     residual_threshold: float | None = setting(0.5, optional(NON_NEGATIVE))
     """Linear: the residual's norm, over the latest gradient's, that forces a correction."""

@@ -13,6 +13,7 @@ from agnostic.errors import PortError
 from agnostic.optim import Rule
 from agnostic.optim._config import classes_in
 from agnostic.optim._parameters import RESIDUAL
+from agnostic.optim._settings import FLAG, checked
 from agnostic.port._continuation import Continuation, as_code, joined, rescaled, step_of
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._links import Link, link_tensors
@@ -41,8 +42,7 @@ class Plan:
         names: Any,
         approximate: bool,
     ) -> None:
-        if not isinstance(approximate, bool):
-            raise PortError(f"approximate must be True or False, but got {approximate!r}.")
+        checked("approximate", approximate, FLAG, PortError)
         if optimizer is not None:  # a tensor that `roles` skips keeps its state
             optimizer.groups = {k: x for k, x in optimizer.groups.items() if k in model.tensors}
         self._groups = optimizer.groups if optimizer else {}

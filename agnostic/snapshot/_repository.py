@@ -13,10 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from agnostic.backend._arrays import describe_array, is_array
 from agnostic.backend._casting import host_array
+from agnostic.backend._primitives import is_whole
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._background import PendingSave, settle
 from agnostic.snapshot._collector import collector_paused
@@ -66,7 +65,7 @@ class Repository:
 
     def path(self, step: int) -> Path:
         """The file that holds `step`, or would."""
-        if isinstance(step, bool) or not isinstance(step, (int, np.integer)):
+        if not is_whole(step):
             raise SnapshotError(
                 f"A step must be an integer, not {describe_array(step)}. Use int()."
             )

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from agnostic.backend._primitives import is_whole
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._header import parse_json
 from agnostic.snapshot._plan import Plan
@@ -81,8 +82,7 @@ class Policy:
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_every", "keep_best"):
             value = getattr(self, name)
-            whole = isinstance(value, (int, np.integer)) and not isinstance(value, bool)
-            if value is not None and not (whole and value >= 1):
+            if value is not None and not (is_whole(value) and value >= 1):
                 raise SnapshotError(f"{name} must be a positive integer or None, not {value!r}.")
         if not isinstance(self.metric, str):
             raise SnapshotError(f"metric must be the name of a metric, not {self.metric!r}.")

@@ -10,10 +10,11 @@ from agnostic.backend import array_namespace
 from agnostic.backend._arrays import Array
 from agnostic.backend._primitives import device_near, is_whole
 from agnostic.errors import DataError
+from agnostic.optim._settings import NON_NEGATIVE
 from agnostic.special import log_softmax
 from agnostic.train._checks import whole_number
 from agnostic.tree._structure import Tree
-from agnostic.vae._checks import FROM_ZERO, checked
+from agnostic.vae._checks import checked
 
 
 class AnchorPenalty:
@@ -46,7 +47,7 @@ class AnchorPenalty:
                     f"{{0: [3, 7]}}, but got {str(anchors)[:200]}."
                 )
             self.anchors[int(topic)] = sorted({int(x) for x in places})
-        self.weight = checked("weight", weight, FROM_ZERO)
+        self.weight = checked("weight", weight, NON_NEGATIVE)
         self.level = None if level is None else whole_number("level", level, least=0)
         self.decoder = whole_number("decoder", decoder, least=0)
 

@@ -6,25 +6,17 @@ from typing import Any
 import numpy as np
 
 from agnostic.errors import DataError, OptimError
-from agnostic.optim._settings import Check, number
+from agnostic.optim import _settings
 from agnostic.train._checks import whole_number
 
 MAX_TOPICS = 4096
 MAX_PARAMETERS = 2**31 - 1
 """The most numbers in one tensor: indices are int32."""
 
-ABOVE_ZERO = number("a number above 0", lambda x: x > 0)
-FROM_ZERO = number("a number from 0 up", lambda x: x >= 0)
-SHARE = number("a number above 0 and at most 1", lambda x: 0 < x <= 1)
-SMOOTHING = number("a number from 0 to below 1", lambda x: 0 <= x < 1)
 
-
-def checked(name: str, value: Any, check: Check) -> float:
+def checked(name: str, value: Any, check: _settings.Check) -> float:
     """`value` as a Python float, if it passes `check`."""
-    plain = value.item() if isinstance(value, np.generic) else value
-    if not check.holds(plain):
-        raise DataError(f"{name} must be {check.expected}, but got {value!r}.")
-    return float(plain)
+    return float(_settings.checked(name, value, check))
 
 
 def topic_count(n_topics: Any) -> int:

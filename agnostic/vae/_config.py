@@ -11,10 +11,11 @@ from agnostic import random
 from agnostic.backend import Backend
 from agnostic.errors import DataError
 from agnostic.optim import AdamW, Average, Clip, Groups, Rule, Schedule
+from agnostic.optim._settings import DECAY, NON_NEGATIVE, POSITIVE, SHARE
 from agnostic.train import Renderer
 from agnostic.train._checks import flag, whole_number
 from agnostic.tree._structure import Tree
-from agnostic.vae._checks import ABOVE_ZERO, FROM_ZERO, SHARE, SMOOTHING, checked
+from agnostic.vae._checks import checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,12 +85,12 @@ class TrainConfig:
 
 _NUMBERS = {
     "gpu_mem_fraction": SHARE,
-    "learning_rate": ABOVE_ZERO,
-    "decoder_learning_rate": ABOVE_ZERO,
-    "weight_decay": FROM_ZERO,
-    "average": SMOOTHING,
-    "topic_smoothing": SMOOTHING,
-    "grad_clip": FROM_ZERO,
+    "learning_rate": POSITIVE,
+    "decoder_learning_rate": POSITIVE,
+    "weight_decay": NON_NEGATIVE,
+    "average": DECAY,
+    "topic_smoothing": DECAY,
+    "grad_clip": NON_NEGATIVE,
 }
 _OPTIONAL = ("gpu_mem_fraction", "decoder_learning_rate", "average")
 

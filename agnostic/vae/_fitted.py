@@ -13,10 +13,11 @@ import numpy as np
 
 from agnostic import snapshot
 from agnostic.errors import AgnosticError, DataError, SnapshotError
+from agnostic.optim._settings import NON_NEGATIVE
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree, to_paths
 from agnostic.tree._structure import map as tree_map
-from agnostic.vae._checks import FROM_ZERO, checked
+from agnostic.vae._checks import checked
 from agnostic.vae._config import TrainScores
 from agnostic.vae._decoders import DECODERS
 from agnostic.vae._encoder import TopicEncoder
@@ -134,7 +135,7 @@ def _validate(fitted: Fitted) -> None:
     for x, own in zip(fitted.modalities, fitted.params["decoders"][0], strict=True):
         if x.likelihood not in DECODERS:
             raise DataError(f"the likelihood {x.likelihood!r} is unknown.")
-        checked("A modality's weight", x.weight, FROM_ZERO)
+        checked("A modality's weight", x.weight, NON_NEGATIVE)
         width, corrected = len(x.features), fitted.batches is not None and not x.continuous
         _check_array("mean", x.mean, (width,))
         _check_array("deviation", x.deviation, (width,) if x.continuous else None, above=0)

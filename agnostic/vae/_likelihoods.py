@@ -12,8 +12,9 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, Namespace, describe_array
 from agnostic.backend._primitives import portable
 from agnostic.errors import DataError
+from agnostic.optim._settings import DECAY
 from agnostic.special import lgamma
-from agnostic.vae._checks import SMOOTHING, checked
+from agnostic.vae._checks import checked
 
 EPSILON = 1e-8
 
@@ -106,7 +107,7 @@ def smooth_topics(log_z: Array, alpha: float = 1e-4) -> Array:
     >>> np.exp(smooth_topics(np.array([[0.0, -np.inf]]), 0.1)).round(2).tolist()
     [[0.95, 0.05]]
     """
-    alpha = checked("alpha", alpha, SMOOTHING)
+    alpha = checked("alpha", alpha, DECAY)
 
     def compute(backend: Backend, log_z: Array) -> Array:
         xp = backend.xp

@@ -10,9 +10,10 @@ from agnostic import random
 from agnostic.backend import array_namespace
 from agnostic.backend._arrays import Array, describe_array, is_array
 from agnostic.errors import DataError
+from agnostic.optim._settings import NON_NEGATIVE
 from agnostic.tree._structure import Tree
 from agnostic.vae._batch import as_null, densified, entries
-from agnostic.vae._checks import FROM_ZERO, checked
+from agnostic.vae._checks import checked
 from agnostic.vae._levels import Level, View
 from agnostic.vae._likelihoods import smooth_topics
 from agnostic.vae._protocols import Decoder, Encoder
@@ -42,7 +43,9 @@ class Network:
         _check_part("encoder", encoder)
         if weights is None:
             weights = [1.0] * len(levels[0])
-        weights = [checked("A decoder's weight", x, FROM_ZERO) for x in _listed("weights", weights)]
+        weights = [
+            checked("A decoder's weight", x, NON_NEGATIVE) for x in _listed("weights", weights)
+        ]
         for number, own in enumerate(levels):
             if len(own) != len(weights):
                 raise DataError(

@@ -11,10 +11,11 @@ import numpy as np
 from agnostic import random
 from agnostic.backend._arrays import is_array
 from agnostic.backend._registry import get_backend
+from agnostic.optim._settings import DECAY
 from agnostic.train._checks import flag, whole_number
 from agnostic.train._source import Place
 from agnostic.tree._structure import Tree, flatten
-from agnostic.vae._checks import SMOOTHING, checked
+from agnostic.vae._checks import checked
 from agnostic.vae._feed import Feed
 from agnostic.vae._levels import LevelData, checked_levels
 from agnostic.vae._network import Network
@@ -39,7 +40,7 @@ def level_llik(
     `decoder_weights`, as for `train_mixed_multi_decoder`.
     """
     size = whole_number("minibatch_size", minibatch_size, least=1)
-    smoothing = checked("topic_smoothing", topic_smoothing, SMOOTHING)
+    smoothing = checked("topic_smoothing", topic_smoothing, DECAY)
     nested = isinstance(decoders, Sequence) and any(isinstance(x, Sequence) for x in decoders)
     network = Network.of(encoder, decoders, decoder_weights, nested=nested)
     levels = checked_levels(level_data, encoder, network.decoders)

@@ -11,9 +11,9 @@ import numpy as np
 from agnostic.backend._primitives import is_whole
 from agnostic.data._messages import listing, quote
 from agnostic.errors import DataError
-from agnostic.optim._settings import suggest
+from agnostic.optim._settings import NON_NEGATIVE, POSITIVE, suggest
 from agnostic.train._checks import flag, whole_number
-from agnostic.vae._checks import ABOVE_ZERO, FROM_ZERO, checked, topic_count
+from agnostic.vae._checks import checked, topic_count
 from agnostic.vae._decoders import DECODERS
 from agnostic.vae._modalities import Modality, Name
 from agnostic.vae._seeding import Anchors
@@ -44,7 +44,7 @@ def plain_settings(model: Any) -> dict[str, Any]:
         "levels": _levels(model.levels),
         "modality_weights": _weights(model.modality_weights),
         "anchors": _anchors(model.anchors),
-        "anchor_weight": checked("anchor_weight", model.anchor_weight, FROM_ZERO),
+        "anchor_weight": checked("anchor_weight", model.anchor_weight, NON_NEGATIVE),
         "minibatch_size": optional_count("minibatch_size", model.minibatch_size, 1),
         "learning_rate": _rate(model.learning_rate),
         "hidden": whole_number("hidden", model.hidden, least=1),
@@ -110,7 +110,7 @@ def _likelihood(name: Any) -> str:
 
 
 def _rate(rate: Any) -> float | None:
-    return None if rate is None else checked("learning_rate", rate, ABOVE_ZERO)
+    return None if rate is None else checked("learning_rate", rate, POSITIVE)
 
 
 def _weights(weights: Any) -> dict[str, float] | None:
@@ -118,7 +118,7 @@ def _weights(weights: Any) -> dict[str, float] | None:
         raise DataError(f"modality_weights must be a dict by modality, but got {weights!r}.")
     if weights is None:
         return None
-    return _by_name(weights, lambda x: checked("A modality's weight", x, ABOVE_ZERO))
+    return _by_name(weights, lambda x: checked("A modality's weight", x, POSITIVE))
 
 
 def _levels(levels: Any) -> tuple[int, ...]:
