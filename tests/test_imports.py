@@ -70,6 +70,18 @@ def test_imports_point_one_way():
     assert wrong == []
 
 
+def test_no_part_goes_round_the_rows_through_the_root():
+    """The root lists names of every row, so only its version may be taken from it."""
+    wrong = [
+        f"{module} imports {target}"
+        for module, path in SOURCES
+        for target in imported(path)
+        if module.startswith("agnostic.") and target.partition(".")[0] == "agnostic"
+        if part_of(target) is None and target != "agnostic.__version__"
+    ]
+    assert wrong == []
+
+
 def test_the_core_imports_no_framework():
     wrong = [
         f"{module} imports {target}"

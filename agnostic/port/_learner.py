@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from agnostic import optim
 from agnostic.backend import convert, get_backend
@@ -27,9 +27,20 @@ Namer = Callable[[tuple[Key, ...], bool], str]
 """The name of the tensor under some keys of the parameters or, if not, of the buffers."""
 
 
+@runtime_checkable
+class Continuing(Protocol):
+    """What `ag.train.Learner`, which this package may not import, offers to an import."""
+
+    def _standing(self) -> tuple[Rule, Tree, Tree, Tree]:
+        """The rule, and the parameters, buffers and state that it has reached."""
+
+    def _continue_from(self, params: Tree, buffers: Tree, state: Tree, updates: int) -> None:
+        """Go on from these, as if `updates` updates had been made."""
+
+
 def is_learner(x: Any) -> bool:
-    """Whether `x` is an `ag.train.Learner`, which is built on this package and not imported."""
-    return any(cls.__module__ == "agnostic.train._learner" for cls in type(x).__mro__)
+    """Whether `x` is an `ag.train.Learner`."""
+    return isinstance(x, Continuing)
 
 
 class Trainer:
@@ -37,8 +48,8 @@ class Trainer:
 
     def __init__(self, target: Any, namer: Namer) -> None:
         self._target = target
-        if is_learner(target):
-            self.rule, (*self._trees, self._state) = target._model.setup.rule, target._model.held()
+        if isinstance(target, Continuing):
+            self.rule, *self._trees, self._state = target._standing()
         elif isinstance(target, optim.Optimizer):
             self.rule, self._trees = target.rule, [target.params, None]
             self._state = self._target.state_dict()
@@ -83,11 +94,8 @@ class Trainer:
             "shared": plan.rule_shared(self._state["shared"]),
             "leaves": {**self._state["leaves"], **slots},
         }
-        if is_learner(self._target):
-            model = self._target._model
-            model.load(model.held()._make([*trees, state]))
-            self._target._loop.position.step = (plan.run.step or 0) * model.settings["accumulate"]
-            self._target._chosen = None
+        if isinstance(self._target, Continuing):
+            self._target._continue_from(trees[0], trees[1], state, plan.run.step or 0)
         else:
             self._target.load_state_dict(state)
             self._target.params = trees[0]

@@ -49,7 +49,9 @@ class Batches:
     def __init__(
         self, data: Tree, batch_size: int, *, shuffle: bool = True, drop_last: bool = False
     ) -> None:
-        self.data, self.rows = data, _count_rows(data)
+        self.data = data
+        self.rows = _count_rows(data)
+        """How many rows each array has."""
         self.batch_size = whole_number("batch_size", batch_size, least=1)
         self.shuffle, self.drop_last = flag("shuffle", shuffle), flag("drop_last", drop_last)
         if len(self) == 0:

@@ -17,7 +17,7 @@ from agnostic.train._metrics import Names, appended
 from agnostic.train._passes import Held, Outcome, PerStep, Setup, context
 from agnostic.train._phases import Phases
 from agnostic.train._source import Batch, Layout
-from agnostic.train._steps import TrainStep, mean_of
+from agnostic.train._steps import Context, TrainStep, mean_of
 from agnostic.train._updates import BoundUpdate, PureUpdate
 from agnostic.tree._structure import Tree, flatten
 from agnostic.tree._structure import map as tree_map
@@ -128,11 +128,18 @@ class StagedEngine(Engine):
         clock: Array,
         arrays: list[Array],
         layout: Layout,
+        window: Any = None,
     ) -> Outcome:
         backend = self._backend
         params = tree_map(lambda x: backend.wrap(x) if backend.owns(x) else x, params)
         ctx = context(clock, self._structure.unflatten(buffers), train=True)
-        return self._setup.outcome(step, params, layout.batch(backend, arrays, clock[1]), ctx)
+        return self._outcome_on(step, params, layout.batch(backend, arrays, clock[1]), ctx, window)
+
+    def _outcome_on(
+        self, step: TrainStep, params: Tree, batch: Tree, ctx: Context, window: Any
+    ) -> Outcome:
+        """The step on a batch. A subclass may take only the rows that its `window` describes."""
+        return self._setup.outcome(step, params, batch, ctx)
 
     def _books_after(
         self, clock: Array, log: Array, counter: Array, metrics: Any, new: Any, old: Any

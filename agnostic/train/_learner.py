@@ -24,6 +24,7 @@ from agnostic.train._iterables import source_of
 from agnostic.train._loop import MAX_SKIPPED, Level, Plan
 from agnostic.train._metrics import VALID, MetricFunctions, means
 from agnostic.train._model import Model
+from agnostic.train._passes import Held
 from agnostic.train._position import Record
 from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import JsonRenderer, Renderer
@@ -201,6 +202,18 @@ class Learner:
         found = self._scores(self._chosen or self._model.evaluated(), source, lambda: False) or {}
         shown.evaluated(found)
         return found
+
+    # The protocol `Continuing`, through which `ag.port` imports a run
+
+    def _standing(self) -> tuple[Rule, Tree, Tree, Tree]:
+        return self._model.setup.rule, *self._model.held()
+
+    def _continue_from(self, params: Tree, buffers: Tree, state: Tree, updates: int) -> None:
+        self._model.load(Held(params, buffers, state))
+        self._loop.position.step = updates * self._model.settings["accumulate"]
+        self._chosen = None
+
+    # Data and scores
 
     def _source(self, data: Any, passes: int, *, training: bool) -> Source:
         place, compile = self._model.place, self._model.setup.compile

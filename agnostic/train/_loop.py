@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -21,7 +20,8 @@ from agnostic.train._fingerprint import check_same_data
 from agnostic.train._metrics import Totals, Unread, means
 from agnostic.train._model import Model
 from agnostic.train._position import Position
-from agnostic.train._renderers import Progress, Renderer
+from agnostic.train._renderers import Renderer
+from agnostic.train._reporter import Reporter
 from agnostic.train._signals import stopping_on_signals
 from agnostic.train._source import Batch, Pass, Source
 from agnostic.train._steps import TrainStep
@@ -29,7 +29,6 @@ from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Tree
 
 MAX_SKIPPED = 50
-_LOSSES_KEPT = 2**16
 _CALL_SECONDS = 0.02
 """The most work that is sent to the device in one call, unless one step takes longer."""
 
@@ -94,7 +93,7 @@ class Loop:
         self.model, self.position, self.checkpoints = model, Position(), checkpoints
         self.key, self._seed = random.key(seed), int(seed)
         self._max_skipped = whole_number("max_skipped", max_skipped, least=1)
-        self._unread, self._losses = Unread(), deque[float](maxlen=_LOSSES_KEPT)
+        self._unread = Unread()
         self._settings: dict[str, Any] = {}
         self._running = threading.Lock()
         self._status: str | None = None
@@ -108,10 +107,10 @@ class Loop:
             cleanup.callback(self._running.release)
             self._prepare(plan)
             cleanup.enter_context(stopping_on_signals(lambda: self.stop("interrupted")))
-            status = "failed"
+            status, progress = "failed", self._reporter.progress
             for renderer in plan.renderers:
-                renderer.start(self._progress())
-                cleanup.callback(lambda r: r.finish(self._progress(), status), renderer)
+                renderer.start(progress())
+                cleanup.callback(lambda r: r.finish(progress(), status), renderer)
             if self.checkpoints is not None:
                 cleanup.callback(self.checkpoints.repository.wait)
             # NumPy alone would warn of the overflows that the guard is there to catch.
@@ -153,9 +152,11 @@ class Loop:
         self._keys = lru_cache(len(plan.levels))(partial(_pass_keys, self.key))
         self._plan, self._settings, self._status = plan, settings, None
         self._saved_at = self._place() if saved or not self.position.step else None
-        self._interval = min([r.interval for r in plan.renderers], default=float("inf"))
-        self._due = monotonic() + self._interval
-        self._lengths = [level.source.length for level in plan.levels]
+        lengths = [level.source.length for level in plan.levels]
+        self._reporter = Reporter(
+            plan.renderers, self.position, plan.epochs, lengths, plan.summarize
+        )
+        self._due = self._reporter.next_due()
 
     def _restore(self, saved: Checkpoint, extras: Mapping[str, Stateful]) -> None:
         if mismatch := describe_mismatch(extras, saved.extras):
@@ -207,7 +208,7 @@ class Loop:
         if position.epoch + 1 < self._plan.epochs:
             level.source.prepare(self._keys(position.level, position.epoch + 1)[0])
         self._read()
-        self._lengths[position.level] = position.batch
+        self._reporter.lengths[position.level] = position.batch
         position.level, position.batch, position.rows = position.level + 1, 0, 0
 
     def _steps(self, step: TrainStep, batch: Batch, most: int) -> None:
@@ -245,7 +246,7 @@ class Loop:
         log, before, self._read_at = self.model.log(), self._read_at, monotonic()
         seconds = max(self._read_at - before, 1e-6) / len(self._unread)
         self._at_once = max(int(_CALL_SECONDS / seconds), 1)
-        in_a_row = self.position.count(self._unread.read(log), self._losses)
+        in_a_row = self.position.count(self._unread.read(log), self._reporter.losses)
         if in_a_row >= self._max_skipped:
             raise OptimError(
                 f"The loss or its gradient was not finite in {in_a_row} steps in a row, up to step "
@@ -268,19 +269,6 @@ class Loop:
             )
             self._saved_at = self._place()
 
-    # Showing
-
     def _report(self, event: str) -> None:
         self._read()
-        progress = self._progress()
-        for renderer in self._plan.renderers:
-            getattr(renderer, event)(progress)
-        self._due = monotonic() + self._interval
-
-    def _progress(self) -> Progress:
-        at, losses, known = self.position, list(self._losses), list(filter(None, self._lengths))
-        self._losses.clear()
-        batch = at.batch + sum(filter(None, self._lengths[: at.level]))
-        batches = sum(known) if len(known) == len(self._lengths) else None
-        epochs, metrics = self._plan.epochs, self._plan.summarize(at.totals) if at.totals else {}
-        return Progress(at.epoch, epochs, batch, batches, at.step, metrics, losses, at.history)
+        self._due = self._reporter.report(event)

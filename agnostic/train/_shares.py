@@ -16,11 +16,10 @@ from agnostic.errors import DataError
 from agnostic.random._window import row_window
 from agnostic.train._devices import cut_rows
 from agnostic.train._engine import StagedEngine
-from agnostic.train._passes import Outcome, PerStep, context
+from agnostic.train._passes import Outcome
 from agnostic.train._source import Batch, Layout, Share
-from agnostic.train._steps import TrainStep
+from agnostic.train._steps import Context, TrainStep
 from agnostic.tree._structure import Tree, to_paths
-from agnostic.tree._structure import map as tree_map
 
 
 def agreed_start(
@@ -42,7 +41,6 @@ class RanksEngine(StagedEngine):
     def __init__(self, *args: Any, communicator: Communicator) -> None:
         super().__init__(*args)
         self._communicator, self._unchecked = communicator, True
-        self._share_outcome = PerStep(self._setup, self._share_outcome_of)
         self._whole = self._setup.compiled(self._whole_of)
         self._buckets: dict[Any, Buckets] = {}
 
@@ -55,7 +53,7 @@ class RanksEngine(StagedEngine):
         if self._unchecked and batch.share is None:
             self._check_alike(batch)
         share = batch.share or _share_of(batch.rows, world.rank, world.world_size)
-        grads, changes, metrics = self._share_outcome[step](
+        grads, changes, metrics = self._outcome[step](
             self._update.params(),
             self._buffers,
             self._clock,
@@ -82,22 +80,12 @@ class RanksEngine(StagedEngine):
             self._buckets[layout] = Buckets(self._communicator, self._backend, layout, arrays)
         return [self._backend.wrap(x) for x in self._buckets[layout].mean(arrays, rows)[0]]
 
-    def _share_outcome_of(
-        self,
-        step: TrainStep,
-        params: Tree,
-        buffers: list[Any],
-        clock: Array,
-        arrays: list[Array],
-        layout: Layout,
-        window: tuple[int, int, int | None],
+    def _outcome_on(
+        self, step: TrainStep, params: Tree, batch: Tree, ctx: Context, window: Any
     ) -> Outcome:
-        backend, (start, length, uncut) = self._backend, window
-        params = tree_map(lambda x: backend.wrap(x) if backend.owns(x) else x, params)
-        batch = layout.batch(backend, arrays, clock[1])
+        start, length, uncut = window
         if uncut is not None:
-            (batch,) = cut_rows(backend, batch, uncut, [(start, start + length)], "ranks")
-        ctx = context(clock, self._structure.unflatten(buffers), train=True)
+            (batch,) = cut_rows(self._backend, batch, uncut, [(start, start + length)], "ranks")
         with row_window(start, length):
             return self._setup.outcome(step, params, batch, ctx)
 
