@@ -9,7 +9,7 @@ import cupy
 from agnostic.backend import Backend
 from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic_trace.fusion._cupy import CudaStepper
-from agnostic_trace.fusion._in_place import Memory
+from agnostic_trace.fusion._memory import Memory
 
 _LAYOUT = attrgetter("__class__", "shape", "strides", "data.device_id")
 

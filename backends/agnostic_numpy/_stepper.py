@@ -9,7 +9,8 @@ import numpy as np
 from agnostic.backend import Backend
 from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic_trace.fusion._host import HostEngine
-from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
+from agnostic_trace.fusion._in_place import InPlaceStepper
+from agnostic_trace.fusion._memory import Memory
 
 _LAYOUT = attrgetter("__class__", "shape", "strides", "flags.aligned")
 

@@ -12,7 +12,8 @@ from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic.errors import BackendError
 from agnostic_torch._foreach import ForeachEngine, ForeachStepper
 from agnostic_torch._threads import TeamEngine
-from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
+from agnostic_trace.fusion._in_place import InPlaceStepper
+from agnostic_trace.fusion._memory import Memory
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SHAPE = attrgetter("shape")

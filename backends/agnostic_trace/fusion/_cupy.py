@@ -16,7 +16,8 @@ from agnostic.backend._stepper import Slots, StepFunction, StepSpec
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._cuda import OPTIONS
 from agnostic_trace.fusion._cuda_engine import CudaEngine
-from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
+from agnostic_trace.fusion._in_place import InPlaceStepper
+from agnostic_trace.fusion._memory import Memory
 from agnostic_trace.fusion._recording import Recorder
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
 from agnostic.backend._stepper import Cost, Slots, StepFunction, Stepper, StepSpec, Tuning
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
+from agnostic_trace.fusion._memory import Memory
 from agnostic_trace.fusion._passes import cost, rounds
 from agnostic_trace.fusion._plan import Engine, Plan, Scalars
 from agnostic_trace.fusion._recipe import PARAM
@@ -21,40 +20,6 @@ from agnostic_trace.fusion._recording import Recorder
 
 MAX_PLANS = 64
 """Patterns of missing gradients that are remembered; beyond it the oldest is laid out again."""
-
-
-class Memory(ABC):
-    """How an adapter's arrays lie in memory."""
-
-    @abstractmethod
-    def strides(self, x: Array) -> tuple[int, ...] | None:
-        """The strides of `x` in elements; `None` unless its memory plainly holds its values."""
-
-    @abstractmethod
-    def writable(self, x: Array) -> bool:
-        """Whether `x` may be written to."""
-
-    @abstractmethod
-    def fingerprint(self, arrays: Sequence[Any]) -> Any:
-        """Something quick to get that is equal only for equal types, shapes, strides and devices.
-
-        It may raise any error for what is not a plain array.
-        """
-
-    @abstractmethod
-    def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        """Where the first element of each array is."""
-
-    @abstractmethod
-    def copy_like(self, x: Array, p: Array) -> Array:
-        """A copy of `x` with the strides of `p`."""
-
-    def whereabouts(self, params: Sequence[Array], state: Sequence[Array]) -> Any:
-        """Something that changes if the framework gives one of these arrays other memory."""
-        return None
-
-    def wrote(self, arrays: Sequence[Array]) -> None:  # noqa: B027 (most need do nothing)
-        """Tell the framework that these arrays have changed."""
 
 
 class _Pattern(NamedTuple):
@@ -76,7 +41,8 @@ class InPlaceStepper(Stepper):
         self._params = [leaf.p for leaf in spec.leaves]
         self._device = backend.device_of(self._params[0])
         for leaf in spec.leaves:
-            if not (self._dense(leaf.p) and memory.writable(leaf.p)):
+            here = backend.device_of(leaf.p) == self._device
+            if not (here and memory.dense(leaf.p) and memory.writable(leaf.p)):
                 raise BackendError(
                     f"the parameter at {describe(leaf.path)} is read-only, strided or on another "
                     "device"
@@ -97,7 +63,7 @@ class InPlaceStepper(Stepper):
         for index, (leaf, layout) in enumerate(
             zip(spec.leaves, self._recorder.leaves, strict=True)
         ):
-            if layout.blocked and not self._in_c_order(leaf.p):
+            if layout.blocked and not self._memory.in_c_order(leaf.p):
                 raise BackendError(
                     f"the parameter at {describe(leaf.path)} has quantized state, and is not in "
                     "C order"
@@ -105,10 +71,10 @@ class InPlaceStepper(Stepper):
             for name, dtype, wide in layout.slots:
                 x = leaf.state[name]
                 if name in layout.blocked:
-                    fits = self._in_c_order(x) and self._memory.writable(x)
+                    fits = self._memory.in_c_order(x) and self._memory.writable(x)
                     self._wide[index][name] = x if fits else self._in_new_memory(x)
                 elif wide:
-                    fits = self._lies_like(x, leaf.p) and self._memory.writable(x)
+                    fits = self._memory.lies_like(x, leaf.p) and self._memory.writable(x)
                     self._wide[index][name] = x if fits else self._memory.copy_like(x, leaf.p)
                 else:
                     if (name, dtype) not in scalars:
@@ -255,36 +221,11 @@ class InPlaceStepper(Stepper):
         return self._backend.asarray(x, device=self._device)
 
     def _conformed(self, g: Array, p: Array) -> Array:
-        return g if self._lies_like(g, p) else self._memory.copy_like(g, p)
-
-    def _lies_like(self, x: Array, p: Array) -> bool:
-        strides, wanted = self._memory.strides(x), self._memory.strides(p)
-        if strides is None or wanted is None:
-            return False
-        return all(a == b or n == 1 for a, b, n in zip(strides, wanted, p.shape, strict=True))
-
-    def _in_c_order(self, x: Array) -> bool:
-        strides, shape = self._memory.strides(x), tuple(x.shape)
-        return strides is not None and all(
-            size == 1 or strides[axis] == math.prod(shape[axis + 1 :])
-            for axis, size in enumerate(shape)
-        )
+        return g if self._memory.lies_like(g, p) else self._memory.copy_like(g, p)
 
     def _in_new_memory(self, x: Array) -> Array:
         xp = self._backend.xp
         return xp.reshape(self._backend.asarray(xp.reshape(x, (-1,))), tuple(x.shape))
-
-    def _dense(self, p: Array) -> bool:
-        """Whether the elements of `p` fill one block of memory, in any order of its axes."""
-        strides = self._memory.strides(p)
-        if strides is None or self._backend.device_of(p) != self._device:
-            return False
-        expected = 1
-        for stride, size in sorted(zip(strides, p.shape, strict=True)):
-            if size != 1 and stride != expected:
-                return 0 in tuple(p.shape)
-            expected *= size
-        return True
 
 
 def _nbytes(arrays: Sequence[Array]) -> np.ndarray:
