@@ -39,7 +39,8 @@ def test_every_rule_in_every_convention():
 
 def test_every_wrapper():
     rules = [x.compute.args[0] for x in _wrappers.CASES if hasattr(x.compute, "args")]
-    assert set(offered(ag.optim, Nest)) <= set(map(type, rules))
+    assert set(offered(ag.optim, Nest)) - set(map(type, rules)) == {ag.optim.Quantized}
+    assert {f"quantized/{bits}-bits" for bits in (16, 8, 4)} <= NAMES
 
 
 def test_every_schedule():

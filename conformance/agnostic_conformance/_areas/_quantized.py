@@ -1,7 +1,6 @@
 """Quantized state: AdamW with its moments in 16, 8 and 4 bits, on one block and a part of one."""
 
 from agnostic import optim
-from agnostic.optim._wrappers._quantized import Quantized
 from agnostic.tree._structure import Tree
 from agnostic_conformance._areas._stepping import problem, stepped
 from agnostic_conformance._case import Case, Context
@@ -10,7 +9,7 @@ _PROBLEM = problem(w=(3, 45))
 
 
 def _adamw(context: Context, bits: int, params: Tree, grads: list[Tree]) -> list[Tree]:
-    rule = Quantized(optim.AdamW(lr=0.01, betas=(0.75, 0.9375)), bits)
+    rule = optim.Quantized(optim.AdamW(lr=0.01, betas=(0.75, 0.9375)), bits)
     return [{"params": step["params"]} for step in stepped(context, rule, params, grads)]
 
 
