@@ -7,12 +7,12 @@ from types import MappingProxyType
 
 import tensorflow as tf
 
-from agnostic.random import _threefry
 from agnostic.special._twins import in_range, or_nan
 from agnostic_tensorflow import _namespace as xp
 from agnostic_tensorflow._array import Array
 from agnostic_tensorflow._operands import floating, pair, tensor
 from agnostic_tensorflow._sparse import is_on_host, on_host, sampled, sparse
+from agnostic_tensorflow._threefry import unsigned_threefry
 from agnostic_trace import host
 
 
@@ -37,7 +37,7 @@ def sampled_matmul(rows: Array, cols: Array, a: Array, b: Array) -> Array:
 def threefry(key: Array, counters: Array) -> Array:
     if is_on_host(counters.tensor):
         return Array(on_host(host.threefry, [key.tensor, counters.tensor]))
-    return _threefry.threefry(xp, key, counters)
+    return Array(unsigned_threefry(key.tensor, counters.tensor))
 
 
 PRIMITIVES = MappingProxyType(

@@ -1,12 +1,15 @@
 """The sparse products in each of their forms, against dense products on PyTorch."""
 
+import functools
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
 import torch
 
 import agnostic as ag
-from agnostic_tensorflow import _sparse
+from agnostic_tensorflow import _primitives, _sparse
 
 be = ag.get_backend("tensorflow")
 xp = be.xp
@@ -84,12 +87,24 @@ def test_an_index_out_of_range_is_an_error_or_nan_when_compiled(call, bad):
     assert np.isnan(be.compile(call)(*indices)).all()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_threefry_gives_jaxs_bits(compiled):
+def as_on_a_gpu(fn):
+    """Eagerly, but without the host's kernel."""
+    return mock.patch.object(_primitives, "is_on_host", lambda x: False)(fn)
+
+
+def in_a_graph(fn):
+    """Without XLA, and for any number of counters."""
+    specs = [tf.TensorSpec(shape, tf.int32) for shape in ([2], [2, None])]
+    graph = tf.function(lambda *tensors: fn(*map(be.wrap, tensors)).tensor, specs, autograph=False)
+    return lambda *arrays: graph(*map(be.unwrap, arrays))
+
+
+@pytest.mark.parametrize("way", [functools.partial, as_on_a_gpu, in_a_graph, be.compile])
+def test_threefry_gives_jaxs_bits(way):
     from jax.extend.random import threefry_2x32
 
     words = np.random.default_rng(0).integers(0, 2**32, (2, 9), dtype="uint32")
     key, counters = words[:, 0].copy(), words[:, 1:].copy()
-    block = be.compile(be.primitives["threefry"]) if compiled else be.primitives["threefry"]
+    block = way(be.primitives["threefry"])
     got = block(xp.asarray(key.view("int32")), xp.asarray(counters.view("int32")))
     np.testing.assert_array_equal(got.numpy().view("uint32"), threefry_2x32(key, counters))
