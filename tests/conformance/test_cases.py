@@ -5,6 +5,7 @@ import inspect
 import array_api_strict
 
 import agnostic as ag
+from agnostic.distributed._codecs import CODECS
 from agnostic.optim._wrappers._wrapper import Nest
 from agnostic.vae._decoders import DECODERS
 from agnostic_conformance._areas import _schedules, _wrappers, all_cases, cases_of
@@ -53,6 +54,10 @@ def test_every_schedule():
 def test_every_likelihood_and_trainer():
     trainers = [name for name in ag.vae.__all__ if name.startswith("train_")]
     assert {f"vae/{name}" for name in [*DECODERS, *trainers, "level_llik"]} <= NAMES
+
+
+def test_every_method_of_compression():
+    assert {f"distributed/{method}" for method in CODECS} <= NAMES
 
 
 def test_every_function_of_the_standard():

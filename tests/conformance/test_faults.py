@@ -7,6 +7,8 @@ import pytest
 
 import agnostic as ag
 from agnostic.backend import _transforms
+from agnostic.distributed._compressor import Compressor
+from agnostic.optim import _codes
 from agnostic.optim._rules import _adam
 from agnostic.optim._settings import with_values
 from agnostic.phase._cycle import Cycle
@@ -152,6 +154,16 @@ def repeated_indices_overwritten(real, values, indices, size):
 @fault(NUMPY.primitives, "lgamma", "vae/poisson")
 def rough_lgamma(real, x):
     return (x - 0.5) * NUMPY.xp.log(x) - x + 0.9189385 + 1 / (12 * x)
+
+
+@fault(_codes, "_noise", "quantized/8-bits")
+def same_rounding_noise_at_every_step(real, step, count):
+    return real(0 * step + 1, count)
+
+
+@fault(Compressor, "_entry", "distributed/topk")
+def largest_entries_dropped(real, compressor, at, target, exponent):
+    return real(compressor, at, np.where(abs(target) > np.median(abs(target)), 0, target), exponent)
 
 
 @fault(ag.snapshot, "save", "snapshots/round-trip-float32")

@@ -41,15 +41,17 @@ def _federated(
     context: Context, params: Tree, updates: list[Tree], examples: list[int]
 ) -> list[Tree]:
     clients, results = [ClientInfo(*pair) for pair in enumerate(examples)], {}
+    compile = context.mode == "bound"
     for name in ("mean", "median"):
-        opt = FederatedOptimizer(_RULE, context.place(params), aggregation=name, compile=False)
+        opt = FederatedOptimizer(_RULE, context.place(params), aggregation=name, compile=compile)
         opt.step(context.place(updates), clients)
         results[name] = on_host(opt.params)
     return [results]
 
 
 def _delayed(context: Context, params: Tree, grads: list[Tree], ages: list[int]) -> list[Tree]:
-    opt, steps = AsyncOptimizer(_RULE, context.place(params), max_staleness=4, compile=False), []
+    compile, steps = context.mode == "bound", []
+    opt = AsyncOptimizer(_RULE, context.place(params), max_staleness=4, compile=compile)
     for each, age in zip(context.place(grads), ages, strict=True):
         opt.apply_delayed_gradients(each, age)
         steps.append(on_host(opt.params))
@@ -59,7 +61,7 @@ def _delayed(context: Context, params: Tree, grads: list[Tree], ages: list[int])
 _PARAMS, *_GRADS = [{"w": normal(seed, 3, 4), "b": normal(seed + 9, 4)} for seed in range(4)]
 # Factors of rank 1 hold these exactly, from any start.
 _RANK_ONE = [{"w": np.outer([1, -2, n], b), "b": b} for n, b in enumerate(np.eye(3, 4) * 3 + 1)]
-_EAGER = ("eager",)
+_EAGER, _BOTH = ("eager",), ("eager", "bound")
 
 CASES = [
     *[
@@ -77,12 +79,12 @@ CASES = [
         "distributed/federated",
         _federated,
         {"params": _PARAMS, "updates": _GRADS, "examples": [1, 5, 30]},
-        modes=_EAGER,
+        modes=_BOTH,
     ),
     Case(
         "distributed/delayed",
         _delayed,
         {"params": _PARAMS, "grads": _GRADS, "ages": [2, 5, 0]},
-        modes=_EAGER,
+        modes=_BOTH,
     ),
 ]
