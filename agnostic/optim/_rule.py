@@ -114,7 +114,7 @@ class Rule:
         """A label that is equal for paths that the rule treats alike."""
         return tuple([part._kind(path) for part in self._parts()])
 
-    def _form(self) -> Hashable:
+    def _form(self) -> object:
         """A label that is equal for rules that send the same paths to their parts."""
         return type(self)
 

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Note(NamedTuple):
                     "non_finite": list(counts),
                     **rest,
                 }:
-                    rewinds = rest.get("rewinds", 0)
+                    rewinds: Any = rest.get("rewinds", 0)
                     metrics = {name: scalar_from_json(x) for name, x in stored.items()}
                     floats = {name: x for name, x in metrics.items() if isinstance(x, float)}
                     if list(map(type, [*counts, rewinds])) == [int] * 6 and len(floats) == len(

@@ -114,7 +114,7 @@ class Groups(Wrapper):
         member = self._member(path)
         return self._index(path), None if member is None else member._kind(path)
 
-    def _form(self) -> Hashable:
+    def _form(self) -> object:
         return type(self), tuple([patterns for patterns, _ in self.groups])
 
     def _check_paths(self, paths: list[str]) -> None:
