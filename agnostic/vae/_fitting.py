@@ -27,10 +27,10 @@ from agnostic.vae._modalities import Modality, batch_index, named, read
 from agnostic.vae._seeding import seeded
 from agnostic.vae._trainers import Run
 
-LEARNING_RATE, ENCODER_SHARE = 0.05, 0.2
+LEARNING_RATE, ENCODER_SHARE = 0.075, 0.2
 WEIGHT_DECAY = 0.05
 """It draws every topic towards the features' overall frequencies, which steadies rare ones."""
-AVERAGE = 0.95
+AVERAGE = 0.97
 
 
 def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: Any) -> Fitted:

@@ -7,6 +7,7 @@ sections are quality, backends, scaling, modalities and batches. Quality takes h
 import multiprocessing
 import statistics
 import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -94,22 +95,33 @@ def ours(name, seed, epochs=None):
     return hidden_score(model, parts(name)), seconds
 
 
-def time_to(name, seed, target, most=20):
-    """The fewest epochs that reach `target`, and the seconds of a whole fit with so many."""
-    for epochs in range(1, most + 1):
-        score, seconds = ours(name, seed, epochs)
-        if score >= target:
-            return epochs, seconds
+def time_to(name, seed, target, most=30):
+    """The fewest epochs that reach `target`, and the median seconds of three whole such fits."""
+    with tempfile.TemporaryDirectory() as folder:
+        for epochs in range(1, most + 1):
+            model = TopicModel(TOPICS[name], seed=seed, epochs=epochs, renderer="silent")
+            model.fit(parts(name).training, directory=folder, resume=True)
+            if hidden_score(model, parts(name)) >= target:
+                scores, seconds = zip(*[ours(name, seed, epochs) for _ in range(3)], strict=True)
+                assert min(scores) >= target
+                return epochs, statistics.median(seconds)
     return None, float("inf")
 
 
 def quality():
     table = []
-    for name, seed in [(name, seed) for name in TOPICS for seed in SEEDS]:
-        results = [fit(name, seed) for fit in (ours, lda, gibbs)]
-        epochs, seconds = time_to(name, seed, results[1][0])
-        reached = f"{seconds:.1f} s, {epochs} epochs", f"{results[1][1] / seconds:.1f}"
-        table.append([name, seed, *[f"{x:.4f} in {s:.1f} s" for x, s in results], *reached])
+    for name in TOPICS:
+        ours(name, 0, epochs=1)  # compiles the kernels, which the section "backends" times
+        for seed in SEEDS:
+            results = [fit(name, seed) for fit in (ours, lda, gibbs)]
+            target, seconds = results[1]
+            epochs, needed = time_to(name, seed, target)
+            sooner = (
+                f"{seconds / needed:.1f} ({'meets' if seconds >= 10 * needed else 'MISSES'} 10)"
+            )
+            cells = [f"{score:.4f} in {seconds:.1f} s" for score, seconds in results]
+            table.append([name, seed, *cells, f"{needed:.1f} s, {epochs} epochs", sooner])
+            print(*table[-1], sep=", ", file=sys.stderr)
     peers = "scikit-learn", "tomotopy", "To scikit-learn's score", "Times sooner"
     print_table(["Data", "Seed", "TopicModel", *peers], table)
 
