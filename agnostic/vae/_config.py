@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,8 +80,8 @@ class TrainConfig:
         random.key(self.seed)
         if self.stop is not None and not hasattr(self.stop, "is_set"):
             raise DataError(f"stop must be a threading.Event, but got {self.stop!r}.")
-        if self.loss_hook is not None and not callable(self.loss_hook):
-            raise DataError(f"loss_hook must be a function, but got {self.loss_hook!r}.")
+        if self.loss_hook is not None:
+            takes_params(self.loss_hook)
 
 
 _NUMBERS = {
@@ -93,6 +94,20 @@ _NUMBERS = {
     "grad_clip": NON_NEGATIVE,
 }
 _OPTIONAL = ("gpu_mem_fraction", "decoder_learning_rate", "average")
+
+
+def takes_params(hook: Any) -> bool:
+    """Whether a loss hook asks for the parameters. One that we could not call is an error."""
+    try:
+        signature = inspect.signature(hook)
+        asks = "params" in signature.parameters
+        signature.bind("loss", "level", **({"params": None} if asks else {}))
+    except (TypeError, ValueError) as error:
+        raise DataError(
+            "loss_hook must be a function of (loss, level) or (loss, level, params), but got "
+            f"{hook!r}: {error}."
+        ) from None
+    return asks
 
 
 def rule_of(config: TrainConfig) -> Rule:

@@ -115,7 +115,8 @@ class TopicModel(Estimator):
     def transform(self, X: Any, *, batch: Any = None) -> np.ndarray:
         """Each row's proportions of the topics. Features are matched by name, if they have one."""
         engine, use = self._inference(), _settings.use_settings(self)
-        return engine.proportions(engine.level(X, batch, use["fractions"]), use["refine_steps"])
+        z = engine.proportions(engine.level(X, batch, use["fractions"]), use["refine_steps"])
+        return self._output(z, self.get_feature_names_out(), X)
 
     def fit_transform(
         self, X: Any, y: Any = None, *, batch: Any = None, **options: Any

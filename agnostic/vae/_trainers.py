@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +26,7 @@ from agnostic.train._renderers import listed
 from agnostic.train._source import Place
 from agnostic.train._steps import LossStep
 from agnostic.tree._structure import Tree, to_paths
-from agnostic.vae._config import Fit, TrainConfig, TrainScores, rule_of, settings_of
+from agnostic.vae._config import Fit, TrainConfig, TrainScores, rule_of, settings_of, takes_params
 from agnostic.vae._feed import Feed, Sampler, feeds_on
 from agnostic.vae._levels import Level, LevelData, checked_levels
 from agnostic.vae._network import Network
@@ -215,7 +214,7 @@ def _described(network: Network) -> dict[str, Any]:
 def _step(network: Network, number: int, level: Level, config: TrainConfig, like: Tree) -> LossStep:
     """The step of level `number`, which leaves the other levels' decoders alone."""
     hook = config.loss_hook
-    with_params = hook is not None and "params" in inspect.signature(hook).parameters
+    with_params = hook is not None and takes_params(hook)
 
     def loss_fn(params: Tree, batch: Tree, ctx: Context) -> tuple[Array, Aux]:
         xp, smoothing = get_backend(ctx.key).xp, config.topic_smoothing

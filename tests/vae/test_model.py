@@ -209,6 +209,26 @@ def test_scikit_learns_conventions(fitted):
     )
 
 
+def test_proportions_can_be_a_frame_with_the_names_of_the_rows():
+    import sklearn
+    from sklearn.pipeline import make_pipeline
+
+    names = [f"cell {at}" for at in range(len(X))]
+    frame = pd.DataFrame(X, names, NAMES)
+    pipeline = sklearn.clone(make_pipeline(model(epochs=1)).set_output(transform="pandas"))
+    z, own = pipeline.fit_transform(frame), pipeline[0]
+    assert (list(z.index), list(z)) == (names, ["topic_0", "topic_1", "topic_2"])
+    pd.testing.assert_frame_equal(own.transform(Counts(X, names, NAMES)), z)
+    assert list(own.transform(X).index) == list(range(len(X)))
+    with sklearn.config_context(transform_output="pandas"):
+        pd.testing.assert_frame_equal(model(epochs=1).fit_transform(frame), z)
+        plain = own.set_output(transform="default").transform(frame)
+    assert isinstance(plain, np.ndarray)
+    np.testing.assert_array_equal(plain, z)
+    with pytest.raises(ag.DataError, match="'default' or 'pandas', not 'polars'"):
+        own.set_output(transform="polars")
+
+
 def test_groups_follow_the_topics_and_keep_every_count():
     x = sparse.csr_array(np.pad(X, ((0, 0), (0, 3))))
     labels = group_features(x, 6, ag.random.key(0))

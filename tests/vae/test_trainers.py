@@ -264,6 +264,9 @@ def test_bad_levels_and_parts(level, decoder, message):
         {"grad_clip": -1},
         {"stop": True},
         {"loss_hook": 3},
+        {"loss_hook": lambda loss: loss},
+        {"loss_hook": lambda loss, level, weights: loss},
+        {"loss_hook": lambda loss, params: loss},
         {"bootstrap": "yes"},
     ],
 )
