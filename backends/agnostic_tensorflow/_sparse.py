@@ -16,7 +16,7 @@ from agnostic_tensorflow._devices import device_of, on_device
 from agnostic_tensorflow._operands import sizes
 from agnostic_trace import host
 
-CHUNK_TERMS = 2**17
+CHUNK_TERMS = 2**16
 """Terms that are computed at a time, so that they are still in a CPU's cache when added up."""
 LANES = 16
 """Columns that are multiplied at a time: one vector register of float32."""
@@ -84,13 +84,14 @@ def _sampled(rows: Tensor, cols: Tensor, a: Tensor, b: Tensor) -> Tensor:
     width, initial = b.shape[1], _zero_if_valid(rows, cols, sizes(a)[0], b)
     if not (width and width <= MAX_UNROLLED and _on_cpu(b)):
         return initial + tf.reduce_sum(tf.gather(a, rows) * tf.gather(b, cols), 1)
-    # XLA fuses the gathers into additions, but not into a reduction.
-    lanes = min(width, LANES)
-    if width % lanes:
-        a, b = (tf.pad(x, [[0, 0], [0, -width % lanes]]) for x in (a, b))
+    # XLA fuses the gathers into additions, but not into a reduction or past any padding.
     terms = tf.gather(a, rows) * tf.gather(b, cols)
-    folded = tf.add_n([terms[:, start : start + lanes] for start in range(0, width, lanes)])
-    return initial + tf.add_n(tf.unstack(folded, lanes, axis=1))
+    whole = width - width % LANES if width >= 2 * LANES else 0
+    columns = tf.unstack(terms[:, whole:], width - whole, axis=1)
+    if whole:
+        folded = tf.add_n([terms[:, start : start + LANES] for start in range(0, whole, LANES)])
+        columns += tf.unstack(folded, LANES, axis=1)
+    return initial + tf.add_n(columns)
 
 
 def _zero_if_valid(rows: Tensor, cols: Tensor, size: Any, dense: Tensor) -> Tensor:

@@ -50,9 +50,9 @@ def expected(params, rows, cols):
     [
         *[(mode, 50, 3) for mode in ("eager", "graph", "unknown sizes", "xla")],
         *[(mode, 0, 3) for mode in ("eager", "xla")],
-        *[(mode, 103, 20) for mode in ("graph", "xla")],  # in chunks, and with padded columns
+        *[(mode, 103, 20) for mode in ("graph", "xla")],  # in chunks
         ("xla", 100, 20),  # no entry is left over after the chunks
-        ("xla", 9, 300),
+        *[("xla", 9, width) for width in (32, 37, 300)],  # whole groups of columns, and a rest
     ],
 )
 def test_values_and_two_derivatives(mode, entries, width, monkeypatch):
