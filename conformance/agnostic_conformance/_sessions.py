@@ -1,4 +1,7 @@
-"""Running the chosen cases on backends: one in this process, or several in a process each."""
+"""Running the chosen cases on backends, in this process or in several.
+
+Most of the time goes to compilers that use one core, so the work is shared among processes.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +14,31 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import agnostic as ag
 from agnostic.backend._registry import BUILT_IN, known_backends
 from agnostic.cli._main import run_reporting_errors
+from agnostic_conformance._case import DTYPES
 from agnostic_conformance._report import BackendReport
 from agnostic_conformance._runner import Result, Run
+from agnostic_trace.fusion._host import default_threads
 
 Chooser = Callable[[], list[Run]]
 """Gives the runs. Cases cannot be pickled, so each process chooses them for itself."""
+
+MANY_RUNS = 200
+"""From this many on, a backend's dtypes are worth a process each. They share no compiled code."""
+
+
+class _Share(NamedTuple):
+    """The work of one process."""
+
+    name: str
+    dtypes: tuple[str, ...]
+
+    def of(self, runs: list[Run]) -> list[Run]:
+        return [run for run in runs if run.dtype in self.dtypes]
 
 
 def run_backends(
@@ -31,22 +49,42 @@ def run_backends(
     required: bool,
     advance: Callable[[Result], None],
 ) -> list[BackendReport]:
-    """A report for each name. If they are `required`, one that cannot run is an error.
-
-    Most of the time goes to compilers that use one core, so several backends run side by side.
-    """
-    apart = [name for name in names if _is_installed(name)]
-    apart = apart if len(apart) > 1 else []
+    """A report for each name. If they are `required`, one that cannot run is an error."""
+    runs = choose()
+    shares = _shares([name for name in names if _is_installed(name)], runs)
+    apart = {share.name for share in shares}
     with _collecting_rarely():
-        reports = {name: _prepared(name, device) for name in names if name not in apart}
-        for report in reports.values():
+        parts = [_prepared(name, device) for name in names if name not in apart]
+        for report in parts:
             _check(report, required)
-        for report in reports.values():
-            for result in _results(report, choose):
+        for report in parts:
+            for result in _results(report, runs):
                 report.results.append(result)
                 advance(result)
-    reports |= _side_by_side(apart, device, choose, required, advance)
-    return [reports[name] for name in names]
+    parts += _side_by_side(shares, device, choose, required, advance)
+    return [_merged([x for x in parts if x.name == name], runs) for name in names]
+
+
+def _shares(names: list[str], runs: list[Run]) -> list[_Share]:
+    """What other processes do: nothing, where one would do it all."""
+    dtypes = dict.fromkeys(run.dtype for run in runs)
+    split = len(runs) >= MANY_RUNS and default_threads() > len(names)
+    groups = [(dtype,) for dtype in dtypes] if split else [DTYPES]
+    shares = [_Share(name, group) for name in names for group in groups]
+    return shares if len(shares) > 1 else []
+
+
+def _merged(parts: list[BackendReport], runs: list[Run]) -> BackendReport:
+    """One backend's report, with the results in the order of `runs`."""
+    results = {result.run: result for part in parts for result in part.results}
+    not_run = next((part for part in parts if part.not_run is not None), None)
+    if not results and not_run:
+        return not_run
+    report = next(part for part in parts if part.not_run is None)
+    # A backend that loaded in one process and not in another has failed that one's runs.
+    where, reason = (report.name, str(report.device)), str(not_run and not_run.not_run)
+    ordered = [results.get(run) or Result(run, *where, "failed", reason) for run in runs]
+    return replace(report, results=ordered)
 
 
 def _is_installed(name: str) -> bool:
@@ -67,9 +105,9 @@ def _check(report: BackendReport, required: bool) -> None:
         raise ag.BackendError(report.not_run)
 
 
-def _results(report: BackendReport, choose: Chooser) -> Iterator[Result]:
+def _results(report: BackendReport, runs: list[Run]) -> Iterator[Result]:
     if report.not_run is None:
-        for run in choose():
+        for run in runs:
             yield run.on(ag.get_backend(report.name), report.device)
 
 
@@ -85,41 +123,44 @@ def _collecting_rarely() -> Iterator[None]:
 
 
 def _side_by_side(
-    names: Sequence[str],
+    shares: Sequence[_Share],
     device: str | None,
     choose: Chooser,
     required: bool,
     advance: Callable[[Result], None],
-) -> dict[str, BackendReport]:
-    context, runs = multiprocessing.get_context("spawn"), choose()
-    reports: dict[str, BackendReport] = {}
-    workers: dict[Any, Any] = {}
+) -> list[BackendReport]:
+    """A report for each share."""
+    context = multiprocessing.get_context("spawn")
+    reports: dict[_Share, BackendReport] = {}
+    workers: dict[Any, tuple[Any, _Share, list[Run]]] = {}
     with ExitStack() as stack:
-        for name in names:
+        for share in shares:
             ours, theirs = context.Pipe(duplex=False)
-            worker = context.Process(target=_work, args=(name, device, choose, theirs), name=name)
+            worker = context.Process(target=_work, args=(share, device, choose, theirs))
             with theirs:
                 worker.start()
-            workers[stack.enter_context(ours)] = worker
+            workers[stack.enter_context(ours)] = worker, share, share.of(choose())
             stack.callback(worker.join)
             stack.callback(worker.kill)
         while workers:
             pipe: Any = wait(list(workers))[0]
-            name = workers[pipe].name
+            worker, share, runs = workers[pipe]
             try:
                 message = pipe.recv()
             except (EOFError, OSError):
-                reports[name] = _ended(workers.pop(pipe), reports.get(name), runs)
+                worker.join()
+                reports[share] = _ended(share.name, worker.exitcode, reports.get(share), runs)
+                del workers[pipe]
             else:
-                report = reports.setdefault(name, message)
+                report = reports.setdefault(share, message)
                 if isinstance(message, Result):
                     report.results.append(replace(message, run=runs[len(report.results)]))
                     advance(report.results[-1])
-            _check(reports[name], required)
-    return reports
+            _check(reports[share], required)
+    return list(reports.values())
 
 
-def _work(name: str, device: str | None, choose: Chooser, pipe: Connection) -> None:
+def _work(share: _Share, device: str | None, choose: Chooser, pipe: Connection) -> None:
     """Send the backend's report, still empty, and then each result without its run."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     # Left to themselves, JAX and TensorFlow each reserve nearly all of a GPU's memory.
@@ -127,8 +168,8 @@ def _work(name: str, device: str | None, choose: Chooser, pipe: Connection) -> N
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
     def send_all() -> int:
-        pipe.send(report := _prepared(name, device))
-        for result in _results(report, choose):
+        pipe.send(report := _prepared(share.name, device))
+        for result in _results(report, share.of(choose())):
             pipe.send(replace(result, run=None))  # type: ignore[arg-type]
         return 0
 
@@ -136,13 +177,12 @@ def _work(name: str, device: str | None, choose: Chooser, pipe: Connection) -> N
         raise SystemExit(run_reporting_errors("agnostic-conformance", send_all))
 
 
-def _ended(worker: Any, report: BackendReport | None, runs: list[Run]) -> BackendReport:
+def _ended(name: str, status: int, report: BackendReport | None, runs: list[Run]) -> BackendReport:
     """The report of a worker that has ended. If it crashed, the run that it was in has failed."""
-    worker.join()
-    ending = f"process ended with status {worker.exitcode}"
+    ending = f"process ended with status {status}"
     if report is None:
-        reason = f"The {worker.name} backend's {ending} while loading it. Reinstall its framework."
-        return BackendReport(worker.name, not_run=reason)
+        reason = f"The {name} backend's {ending} while loading it. Reinstall its framework."
+        return BackendReport(name, not_run=reason)
     if report.not_run is None and (left := runs[len(report.results) :]):
         where = report.name, str(report.device)
         report.results.append(Result(left[0], *where, "failed", f"The {ending}."))

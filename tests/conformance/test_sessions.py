@@ -1,10 +1,11 @@
-"""Several backends, each in a process of its own."""
+"""Work that is shared among processes."""
 
 import json
 import multiprocessing
 
 import pytest
 
+from agnostic_conformance import _sessions
 from agnostic_conformance._cli import main
 
 ADAPTERS = """
@@ -26,6 +27,10 @@ def stillborn():
 
 def absent():
     raise ag.BackendError("There is no such chip.")
+
+def exclusive():
+    os.mkdir(__file__ + ".lock")
+    return ag.get_backend("numpy")
 
 def endless():
     time.sleep(3600)
@@ -71,3 +76,29 @@ def test_a_named_backend_that_cannot_run_ends_the_others(adapters, capsys):
     assert main(["--backend", "endless", "--backend", "absent"]) == 2
     assert capsys.readouterr() == ("", "agnostic-conformance: There is no such chip.\n")
     assert not multiprocessing.active_children()
+
+
+def test_each_dtype_of_a_long_session_has_a_process(adapters, tmp_path, monkeypatch):
+    adapters("crashing")
+    monkeypatch.setattr(_sessions, "MANY_RUNS", 4)
+    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "2")
+    options = ["--case", "namespace/unary", "--json", str(tmp_path / "a.json")]
+    assert main(["--backend", "crashing", *options]) == 1
+    (report,) = json.loads((tmp_path / "a.json").read_text())["backends"]
+    assert [(run["dtype"], run["status"]) for run in report["runs"]] == [
+        ("float32", "passed"),
+        ("float32", "failed"),
+        ("float64", "passed"),
+        ("float64", "failed"),
+    ]
+
+
+def test_a_backend_that_loads_in_only_one_of_its_processes_fails(adapters, monkeypatch, capsys):
+    adapters("exclusive")
+    monkeypatch.setattr("agnostic_conformance._cli.known_backends", lambda: ["exclusive"])
+    monkeypatch.setattr(_sessions, "MANY_RUNS", 4)
+    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "2")
+    assert main(["--case", "namespace/unary"]) == 1
+    out = capsys.readouterr().out
+    assert "2/4, 2 failed" in out
+    assert "fails to load (FileExistsError" in out
