@@ -3,11 +3,13 @@ import shlex
 import subprocess
 import sys
 from html.parser import HTMLParser
+from signal import SIGTERM, raise_signal
 
 import pytest
 
 import agnostic as ag
 from agnostic.backend import _registry
+from agnostic.vae import _trainers
 from agnostic_conformance import _cli, _traces
 from agnostic_conformance._cli import main
 
@@ -110,6 +112,14 @@ def test_a_skip_has_a_reason_and_is_no_pass(monkeypatch, capsys):
     assert "passed with skips" in out
     assert "numpy skipped 2: the backend has no float64" in out
     assert main([*ONLY_NUMPY, "--case", "random/normal", "--dtype", "float64"]) == 1
+
+
+@pytest.mark.parametrize("case", ["vae/train_mixed", "vae/TopicModel"])
+def test_a_signal_inside_a_trainer_ends_the_command_and_fails_no_run(case, monkeypatch, capsys):
+    real = _trainers._summary
+    monkeypatch.setattr(_trainers, "_summary", lambda x: raise_signal(SIGTERM) or real(x))
+    assert main([*ONLY_NUMPY, "--case", case]) == 130
+    assert capsys.readouterr() == ("", "agnostic-conformance: Interrupted.\n")
 
 
 def test_a_missing_trace_is_a_failure(monkeypatch, capsys, tmp_path):

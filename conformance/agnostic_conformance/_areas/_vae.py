@@ -27,6 +27,12 @@ def _parts(levels: list[dict[str, Any]]) -> tuple[list[vae.LevelData], Any, list
     return data, vae.TopicEncoder(4, 3, hidden=4), decoders
 
 
+def _check_finished(status: str) -> None:
+    """A trainer takes Ctrl-C as a request to stop early, which is no fault of the backend."""
+    if status == "interrupted":
+        raise KeyboardInterrupt
+
+
 def _trainer(
     context: Context,
     levels: list[dict[str, Any]],
@@ -51,6 +57,7 @@ def _trainer(
         fit = vae.train_mixed(data, encoder, [own for (own,) in decoders], config, params=start)
     else:
         fit = vae.train_mixed_multi_decoder(data, encoder, decoders, weights, config, params=start)
+    _check_finished(fit.status)
     return [{"llik": fit.scores.llik, "kl": fit.scores.kl, "params": fit.params}]
 
 
@@ -66,7 +73,9 @@ def _topic_model(context: Context, counts: np.ndarray, n_topics: int, top: int) 
     held to those of NumPy, whose trainer the other cases hold to the oracle."""
 
     def fitted(**where: Any) -> vae.TopicModel:
-        return vae.TopicModel(n_topics, epochs=12, renderer="silent", **where).fit(counts)
+        model = vae.TopicModel(n_topics, epochs=12, renderer="silent", **where).fit(counts)
+        _check_finished(model.status_)
+        return model
 
     model, reference = fitted(backend=context.backend.name, device=context.device), fitted()
     return [
