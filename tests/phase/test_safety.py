@@ -3,10 +3,10 @@
 from statistics import median
 
 import pytest
+from phase_problems import DIGITS_ROWS, digits, train
 
 from agnostic.optim import Adam
 from agnostic.phase import DeterministicPhaseConfig
-from phase_problems import DIGITS_ROWS, digits, train
 
 SEEDS = range(200, 203)  # not among those that the default was chosen on
 
