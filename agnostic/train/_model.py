@@ -37,8 +37,7 @@ from agnostic.tree._structure import map as tree_map
 class Model:
     """What a `Loop` trains. It runs on the backend and device of `params`.
 
-    `fused` asks for the bound optimizer even where one compiled call would be quicker. `custom`
-    says that steps have an `optimize` of their own, which the bound optimizer cannot run.
+    `custom` says that steps have an `optimize` of their own, which the bound optimizer cannot run.
     """
 
     def __init__(
@@ -51,7 +50,6 @@ class Model:
         accumulate: int = 1,
         devices: Sequence[str] | None = None,
         phases: DeterministicPhaseConfig | None = None,
-        fused: bool = False,
         custom: bool = False,
         compile: bool = True,
         donate: bool = False,
@@ -94,7 +92,7 @@ class Model:
         elif len(names) > 1:
             self.settings["devices"] = len(names)
             self._engine = DevicesEngine(setup, held, update, self.phases, devices=names)
-        elif one_call and phases is None and not fused and (custom or is_small(held)):
+        elif one_call and phases is None and (custom or is_small(backend, held)):
             self._engine = WholeEngine(setup, held)
         else:
             self._engine = StagedEngine(setup, held, update, self.phases)

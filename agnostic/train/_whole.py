@@ -20,13 +20,11 @@ from agnostic.train._steps import TrainStep
 from agnostic.train._updates import compiled_execution, first_state
 from agnostic.tree._structure import Tree, align, flatten
 
-MAX_NUMBERS = 2**17
 
-
-def is_small(held: Held) -> bool:
+def is_small(backend: Backend, held: Held) -> bool:
     """Whether writing new arrays at each call costs less than the calls that it saves."""
     arrays = filter(is_array, flatten((held.params, held.buffers))[0])
-    return sum(math.prod(x.shape) for x in arrays) <= MAX_NUMBERS
+    return sum(math.prod(x.shape) for x in arrays) <= backend._call_cost
 
 
 class WholeEngine(Engine):
@@ -35,7 +33,7 @@ class WholeEngine(Engine):
     def __init__(self, setup: Setup, held: Held) -> None:
         self._setup, self._backend = setup, setup.place.backend
         # A loop inside compiled code starts by copying what it carries.
-        self._small = is_small(held)
+        self._small = is_small(self._backend, held)
         self._traces: dict[Any, _Trace] = {}
         self._carried = [None, setup.new_log()]
         self.execution = compiled_execution(setup, "it is part of the compiled training step")

@@ -130,7 +130,6 @@ class Run:
         model = Model(
             first,
             rule_of(config),
-            fused=True,
             compile=config.compile,
             donate=True,
             communicator=self._world,

@@ -30,6 +30,7 @@ class TensorFlowBackend(Backend):
     xp = _namespace
     primitives = PRIMITIVES
     compiles_to_kernels = True
+    _call_cost = 2**18
 
     def owns(self, x: Any) -> bool:
         return type(x) is Array or isinstance(x, ARRAYS)

@@ -16,7 +16,7 @@ from agnostic_tensorflow._devices import device_of, on_device
 from agnostic_tensorflow._operands import sizes
 from agnostic_trace import host
 
-CHUNK_TERMS = 2**16
+CHUNK_TERMS = 2**17
 """Terms that are computed at a time, so that they are still in a CPU's cache when added up."""
 LANES = 16
 """Columns that are multiplied at a time: one vector register of float32."""

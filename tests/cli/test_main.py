@@ -103,7 +103,7 @@ def test_the_demo_recovers_the_topics_with_no_framework(tmp_path):
 def test_the_backends_agree_in_the_demo(agnostic):
     status, out, _ = agnostic("demo", *(f"--backend={name}" for name in BACKENDS))
     assert status == 0
-    rows = [line.split() for line in out.splitlines() if " fused " in line]
+    rows = [line.split() for line in out.splitlines() if " fused " in line or " compiled " in line]
     assert [row[0] for row in rows] == BACKENDS
     assert all(float(gap) < 2e-4 for row in rows[1:] for gap in row[-2:])
 

@@ -23,6 +23,11 @@ def config(**options):
     return TrainConfig(**{"epochs": 2, "minibatch_size": 32, "renderer": "silent", **options})
 
 
+def execution(be):
+    """How a small model's optimizer runs: under XLA, as part of the one compiled step."""
+    return "compiled" if be.name in ("jax", "tensorflow") else "fused"
+
+
 def on_host(tree):
     return ag.tree.to_paths(ag.convert(tree, "numpy"))
 

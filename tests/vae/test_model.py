@@ -14,7 +14,7 @@ from agnostic.vae import TopicModel
 from agnostic.vae._diagnostics import diagnose
 from agnostic.vae._grouping import group_features, grouped
 from agnostic.vae._held_out import held_out_score, split
-from vae.kit import model, planted
+from vae.kit import execution, model, planted
 
 X, Z, BETA = planted()
 NAMES = [f"g{at}" for at in range(24)]
@@ -105,7 +105,7 @@ def test_the_held_out_score_follows_its_definition():
 def test_129_rows_at_batch_128_and_one_row_alone(be):
     x = planted(rows=129)[0]
     found = model(minibatch_size=128, backend=be.name).fit(x)
-    assert (found.execution_, found.n_iter_, found.minibatch_size_) == ("fused", 3, 128)
+    assert (found.execution_, found.n_iter_, found.minibatch_size_) == (execution(be), 3, 128)
     np.testing.assert_allclose(found.transform(x[128:]), found.transform(x)[128:], atol=1e-6)
     reference = model(minibatch_size=128).fit(x)
     np.testing.assert_allclose(found.trace_, reference.trace_, rtol=2e-5)

@@ -8,7 +8,15 @@ from scipy import sparse, special
 import agnostic as ag
 from agnostic import vae
 from agnostic.vae import LevelData, level_llik, train_mixed, train_mixed_multi_decoder
-from vae.kit import LinearEncoder, PlainDecoder, assert_same_bits, config, on_host, planted
+from vae.kit import (
+    LinearEncoder,
+    PlainDecoder,
+    assert_same_bits,
+    config,
+    execution,
+    on_host,
+    planted,
+)
 
 X = planted(rows=70)[0]
 COARSE = X.reshape(70, 6, 4).sum(axis=2)
@@ -69,7 +77,8 @@ def test_a_users_parts_get_dense_batches_and_the_trace_follows_its_definition(be
     # The second level's decoders share one target, which counts once.
     assert fit.scores.llik == pytest.approx([np.sum(llik) / (3 * X.sum())], rel=1e-5)
     assert fit.scores.kl == pytest.approx([rows[0][1].mean()], rel=1e-5)
-    assert (fit.execution, fit.status, ag.get_backend(fit.params)) == ("fused", "finished", be)
+    assert (fit.status, ag.get_backend(fit.params)) == ("finished", be)
+    assert fit.execution == execution(be)
     scored = level_llik(levels, encoder, decoders, fit.params, decoder_weights=[0.25, 2.0])
     assert scored == pytest.approx(np.mean(llik, axis=1), rel=1e-5)
 
