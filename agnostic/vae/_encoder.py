@@ -18,6 +18,9 @@ from agnostic.vae._checks import check_size, topic_count
 
 CLAMP = 8.0
 LEAST_NULL = 0.1
+ROUNDNESS = 0.01
+"""The activation is a ReLU with a round corner. At a sharp one, a last bit decides whether a unit
+gets a gradient, and backends that had agreed to 1e-8 go on to differ by 1e-4."""
 FIRST_LOG_VARIANCE = -4.0
 """Little noise at first, so that the decoders can tell the topics apart."""
 
@@ -80,8 +83,8 @@ class TopicEncoder:
         parts = matrices, _each(null, len(matrices)), params["inputs"], self.continuous
         for part in zip(*parts, strict=True):
             hidden = hidden + _embedded(*part)
-        output = xp.where(hidden > 0, hidden, 0.0) @ params["output"] + params["output_bias"]
-        output = xp.clip(output, -CLAMP, CLAMP)
+        hidden = 0.5 * (hidden + xp.sqrt(hidden * hidden + ROUNDNESS))
+        output = xp.clip(hidden @ params["output"] + params["output_bias"], -CLAMP, CLAMP)
         mean, log_variance = output[:, :topics], output[:, topics:]
         kl = 0.5 * xp.sum(xp.exp(log_variance) - 1 + mean * mean - log_variance, axis=1)
         if train:

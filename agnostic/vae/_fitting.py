@@ -80,6 +80,7 @@ def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: A
     kept = {"encoder": result.params["encoder"], "decoders": result.params["decoders"][-1:]}
     kept = convert(kept, "numpy")
     check_finite("parameters", flatten(kept)[0])
+    check_finite("scores in the last epoch", [np.array(result.scores.llik[-1:])])
     column = batch if isinstance(batch, str) else None
     return Fitted(finest, kept, batches, column, *result[1:])
 

@@ -13,9 +13,10 @@ def fitted(**options):
     return TopicModel(2, epochs=5, renderer="silent", compile=False, **options).fit(COUNTS)
 
 
-def test_parameters_that_overflow():
-    with pytest.raises(ag.OptimError, match=r"parameters are not finite.*lower learning_rate"):
-        fitted(learning_rate=1e30)
+@pytest.mark.parametrize("rate", [1e20, 1e30, 1e38])
+def test_a_rate_at_which_steps_overflow(rate):
+    with pytest.raises(ag.OptimError, match=r"are not finite.*lower learning_rate"):
+        fitted(learning_rate=rate)
 
 
 def test_finite_parameters_whose_sum_overflows():

@@ -125,7 +125,8 @@ def test_the_encoder_follows_its_formulas():
     params["output_bias"][[0, -1]] = 50, -50
     x = np.log1p(Y / np.maximum(null, 0.1))
     x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-9)
-    output = np.maximum(x @ params["inputs"][0], 0) @ params["output"] + params["output_bias"]
+    hidden = x @ params["inputs"][0]
+    output = (hidden + np.hypot(hidden, 0.1)) / 2 @ params["output"] + params["output_bias"]
     mean, log_variance = np.hsplit(np.clip(output, -8, 8), 2)
     kl = 0.5 * (np.exp(log_variance) - 1 + mean**2 - log_variance).sum(axis=1)
     noise = np.exp(log_variance / 2) * ag.random.normal(key, mean.shape)

@@ -87,9 +87,9 @@ def test_a_file_of_version_1_still_loads():
     loaded = TopicModel.load(FIXTURES / "topics-v1.safetensors")
     assert loaded.features_["rna"] == modalities()["rna"].features
     np.testing.assert_allclose(
-        loaded.transform(modalities())[0], [0.322789, 0.354308, 0.322903], atol=1e-5
+        loaded.transform(modalities())[0], [0.329122, 0.340067, 0.330812], atol=1e-5
     )
-    assert loaded.score(modalities()) == pytest.approx(-0.956290, rel=1e-5)
+    assert loaded.score(modalities()) == pytest.approx(-0.960363, rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ def forward(params, number, level, rows, weights, smoothing, key=None):
         null = torch.tensor(level["null"][0][level["null"][1][rows]])
         x = x / null.clamp(min=0.1)
     hidden = torch.nn.functional.normalize(x.log1p()) @ encoder["inputs"][0] + encoder["bias"]
-    output = hidden.relu() @ encoder["output"] + encoder["output_bias"]
+    hidden = (hidden + hidden.hypot(hidden.new_tensor(0.1))) / 2
+    output = hidden @ encoder["output"] + encoder["output_bias"]
     mean, log_variance = output.clamp(-8, 8).chunk(2, 1)
     kl = (log_variance.exp() - 1 + mean**2 - log_variance).sum(1) / 2
     if key is not None:
