@@ -186,13 +186,13 @@ def main():
     parts = {"dtypes": dtypes, "widths": widths, "transformer": transformer}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["numpy", "torch", *parts, "topics"])
-    parser.add_argument("--plot", type=Path, help="draw the bandwidths, as SVG")
+    parser.add_argument("--plot", type=Path, default="build/bandwidth.svg", help="the chart")
     parser.add_argument("--counts", type=Path, default=DATA / "pbmc_facs.h5ad")
     args = parser.parse_args()
     if results := {name: bandwidths(name) for name in ("numpy", "torch") if name in args.parts}:
         print_bandwidths(results)
-        if args.plot:
-            plot(results, args.plot)
+        args.plot.parent.mkdir(exist_ok=True)
+        plot(results, args.plot)
     for name in filter(args.parts.__contains__, parts):
         parts[name]()
     if "topics" in args.parts:

@@ -7,6 +7,7 @@ The files go to the temporary folder, so set TMPDIR to measure another disk.
 
 import ctypes
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -185,6 +186,9 @@ def main():
     for name in [name for name in sys.argv[1:] if name != "--reuse-memory"] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))
+    if not sys.argv[1:]:
+        print("Into pages that were used before:\n", flush=True)
+        subprocess.run([sys.executable, __file__, "speed", "--reuse-memory"], check=True)
 
 
 if __name__ == "__main__":
