@@ -224,7 +224,8 @@ class Repository:
             return
         # Later steps belong to another writer or to a run that was wound back, or are damaged.
         notes = self._own([step for step in self._list() if step <= saved])
-        for step in self._policy.surplus(list(notes.values())):
+        # The saved step may rank low, if another writer wound the run back in the meantime.
+        for step in sorted({*self._policy.surplus(list(notes.values()))} - {saved}):
             self._notes.pop(step, None)
             try:
                 self.path(step).unlink(missing_ok=True)

@@ -52,9 +52,8 @@ class Note(NamedTuple):
                     rewinds: Any = rest.get("rewinds", 0)
                     metrics = {name: scalar_from_json(x) for name, x in stored.items()}
                     floats = {name: x for name, x in metrics.items() if isinstance(x, float)}
-                    if list(map(type, [*counts, rewinds])) == [int] * 6 and len(floats) == len(
-                        metrics
-                    ):
+                    whole = list(map(type, [*counts, rewinds])) == [int] * 6
+                    if whole and len(floats) == len(metrics):
                         return cls(step, floats, tuple(counts), rewinds)
         except SnapshotError:
             pass
@@ -111,11 +110,23 @@ class Policy:
 
 
 def diverged(notes: Mapping[int, Note]) -> set[int]:
-    """The steps that have more non-finite values of some kind than an earlier one."""
+    """The steps that have more non-finite values of some kind than an earlier one.
+
+    A run that was wound back may hold a best loss of inf again. So against the higher steps that
+    it left, only its tensors count.
+    """
+    by_number = sorted(notes.values(), key=lambda note: note.step)
+    by_age = sorted(by_number, key=lambda note: note.rewinds)
+    tensors = [note._replace(non_finite=note.non_finite[-2:]) for note in by_age]
+    return _less_sound(by_number) | _less_sound(tensors)
+
+
+def _less_sound(notes: Sequence[Note]) -> set[int]:
+    """The steps that are not as sound as all that stand before them."""
     found, seen = set(), dict[tuple[int, ...], Note]()
-    for step, note in sorted(notes.items()):
+    for note in notes:
         if not all(note.as_sound_as(earlier) for earlier in seen.values()):
-            found.add(step)
+            found.add(note.step)
         seen[note.non_finite] = note
     return found
 

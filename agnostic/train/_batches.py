@@ -137,7 +137,8 @@ class ArraySource(Source):
 
     def fingerprint(self) -> Fingerprint:
         arrays = to_paths(self._batches.data)
-        return {path: summary(x) for path, x in arrays.items() if x is not None}
+        found = {path: summary(x) for path, x in arrays.items() if x is not None}
+        return {path: numbers for path, numbers in found.items() if numbers is not None}
 
     def prepare(self, key: Array) -> None:
         wanted = key.tolist() if self._shuffle else []

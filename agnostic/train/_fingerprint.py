@@ -20,12 +20,15 @@ _FREQUENCIES = (1, 2, 3, 4)
 _LARGEST = 1e30
 
 
-def summary(x: Array) -> list[float]:
-    """The mean and deviation of evenly spaced rows of `x`, then sums that depend on their order."""
+def summary(x: Array) -> list[float] | None:
+    """The mean and deviation of evenly spaced rows of `x`, then sums that depend on their order.
+
+    Rows that are not all finite have none, so that a run can go on once they are repaired.
+    """
     values = _sample(x).real.astype(np.float64).reshape(-1)
-    values = np.clip(np.where(np.isfinite(values), values, 0), -_LARGEST, _LARGEST)
-    if not values.size:
-        return [0.0] * (2 + len(_FREQUENCIES))
+    if not (values.size and np.isfinite(values).all()):
+        return None
+    values = np.clip(values, -_LARGEST, _LARGEST)
     centred = values - values.mean()
     # The squares modulo a prime give weights that follow no period of the data.
     phases = np.arange(1, values.size + 1, dtype=np.int64) ** 2 % 65_521
@@ -46,7 +49,7 @@ def check_same_data(saved: Sequence[Fingerprint], given: Sequence[Fingerprint]) 
     for before, now in zip(saved, given, strict=False):
         for path in sorted(before.keys() & now.keys()):
             mean, deviation = before[path][:2]
-            slack = 1e-3 * deviation + 1e-6 * abs(mean)
+            slack = 1e-2 * deviation + 1e-6 * abs(mean)
             if not np.allclose(before[path], now[path], rtol=0, atol=slack):
                 raise DataError(
                     f"The run cannot go on with other data: the array at {describe(path)} has "

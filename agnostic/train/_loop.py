@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from agnostic import random
+from agnostic.distributed._agreement import together
 from agnostic.errors import DataError, OptimError
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
 from agnostic.train._checks import whole_number
@@ -142,7 +143,8 @@ class Loop:
         if saved is not None and self.checkpoints is not None:
             # A checkpoint need not name its rule.
             check_settings({"rule": settings["rule"], **saved.settings}, settings)
-            check_same_data(saved.fingerprints, self._fingerprints)
+            with together(self.model.communicator):
+                check_same_data(saved.fingerprints, self._fingerprints)
             self._restore(saved, plan.extras)
             self.checkpoints.ours = True
         elif self.position.within_epoch:

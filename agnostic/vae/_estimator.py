@@ -52,7 +52,7 @@ class Estimator:
         """`values` as `set_output` asks, or else as scikit-learn's own setting does."""
         kind = self._sklearn_output_config.get("transform")
         if kind is None and (sklearn := sys.modules.get("sklearn")):
-            kind = _container(sklearn.get_config()["transform_output"])
+            kind = sklearn.get_config()["transform_output"]
         if kind != "pandas":
             return values
         try:

@@ -66,12 +66,12 @@ def run_backends(
 
 
 def _shares(names: list[str], runs: list[Run]) -> list[_Share]:
-    """What other processes do: nothing, where one would do it all."""
+    """What other processes do: nothing, where one would do it all or has the only core."""
     dtypes = dict.fromkeys(run.dtype for run in runs)
     split = len(runs) >= MANY_RUNS and default_threads() > len(names)
     groups = [(dtype,) for dtype in dtypes] if split else [DTYPES]
     shares = [_Share(name, group) for name in names for group in groups]
-    return shares if len(shares) > 1 else []
+    return shares if len(shares) > 1 and default_threads() > 1 else []
 
 
 def _merged(parts: list[BackendReport], runs: list[Run]) -> BackendReport:

@@ -7,6 +7,7 @@ import pytest
 
 from agnostic_conformance import _sessions
 from agnostic_conformance._cli import main
+from support import BACKENDS
 
 ADAPTERS = """
 import os, time
@@ -50,6 +51,7 @@ def adapters(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(tmp_path)
         monkeypatch.setattr("agnostic_conformance._cli.known_backends", lambda: ["numpy", *names])
 
+    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "2")
     return install
 
 
@@ -81,7 +83,6 @@ def test_a_named_backend_that_cannot_run_ends_the_others(adapters, capsys):
 def test_each_dtype_of_a_long_session_has_a_process(adapters, tmp_path, monkeypatch):
     adapters("crashing")
     monkeypatch.setattr(_sessions, "MANY_RUNS", 4)
-    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "2")
     options = ["--case", "namespace/unary", "--json", str(tmp_path / "a.json")]
     assert main(["--backend", "crashing", *options]) == 1
     (report,) = json.loads((tmp_path / "a.json").read_text())["backends"]
@@ -97,8 +98,13 @@ def test_a_backend_that_loads_in_only_one_of_its_processes_fails(adapters, monke
     adapters("exclusive")
     monkeypatch.setattr("agnostic_conformance._cli.known_backends", lambda: ["exclusive"])
     monkeypatch.setattr(_sessions, "MANY_RUNS", 4)
-    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "2")
     assert main(["--case", "namespace/unary"]) == 1
     out = capsys.readouterr().out
     assert "2/4, 2 failed" in out
     assert "fails to load (FileExistsError" in out
+
+
+def test_with_one_thread_all_backends_run_in_this_process(monkeypatch):
+    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "1")
+    monkeypatch.setattr("multiprocessing.context.SpawnProcess.start", None)
+    assert main([*(f"--backend={name}" for name in BACKENDS[:2]), "--case=namespace/unary"]) == 0

@@ -152,6 +152,28 @@ def test_a_writer_that_lags_behind_another_winds_nothing_back(tmp_path):
     assert Repository(tmp_path).load_latest()[0] == 3
 
 
+def test_a_save_keeps_its_step_when_another_writer_winds_back_meanwhile(tmp_path, monkeypatch):
+    repository, write = filled(tmp_path, [100], keep_last=1), _repository.write_file
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        Repository(tmp_path).save(5, "back")
+        write(*arguments)
+
+    monkeypatch.setattr(_repository, "write_file", overtaken)
+    repository.save(101, "on")
+    assert repository.steps() == [5, 101]
+
+
+def test_winding_back_to_nan_is_divergence_but_to_a_best_loss_of_inf_is_not(tmp_path):
+    repository = Repository(tmp_path)
+    repository.save(100, {"w": np.ones(2), "best": 0.5})
+    repository.save(1, {"w": np.full(2, NAN), "best": INF})
+    assert repository.load_latest(finite=True)[0] == 100
+    repository.save(1, {"w": np.ones(2), "best": INF})
+    assert repository.load_latest(finite=True)[0] == 1
+
+
 def test_load_latest_falls_back_past_damage_and_says_so(tmp_path):
     repository = filled(tmp_path, [1, 2, 3, 4, 5])
     flip(repository.path(2), -1)

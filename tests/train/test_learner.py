@@ -9,6 +9,8 @@ from learner_run import At, data, first_model, fit, loss_fn, make_learner
 
 NUMPY = ag.get_backend("numpy")
 
+LARGE = 2**18 + 1  # too many parameters for one compiled call, on every backend
+
 
 def mean_loss(w, batch, ctx):
     """Its gradient is the mean of the batch."""
@@ -98,11 +100,9 @@ def test_accumulation_weights_rows_and_uses_the_last_group(be):
 
 
 def test_a_large_model_takes_the_fused_step(be):
-    learner = Learner(
-        mean_loss, be.asarray(np.zeros((2**17 + 1, 1), np.float32)), ag.optim.SGD(1.0)
-    )
+    learner = Learner(mean_loss, be.asarray(np.zeros((LARGE, 1), np.float32)), ag.optim.SGD(1.0))
     assert learner.execution == "fused"
-    result = train(learner, [2**17 + 1] * 3, 1, 2)
+    result = train(learner, [LARGE] * 3, 1, 2)
     np.testing.assert_allclose(be.to_numpy(result.model), -6, rtol=1e-6)
 
 
@@ -111,7 +111,7 @@ def test_metrics_and_buffers_that_are_parameters_have_the_values_before_the_upda
         def step(self, params, batch, ctx):
             return ag.train.TrainOutput(params, params[0], buffers=params)
 
-    start = be.asarray(np.full(2**17 + 1, 8, np.float32))
+    start = be.asarray(np.full(LARGE, 8, np.float32))
     result = train(Learner(Aliasing(), start, ag.optim.SGD(0.5), start), [1, 1], 1)
     assert (result.history[0]["loss"], be.to_numpy(result.buffers)[0]) == (6, 4)
 
@@ -210,7 +210,7 @@ class TestEarlyStopping:
 
 
 class TestStepsThatAreNotFinite:
-    @pytest.mark.parametrize("size", [1, 2**17 + 1], ids=["small", "large"])
+    @pytest.mark.parametrize("size", [1, LARGE], ids=["small", "large"])
     def test_they_change_only_a_counter(self, be, size):
         def loss(w, batch, ctx):
             xp = ag.array_namespace(w)

@@ -38,7 +38,7 @@ def level(name):
 
 def new_loop(be, folder=None, rule=None, **options):
     params = {name: be.asarray([1.0]) for name in ("shared", "a", "b")}
-    model = Model(params, rule or ag.optim.AdamW(0.1), fused=True, **options)
+    model = Model(params, rule or ag.optim.AdamW(0.1), **options)
     return Loop(model, checkpoints=folder and Checkpoints(folder))
 
 
@@ -50,7 +50,7 @@ def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):
         return Plan(levels, 2, summarize=summarize, metadata={"topics": 3}, **options)
 
     levels, loop, stop = [level("a"), level("b")], new_loop(be), threading.Event()
-    assert loop.run(plan()) == "finished" and loop.model.execution == "fused"
+    assert loop.run(plan()) == "finished"
     expected = ag.convert(loop.model.held(), "numpy")
     steps = {path: slots["step"] for path, slots in expected.state["leaves"].items()}
     assert steps == {"shared": 12, "a": 6, "b": 6}

@@ -9,6 +9,7 @@ import threading
 from functools import cache
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -274,8 +275,20 @@ class TestRefusals:
                 train(be.name, other, 2)
         assert len(train(be.name, (np.nextafter(x, np.inf), y), 2).history) == 2
 
+    def test_data_that_is_repaired_or_rounded_is_the_same(self, tmp_path):
+        def train(x, y, epochs):
+            learner = ag.train.Learner(
+                lambda w, *_: w[0], np.ones(1), ag.optim.SGD(), directory=tmp_path
+            )
+            batches = ag.train.Batches((x, y), 50)
+            return learner.fit(batches, epochs, resume=True, renderer="silent")
+
+        x, y = np.random.default_rng(0).standard_normal((2, 50, 8), np.float32)
+        train(np.where(x > 1, np.nan, x), y, 1)
+        assert len(train(x, y.astype(ml_dtypes.bfloat16), 2).history) == 2
+
     def test_the_fingerprint_of_version_1(self, tmp_path):
-        x = np.array([1, np.nan, 5], np.float32)
+        x = np.array([1, 0, 5], np.float32)
         learner = ag.train.Learner(
             lambda w, *_: w[0], np.ones(1), ag.optim.SGD(), None, 0, tmp_path
         )
