@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -99,6 +101,12 @@ def test_arrays_go_to_each_listed_device(be):
     for device in be.devices():
         assert be.device_of(ag.convert(be.asarray(1.0), be, device=device)) == device
     assert be.resolve_device("CPU:0") == "cpu"
+
+
+def test_a_new_process_does_not_report_its_parent_s_peak():
+    ballast = np.ones(2**28, np.uint8)
+    code = "import agnostic; print(agnostic.get_backend('numpy').memory_info().peak)"
+    assert 2**20 < int(subprocess.check_output([sys.executable, "-c", code])) < ballast.nbytes
 
 
 def test_host_memory_follows_an_allocation(be):
