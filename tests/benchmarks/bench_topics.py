@@ -1,7 +1,7 @@
 """The topic model on real data: against LDA, across backends, at scale, and on what it corrects.
 
 `python tests/benchmarks/bench_topics.py [SECTION ...]`, with the data sets in `AGNOSTIC_DATA`. The
-sections are quality, backends, scaling, modalities and batches. Quality takes half an hour.
+sections are quality, backends, scaling, modalities and batches. Quality takes 18 minutes.
 """
 
 import multiprocessing
