@@ -61,7 +61,7 @@ def run_backends(
             for result in _results(report, runs):
                 report.results.append(result)
                 advance(result)
-    parts += _side_by_side(shares, device, choose, required, advance)
+    parts += _side_by_side(shares, runs, device, choose, required, advance)
     return [_merged([x for x in parts if x.name == name], runs) for name in names]
 
 
@@ -124,6 +124,7 @@ def _collecting_rarely() -> Iterator[None]:
 
 def _side_by_side(
     shares: Sequence[_Share],
+    chosen: list[Run],
     device: str | None,
     choose: Chooser,
     required: bool,
@@ -139,7 +140,7 @@ def _side_by_side(
             worker = context.Process(target=_work, args=(share, device, choose, theirs))
             with theirs:
                 worker.start()
-            workers[stack.enter_context(ours)] = worker, share, share.of(choose())
+            workers[stack.enter_context(ours)] = worker, share, share.of(chosen)
             stack.callback(worker.join)
             stack.callback(worker.kill)
         while workers:

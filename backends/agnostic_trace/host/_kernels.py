@@ -11,6 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from agnostic.random._threefry import _PARITY, _ROTATIONS
 from agnostic_trace.host._lanes import add_scaled, dot, load, store
 
 Kernel = Callable[..., int]
@@ -91,13 +92,10 @@ def scatter_add(index: np.dtype[Any], real: np.dtype[Any]) -> Kernel:
     return _compile(scatter_loop, (index, real), _array(real, 2), _array(index, 1), out)
 
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-
-
 @cache
 def threefry() -> Kernel:
     def threefry_loop(key: Any, counters: Any, out: Any) -> int:
-        schedule = (key[0], key[1], np.uint32(key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)))
+        schedule = (key[0], key[1], np.uint32(key[0] ^ key[1] ^ np.uint32(_PARITY)))
         for i in range(counters.shape[1]):
             out[0, i] = counters[0, i] + key[0]
             out[1, i] = counters[1, i] + key[1]
