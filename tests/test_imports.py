@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import from its own row's package and from the rows before it.
 ROWS = [
-    ["agnostic.errors"],
+    ["agnostic.errors", "agnostic._text"],
     ["agnostic.tree"],
     ["agnostic.backend"],
     ["agnostic.random", "agnostic.special"],

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from agnostic import __version__
+from agnostic._text import printable
 from agnostic.cli._flags import with_flags
-from agnostic.cli._terminal import plain, say
+from agnostic.cli._terminal import say
 from agnostic.errors import AgnosticError
 
 _COMMANDS = ("demo", "info", "topics", "snapshot", "port")
@@ -21,7 +22,9 @@ class _Parser(argparse.ArgumentParser):
     """Reports a mistake in one paragraph, where argparse would first list every option."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, plain(f"{self.prog}: {message.rstrip('.')}. See {self.prog} --help.") + "\n")
+        self.exit(
+            2, printable(f"{self.prog}: {message.rstrip('.')}. See {self.prog} --help.") + "\n"
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,12 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-
-def plain(text: str) -> str:
-    """`text` on one line, with control characters spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+from agnostic._text import aligned, printable
 
 
 def say(line: str = "", *, error: bool = False) -> None:
@@ -16,16 +11,16 @@ def say(line: str = "", *, error: bool = False) -> None:
     stream = sys.stderr if error else sys.stdout
     encoding = stream.encoding or "utf-8"
     print(
-        plain(line).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
+        printable(line).encode(encoding, "backslashreplace").decode(encoding),
+        file=stream,
+        flush=True,
     )
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
     """Print rows of cells in columns."""
-    cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line in aligned([[printable(cell) for cell in row] for row in rows]):
+        say(line)
 
 
 def counted(count: int, noun: str) -> str:

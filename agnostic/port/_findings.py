@@ -6,6 +6,7 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 
+from agnostic._text import printable
 from agnostic.errors import PortError
 from agnostic.tree._path import describe_all
 
@@ -24,7 +25,7 @@ class Remarks:
 
     def lines(self) -> list[str]:
         return [
-            _printable(f"{describe_all(places, 6)}: {text}" if places else text)
+            printable(f"{describe_all(places, 6)}: {text}" if places else text)
             for text, places in self._places.items()
         ]
 
@@ -60,8 +61,3 @@ def refusal(heading: str, problems: list[str], ending: str = "") -> PortError:
     error = PortError(heading + bullets(problems) + (f"\n{ending}" if ending else ""))
     error.problems = tuple(problems)
     return error
-
-
-def _printable(text: str) -> str:
-    """Names come from files, and must not reach a terminal as control codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

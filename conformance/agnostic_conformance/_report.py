@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from agnostic import __version__
+from agnostic._text import aligned, printable
 from agnostic_conformance._runner import Result
 
 FORMAT = 1
@@ -92,15 +93,10 @@ def as_text(reports: Sequence[BackendReport], *, tracebacks: bool) -> str:
             parts.append(f"FAILED {result}\n{result.traceback if tracebacks else ''}".rstrip())
         if hidden := failed[_MOST_SHOWN:]:
             parts.append(f"{len(hidden)} more failed on {report.name}. --json and --html list all.")
-    parts += [_aligned(area_table(reports)), _aligned(backend_table(reports))]
+    parts += ["\n".join(aligned(table(reports))) for table in (area_table, backend_table)]
     text = "\n\n".join([*parts, "\n".join(omissions(reports))]).rstrip()
     # Messages come from other people's backends, and must not steer the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
-
-
-def _aligned(table: Table) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def as_json(reports: Sequence[BackendReport]) -> dict[str, Any]:

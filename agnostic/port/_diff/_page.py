@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable
 from importlib import resources
 
+from agnostic._text import printable
 from agnostic.port._diff._result import STAGES, Diff, Measure, telling
-from agnostic.port._findings import _printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "keras": "Keras"}
@@ -95,4 +95,4 @@ def _cell(diff: Diff, measures: Iterable[Measure]) -> str:
 
 
 def _text(text: str) -> str:
-    return html.escape(_printable(text))
+    return html.escape(printable(text))

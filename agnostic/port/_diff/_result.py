@@ -6,7 +6,8 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from agnostic.port._findings import _printable, bullets
+from agnostic._text import aligned, printable
+from agnostic.port._findings import bullets
 
 STAGES = ("start", "batch", "forward", "loss", "gradient", "clipping", "rate", "state", "update")
 _MOST_ROWS = 12
@@ -50,15 +51,14 @@ class Diff:
         rows = [("step", "stage", "tensor", "error", "limit", "")]
         for x in self._summary():
             numbers, mark = (f"{x.error:.1e}", f"{x.limit:.1e}"), "differs" * x.differs
-            rows.append((str(x.step), x.stage, _printable(x.tensor), *numbers, mark))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+            rows.append((str(x.step), x.stage, printable(x.tensor), *numbers, mark))
+        lines = aligned(rows)
         lines += ["", self._verdict(), *[f"Likely cause: {self.cause}"] * bool(self.cause)]
-        notes = f"\n\nNotes:{bullets([*map(_printable, self.notes)])}" if self.notes else ""
-        return "\n".join(map(_printable, lines)) + notes
+        notes = f"\n\nNotes:{bullets([*map(printable, self.notes)])}" if self.notes else ""
+        return "\n".join(map(printable, lines)) + notes
 
     def __repr__(self) -> str:
-        return f"<Diff: {_printable(self._verdict())}>"
+        return f"<Diff: {printable(self._verdict())}>"
 
     def write_page(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the error by layer and step."""
