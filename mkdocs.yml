@@ -77,6 +77,9 @@ nav:
           - hardware.md
       - Training:
           - learner.md
+          - models.md
+          - models-flax-keras.md
+          - checkpoints.md
           - snapshots.md
           - phase.md
           - distributed.md

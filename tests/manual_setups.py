@@ -160,7 +160,7 @@ def learner__steps():
     return {"forward": forward, "rule": ag.optim.SGD(lr=0.1)}
 
 
-def learner__models_of_pytorch_flax_and_keras():
+def models():
     names = _torch_run()
     loader = [(x, y.argmax(dim=1)) for x, y in names["batches"]]
     return {"module": names["model"], "loader": loader}
