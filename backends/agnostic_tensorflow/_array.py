@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
+import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,15 @@ import tensorflow as tf
 from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError, DataError
 from agnostic_tensorflow._devices import device_of, moved
-from agnostic_tensorflow._internals import CompositeGradient
+from agnostic_tensorflow._internals import CompositeGradient, is_watched
 from agnostic_tensorflow._promotion import KIND, DType
 
 Tensor = Any
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+differentiating = ContextVar("differentiating", default=False)
+"""Whether `value_and_grad` is running its function."""
 
 
 def shape_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -41,6 +46,20 @@ def host_values(tensor: Tensor) -> np.ndarray:
     return np.asarray(tensor if shared else tensor.numpy())
 
 
+def _keep_on_tape(tensor: Tensor, call: str, *, warn: bool = False) -> Tensor:
+    """`tensor`, unless `call` would take it off the tape, which TensorFlow allows in silence."""
+    if differentiating.get() and not tf.is_symbolic_tensor(tensor) and is_watched(tensor):
+        message = (
+            f"{call} drops the gradient of x inside value_and_grad. Use the functions of the "
+            "Array API standard, from xp = ag.array_namespace(x). To read the value alone, pass it "
+            "through backend.stop_gradient first."
+        )
+        if not warn:
+            raise BackendError(message)
+        warnings.warn(message, stacklevel=3)
+    return tensor
+
+
 class _Gradient(CompositeGradient):
     """Lets a `tf.GradientTape` take an `Array` as its target or source."""
 
@@ -57,6 +76,8 @@ class Array(tf.__internal__.CompositeTensor):
     __array_priority__ = 200  # NumPy's operators yield to ours.
     __composite_gradient__ = _Gradient()
     __hash__ = None  # type: ignore[assignment]
+    unreached = False
+    """Whether these zeros stand for a gradient that the tape gave as `None`."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -97,7 +118,7 @@ class Array(tf.__internal__.CompositeTensor):
 
     def numpy(self) -> np.ndarray:
         """A NumPy copy, as from a tensor."""
-        return host_values(self.tensor).copy()
+        return host_values(_keep_on_tape(self.tensor, "x.numpy()")).copy()
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in (None, *API_VERSIONS):
@@ -107,9 +128,11 @@ class Array(tf.__internal__.CompositeTensor):
         return _namespace
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(host_values(self.tensor), dtype=dtype, copy=copy)
+        values = host_values(_keep_on_tape(self.tensor, "numpy.asarray(x)"))
+        return np.array(values, dtype=dtype, copy=copy)
 
     def __dlpack__(self, /, **options: Any) -> Any:
+        _keep_on_tape(self.tensor, "from_dlpack(x)")
         if self.device.startswith("cpu"):
             return host_values(self.tensor).__dlpack__(**options)
         return self.tensor.__dlpack__(**options)
@@ -125,10 +148,11 @@ class Array(tf.__internal__.CompositeTensor):
         return int(host_values(self.tensor))
 
     def __float__(self) -> float:
-        return float(host_values(self.tensor))
+        # A number is mostly read to be logged, so this warns, as PyTorch does.
+        return float(host_values(_keep_on_tape(self.tensor, "float(x)", warn=True)))
 
     def __complex__(self) -> complex:
-        return complex(host_values(self.tensor))
+        return complex(host_values(_keep_on_tape(self.tensor, "complex(x)", warn=True)))
 
     def __index__(self) -> int:
         return operator.index(host_values(self.tensor))

@@ -11,7 +11,7 @@ import tensorflow as tf
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._protocol import FlatFunction
 from agnostic_tensorflow import _devices, _namespace, _tracing
-from agnostic_tensorflow._array import Array, Tensor, host_values
+from agnostic_tensorflow._array import Array, Tensor, differentiating, host_values
 from agnostic_tensorflow._internals import exempt_from_autograph
 from agnostic_tensorflow._operands import ARRAYS, cast, tensor
 from agnostic_tensorflow._operators import install_operators
@@ -63,14 +63,18 @@ class TensorFlowBackend(Backend):
         # A tape knows tensors by identity. New ones keep apart two parameters that hold the same
         # tensor, and a parameter from the same tensor in a closure.
         sources = [tf.raw_ops.Identity(input=x.tensor) for x in arrays]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(sources)
-            outputs = fn([Array(x) for x in sources])
+        token = differentiating.set(True)
+        try:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(sources)
+                outputs = fn([Array(x) for x in sources])
+        finally:
+            differentiating.reset(token)
         grads = tape.gradient(outputs[0].tensor, sources)
-        return outputs, [
-            Array(tf.zeros_like(x) if grad is None else _shaped_like(x, tensor(grad)))
-            for x, grad in zip(sources, grads, strict=True)
-        ]
+        return outputs, [_gradient(x, grad) for x, grad in zip(sources, grads, strict=True)]
+
+    def _unreached(self, gradient: Array) -> bool:
+        return type(gradient) is Array and gradient.unreached
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
         return _tracing.trace(fn, arrays)
@@ -121,10 +125,12 @@ def _like(x: Any, result: Tensor) -> Any:
     return Array(result) if type(x) is Array else result
 
 
-def _shaped_like(x: Tensor, grad: Tensor) -> Tensor:
-    """In a graph, some gradients lose what was known of their shape."""
-    if tf.is_symbolic_tensor(grad):
-        grad.set_shape(x.shape)
+def _gradient(x: Tensor, found: Any) -> Array:
+    """What the tape found for `x`, as a dense array."""
+    grad = Array(tf.zeros_like(x) if found is None else tensor(found))
+    grad.unreached = found is None
+    if tf.is_symbolic_tensor(grad.tensor):  # some lose what was known of their shape
+        grad.tensor.set_shape(x.shape)
     return grad
 
 

@@ -24,6 +24,11 @@ def may_differentiate() -> bool:
     return record.could_possibly_record() or not tf.executing_eagerly()
 
 
+def is_watched(tensor: Any) -> bool:
+    """Whether a gradient could flow from `tensor` to something that a running tape watches."""
+    return record.should_record_backprop([tensor])
+
+
 def flat_call(concrete: Any) -> Callable[[list[Any]], Any]:
     """A concrete function as one of a list of tensors, less the matching of its signature."""
     return lambda tensors: concrete._call_flat(tensors, concrete.captured_inputs)
