@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -75,6 +75,10 @@ class Share(NamedTuple):
     """How many rows its arrays have, padding included."""
     rows: int
     """How many of them count."""
+    total: int = 0
+    """How many rows the arrays of the whole batch would have, padding included."""
+    sample: Callable[[np.ndarray], Tree] | None = None
+    """Makes a batch of the rows at some positions of the whole batch, if the source cut it."""
 
 
 class Batch(NamedTuple):
@@ -90,6 +94,8 @@ class Batch(NamedTuple):
     """How many batches in a row this stands for."""
     share: Share | None = None
     """Set if `arrays` hold one rank's part alone. `rows` still counts those of all ranks."""
+    doubt: Callable[[Sequence[str]], None] | None = None
+    """Set if `rows` may be wrong. Call it with the names of the step's metrics, and it may warn."""
 
 
 class Place(NamedTuple):
