@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from itertools import compress
 from typing import TYPE_CHECKING, Any
@@ -34,12 +35,14 @@ class _Trace:
     fill: Callable[[list[Array]], Tree]
 
     def __init__(self, backend: Backend, fn: Callable[..., Any], inputs: Split) -> None:
+        trace = weakref.proxy(self)  # or `fn` and all that it holds would be in a cycle
+
         def flat(arrays: list[Array]) -> list[Array]:
             call = inputs.fill(arrays)
             outputs = Split(backend, fn(*call["args"], **call["kwargs"]), "the result")
             # An adapter that cannot replay runs this at every call: generate code only at first.
-            first = not hasattr(self, "fill")
-            self.fill = filler(outputs.structure, outputs.frame, GAP) if first else outputs.fill
+            first = not hasattr(trace, "fill")
+            trace.fill = filler(outputs.structure, outputs.frame, GAP) if first else outputs.fill
             return outputs.release()
 
         self.backend, self.inputs = backend, inputs

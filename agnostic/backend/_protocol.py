@@ -190,6 +190,10 @@ class Backend(ABC):
         """
         return _compile.compile(self, fn)
 
+    def _unreached(self, gradient: Array) -> bool:
+        """Whether `differentiate` made up these zeros, for an input that the loss does not use."""
+        return False
+
     def _tracing(self) -> bool:
         """Whether the framework is recording calls, so that no result may be kept for later."""
         return False

@@ -6,6 +6,7 @@ small compiled one that keeps the books. `WholeEngine`, for small models under X
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -13,12 +14,20 @@ import numpy as np
 
 from agnostic.backend._arrays import Array
 from agnostic.optim._execution import Execution
-from agnostic.train._metrics import Names, appended
-from agnostic.train._passes import Held, Outcome, PerStep, Setup, context
+from agnostic.train._metrics import WEIGHT, Names, appended
+from agnostic.train._passes import (
+    Held,
+    Outcome,
+    PerStep,
+    Setup,
+    context,
+    split_changes,
+    with_changes,
+)
 from agnostic.train._phases import Phases
 from agnostic.train._source import Batch, Layout
 from agnostic.train._steps import Context, TrainStep, mean_of
-from agnostic.train._updates import BoundUpdate, PureUpdate
+from agnostic.train._updates import BoundUpdate, PureUpdate, Sets
 from agnostic.tree._structure import Tree, flatten
 from agnostic.tree._structure import map as tree_map
 
@@ -73,6 +82,7 @@ class StagedEngine(Engine):
         self._log = setup.new_log()
         self._outcome = PerStep(setup, self._outcome_of)
         self._books = setup.compiled(self._books_after)
+        self._settled = setup.compiled(setup.settled)
         self.load(held)
 
     def load(self, held: Held) -> None:
@@ -103,7 +113,15 @@ class StagedEngine(Engine):
         if self._phases is not None:
             grads = sets[0] if len(sets) == 1 else mean_of(sets)
             self._phases.observe(grads, metrics.get("loss"), last=batch.last)
-        self._update.apply(step, sets, inputs)
+        if inputs and WEIGHT in metrics:
+            weight = float(self._backend.to_host(metrics[WEIGHT]))
+            # The guard skips a step with any other weight.
+            inputs = {**inputs, "weight": weight if 0 <= weight < math.inf else 0.0}
+        if self._setup.constraints or (changes and max(changes) >= len(self._buffers)):
+            changes, overwritten = split_changes(changes, len(self._buffers))
+            self._apply_with_effects(step, sets, inputs, overwritten)
+        else:
+            self._update.apply(step, sets, inputs)
         old = {at: self._buffers[at] for at in changes}
         counter = self._update.shared_slot(self._setup.counter)
         self._clock, self._log, changes = self._books(
@@ -112,6 +130,19 @@ class StagedEngine(Engine):
         for at, x in changes.items():
             self._buffers[at] = x
         return tuple(metrics), 1
+
+    def _apply_with_effects(
+        self, step: TrainStep, sets: Sets, inputs: dict[str, Any], overwritten: dict[int, Array]
+    ) -> None:
+        """Update from what the forward pass left in the parameters, and then constrain them."""
+        update, backend = self._update, self._backend
+        leaves = flatten(update.params())[0]
+        before = self._setup.place.put({at: leaves[at] for at in overwritten}, "a step", copy=True)
+        if overwritten:
+            update.set_params(with_changes(update.params(), overwritten))
+        update.apply(step, sets, inputs)
+        skipped = backend.wrap(update.shared_slot(self._setup.counter)) > 0
+        update.set_params(self._settled(skipped, update.params(), before))
 
     def _gradients(self, step: TrainStep, batch: Batch) -> tuple[list[Any], Any, Any]:
         """The sets of gradients, the buffers that change, and the metrics."""

@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 from agnostic.backend._arrays import Array
 from agnostic.errors import DataError
+from agnostic.train._fallback import Fallback
 from agnostic.train._metrics import Names, Totals, Unread, appended
 from agnostic.train._passes import PerStep, Setup, context
 from agnostic.train._source import Layout, Pass, Source
-from agnostic.train._steps import InferenceStep
+from agnostic.train._steps import InferenceStep, TrainOutput
 from agnostic.tree._structure import Tree
 
 
@@ -18,7 +19,7 @@ class Evaluator:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._backend = setup, setup.place.backend
-        self._steps = PerStep(setup, self._step)
+        self._steps = PerStep(setup, self._step, Fallback())
 
     def totals(
         self,
@@ -65,6 +66,7 @@ class Evaluator:
     ) -> tuple[Array, Array, Names]:
         setup, backend, ctx = self._setup, self._backend, context(clock, buffers, train=False)
         item = step.step(params, layout.batch(backend, arrays, clock[1]), ctx)
-        metrics = setup.measure(item, ctx)
+        output = item if isinstance(item, TrainOutput) else TrainOutput(None, item)
+        metrics = setup.measure(output, ctx)
         log = appended(backend, log, backend.xp.zeros_like(ctx.step), metrics)
         return setup.ticked(clock, train=False), log, tuple(metrics)

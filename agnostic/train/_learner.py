@@ -126,7 +126,10 @@ class Learner:
 
     @property
     def execution(self) -> Execution:
-        """How the optimizer runs: ``"fused"`` in place, ``"compiled"`` or ``"plain"``."""
+        """How the optimizer runs: ``"fused"`` in place, ``"compiled"`` or ``"plain"``.
+
+        It is ``"eager"`` once a `Trainable` has proved impossible to compile; `reason` says why.
+        """
         return self._model.execution
 
     @property
@@ -197,7 +200,7 @@ class Learner:
         return LearningResult(params, buffers, run.history, renderer, status)
 
     def evaluate(self, data: Any, *, renderer: Renderer | str = "silent") -> dict[str, float]:
-        """The metrics on `data` of the model that `fit` last returned, each a mean over rows."""
+        """The metrics on `data` of the model that `fit` last returned, as weighted means."""
         shown, source = renderer_of(renderer), self._source(data, 1, training=False)
         found = self._scores(self._chosen or self._model.evaluated(), source, lambda: False) or {}
         shown.evaluated(found)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,10 +19,18 @@ MAX_METRICS = 127
 LOG_LENGTH = 512
 """How many numbers the log on the device holds. Each step appends a flag and its metrics."""
 VALID = "valid_"
+WEIGHT = "\0weight"
+"""A step's weight, among its metrics. It weighs those before it, and rows weigh those after."""
 _RESERVED = ("epoch", "step", "skipped")
 
 MetricFunctions = Mapping[str, Callable[[Any], Any]]
 Names = tuple[str, ...]
+
+
+class PerRow(NamedTuple):
+    """The mean of a metric with one value for each row, in a step that has a weight."""
+
+    mean: Array
 
 
 def accuracy(scores: Array, labels: Array) -> Array:
@@ -63,9 +71,12 @@ def mean_over_rows(name: str, value: Any) -> Any:
 
 
 def measure(
-    backend: Backend, item: Any, functions: MetricFunctions, zero: Array
+    backend: Backend, item: Any, weight: Any, functions: MetricFunctions, zero: Array
 ) -> dict[str, Array]:
     """The metrics of one batch, as scalars like `zero`: the item's own, then the functions'."""
+    per_row = [k for k, x in item.items() if isinstance(x, PerRow)] if type(item) is dict else []
+    if per_row:
+        item = {**item, **{name: item[name].mean for name in per_row}}
     parts = children_of(item)
     entries = {"loss": item} if parts is None else dict(zip(*parts, strict=True))
     if "loss" in entries and not _is_scalar(entries["loss"]):
@@ -74,7 +85,13 @@ def measure(
             f"{describe_array(entries['loss'])}. Give its mean over the batch's rows."
         )
     found = {k: x for k, x in entries.items() if isinstance(k, str) and _is_scalar(x)}
-    found.update({name: mean_over_rows(name, fn(item)) for name, fn in functions.items()})
+    computed = {name: fn(item) for name, fn in functions.items()}
+    found.update({name: mean_over_rows(name, x) for name, x in computed.items()})
+    if weight is not None:
+        per_row = [name for name in per_row if name not in computed]
+        per_row += [name for name, x in computed.items() if not _is_scalar(x)]
+        by_rows = {name: found.pop(name) for name in per_row}
+        found |= {WEIGHT: _checked_weight(weight), **by_rows}
     _check_names(list(found))
     xp = backend.xp
     # Copies, since a metric may be a view of a parameter that is about to be written to.
@@ -88,6 +105,15 @@ def measure(
 
 def _is_scalar(x: Any) -> bool:
     return isinstance(x, (int, float)) or (is_array(x) and len(x.shape) == 0)
+
+
+def _checked_weight(weight: Any) -> Any:
+    if not _is_scalar(weight) or (is_array(weight) and "complex" in dtype_name(weight.dtype)):
+        raise DataError(
+            f"A step's weight must be one real number, but it is {describe_array(weight)}. Give "
+            "the count that the loss is a mean over, such as xp.sum(mask)."
+        )
+    return weight
 
 
 def _check_names(names: list[str]) -> None:
@@ -135,6 +161,11 @@ class Unread:
         self._steps, self._length, at = [], 0, 0
         for names, rows in steps:
             end = at + 1 + len(names)
+            if WEIGHT in names and (weight := numbers[at + 1 + names.index(WEIGHT)]) < 0:
+                raise DataError(
+                    f"A step's weight must not be negative, but it was {weight:g}. Give the count "
+                    "that the loss is a mean over."
+                )
             yield numbers[at] > 0, names, numbers[at + 1 : end], rows
             at = end
 
@@ -144,18 +175,22 @@ class Totals:
     """Sums in float64, taken step by step, so they do not depend on when the log was read."""
 
     sums: dict[str, float] = field(default_factory=dict)
-    """Each metric times its batch's rows."""
-    rows: dict[str, int] = field(default_factory=dict)
-    """The rows behind each sum."""
+    """Each metric times its batch's rows, or its step's weight."""
+    rows: dict[str, float] = field(default_factory=dict)
+    """The rows or the weight behind each sum."""
 
     def add(self, names: Names, values: Sequence[float], rows: int) -> None:
+        weight = values[names.index(WEIGHT)] if WEIGHT in names else rows
         for name, value in zip(names, values, strict=True):
-            self.sums[name] = self.sums.get(name, 0.0) + value * rows
-            self.rows[name] = self.rows.get(name, 0) + rows
+            if name == WEIGHT:
+                weight = rows
+            else:  # a mean over nothing is NaN
+                self.sums[name] = self.sums.get(name, 0.0) + (value * weight if weight else 0.0)
+                self.rows[name] = self.rows.get(name, 0) + weight
 
 
 def means(totals: Sequence[Totals]) -> dict[str, float]:
-    """Each metric's mean over all rows; NaN if every step that reported it was skipped."""
+    """Each metric's weighted mean; NaN if every step that reported it was skipped."""
     found = {}
     for name in dict.fromkeys(name for part in totals for name in part.sums):
         rows = sum(part.rows.get(name, 0) for part in totals)

@@ -13,7 +13,7 @@ from agnostic.errors import DataError, OptimError
 from agnostic.optim import Accumulate, Clip, Rule, Schedule
 from agnostic.optim._execution import Execution
 from agnostic.optim._parameters import Parameters
-from agnostic.optim._pure import needs_no_gradients, rule_compiles, step_inputs
+from agnostic.optim._pure import needs_no_gradients, rule_compiles
 from agnostic.optim._step import scoped
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
@@ -76,7 +76,7 @@ class Model:
         wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
         log_dtype = "float64" if wide else "float32"
         setup = Setup(self.place, guarded, metrics or {}, flag("compile", compile), log_dtype)
-        self.setup, self._weighted = setup, "weight" in step_inputs(guarded, {})
+        self.setup = setup
         _check_buffers(buffers)
         params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
         if world.world_size > 1:
@@ -99,8 +99,13 @@ class Model:
 
     @property
     def execution(self) -> Execution:
-        """How the optimizer runs."""
-        return self._engine.execution
+        """How the optimizer runs, unless the model had to be run eagerly."""
+        usual, reason = self._engine.execution, self.setup.fallback.reason
+        if reason is None:
+            return usual
+        execution = Execution("eager")
+        execution.engine, execution.reason = usual.engine, f"the model runs eagerly: {reason}"
+        return execution
 
     def begin(self, step: int, index: int, key: np.ndarray) -> None:
         """Start a pass at its batch `index`. `key` is the root of its batches' keys."""
@@ -108,7 +113,7 @@ class Model:
 
     def steps(self, step: TrainStep, batch: Batch, most: int, room: int) -> tuple[Names, int]:
         """See `Engine.steps`."""
-        inputs = {"weight": batch.rows, "last": batch.last} if self._weighted else {}
+        inputs = {"weight": batch.rows, "last": batch.last} if self.setup.accumulates else {}
         return self._engine.steps(step, batch, inputs, most, room)
 
     def log(self) -> np.ndarray:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,11 +18,15 @@ from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError
 from agnostic.optim import Clip
 from agnostic.optim._parameters import Parameters
-from agnostic.train._metrics import LOG_LENGTH, MetricFunctions, measure
+from agnostic.optim._pure import step_inputs
+from agnostic.train._effects import Constraint, Effects
+from agnostic.train._fallback import Fallback
+from agnostic.train._metrics import LOG_LENGTH, WEIGHT, MetricFunctions, measure
 from agnostic.train._source import Place
-from agnostic.train._steps import Context, TrainStep, checked_output
+from agnostic.train._steps import Context, TrainOutput, TrainStep, checked_output
 from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, flatten, to_paths
+from agnostic.tree._structure import Tree, align, flatten, to_paths
+from agnostic.tree._structure import map as tree_map
 
 
 class Held(NamedTuple):
@@ -38,8 +44,9 @@ class Outcome(NamedTuple):
     grads: list[Array | None]
     """One for each trained parameter, sorted by path."""
     buffers: dict[int, Array]
-    """Those that change, by their position among the buffers' leaves."""
+    """What the pass changed, by position among the buffers' leaves and then the parameters'."""
     metrics: dict[str, Array]
+    """With the step's weight under `WEIGHT`, if it states one."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +59,12 @@ class Setup:
     metrics: MetricFunctions
     compile: bool
     log_dtype: str
+    fallback: Fallback = field(default_factory=Fallback)
+    constraints: list[Constraint] = field(default_factory=list)
+    """Those of the models in the step, which are known once it has run."""
 
     def compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return self.place.backend.compile(fn) if self.compile else fn
+        return self.place.backend.compile(_weak(fn)) if self.compile else _weak(fn)
 
     def new_log(self) -> Array:
         return self.place.put(np.zeros(LOG_LENGTH, self.log_dtype), "the log")
@@ -73,24 +83,46 @@ class Setup:
         """The slot of the optimizer's shared state that is above 0 after a skipped step."""
         return self.rule._name("skipped_in_a_row")
 
-    def measure(self, item: Any, ctx: Context) -> dict[str, Array]:
+    @cached_property
+    def accumulates(self) -> bool:
+        """Whether the rule takes each batch's `weight`, and whether it is the `last`."""
+        return "weight" in step_inputs(self.rule, {})
+
+    def measure(self, output: TrainOutput, ctx: Context) -> dict[str, Array]:
         """The metrics of one batch, ready for the log."""
         xp = self.place.backend.xp
         zero = xp.zeros_like(ctx.step, dtype=getattr(xp, self.log_dtype))
-        return measure(self.place.backend, item, self.metrics, zero)
+        return measure(self.place.backend, output.item, output.weight, self.metrics, zero)
 
     def outcome(self, step: TrainStep, params: Tree, batch: Tree, ctx: Context) -> Outcome:
         """Run `step` and check what it gives."""
-        backend = self.place.backend
-        output = checked_output(step, step.step(params, batch, ctx))
-        grads = Parameters(self.rule, params).gradients(output.grads)
-        metrics = self.measure(output.item, ctx)
+        backend, effects = self.place.backend, Effects(params)
+        with effects.collecting():
+            output = checked_output(step, step.step(params, batch, ctx))
+        self.constraints[:] = effects.constraints
+        grads = output.grads
+        if effects.skips_unused:
+            grads = tree_map(lambda g: None if g is None or backend._unreached(g) else g, grads)
+        metrics = self.measure(output, ctx)
+        grads = self._flagged(Parameters(self.rule, params).gradients(grads), metrics)
+        changes, first = self._changes(ctx.buffers, output.buffers), len(flatten(ctx.buffers)[0])
+        changes |= {first + at: self._copy(x) for at, x in effects.overwritten.items()}
+        return Outcome(grads, changes, metrics)
+
+    def _flagged(self, grads: list[Array | None], metrics: dict[str, Array]) -> list[Array | None]:
+        """The guard looks at gradients, so a bad loss or weight puts NaN in the smallest."""
+        xp, loss, weight = self.place.backend.xp, metrics.get("loss"), metrics.get(WEIGHT)
+        flag = None if loss is None else loss - loss
+        if weight is not None:
+            flag = xp.where(weight >= 0, weight - weight, xp.nan) + (0.0 if flag is None else flag)
+            if self.accumulates:  # a mean over nothing is NaN, and must not hold up its group
+                grads = [None if g is None else xp.where(weight == 0, 0.0, g) for g in grads]
+                flag = xp.where(weight == 0, 0.0, flag)
         given = {at: g for at, g in enumerate(grads) if g is not None and 0 not in g.shape}
-        if given and "loss" in metrics:
-            # The guard looks at gradients, so a loss that is not finite puts NaN in the smallest.
-            at, loss = min(given, key=lambda at: math.prod(given[at].shape)), metrics["loss"]
-            grads[at] = given[at] + backend.xp.astype(loss - loss, given[at].dtype, copy=False)
-        return Outcome(grads, self._changes(ctx.buffers, output.buffers), metrics)
+        if given and flag is not None:
+            at = min(given, key=lambda at: math.prod(given[at].shape))
+            grads[at] = given[at] + xp.astype(flag, given[at].dtype, copy=False)
+        return grads
 
     def _changes(self, old: Tree, new: Tree) -> dict[int, Array]:
         if new is None:
@@ -111,11 +143,27 @@ class Setup:
                     f"The buffer at {describe(path)} must stay {describe_array(x)}, but the step "
                     f"returned {describe_array(y)}. Keep its shape, and cast it with xp.astype."
                 )
-            # A copy, since it may be a parameter that is about to be written to.
-            changes[at] = backend.xp.astype(
-                backend.stop_gradient(backend.wrap(y)), x.dtype, copy=True
-            )
+            changes[at] = self._copy(y)
         return changes
+
+    def _copy(self, x: Array) -> Array:
+        """A step's result may be a parameter, which is about to be written to."""
+        backend = self.place.backend
+        x = backend.stop_gradient(backend.wrap(x))
+        return backend.xp.astype(x, x.dtype, copy=True)
+
+    def settled(self, skipped: Array, params: Tree, before: dict[int, Array]) -> Tree:
+        """Updated `params` under their constraints. A skipped step puts back those in `before`."""
+        backend, (leaves, structure) = self.place.backend, flatten(params)
+        for fn, own, positions in self.constraints:
+            given = [backend.wrap(leaves[at]) for at in positions]
+            results = align(own, fn(own.unflatten(given)))
+            for at, x, y in zip(positions, given, results, strict=True):
+                if y is not x:
+                    leaves[at] = backend.xp.where(skipped, x, backend.wrap(y))
+        for at, x in before.items():
+            leaves[at] = backend.xp.where(skipped, x, backend.wrap(leaves[at]))
+        return structure.unflatten(leaves)
 
     def unless_skipped(self, skipped: Array, new: dict[int, Array], old: Any) -> dict[int, Array]:
         """The changed buffers, or their old values, found by position in `old`."""
@@ -125,14 +173,34 @@ class Setup:
 class PerStep:
     """`fn(step, ...)`, compiled for each step. A step may be a dataclass, or have no hash."""
 
-    def __init__(self, setup: Setup, fn: Callable[..., Any]) -> None:
-        self._setup, self._fn = setup, fn
+    def __init__(
+        self, setup: Setup, fn: Callable[..., Any], fallback: Fallback | None = None
+    ) -> None:
+        self._setup, self._fn, self._fallback = setup, _weak(fn), fallback or setup.fallback
         self._known: dict[int, tuple[Any, Callable[..., Any]]] = {}
 
     def __getitem__(self, step: Any) -> Callable[..., Any]:
         if id(step) not in self._known:
-            self._known[id(step)] = step, self._setup.compiled(partial(self._fn, step))
+            run: Callable[..., Any] = partial(self._fn, step)
+            if self._setup.compile:
+                run = self._fallback.either(self._setup.compiled(self._fallback.traced(run)), run)
+            self._known[id(step)] = step, run
         return self._known[id(step)][1]
+
+
+def _weak(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, in a form that its own object can keep, and still be freed as soon as it is dropped."""
+    if not isinstance(fn, MethodType):
+        return fn
+    return partial(fn.__func__, weakref.proxy(fn.__self__))
+
+
+def split_changes(changes: dict[int, Array], buffers: int) -> tuple[dict[int, Array], ...]:
+    """The changes of an `Outcome` to that many buffers, and those to the parameters."""
+    return (
+        {at: x for at, x in changes.items() if at < buffers},
+        {at - buffers: x for at, x in changes.items() if at >= buffers},
+    )
 
 
 def context(clock: Array, buffers: Tree, *, train: bool) -> Context:

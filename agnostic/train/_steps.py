@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, is_array
 from agnostic.backend._registry import get_backend
 from agnostic.errors import DataError
-from agnostic.train._metrics import mean_over_rows
+from agnostic.train._effects import Effects, current_effects
+from agnostic.train._metrics import PerRow, mean_over_rows
 from agnostic.tree._structure import Tree, flatten
 from agnostic.tree._structure import map as tree_map
 
@@ -37,6 +38,8 @@ class Aux(NamedTuple):
     """The new buffers, if they change. They are ignored in evaluation."""
     metrics: Mapping[str, Any] | None = None
     """By name, the mean over the batch's rows, or one value for each row."""
+    weight: Any = None
+    """What the loss is a mean over, such as the number of tokens, if that is not the rows."""
 
 
 class TrainOutput(NamedTuple):
@@ -48,6 +51,8 @@ class TrainOutput(NamedTuple):
     """The loss, or a dict of whatever the metrics need. Its scalars are reported as they are."""
     buffers: Tree = None
     """The new buffers, if they change."""
+    weight: Any = None
+    """What the gradients and the item's scalars are means over, if that is not the rows."""
 
 
 class TrainStep(ABC):
@@ -55,7 +60,7 @@ class TrainStep(ABC):
 
     @abstractmethod
     def step(self, params: Tree, batch: Tree, ctx: Context) -> TrainOutput:
-        """The forward and backward pass. Gradients are means over the batch's rows."""
+        """The forward and backward pass. Gradients are means over the rows, or over `weight`."""
 
     def optimize(self, optimizer: StepOptimizer, lr: Any, grads: Tree) -> None:
         """Update `optimizer.params` with `grads`, a tree like them.
@@ -75,7 +80,7 @@ class InferenceStep(ABC):
 
     @abstractmethod
     def step(self, params: Tree, batch: Tree, ctx: Context) -> Any:
-        """An item, as in `TrainOutput`. `ctx.train` is false."""
+        """An item, as in `TrainOutput`, or `TrainOutput(None, item, weight=...)`."""
 
 
 def mean_of(sets: Sequence[Tree]) -> Tree:
@@ -111,18 +116,22 @@ class LossStep(TrainStep):
         leaves, structure = flatten(params)
         paths = structure.paths()
         chosen = [x if self._trains(path) else None for path, x in zip(paths, leaves, strict=True)]
+        effects = current_effects() or Effects(params)
 
         def loss_of(chosen: list[Any]) -> tuple[Array, Any]:
             merged = [old if new is None else new for new, old in zip(chosen, leaves, strict=True)]
-            item, buffers = read_loss(self._loss_fn(structure.unflatten(merged), batch, ctx))
+            effects.given = merged
+            output = read_loss(self._loss_fn(structure.unflatten(merged), batch, ctx))
             # Differentiation may return new arrays, which would hide that a buffer is unchanged.
             kept = {id(x): _Kept(x) for x in flatten(ctx.buffers)[0]}
-            return item["loss"], (item, tree_map(lambda x: kept.get(id(x), x), buffers))
+            buffers = tree_map(lambda x: kept.get(id(x), x), output.buffers)
+            return output.item["loss"], (output.item, buffers, output.weight, effects.overwritten)
 
         backend = get_backend(ctx.key)
-        (_, (item, buffers)), grads = backend.value_and_grad(loss_of, has_aux=True)(chosen)
+        (_, aux), grads = backend.value_and_grad(loss_of, has_aux=True)(chosen)
+        item, buffers, weight, effects.overwritten = aux
         buffers = tree_map(lambda x: x.value if isinstance(x, _Kept) else x, buffers)
-        return TrainOutput(structure.unflatten(grads), item, buffers)
+        return TrainOutput(structure.unflatten(grads), item, buffers, weight)
 
 
 class _Kept:
@@ -136,8 +145,8 @@ class _Inference(InferenceStep):
 
     def step(self, params: Tree, batch: Tree, ctx: Context) -> Any:
         if isinstance(self._step, TrainStep):
-            return checked_output(self._step, self._step.step(params, batch, ctx)).item
-        return read_loss(self._step(params, batch, ctx))[0]
+            return checked_output(self._step, self._step.step(params, batch, ctx))
+        return read_loss(self._step(params, batch, ctx))
 
 
 def inference_of(step: TrainStep | LossFunction) -> InferenceStep:
@@ -173,12 +182,15 @@ def split_loss(result: Any) -> tuple[Array, Aux]:
     return loss, aux
 
 
-def read_loss(result: Any) -> tuple[dict[str, Any], Tree]:
-    """The item and the new buffers in what a loss function returned."""
+def read_loss(result: Any) -> TrainOutput:
+    """What a loss function returned, as the output of a step that has no gradients yet."""
     loss, aux = split_loss(result)
     metrics = aux.metrics or {}
     if unnamed := [name for name in metrics if not isinstance(name, str)]:
         raise DataError(f"The name of a metric must be text, but got {unnamed[0]!r}.")
     if "loss" in metrics:
         raise DataError("The loss is reported as 'loss' already. Give that metric another name.")
-    return {"loss": loss, **{k: mean_over_rows(k, x) for k, x in metrics.items()}}, aux.buffers
+    item = {"loss": loss, **{k: mean_over_rows(k, x) for k, x in metrics.items()}}
+    if aux.weight is not None:
+        item |= {k: PerRow(item[k]) for k, x in metrics.items() if is_array(x) and x.shape}
+    return TrainOutput(None, item, aux.buffers, aux.weight)

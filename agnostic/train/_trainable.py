@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._arrays import Array, describe_array
 from agnostic.errors import DataError
 from agnostic.train._checkpoints import like
+from agnostic.train._effects import current_effects
+from agnostic.train._fallback import model_fallback
 from agnostic.train._steps import Context, LossFunction, split_loss
 from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Tree, leaves, to_paths
 
 ModelLoss = Callable[[Any, Tree, Context], Any]
 """`loss(model, batch, ctx)`: a loss function that is given the model in place of parameters."""
+_PROBING = ContextVar("probing", default=False)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,27 +36,68 @@ class Trainable:
         self._write(like(self.params, params, "parameters"), like(self.buffers, buffers, "buffers"))
 
 
+class Forward(NamedTuple):
+    """What a model did in a call of the user's loss."""
+
+    result: Any
+    """What the loss returned."""
+    buffers: Tree
+    """All the buffers afterwards. One that is unchanged should be the array that was given."""
+    params: dict[str, Array] | None = None
+    """By path, the values that it left in the parameters which it wrote to."""
+
+
 def make_trainable(
-    run: Callable[[Tree, Tree, Context], tuple[Any, Tree]],
+    run: Callable[[Tree, Tree, Context], tuple[Any, ...]],
     params: Tree,
     buffers: Tree,
     write: Callable[[Tree, Tree], None],
+    *,
+    constrain: Callable[[Tree], Tree] | None = None,
+    skips_unused: bool = False,
 ) -> Trainable:
-    """`run(params, batch, ctx)` gives what the user's loss returned, and the new buffers."""
+    """`run(params, batch, ctx)` gives a `Forward`. It may call `model_fallback().run_eagerly`.
+
+    `constrain` maps the wrapped parameters after each update, and returns a leaf that it leaves
+    alone as it is. `skips_unused` says that the framework's optimizers pass over a parameter that
+    the loss does not reach.
+    """
 
     def loss_fn(params: Tree, batch: Tree, ctx: Context) -> Any:
         given = {} if ctx.buffers is None else ctx.buffers
-        if mismatch := describe_mismatch(to_paths(buffers), to_paths(given)):
+        if mismatch := describe_mismatch(buffer_paths, to_paths(given)):
             raise DataError(
                 f"The learner lacks the model's buffers: {mismatch}. Give it buffers=model.buffers."
             )
-        result, changed = run(params, batch, ctx._replace(buffers=given))
+        model_fallback()
+        result, changed, overwritten = Forward(*run(params, batch, ctx._replace(buffers=given)))
         loss, aux = split_loss(result)
         if aux.buffers is not None:
-            raise DataError("A model keeps its own buffers. Return Aux with metrics alone.")
+            raise DataError("A model keeps its own buffers. Return Aux without any.")
+        if (effects := current_effects()) is not None and ctx.train:
+            effects.skips_unused |= skips_unused
+            if overwritten:
+                effects.overwrite(params, overwritten)
+            if constrain is not None:
+                effects.constrain(params, constrain)
         return loss, aux._replace(buffers=changed if leaves(changed) else None)
 
+    buffer_paths = to_paths(buffers)
     return Trainable(loss_fn, params, buffers, write)
+
+
+@contextmanager
+def probing() -> Iterator[None]:
+    """Inside, a step is run only to look at it, so a model should keep no trace of the call."""
+    token = _PROBING.set(True)
+    try:
+        yield
+    finally:
+        _PROBING.reset(token)
+
+
+def is_probing() -> bool:
+    return _PROBING.get()
 
 
 def check_arguments(model: Any, kind: Any, expected: str, loss: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from agnostic.backend._arrays import Array
 from agnostic.optim._binding import Binding
 from agnostic.optim._execution import Execution
+from agnostic.train._fallback import Fallback
 from agnostic.train._passes import PerStep, Setup
 from agnostic.train._step_optimizer import updated
 from agnostic.train._steps import TrainStep, mean_of
@@ -38,6 +39,9 @@ class BoundUpdate:
     def load_state(self, state: Tree) -> None:
         self._binding.load_state(state)
 
+    def set_params(self, params: Tree) -> None:
+        self._binding.set_params(tree_map(self._backend.unwrap, params))
+
     def params(self) -> Tree:
         return self._binding.params()
 
@@ -56,7 +60,7 @@ class PureUpdate:
     def __init__(self, setup: Setup, params: Tree, state: Tree) -> None:
         self._setup, self._params = setup, params
         self.load_state(state)
-        self._updated = PerStep(setup, partial(updated, setup))
+        self._updated = PerStep(setup, partial(updated, setup), Fallback())
         self.execution = compiled_execution(setup, "the step has an optimize of its own")
 
     def apply(self, step: TrainStep, sets: Sets, inputs: dict[str, Any]) -> None:
@@ -64,6 +68,9 @@ class PureUpdate:
 
     def load_state(self, state: Tree) -> None:
         self._state = first_state(self._setup, self._params, state)
+
+    def set_params(self, params: Tree) -> None:
+        self._params = params
 
     def params(self) -> Tree:
         return self._params

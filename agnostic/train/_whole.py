@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, is_array
 from agnostic.backend._compile import MAX_TRACES
 from agnostic.train._engine import Engine
-from agnostic.train._metrics import Names, appended
-from agnostic.train._passes import Held, Setup, context, with_changes
+from agnostic.train._metrics import WEIGHT, Names, appended
+from agnostic.train._passes import Held, Setup, context, split_changes, with_changes
 from agnostic.train._source import Batch, Layout, take_apart
 from agnostic.train._step_optimizer import updated
 from agnostic.train._steps import TrainStep
@@ -63,41 +64,56 @@ class WholeEngine(Engine):
     ) -> tuple[Names, int]:
         key, arrays = (id(step), batch.layout, *inputs.values()), self._carried + batch.arrays
         known = self._traces.get(key)
-        trace = known or self._trace(step, batch.layout, inputs, arrays)
+        trace = known or self._trace(step, batch.layout, inputs)
         times = 1 if known is None else min(most, room // (1 + len(known.names)))
         self._carried = trace.run(times, arrays)
         if known is None:
             self._traces[key] = trace
             if len(self._traces) > MAX_TRACES:
                 del self._traces[next(iter(self._traces))]
-        return trace.names, times
+        return tuple(trace.names), times
 
-    def _trace(
-        self, step: TrainStep, layout: Layout, inputs: dict[str, Any], example: list[Array]
-    ) -> _Trace:
-        setup, backend, count, trace = self._setup, self._backend, len(self._carried), _Trace()
+    def _trace(self, step: TrainStep, layout: Layout, inputs: dict[str, Any]) -> _Trace:
+        setup, backend, count = self._setup, self._backend, len(self._carried)
+        own, structure, names = self._layout, self._structure, list[str]()
 
         def whole_step(arrays: list[Array]) -> list[Array]:
             clock, log, *rest = arrays[:count]
-            params, buffers, state = self._layout.fill(rest)
+            params, buffers, state = own.fill(rest)
             batch = layout.batch(backend, arrays[count:], clock[1])
             ctx = context(clock, buffers, train=True)
             grads, changes, metrics = setup.outcome(step, params, batch, ctx)
-            params, state = updated(setup, step, params, state, [grads], inputs)
+            changes, overwritten = split_changes(changes, len(flatten(buffers)[0]))
+            before = {at: flatten(params)[0][at] for at in overwritten}
+            weighted = {"weight": metrics[WEIGHT]} if inputs and WEIGHT in metrics else {}
+            params = with_changes(params, overwritten)
+            params, state = updated(setup, step, params, state, [grads], inputs | weighted)
             skipped = state["shared"][setup.counter] > 0
+            params = setup.settled(skipped, params, before)
             changes = setup.unless_skipped(skipped, changes, flatten(buffers)[0])
-            held = align(self._structure, Held(params, with_changes(buffers, changes), state))
-            trace.names = tuple(metrics)
+            held = align(structure, Held(params, with_changes(buffers, changes), state))
+            names[:] = metrics
             log = appended(backend, log, skipped, metrics)
             return [setup.ticked(clock), log, *take_apart(backend, held)[0]]
 
-        if layout.repeats and self._small:
-            trace.run = backend.trace_repeated(whole_step, example, count)
-        else:
-            trace.run = Backend.trace_repeated(backend, whole_step, example, count)
-        return trace
+        looped = layout.repeats and self._small
+        trace = backend.trace_repeated if looped else partial(Backend.trace_repeated, backend)
+        traced: list[Callable[[int, list[Array]], list[Array]]] = []
+
+        def compiled(times: int, arrays: list[Array]) -> list[Array]:
+            if not traced:
+                traced.append(trace(setup.fallback.traced(whole_step), arrays, count))
+            return traced[0](times, arrays)
+
+        def eager(times: int, arrays: list[Array]) -> list[Array]:
+            for _ in range(times):
+                arrays = whole_step(arrays) + arrays[count:]
+            return arrays[:count]
+
+        return _Trace(setup.fallback.either(compiled, eager), names)
 
 
-class _Trace:
+class _Trace(NamedTuple):
     run: Callable[[int, list[Array]], list[Array]]
-    names: Names
+    names: list[str]
+    """Of the metrics, once it has run."""
