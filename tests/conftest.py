@@ -29,6 +29,11 @@ def pytest_report_header():
     return f"backends: {', '.join(BACKENDS)}"
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Bytes stay out of ids: those of gzip and zip hold the time, on which workers would differ."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(params=BACKENDS)
 def be(request):
     """Each backend in turn."""
