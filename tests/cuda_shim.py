@@ -3,10 +3,12 @@
 import atexit
 import ctypes
 import functools
+import inspect
 import subprocess
 import tempfile
 from pathlib import Path
 
+import array_api_compat.numpy
 import numpy as np
 import pytest
 
@@ -84,8 +86,54 @@ def library(source):
     return ctypes.CDLL(str(path))
 
 
+class DeviceArray(np.ndarray):
+    """Like CuPy's array, it does not mix with NumPy's, and no result of it is a bare number."""
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        return on_device(getattr(ufunc, method)(*map(from_device, inputs), **options))
+
+    def __getitem__(self, index):
+        return on_device(np.asarray(self)[index])
+
+    def __setitem__(self, index, value):
+        np.asarray(self)[index] = from_device(value)
+
+
+def on_device(x):
+    return np.asarray(x).view(DeviceArray)
+
+
+def from_device(x):
+    if type(x) is np.ndarray:
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    return np.asarray(x) if isinstance(x, DeviceArray) else x
+
+
+class CuPyOnHost:
+    """The functions of `array_api_compat.cupy`, which take only the arguments that those take."""
+
+    @functools.cache  # noqa: B019 (there is one instance)
+    def __getattr__(self, name):
+        from array_api_compat import cupy
+
+        real, function = getattr(cupy, name), getattr(array_api_compat.numpy, name)
+        signature = None if isinstance(real, cupy.ufunc) else inspect.signature(real)
+
+        def call(*args, **options):
+            if signature is not None:
+                signature.bind(*args, **options)
+            args = args if name == "asarray" else map(from_device, args)
+            return on_device(function(*args, **options))
+
+        return call
+
+
+CUPY = CuPyOnHost()
+
+
 def build(source, name):
     def kernel(grid, block, args):
+        assert all(isinstance(x, (DeviceArray, np.int64)) for x in args)
         words = [*grid, *block, *(x.ctypes.data if x.ndim else int(x) for x in args)]
         getattr(library(source), f"run_{name}")(*map(ctypes.c_int64, words))
 
@@ -102,7 +150,7 @@ def use_cuda_on_cpu(monkeypatch, to_host=None):
         return build(source, name)
 
     def stepper(backend, spec):
-        return InPlaceStepper(backend, spec, _NumPyMemory(), CudaEngine(np, noted, to_host))
+        return InPlaceStepper(backend, spec, _NumPyMemory(), CudaEngine(CUPY, noted, to_host))
 
     monkeypatch.setattr(_cuda, "THREADS", 4)
     monkeypatch.setattr(type(ag.get_backend("numpy")), "_stepper", stepper)

@@ -13,7 +13,7 @@ from agnostic import optim
 from agnostic.optim._wrappers._quantized import with_bits
 from agnostic_conformance._runner import select
 from agnostic_torch import _foreach, _stepper
-from cuda_shim import compile_for_gpu, use_cuda_on_cpu
+from cuda_shim import CUPY, compile_for_gpu, use_cuda_on_cpu
 from optim_support import assert_close, draw
 
 SHAPES = {"w": (9, 37), "empty": (0,), "b": (5,), "scale": ()}
@@ -136,7 +136,7 @@ def test_the_kernel_on_pytorchs_memory_runs_within_its_scope(rule, on_host, monk
 
     def engine(xp, build, to_host):
         read_back.append(to_host is not None)
-        return real(np, checked_build, to_host and np.array)
+        return real(CUPY, checked_build, to_host and np.array)
 
     real, memory = _cupy.CudaEngine, _stepper._TorchMemory(torch.device("cpu"))
     use_cuda_on_cpu(monkeypatch)

@@ -48,10 +48,10 @@ class CudaLaunch(Launch):
         self._kernels = [engine.build(text, name) for name in ("loop", "gather")]
         self._threads = _cuda.threads(loop)
         self._chunks, self._firsts = xp.asarray(chunks), xp.asarray(np.append(firsts, len(chunks)))
-        self.scalars = engine.xp.zeros((loop.scalars, sizes.size), "float64")
-        self._addresses = xp.zeros((len(loop.arrays), sizes.size), "int64")
-        self._partials = xp.zeros((len(loop.reductions), len(chunks)), "float64")
-        self._results = xp.zeros((len(loop.reductions), sizes.size), "float64")
+        self.scalars = engine.xp.zeros((loop.scalars, sizes.size), dtype="float64")
+        self._addresses = xp.zeros((len(loop.arrays), sizes.size), dtype="int64")
+        self._partials = xp.zeros((len(loop.reductions), len(chunks)), dtype="float64")
+        self._results = xp.zeros((len(loop.reductions), sizes.size), dtype="float64")
 
     def point(self, row: int, addresses: np.ndarray) -> None:
         self._addresses[row] = self._xp.asarray(addresses)

@@ -170,7 +170,7 @@ class Plan:
         if value.op == "literal":
             return lambda: xp.asarray(np.asarray(detail).astype(dtype))
         if value.op == "number":
-            return lambda: xp.asarray(self._dials[detail], dtype)
+            return lambda: xp.asarray(self._dials[detail], dtype=dtype)
         if value.op == "astype":
             return lambda x: x.astype(dtype)
         if value.op == "total":
