@@ -8,9 +8,10 @@ from agnostic.cli._terminal import counted, say
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._compare import Container, Inspected, describe_node, differences
 from agnostic.snapshot._faults import DamagedError
+from agnostic.snapshot._index import NOTE_KEY
 from agnostic.snapshot._io import resolve
 from agnostic.snapshot._outline import Stored
-from agnostic.snapshot._repository import NOTE_KEY, Repository
+from agnostic.snapshot._repository import Repository
 from agnostic.snapshot._retention import Note
 
 _WIDEST_COLUMN = 60

@@ -6,8 +6,8 @@ import re
 import secrets
 import stat
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,21 +17,57 @@ if sys.platform != "win32":
 _TEMPORARY = re.compile(r"\.agnostic-[0-9a-f]{16}\.tmp")
 
 
+class FolderWatch:
+    """Tells whether anyone else has added, removed or replaced a name in a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._seen: tuple[int, ...] | None = None
+
+    def reset(self) -> None:
+        """Call this before reading the folder."""
+        self._seen = self._stamp()
+
+    def changed(self) -> bool:
+        return self._seen is None or self._seen != self._stamp()
+
+    @contextmanager
+    def own_change(self) -> Iterator[None]:
+        """A short block whose changes do not count."""
+        changed = self.changed()
+        yield
+        self._seen = None if changed else self._stamp()
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            with suppress(PermissionError):  # NFS answers from its cache until a folder is opened
+                os.close(os.open(self._folder, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)))
+            status = os.stat(self._folder)
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], mode: str = "wb") -> Iterator[IO[Any]]:
+def atomic_write(
+    path: str | os.PathLike[str], mode: str = "wb", watch: FolderWatch | None = None
+) -> Iterator[IO[Any]]:
     """A file that takes the place of `path` if the block ends without an error.
 
     Until then `path` is untouched, and afterwards the new contents survive a loss of power.
     Mode ``"w"`` gives UTF-8 text without translation of line ends. Missing folders are made, a
     symbolic link is followed, and a file that is replaced passes on its permissions. What killed
-    writers left in the folder is removed.
+    writers left in the folder is removed, unless the caller has a `watch` on it and sees to that.
     """
     target = Path(os.path.realpath(path))
     permissions = _permissions(target)
     make_folder(target.parent)
-    remove_leftovers(target.parent)
+    if watch is None:
+        remove_leftovers(target.parent)
+    changing = nullcontext if watch is None else watch.own_change
     try:
-        temporary, descriptor = _create(target.parent)
+        with changing():
+            temporary, descriptor = _create(target.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     options: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
@@ -42,15 +78,28 @@ def atomic_write(path: str | os.PathLike[str], mode: str = "wb") -> Iterator[IO[
                     temporary.chmod(permissions)
             yield file
             file.flush()
-            os.fsync(descriptor)
+            sync(descriptor)
             if sys.platform == "win32":
                 file.close()  # an open file cannot be renamed there
-            os.replace(temporary, target)
+            with changing():
+                os.replace(temporary, target)
     except BaseException:
         with suppress(OSError):
             temporary.unlink()
         raise
     sync_folder(target.parent)
+
+
+def sync(descriptor: int) -> None:
+    """Make a file durable. On macOS, `fsync` alone leaves it in the drive's cache."""
+    if sys.platform != "win32" and (full := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY):
+                raise
+    os.fsync(descriptor)
 
 
 def make_folder(folder: Path) -> None:
@@ -68,7 +117,7 @@ def sync_folder(folder: Path) -> None:
     except PermissionError:  # Windows, or a folder that may be written but not listed
         return
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             raise
@@ -76,14 +125,14 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def remove_leftovers(folder: Path) -> None:
-    """Remove the temporary files of writers that died.
+def remove_leftovers(folder: Path, names: Iterable[str] | None = None) -> None:
+    """Remove the temporary files of writers that died, among `names` or in all of `folder`.
 
     A live writer holds a lock on its file, which ends with its process. On Windows, an open file
     cannot be removed at all.
     """
     with suppress(OSError):
-        for name in filter(_TEMPORARY.fullmatch, os.listdir(folder)):
+        for name in filter(_TEMPORARY.fullmatch, os.listdir(folder) if names is None else names):
             with suppress(OSError):
                 _remove_if_unlocked(folder / name)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import SnapshotError
-from agnostic.snapshot._atomic import atomic_write
+from agnostic.snapshot._atomic import FolderWatch, atomic_write
 from agnostic.snapshot._background import PendingSave, settle
 from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import reporting
@@ -104,6 +104,8 @@ def start_save(
     return None
 
 
-def write_file(path: Path, plan: Plan, metadata: Mapping[str, str]) -> None:
-    with atomic_write(path) as file:
+def write_file(
+    path: Path, plan: Plan, metadata: Mapping[str, str], watch: FolderWatch | None = None
+) -> None:
+    with atomic_write(path, watch=watch) as file:
         write(file, plan, metadata)

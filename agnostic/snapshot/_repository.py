@@ -1,14 +1,12 @@
 """A folder of snapshots, one for each step of a run.
 
-There is no index and no lock. Each file carries its own step and metrics, appears by one rename,
-and is removed only by a writer that has made a later step durable.
+The folder holds no index and no lock. Each file carries its own step and metrics, appears by
+one rename, and is removed only by a writer that has made a later step durable.
 """
 
 import math
-import os
-import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,16 +18,13 @@ from agnostic.errors import SnapshotError
 from agnostic.snapshot._background import PendingSave, settle
 from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import DamagedError, reporting
-from agnostic.snapshot._header import read_header
+from agnostic.snapshot._index import NOTE_KEY, StepIndex, file_name, list_steps, read_note
 from agnostic.snapshot._io import PathLike, resolve, start_save, write_file
 from agnostic.snapshot._plan import Plan
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
-from agnostic.snapshot._retention import Note, Policy, diverged
+from agnostic.snapshot._retention import NonFinite, Note, Policy, diverged, non_finite_leaves
 from agnostic.tree._structure import Tree
-
-_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})\.safetensors")
-NOTE_KEY = "agnostic.step"
 
 
 class Repository:
@@ -54,11 +49,13 @@ class Repository:
         self.folder = resolve(folder)
         self._policy = Policy(keep_last, keep_every, keep_best, metric, mode)
         self._pending: PendingSave | None = None
-        self._notes: dict[int, tuple[tuple[int, ...], Note | None]] = {}
+        self._index = StepIndex(self.folder, self._policy)
+        self._counted: Callable[[Iterable[NonFinite]], list[NonFinite]] = list
+        """Picks the non-finite leaves that speak against a step. A training run knows better."""
         self._known: set[int] = set()
         """The steps to go back from: all but those that another writer has added since."""
         with suppress(SnapshotError):
-            self._known.update(self._list())
+            self._known.update(list_steps(self.folder))
 
     def __repr__(self) -> str:
         return f"Repository({str(self.folder)!r})"
@@ -71,7 +68,7 @@ class Repository:
             )
         if not 0 <= step < 2**63:
             raise SnapshotError("A step must be at least 0 and less than 2**63.")
-        return self.folder / f"step-{step:08d}.safetensors"
+        return self.folder / file_name(step)
 
     def save(
         self,
@@ -93,8 +90,11 @@ class Repository:
             self._warn_if_never_scored(values)
 
         def finish(plan: Plan) -> None:
-            note = Note.of(int(step), values, plan, self._rewinds(int(step)))
-            write_file(path, plan, {NOTE_KEY: note.text()})
+            index, leaves = self._index, self._counted(non_finite_leaves(plan))
+            index.refresh()
+            index.remove_leftovers()
+            note = Note.of(int(step), values, leaves, index.rewinds(int(step), self._known))
+            write_file(path, plan, {NOTE_KEY: note.text()}, index.watch)
             self._known.add(note.step)
             self._prune(note.step)
 
@@ -111,26 +111,25 @@ class Repository:
 
     def steps(self) -> list[int]:
         """The steps that have a file, in rising order."""
-        if self._pending is not None:
-            settle(self._pending.path)
-        return self._list()
+        self._settle()
+        return list_steps(self.folder)
 
     def metrics(self, step: int) -> dict[str, float]:
         """The metrics that were saved with `step`."""
         path = self.path(step)
         settle(path)
         with reporting(f"read {path}"):
-            note = self._read_note(step)
-        return {} if note is None else dict(note.metrics)
+            note = read_note(path, step)
+        return {} if note is None else note.metrics
 
     def best_step(self) -> int | None:
         """The step with the best finite value of the metric, or `None` if none has one.
 
         Steps in which values have turned NaN or infinite come after all others.
         """
-        notes = self._own(self.steps())
-        ranked, suspect = self._policy.ranked(notes.values()), diverged(notes)
-        return min((note.step for note in ranked), key=suspect.__contains__, default=None)
+        notes = self._notes()
+        scores, suspect = filter(None, map(self._policy.score, notes.values())), diverged(notes)
+        return min((step for _, step in sorted(scores)), key=suspect.__contains__, default=None)
 
     def load(self, step: int, backend: Any = None, **options: Any) -> Tree:
         """The tree of one step. The options are those of `ag.snapshot.load`."""
@@ -151,7 +150,9 @@ class Repository:
         The other options are those of `ag.snapshot.load`.
         """
         restorer = Restorer(backend, **options)
-        passed = diverged(self._own(self.steps())) if finite else set()
+        return self._load_latest(restorer, diverged(self._notes()) if finite else set())
+
+    def _load_latest(self, restorer: Restorer, passed: set[int]) -> tuple[int, Tree]:
         faults: dict[int, str] = {}
         while left := [
             step for step in self._by_age() if step not in faults and step not in passed
@@ -170,72 +171,39 @@ class Repository:
             else:
                 for damaged, fault in faults.items():
                     message = f"Step {damaged} is damaged, so step {step} was loaded. {fault}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+                    warnings.warn(message, RuntimeWarning, stacklevel=3)
                 return step, tree
         if faults:
             raise SnapshotError(f"No step in {self.folder} is intact. {faults[max(faults)]}")
         raise SnapshotError(f"{self.folder} has no steps. Check steps() before loading.")
 
-    def _list(self) -> list[int]:
-        with reporting(f"list {self.folder}"):
-            try:
-                names = os.listdir(self.folder)
-            except FileNotFoundError:
-                return []
-        return sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
+    def _settle(self) -> None:
+        if (pending := self._pending) is not None:
+            settle(pending.path)
+
+    def _notes(self) -> dict[int, Note]:
+        self._settle()
+        return self._index.scan()
 
     def _by_age(self) -> list[int]:
         """The steps, the latest last. One without a note is taken to belong to the current run."""
         steps = self.steps()
-        rewinds = {step: note.rewinds for step, note in self._own(steps).items()}
+        rewinds = {step: note.rewinds for step, note in self._notes().items()}
         current = max(rewinds.values(), default=0)
         return sorted(steps, key=lambda step: rewinds.get(step, current))
 
-    def _rewinds(self, step: int) -> int:
-        """How often the run will have been wound back once `step` is saved."""
-        notes = self._own(self._list()).values()
-        current = max([note.rewinds for note in notes], default=0)
-        ahead = [note.step for note in notes if note.rewinds == current and note.step > step]
-        return current + (not self._known.isdisjoint(ahead))
-
-    def _read_note(self, step: int) -> Note | None:
-        path = self.path(step)
-        status = path.stat()
-        stamp = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        known = self._notes.get(step)
-        if known is None or known[0] != stamp:
-            with open_file(path) as file:
-                header = read_header(file, os.fstat(file.fileno()).st_size)
-            note = Note.parse(header.metadata.get(NOTE_KEY, ""))
-            self._notes[step] = known = stamp, note if note and note.step == step else None
-        return known[1]
-
-    def _own(self, steps: list[int]) -> dict[int, Note]:
-        """The notes of those `steps` whose files a repository wrote, with intact headers."""
-        notes = {}
-        for step in steps:
-            with suppress(SnapshotError, OSError):
-                if note := self._read_note(step):
-                    notes[step] = note
-        return notes
-
     def _prune(self, saved: int) -> None:
-        if self._policy.keeps_all:
-            return
-        # Later steps belong to another writer or to a run that was wound back, or are damaged.
-        notes = self._own([step for step in self._list() if step <= saved])
-        # The saved step may rank low, if another writer wound the run back in the meantime.
-        for step in sorted({*self._policy.surplus(list(notes.values()))} - {saved}):
-            self._notes.pop(step, None)
+        for step in self._index.surplus(saved):
             try:
-                self.path(step).unlink(missing_ok=True)
+                self._index.remove(step)
             except OSError as error:
                 message = f"Step {saved} is saved, but step {step} cannot be removed: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
 
     def _warn_if_never_scored(self, given: dict[str, float]) -> None:
         metric = self._policy.metric
-        if not any(metric in note.metrics for note in self._own(self._list()).values()):
+        self._index.refresh()
+        if not self._index.scored:
             warnings.warn(
                 f"keep_best ranks steps by {metric!r}, which no step has so far; this one has "
                 f"{', '.join(map(repr, given))}. Name one of those with metric=.",

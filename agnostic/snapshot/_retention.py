@@ -8,7 +8,8 @@ import cmath
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +23,19 @@ from agnostic.snapshot._scalars import scalar_from_json, scalar_to_json
 
 _POSITION = re.compile(r"\[-?[0-9]+\]")
 
+_Counts = tuple[int, ...]
+_Rank = tuple[float, int]
+
+
+class NonFinite(NamedTuple):
+    """A leaf that holds NaN or infinity."""
+
+    path: str
+    single: bool
+    """Whether it is one number, and not a larger tensor."""
+    nan: bool
+    infinite: bool
+
 
 class Note(NamedTuple):
     """What a repository writes into the header of a step."""
@@ -34,9 +48,11 @@ class Note(NamedTuple):
     """How often the run had been wound back. A step with more is later, whatever its number."""
 
     @classmethod
-    def of(cls, step: int, metrics: dict[str, float], plan: Plan, rewinds: int) -> Self:
+    def of(
+        cls, step: int, metrics: dict[str, float], leaves: Sequence[NonFinite], rewinds: int
+    ) -> Self:
         bad_metrics = sum(not math.isfinite(value) for value in metrics.values())
-        return cls(step, metrics, (bad_metrics, *_count(plan)), rewinds)
+        return cls(step, metrics, (bad_metrics, *_count(leaves)), rewinds)
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
@@ -67,7 +83,11 @@ class Note(NamedTuple):
         return json.dumps(fields, separators=(",", ":"))
 
     def as_sound_as(self, other: Self) -> bool:
-        return all(a <= b for a, b in zip(self.non_finite, other.non_finite, strict=True))
+        return _no_more(self.non_finite, other.non_finite)
+
+
+def _no_more(counts: _Counts, others: _Counts) -> bool:
+    return all(a <= b for a, b in zip(counts, others, strict=True))
 
 
 @dataclass(frozen=True)
@@ -92,21 +112,117 @@ class Policy:
     def keeps_all(self) -> bool:
         return not (self.keep_last or self.keep_every or self.keep_best)
 
-    def ranked(self, notes: Iterable[Note]) -> list[Note]:
-        """The steps with a finite value of the metric, the best first and then the earliest."""
-        sign = 1 if self.mode == "min" else -1
-        scored = [note for note in notes if math.isfinite(note.metrics.get(self.metric, math.nan))]
-        return sorted(scored, key=lambda note: (sign * note.metrics[self.metric], note.step))
+    def score(self, note: Note) -> _Rank | None:
+        """Lower for a better step and then for an earlier one; `None` without a finite metric."""
+        value = note.metrics.get(self.metric, math.nan)
+        return (
+            (value if self.mode == "min" else -value, note.step) if math.isfinite(value) else None
+        )
 
-    def surplus(self, notes: Sequence[Note]) -> list[int]:
-        """The steps that no rule keeps."""
-        latest_first = sorted(notes, key=lambda note: (-note.rewinds, -note.step))
-        kept = _leaders(latest_first, self.keep_last or 1)
-        if self.keep_best:
-            kept |= _leaders(self.ranked(notes), self.keep_best)
-        if self.keep_every:
-            kept |= {note.step for note in notes if note.step % self.keep_every == 0}
-        return [note.step for note in notes if note.step not in kept]
+
+def _recency(note: Note) -> _Rank:
+    return -note.rewinds, -note.step
+
+
+class _Ranking:
+    """Steps in order of `rank`. One leads if fewer than `count` equally sound ones are ahead."""
+
+    def __init__(self, rank: Callable[[Note], _Rank | None], count: int) -> None:
+        self._rank, self._count = rank, count
+        self._groups: dict[_Counts, list[_Rank]] = {}
+
+    def add(self, note: Note) -> list[int]:
+        """Returns the steps that `note` may have pushed out: at most one of each soundness."""
+        if (rank := self._rank(note)) is None:
+            return []
+        insort(self._groups.setdefault(note.non_finite, []), rank)
+        found = [self._first_behind(x) for x in self._groups if _no_more(note.non_finite, x)]
+        return [step for step in found if step is not None]
+
+    def remove(self, note: Note) -> None:
+        if (rank := self._rank(note)) is not None:
+            group = self._groups[note.non_finite]
+            del group[bisect_left(group, rank)]
+            if not group:
+                del self._groups[note.non_finite]
+
+    def leads(self, note: Note) -> bool:
+        rank = self._rank(note)
+        return rank is not None and self._ahead(note.non_finite)(rank) < self._count
+
+    def foremost(self, most: int) -> list[int]:
+        """The first few leaders of each soundness."""
+        most = min(most, self._count)
+        return [abs(step) for group in self._groups.values() for _, step in group[:most]]
+
+    def _ahead(self, counts: _Counts) -> Callable[[_Rank], int]:
+        rivals = [group for own, group in self._groups.items() if _no_more(own, counts)]
+        return lambda rank: sum(bisect_left(group, rank) for group in rivals)
+
+    def _first_behind(self, counts: _Counts) -> int | None:
+        group = self._groups[counts]
+        at = bisect_left(group, self._count, key=self._ahead(counts))
+        return abs(group[at][1]) if at < len(group) else None
+
+
+class Retention:
+    """Applies a policy to steps as they come and go, without going through those that stay."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._every = policy.keep_every
+        self._rankings = [] if policy.keeps_all else [_Ranking(_recency, policy.keep_last or 1)]
+        if policy.keep_best:
+            self._rankings.append(_Ranking(policy.score, policy.keep_best))
+        self._notes: dict[int, Note] = {}
+        self._steps: list[int] = []
+        self._limit: float = math.inf
+        """Only the steps up to this one are ranked."""
+        self._unkept: set[int] = set()
+        """Every ranked step that no rule keeps, and perhaps some that are kept again."""
+
+    def add(self, note: Note) -> None:
+        self._notes[note.step] = note
+        insort(self._steps, note.step)
+        if note.step <= self._limit:
+            self._rank(note)
+
+    def remove(self, note: Note) -> None:
+        del self._notes[note.step], self._steps[bisect_left(self._steps, note.step)]
+        if note.step <= self._limit:
+            self._unrank(note)
+
+    def surplus(self, saved: int) -> list[int]:
+        """The steps up to `saved` that no rule keeps.
+
+        Later steps belong to another writer or to a run that was wound back, and do not count.
+        """
+        before, now = bisect_right(self._steps, self._limit), bisect_right(self._steps, saved)
+        self._limit = saved
+        for step in self._steps[now:before]:
+            self._unrank(self._notes[step])
+        for step in self._steps[before:now]:
+            self._rank(self._notes[step])
+        self._unkept = {step for step in self._unkept if not self._keeps(step)}
+        return sorted(self._unkept)
+
+    def foremost(self, most: int) -> list[int]:
+        """The first few steps of each rule, which matter most to a removal."""
+        return [step for ranking in self._rankings for step in ranking.foremost(most)]
+
+    def _rank(self, note: Note) -> None:
+        if self._rankings:
+            pushed = [step for ranking in self._rankings for step in ranking.add(note)]
+            self._unkept.update(step for step in [note.step, *pushed] if not self._keeps(step))
+
+    def _unrank(self, note: Note) -> None:
+        self._unkept.discard(note.step)
+        for ranking in self._rankings:
+            ranking.remove(note)
+
+    def _keeps(self, step: int) -> bool:
+        if self._every and step % self._every == 0:
+            return True
+        return any(ranking.leads(self._notes[step]) for ranking in self._rankings)
 
 
 def diverged(notes: Mapping[int, Note]) -> set[int]:
@@ -131,25 +247,11 @@ def _less_sound(notes: Sequence[Note]) -> set[int]:
     return found
 
 
-def _leaders(ranked: Sequence[Note], count: int) -> set[int]:
-    """The steps that have fewer than `count` equally sound ones ahead of them."""
-    kept: list[Note] = []
-    for note in ranked:
-        if sum(ahead.as_sound_as(note) for ahead in kept) < count:
-            kept.append(note)
-    return {note.step for note in kept}
-
-
-def _count(plan: Plan) -> list[int]:
-    """How many single numbers are NaN and infinite, and how many larger tensors hold each.
-
-    A list of single numbers counts once, so a growing history does not make every step unique.
-    """
-    nan, infinite = set[str](), set[str]()
+def non_finite_leaves(plan: Plan) -> Iterator[NonFinite]:
+    """The leaves of a tree that hold NaN or infinity."""
     for path, number in plan.numbers:
         if not cmath.isfinite(number):
-            (nan if cmath.isnan(number) else infinite).add(_POSITION.sub("[]", path))
-    with_nan = with_infinity = 0
+            yield NonFinite(path, True, cmath.isnan(number), cmath.isinf(number))
     for name, tensor in plan.tensors.items():
         if not tensor.dtype.startswith(("float", "bfloat", "complex")):
             continue
@@ -159,8 +261,15 @@ def _count(plan: Plan) -> list[int]:
                 if not np.isfinite(piece).all():
                     has_nan |= bool(np.isnan(piece).any())
                     has_infinity |= bool(np.isinf(piece).any())
-        if tensor.shape:
-            with_nan, with_infinity = with_nan + has_nan, with_infinity + has_infinity
-        elif has_nan or has_infinity:
-            (nan if has_nan else infinite).add(_POSITION.sub("[]", name))
-    return [len(nan), len(infinite), with_nan, with_infinity]
+        if has_nan or has_infinity:
+            yield NonFinite(name, not tensor.shape, has_nan, has_infinity)
+
+
+def _count(leaves: Sequence[NonFinite]) -> list[int]:
+    """How many single numbers are NaN and infinite, and how many larger tensors hold each.
+
+    A list of single numbers counts once, so a growing history does not make every step unique.
+    """
+    singles = {(_POSITION.sub("[]", x.path), x.nan) for x in leaves if x.single}
+    nan, tensors = sum(is_nan for _, is_nan in singles), [x for x in leaves if not x.single]
+    return [nan, len(singles) - nan, sum(x.nan for x in tensors), sum(x.infinite for x in tensors)]

@@ -1,12 +1,15 @@
 """Snapshots against safetensors, torch.save and Orbax: time, extra memory and growth.
 
 Usage: python tests/benchmarks/bench_snapshot.py [speed] [others] [memory] [growth] [refusals]
+[kept]
 With --reuse-memory, loads get pages that the process has used before.
 The files go to the temporary folder, so set TMPDIR to measure another disk.
 """
 
 import ctypes
+import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +17,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -174,6 +178,60 @@ def refusals(folder):
     print_table(["Refusing to", "time"], [[name, milliseconds(x)] for name, x in times.items()])
 
 
+def kept(folder):
+    """CPU time, since the wait for the disk is the same for both and would hide the rest."""
+    rules = {
+        "no rule": lambda n: {},
+        "`keep_last`": lambda n: {"keep_last": n},
+        "`keep_best`": lambda n: {"keep_best": n},
+        "`keep_every`": lambda n: {"keep_every": 1},
+        "all three": lambda n: {"keep_last": n // 2, "keep_best": n, "keep_every": 7},
+    }
+    saves, rounds, losses = 100, 5, np.random.default_rng(0)
+
+    def plain(repository):
+        steps = itertools.count(repository.steps()[-1] + 1)
+        return lambda count: [
+            repository.save(next(steps), {"w": np.ones(4)}, {"loss": losses.random()})
+            for _ in range(count)
+        ]
+
+    def learner(repository):
+        def loss(w, batch, ctx):
+            return ag.array_namespace(w).mean(w * batch)
+
+        run = ag.train.Learner(loss, np.ones(4), ag.optim.SGD(0.1), directory=repository)
+        data, done = [np.ones((1, 4))], [repository.steps()[-1] if repository.steps() else 0]
+
+        def train(count):
+            done[0] += count
+            run.fit(data, done[0], resume=not done[1:], renderer="silent")
+            done[1:] = [True]
+
+        return train
+
+    with mock.patch("os.fsync"):
+        for n in (50, 5000):
+            learner(ag.snapshot.Repository(folder / str(n)))(n)
+    rows = []
+    for name, rule in rules.items():
+        rows.append([name])
+        for writer in (plain, learner):
+            times = {50: 0.0, 5000: 0.0}
+            work = {}
+            for n in times:
+                copy = folder / f"{n}-{len(rows)}-{writer.__name__}"
+                shutil.copytree(folder / str(n), copy)
+                work[n] = writer(ag.snapshot.Repository(copy, **rule(n)))
+                work[n](1)  # reads every header, once
+            for _, n in itertools.product(range(rounds), times):
+                start = time.process_time()
+                work[n](saves)
+                times[n] += (time.process_time() - start) / (saves * rounds)
+            rows[-1] += [f"{1000 * times[50]:.2f} ms", verdict(times[5000] / times[50], 3)]
+    print_table(["One save", "50 kept", "5,000 kept, ratio", "`Learner`, 50", "5,000, ratio"], rows)
+
+
 def main():
     # Otherwise glibc lets a load reuse the pages of the last one, or not, as its heap happens to
     # lie. A real load gets new pages, and first touching them is most of its time.
@@ -182,7 +240,7 @@ def main():
     elif sys.platform == "linux":
         ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 24)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
-    parts = {part.__name__: part for part in (speed, others, memory, growth, refusals)}
+    parts = {part.__name__: part for part in (speed, others, memory, growth, refusals, kept)}
     for name in [name for name in sys.argv[1:] if name != "--reuse-memory"] or parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder))
