@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._interrupts import Commit
 
 Slots = dict[str, Array]
 
@@ -40,6 +42,8 @@ class StepSpec(NamedTuple):
     """A label for each leaf. The function treats leaves with equal labels alike."""
     dials: int
     """How many numbers, such as learning rates, are given anew with each step."""
+    finish: Callable[[Commit], object] = operator.call
+    """Runs the writes of a step to their end, if they take more than one call of native code."""
 
 
 class Cost(NamedTuple):
@@ -62,7 +66,11 @@ class Tuning(NamedTuple):
 
 
 class Stepper(ABC):
-    """Holds parameters and state, in whatever layout is fastest, and advances them."""
+    """Holds parameters and state, in whatever layout is fastest, and advances them.
+
+    An interrupted `step` has changed all or nothing. `write`, `reload`, `retune` and `tune` are
+    commits: the caller repeats one that is interrupted.
+    """
 
     engine: str
     """What runs the step, such as ``"numba"``."""

@@ -21,9 +21,10 @@ def find_device(backend: Backend, wanted: str) -> tuple[Backend, str]:
 
 def copy_of(binding: Binding, backend: Backend, device: str, *, compile: bool) -> Binding:
     """An optimizer that would go on as `binding` does, and shares no memory with it."""
-    params = convert(binding.params(), backend, device=device)
-    copy = Binding(binding.rule, params, donate=True, compile=compile)
-    copy.load_state(binding.state())
+    with binding.lock:
+        params = convert(binding.params(), backend, device=device)
+        copy = Binding(binding.rule, params, donate=True, compile=compile)
+        copy.load_state(binding.state())
     wait(copy)  # a device that works asynchronously reports a failure only now
     return copy
 
@@ -31,7 +32,7 @@ def copy_of(binding: Binding, backend: Backend, device: str, *, compile: bool) -
 def move(binding: Binding, wanted: str) -> None:
     """Put `binding` on another device. The old arrays are let go only once the new are whole."""
     backend, device = find_device(binding.backend, wanted)
-    with binding._lock:
+    with binding.lock:
         if (backend, device) == (binding.backend, origin := device_of(binding)):
             return
         try:

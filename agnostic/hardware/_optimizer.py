@@ -88,7 +88,7 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
     def step(self, grads: Tree = _OMITTED, **inputs: Any) -> None:
         """Take one step. `grads` and `inputs` are as for `Rule.update`."""
         step = super().step
-        with self._binding._lock:
+        with self._binding.lock:
             self._meter().run(self._binding, lambda: step(grads, **inputs))
 
     def _meter(self) -> Meter:
@@ -101,7 +101,7 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
 
     def _measurements(self) -> Meter:
         """Samples of this optimizer's own steps, or until there are some, of those of a copy."""
-        with self._binding._lock:
+        with self._binding.lock:
             meter = self._meter()
             if meter.samples or not can_rehearse(self._binding):
                 return meter
@@ -148,7 +148,7 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
     def _update(self, params: Tree, grads: Tree, inputs: dict[str, Any]) -> Tree:
         """A step from `params`, which are copied in unless they are the optimizer's own."""
         binding = self._binding
-        with binding._lock:
+        with binding.lock:
             # Faults are found before anything is written.
             binding.tree.gradients(grads)
             binding._dials(inputs)

@@ -72,7 +72,7 @@ def optimize(binding: Binding, *, cpu_time: bool) -> None:
 
     if not can_rehearse(binding):
         return
-    with binding._lock:
+    with binding.lock:
         if not binding._compile:  # else it is fused already, or cannot be
             _fuse_if_better(binding, expense)
         if tunings := binding._stepper.tunings():

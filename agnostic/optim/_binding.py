@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from agnostic.backend._arrays import HALF, Array, Namespace, is_array
+from agnostic.backend._interrupts import Commit, Commits
 from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total, Tuning
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
-from agnostic.optim._execution import Assign, choose
+from agnostic.optim._execution import Assign, Execution, choose
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._rates import split_rates, with_rates
 from agnostic.optim._restoring import migrated, overwritten, restored
@@ -26,13 +28,15 @@ class Binding:
     """What every stateful optimizer and native drop-in is a view of.
 
     With `assign`, which writes one array into another, the given arrays are the parameters for
-    good, on every path. A call that raises an error has changed nothing.
+    good, on every path. A call that raises an error has changed nothing, and one that is
+    interrupted has changed all or nothing. No step runs while another thread holds `lock`.
     """
 
     rates: list[float]
     """The learning rates that are numbers, in the order of `Rule._walk`. They may be set."""
     _rule: Rule
     _rule_rates: list[float]
+    execution: Execution
     _stepper: Stepper
     _skeleton: Rule = Rule()
     """The rule without its rates, which is what the stepper runs."""
@@ -49,8 +53,9 @@ class Binding:
     ) -> None:
         self.tree = tree = Parameters(rule, params)
         self.backend = tree.backend
-        rule._check_paths(tree.all_paths)
-        self._compile, self._assign, self._lock = compile, assign, threading.RLock()
+        tree.introduce(rule)
+        self._compile, self._assign = compile, assign
+        self.lock, self._commits = threading.RLock(), Commits()
         arrays = tree.arrays if assign else tree.take(donate=donate)
         self.tree.release()
         self._expect(tree.structure, tree.positions)
@@ -60,7 +65,7 @@ class Binding:
 
     def step(self, grads: Tree, inputs: dict[str, Any]) -> None:
         """Take one step with a tree of gradients."""
-        with self._lock:
+        with self.lock:
             dials, found = self._dials(inputs), self._flatten(grads)
             if found is None or not self._stepper.step(
                 [found[i] for i in self._picks], dials, False
@@ -81,7 +86,7 @@ class Binding:
 
     def step_leaves(self, grads: Sequence[Array | None], inputs: dict[str, Any]) -> None:
         """Take one step with a gradient, or `None`, for each of `tree.paths`."""
-        with self._lock:
+        with self.lock:
             dials = self._dials(inputs)
             if not self._stepper.step(grads, dials, False):
                 self._checked_step(grads, dials)
@@ -110,7 +115,8 @@ class Binding:
 
     def params(self) -> Tree:
         """The parameter tree. Its arrays are valid until the next step."""
-        return self.tree.rebuild(self._stepper.params())
+        with self.lock:
+            return self.tree.rebuild(self._settled().params())
 
     def holds(self, params: Tree) -> bool:
         """Whether `params` are the very arrays that `params()` gives."""
@@ -119,47 +125,59 @@ class Binding:
 
     def set_params(self, params: Tree) -> None:
         """Go on from a copy of other values for the same parameters, keeping the state."""
-        with self._lock:
+        with self.lock:
             tree = Parameters(self.rule, params)
             if mismatch := describe_mismatch(self.tree.all_paths, tree.all_paths):
                 raise OptimError(f"The new parameters must have the old ones' paths: {mismatch}.")
             self.tree.check(tree.arrays)
             arrays = tree.take(donate=False)
+            by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
+            frame = [by_path[path] for path in self.tree.all_paths]
+            reframe = partial(setattr, self.tree, "frame", frame)
             if any(dtype in HALF for _, dtype in self.tree.expected):
                 leaves, shared = self.leaves()
-                self._start(self.rule, arrays, overwritten(self.backend, leaves, arrays), shared)
+                states = overwritten(self.backend, leaves, arrays)
+                self._start(self.rule, arrays, states, shared, reframe)
             else:
-                self._stepper.write(arrays)
-            by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
-            self.tree.frame = [by_path[path] for path in self.tree.all_paths]
+                stepper = self._settled()
+                self._commits.finish(lambda: (stepper.write(arrays), reframe()))
 
     def state(self) -> Tree:
         """The state tree. Its arrays are valid until the next step."""
-        return state_tree(self.tree, *self._stepper.state(), lambda x: x)
+        with self.lock:
+            return state_tree(self.tree, *self._settled().state(), lambda x: x)
 
     def shared(self) -> Slots:
         """The shared state alone, which is quick to read."""
-        return self._stepper.shared()
+        with self.lock:
+            return self._settled().shared()
 
     def shared_slot(self, name: str) -> Array:
         """One entry of the shared state."""
         return self._stepper.shared_slot(name)
 
+    def _settled(self) -> Stepper:
+        """The stepper, between two steps even for a signal's handler that runs within one."""
+        if self._commits.pending is not None:
+            self._commits.pending()
+        return self._stepper
+
     def load_state(self, state: Tree) -> None:
         """Go on from a copy of `state`, whose arrays may be of any backend."""
-        with self._lock:
+        with self.lock:
             arrays = self._arrays()
             self._start(self.rule, arrays, *restored(self, arrays, state))
 
     def reset_state(self) -> None:
         """Go on as if no step had been taken."""
-        with self._lock:
+        with self.lock:
             arrays = self._arrays()
             self._start(self.rule, arrays, *self._first_state(self.rule, arrays))
 
     def leaves(self) -> Outcome:
         """The wrapped parameters with their state, and the shared state."""
-        arrays, (states, shared) = self._arrays(), self._stepper.state()
+        with self.lock:
+            arrays, (states, shared) = self._arrays(), self._stepper.state()
         return [
             Leaf(path, self.backend.stop_gradient(p), None, self._wrapped(slots))
             for path, p, slots in zip(self.tree.paths, arrays, states, strict=True)
@@ -167,13 +185,14 @@ class Binding:
 
     def restart(self, edit: Callable[[], tuple[Rule, list[Leaf], Slots]]) -> None:
         """Go on from the rule, leaves and shared state that `edit` makes from `leaves()`."""
-        with self._lock:
+        with self.lock:
             rule, leaves, shared = edit()
-            arrays = [leaf.p for leaf in leaves]
-            if self._assign is not None:
-                self._assign(self._arrays(), arrays)
+            values, states = [leaf.p for leaf in leaves], [leaf.state for leaf in leaves]
+            if self._assign is None:
+                self._start(rule, values, states, shared)
+            else:
                 arrays = self._arrays()
-            self._start(rule, arrays, [leaf.state for leaf in leaves], shared)
+                self._start(rule, arrays, states, shared, partial(self._assign, arrays, values))
 
     # Settings
 
@@ -181,47 +200,58 @@ class Binding:
     def rule(self) -> Rule:
         """The rule, with the learning rates that are in force."""
         if self._rule_rates != self.rates:
-            self._rule, self._rule_rates = with_rates(self._rule, self.rates), list(self.rates)
+            with self.lock:
+                rates = list(self.rates)
+                self._rule, self._rule_rates = with_rates(self._rule, rates), rates
         return self._rule
 
     def set_rule(self, rule: Rule) -> None:
         """Go on with other settings. Slots that come with them start afresh."""
-        with self._lock:
+        with self.lock:
             skeleton, rates = split_rates(rule)
-            if skeleton != self._skeleton and not self._retuned(rule, skeleton, len(rates)):
+            if not self._commits.finish(partial(self._retuned, rule, skeleton, rates)):
                 arrays = self._arrays()
                 if any(rule._trains(x) != self._rule._trains(x) for x in self.tree.all_paths):
                     raise OptimError("A setting cannot change which parameters are frozen.")
                 fresh, old = self._first_state(rule, arrays), self._stepper.state()
                 self._start(rule, arrays, *migrated(self.backend, arrays, fresh, old))
-            self._rule, self._skeleton = rule, skeleton
-            self.rates, self._rule_rates = rates, list(rates)
 
-    def _retuned(self, rule: Rule, skeleton: Rule, rates: int) -> bool:
+    def _retuned(self, rule: Rule, skeleton: Rule, rates: list[float]) -> bool:
         """Whether the running stepper has taken `rule` on, as it can if only numbers differ."""
-        paths = dict(zip(self._kinds, self.tree.paths, strict=True)).values()  # one of each kind
-        if rates != len(self.rates) or layout(rule, paths) != layout(self._rule, paths):
-            return False
-        try:
-            self._stepper.retune(self._function(skeleton))
-        except BackendError:
-            return False
+        if skeleton != self._skeleton:
+            paths = dict(zip(self._kinds, self.tree.paths, strict=True)).values()  # one of a kind
+            if len(rates) != len(self.rates) or layout(rule, paths) != layout(self._rule, paths):
+                return False
+            try:
+                self._stepper.retune(self._function(skeleton))
+            except BackendError:
+                return False
+        self._rule, self._skeleton = rule, skeleton
+        self.rates, self._rule_rates = rates, list(rates)
         return True
 
     def tune(self, tuning: Tuning) -> None:
         """Share out the work in this way from now on, whatever settings change."""
-        with self._lock:
-            self._stepper.tune(tuning)
-            self.tuning = tuning
+        with self.lock:
+            stepper = self._settled()
+            self._commits.finish(lambda: (stepper.tune(tuning), setattr(self, "tuning", tuning)))
 
     def adopt(self, other: Binding) -> None:
         """Become `other`, which is not used again. Views of this binding stay live."""
-        with self._lock:
-            vars(self).update({**vars(other), "_lock": self._lock, "tuning": other.tuning})
+        with self.lock:
+            vars(self).update({**vars(other), "lock": self.lock, "tuning": other.tuning})
 
     # Starting
 
-    def _start(self, rule: Rule, arrays: list[Array], states: list[Slots], shared: Slots) -> None:
+    def _start(
+        self,
+        rule: Rule,
+        arrays: list[Array],
+        states: list[Slots],
+        shared: Slots,
+        also: Commit = lambda: None,
+    ) -> None:
+        """Go on from these. `also` is a change that must be made together with that, or not."""
         skeleton, rates = split_rates(rule)
         defaults = _pure.step_inputs(rule, {})
         kinds = [rule._kind(path) for path in self.tree.paths]
@@ -229,15 +259,25 @@ class Binding:
             Leaf(*row[:2], None, row[2])
             for row in zip(self.tree.paths, arrays, states, strict=True)
         ]
-        spec = StepSpec(self._function(skeleton), leaves, shared, kinds, len(rates) + len(defaults))
-        if not (skeleton == self._skeleton and self._stepper.reload(spec)):
-            self._stepper, self.execution = choose(
-                self.backend, rule, spec, compile=self._compile, assign=self._assign
-            )
+        finish, dials = self._commits.finish, len(rates) + len(defaults)
+        spec = StepSpec(self._function(skeleton), leaves, shared, kinds, dials, finish)
+
+        def commit(stepper: Stepper, execution: Execution) -> bool:
+            also()
+            self._stepper, self.execution = stepper, execution
+            self._rule, self._skeleton = rule, skeleton
+            self._kinds, self._defaults = kinds, defaults
+            self.rates, self._rule_rates = rates, list(rates)
+            return True
+
+        def reloaded() -> bool:
+            return self._stepper.reload(spec) and commit(self._stepper, self.execution)
+
+        if not (skeleton == self._skeleton and finish(reloaded)):
+            chosen = choose(self.backend, rule, spec, compile=self._compile, assign=self._assign)
             if self.tuning is not None:
-                self._stepper.tune(self.tuning)
-        self._rule, self._skeleton, self._kinds, self._defaults = rule, skeleton, kinds, defaults
-        self.rates, self._rule_rates = rates, list(rates)
+                chosen[0].tune(self.tuning)
+            finish(partial(commit, *chosen))
 
     def _function(self, skeleton: Rule) -> StepFunction:
         names, tree = list(_pure.step_inputs(skeleton, {})), self.tree
@@ -258,7 +298,7 @@ class Binding:
         return _pure.first_state(rule, self.backend.xp, self.tree.paths, detached)
 
     def _arrays(self) -> list[Array]:
-        params = self._stepper.params()
+        params = self._settled().params()
         self.tree.check(params)
         return [self.backend.wrap(p) for p in params]
 

@@ -15,7 +15,7 @@ from agnostic.optim._pure import plain_total, rule_compiles
 from agnostic.optim._rule import Rule
 
 Assign = Callable[[list[Array], list[Array]], None]
-"""Writes new values into parameters."""
+"""Writes new values into parameters. If interrupted, it is called again with the same two lists."""
 
 
 class Execution(str):
@@ -60,7 +60,7 @@ class CallStepper(Stepper):
 
     def __init__(self, backend: Backend, spec: StepSpec, assign: Assign | None) -> None:
         self.engine = backend.name
-        self._backend, self._assign = backend, assign
+        self._backend, self._assign, self._finish = backend, assign, spec.finish
         self._leaves, self._shared = spec.leaves, spec.shared
         self.retune(spec.function)
 
@@ -79,12 +79,16 @@ class CallStepper(Stepper):
             Leaf(leaf.path, stop(leaf.p), None if g is None else stop(wrap(g)), leaf.state)
             for leaf, g in zip(self._leaves, grads, strict=True)
         ]
-        stepped, self._shared = self._run(given, self._shared, dials)
+        stepped, shared = self._run(given, self._shared, dials)
         moved = [i for i, leaf in enumerate(stepped) if leaf.p is not given[i].p]
-        self._leaves = [
-            x._replace(state=new.state) for x, new in zip(self._leaves, stepped, strict=True)
-        ]
-        self._put(moved, [stepped[index].p for index in moved])
+        params = [stepped[index].p for index in moved]
+        leaves = [x._replace(state=new.state) for x, new in zip(self._leaves, stepped, strict=True)]
+
+        def commit() -> None:
+            self._leaves, self._shared = leaves, shared
+            self._put(moved, params)
+
+        self._finish(commit)
         return True
 
     def write(self, params: list[Array]) -> None:

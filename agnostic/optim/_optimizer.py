@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from agnostic.backend._convert import convert
 from agnostic.errors import OptimError
 from agnostic.optim._binding import Binding
 from agnostic.optim._execution import Execution
@@ -57,7 +58,8 @@ class Optimizer:
     @property
     def eval_params(self) -> Tree:
         """The parameters to evaluate: the average if the rule keeps one, else `params`."""
-        return self._binding.rule.eval_params(self.params, self._binding.state())
+        with self._binding.lock:
+            return self._binding.rule.eval_params(self.params, self._binding.state())
 
     @property
     def rule(self) -> Rule:
@@ -100,8 +102,9 @@ class Optimizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         binding = self._binding
-        whole = binding.rule, binding.params(), binding.state(), binding._compile
-        return _rebuilt, (*whole, self._place.route, self._bare)
+        with binding.lock:  # the arrays are read only after this call, so they must be copies
+            whole = binding.rule, *convert((binding.params(), binding.state()), binding.backend)
+        return _rebuilt, (*whole, binding._compile, self._place.route, self._bare)
 
     def __repr__(self) -> str:
         sizes, backend = self._place.sizes(), self._binding.backend

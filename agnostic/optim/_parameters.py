@@ -45,6 +45,11 @@ class Parameters:
             self.frame[index] = p
         self.expected = [(tuple(p.shape), dtype_name(p.dtype)) for p in self.arrays]
 
+    def introduce(self, rule: Rule) -> None:
+        """Let `rule` refuse these parameters, or warn about them, before it makes their state."""
+        rule._check_paths(self.all_paths)
+        rule._check_shapes({path: x[0] for path, x in zip(self.paths, self.expected, strict=True)})
+
     def take(self, *, donate: bool) -> list[Array]:
         """Replace the arrays by ones that are ours to write. Returns the trained ones."""
         backend, seen = self.backend, set()

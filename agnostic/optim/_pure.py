@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def init(rule: Rule, params: Tree) -> Tree:
     tree = Parameters(rule, params)
-    rule._check_paths(tree.all_paths)
+    tree.introduce(rule)
     arrays = [tree.backend.stop_gradient(p) for p in tree.arrays]
     return state_tree(tree, *first_state(rule, tree.backend.xp, tree.paths, arrays), tree.returned)
 

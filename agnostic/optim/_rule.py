@@ -123,6 +123,9 @@ class Rule:
         for part in self._parts():
             part._check_paths(paths)
 
+    def _check_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        """Warn if the rule will treat some of its parameters in a way that users do not expect."""
+
     def _walk(self) -> list[Rule]:
         """This rule and all that are inside it, outermost first."""
         return [self, *[rule for part in self._parts() for rule in part._walk()]]

@@ -1,15 +1,20 @@
 """The fused step for JAX: one `jax.jit` program that is donated the parameters and the state."""
 
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array
+from agnostic.backend._interrupts import uninterrupted
 from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._replay import Program, ReplayStepper, Run
+
+_FORM = attrgetter("__class__", "committed", "weak_type")
 
 
 class _WrongShape(Exception):
@@ -18,27 +23,28 @@ class _WrongShape(Exception):
 
 class _JitStepper(ReplayStepper):
     engine = "jax.jit"
-    _buffers: list[Array]
 
     def hold(self, params: list[Array], buffers: list[Array]) -> None:
-        self._jax_device, self._kinds = params[0].device, {type(params[0])}
+        self._jax_device = params[0].device
+        self._held: list[tuple[list[Array], list[Array]]] = []
+        """One pair, of the parameters and the buffers, which the programs replace."""
         self.overwrite(params, buffers)
 
     def overwrite(self, params: list[Array], buffers: list[Array] | None) -> None:
-        arrays, seen = [*params, *(self._buffers if buffers is None else buffers)], set()
+        arrays, seen = [*params, *(self._held[0][1] if buffers is None else buffers)], set()
         for position, x in enumerate(arrays):
             if id(x) in seen:  # one array cannot be donated twice
                 arrays[position] = jnp.copy(x)
             seen.add(id(x))
         # A result is always committed to its device, and an uncommitted input would compile twice.
         arrays = jax.device_put(arrays, self._jax_device)
-        self._params, self._buffers = arrays[: len(params)], arrays[len(params) :]
+        self._held[:] = [(arrays[: len(params)], arrays[len(params) :])]
 
     def params(self) -> list[Array]:
-        return self._params
+        return self._held[0][0]
 
     def buffers(self, positions: Sequence[int]) -> list[Array]:
-        return [self._buffers[position] for position in positions]
+        return [self._held[0][1][position] for position in positions]
 
     def build(self, program: Program, grads: list[tuple[tuple[int, ...], str]]) -> Run:
         def step(
@@ -49,20 +55,36 @@ class _JitStepper(ReplayStepper):
             return program(params, buffers, given, numbers)
 
         jitted = jax.jit(step, donate_argnums=(0, 1))
+        backend, held, device = self.backend, self._held, self._jax_device
+        kind = type(self.params()[0])
+        seen: set[tuple[Any, ...]] = set()
+
+        def call(given: Sequence[Array], numbers: Array) -> None:
+            # After a plain call, an interrupt could come before its results are stored, and the
+            # donated arrays are gone. Here the call and the store are one instruction.
+            held[:] = map(jitted, *zip(*held, strict=True), [given], [numbers])
 
         def run(given: Sequence[Array], numbers: Array) -> bool:
-            if not self._kinds.issuperset(map(type, given)):
-                return False
-            ours = {*map(id, self._params), *map(id, self._buffers)}
+            ours = {*map(id, held[0][0]), *map(id, held[0][1])}
             if not ours.isdisjoint(map(id, given)):  # one array cannot be donated and read too
                 given = [jnp.copy(g) if id(g) in ours else g for g in given]
             try:
-                self._params, self._buffers = jitted(self._params, self._buffers, given, numbers)
+                forms = tuple(map(_FORM, given))
+            except AttributeError:
+                return False
+            try:
+                if forms in seen:
+                    call(given, numbers)
+                elif all(form[0] is kind for form in forms):
+                    # JAX makes the first call with each form of arguments in Python.
+                    uninterrupted(lambda: (call(given, numbers), seen.add(forms)))
+                else:
+                    return False
             except _WrongShape:
                 return False
             except (RuntimeError, ValueError):
-                self.backend._refuse_deleted(given)
-                if all(g.device == self._jax_device for g in given):
+                backend._refuse_deleted(given)
+                if all(g.device == device for g in given):
                     raise
                 return False
             return True

@@ -7,12 +7,14 @@ in as lists of numbers, so a rule that takes a norm waits for the device once in
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from agnostic.backend._arrays import numpy_dtype
+from agnostic.backend._interrupts import Commit
 from agnostic.errors import BackendError
 from agnostic_torch import _namespace
 from agnostic_torch._host import torch_dtype
@@ -33,6 +35,9 @@ _IDENTITIES = {"sum": 0.0, "max": -np.inf, "min": np.inf}
 
 Value = list[Any]
 """For each tensor of a group, a tensor or a Python number."""
+
+Copies = list[tuple[Value, Value]]
+"""Tensors to write, each list with the values for it."""
 
 
 class _ForeachLaunch(Launch):
@@ -55,14 +60,27 @@ class _ForeachLaunch(Launch):
     def reduced(self, row: int) -> np.ndarray:
         return self._results[row]
 
-    def run(self) -> None:
-        for group in self._groups:
-            tensors = self._tensors[:, group].tolist()
-            values = self._values(tensors, self.scalars[:, group])
-            for row, (kind, number) in enumerate(self._loop.reductions):
-                results = torch.stack([getattr(x, kind)() for x in values[number]])
-                self._results[row, group] = results.cpu().numpy()
-            self._store(tensors, values)
+    def run(self, left: dict[int, Copies]) -> None:
+        """`left` holds what remains to be written of each group that has been worked out."""
+        for number, group in enumerate(self._groups):
+            if number not in left:
+                left.setdefault(number, self._worked_out(group))
+            for targets, values in left[number]:
+                torch._foreach_copy_(targets, values)
+            left[number] = []
+
+    def _worked_out(self, group: np.ndarray) -> Copies:
+        tensors = self._tensors[:, group].tolist()
+        values = self._values(tensors, self.scalars[:, group])
+        for row, (kind, number) in enumerate(self._loop.reductions):
+            results = torch.stack([getattr(x, kind)() for x in values[number]])
+            self._results[row, group] = results.cpu().numpy()
+        written = {id(x) for row, _ in self._loop.stores for x in tensors[row]}
+        # A slot may be given the old value of another, which is about to be overwritten.
+        return [
+            (tensors[row], [x.clone() if id(x) in written else x for x in values[number]])
+            for row, number in self._loop.stores
+        ]
 
     def _values(self, tensors: list[Value], scalars: np.ndarray) -> dict[int, Value]:
         """The lines that are stored or reduced. The others are dropped after their last use."""
@@ -85,16 +103,6 @@ class _ForeachLaunch(Launch):
             pairs = zip(values[number], tensors[0], strict=True)
             values[number] = [_spread(x, lines[number].dtype, like) for x, like in pairs]
         return values
-
-    def _store(self, tensors: list[Value], values: dict[int, Value]) -> None:
-        written = {id(x) for row, _ in self._loop.stores for x in tensors[row]}
-        # A slot may be given the old value of another, which is about to be overwritten.
-        sources = [
-            [x.clone() if id(x) in written else x for x in values[number]]
-            for _, number in self._loop.stores
-        ]
-        for (row, _), source in zip(self._loop.stores, sources, strict=True):
-            torch._foreach_copy_(tensors[row], source)
 
 
 def _at_once(line: Line, operands: list[Value]) -> Value | None:
@@ -137,10 +145,17 @@ class ForeachEngine(Engine):
             raise BackendError("quantized state is fused on a GPU only if CuPy is installed")
         return _ForeachLaunch(loop, sizes)
 
-    def run(self, launches: Sequence[_ForeachLaunch]) -> None:
-        with torch.no_grad():
-            for launch in launches:
-                launch.run()
+    def job(self, launches: Sequence[_ForeachLaunch]) -> Commit:
+        return partial(_run, [(launch, {}) for launch in launches], torch.is_grad_enabled())
+
+
+def _run(launches: list[tuple[_ForeachLaunch, dict[int, Copies]]], grad_enabled: bool) -> None:
+    try:  # `torch.no_grad()`, interrupted on the way in or out, leaves gradients off
+        torch.set_grad_enabled(False)
+        for launch, left in launches:
+            launch.run(left)
+    finally:
+        torch.set_grad_enabled(grad_enabled)
 
 
 class ForeachStepper(InPlaceStepper):

@@ -7,11 +7,12 @@ to wake, and then compete with one of them for its core.
 import ctypes
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from agnostic.backend._interrupts import Commit
 from agnostic.backend._stepper import Tuning
 from agnostic_trace.fusion._host import HostEngine, HostLaunch
 
@@ -27,19 +28,15 @@ class TeamEngine(HostEngine):
         self.threads = torch.get_num_threads()
         return super().tunings()
 
-    def run(self, launches: Sequence[HostLaunch]) -> None:
+    def job(self, launches: Sequence[HostLaunch]) -> Commit:
         self.threads = torch.get_num_threads()
         # OpenMP waits for ever in a forked child, for threads that only its parent has.
         parallel = _open_mp() if os.getpid() == _PROCESS else None
         if parallel is None:
-            return super().run(launches)
+            return super().job(launches)
         for launch in launches:
             launch.job[0] = 0
-        try:
-            self._run_on(parallel, launches)
-        except KeyboardInterrupt:  # raised between two launches; half a step must not be left
-            self._run_on(parallel, launches)
-            raise
+        return partial(self._run_on, parallel, launches)
 
     def _run_on(self, parallel: Any, launches: Sequence[HostLaunch]) -> None:
         threads = self.threads if self.tuning is None else self.tuning.threads

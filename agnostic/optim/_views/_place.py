@@ -81,8 +81,9 @@ class Place:
 
     def numbers(self) -> dict[str, Any]:
         """The shared state that this rule sees, as Python numbers."""
-        shared = scoped(self.prefixes()[1], self.binding.shared())
-        return {name: self.binding.backend.to_numpy(x).tolist() for name, x in shared.items()}
+        with self.binding.lock:
+            shared = scoped(self.prefixes()[1], self.binding.shared())
+            return {name: self.binding.backend.to_numpy(x).tolist() for name, x in shared.items()}
 
     def replaced(self, whole: Rule, settings: dict[str, Any]) -> Rule:
         """`whole` with these settings for the rule at this place."""
@@ -116,10 +117,11 @@ class Place:
         """One slot of each parameter that has it, by path. A quantized one is decoded."""
         backend, name, paths = self.binding.backend, self.prefixes()[0] + slot, set(self.paths())
         found = {}
-        for path, p, _, slots in self.binding.leaves()[0]:
-            if path in paths and name in slots:
-                own = {k: x for k, x in slots.items() if k.partition(SCALE)[0] == name}
-                found[path] = backend.unwrap(decoded(backend.xp, p, own)[name])
+        with self.binding.lock:
+            for path, p, _, slots in self.binding.leaves()[0]:
+                if path in paths and name in slots:
+                    own = {k: x for k, x in slots.items() if k.partition(SCALE)[0] == name}
+                    found[path] = backend.unwrap(decoded(backend.xp, p, own)[name])
         return found
 
 

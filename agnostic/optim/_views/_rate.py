@@ -32,8 +32,9 @@ def current_rate(core: Place) -> float | None:
         shared = {name: np.asarray(x) for name, x in core.numbers().items()}
         lr = lr._at(np, shared["count"].astype(np.float64), shared)
     elif callable(lr):
-        count = scoped(core.prefixes()[1], core.binding.shared())["count"]
-        lr = number(lr(core.binding.backend.wrap(count)))
+        with core.binding.lock:
+            count = scoped(core.prefixes()[1], core.binding.shared())["count"]
+            lr = number(lr(core.binding.backend.wrap(count)))
     return None if lr is None else float(lr)
 
 

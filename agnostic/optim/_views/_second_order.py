@@ -24,7 +24,8 @@ class SecondOrderOptimizer(StatefulOptimizer):
     @property
     def curvature_info(self) -> dict[str, Any]:
         """Why the last step ended, with its loss and counts; see the rule's `curvature_info`."""
-        return self._place.rule.curvature_info(self.state)
+        with self._binding.lock:
+            return self._place.rule.curvature_info(self.state)
 
     @property
     def history_size(self) -> int:

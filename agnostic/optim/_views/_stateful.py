@@ -66,12 +66,14 @@ class StatefulOptimizer(Optimizer):
         self.load_state_dict(state)
 
     def state_dict(self) -> Tree:
-        """A copy of `state`."""
-        return convert(self.state, self._binding.backend)
+        """A copy of `state`. It is that of one step, even while another thread takes steps."""
+        with self._binding.lock:
+            return convert(self.state, self._binding.backend)
 
     def load_state_dict(self, state: Tree) -> None:
         """Go on from a copy of `state`, which may come from any backend."""
-        self._binding.load_state(self._merged(state) if self._place.route else state)
+        with self._binding.lock:
+            self._binding.load_state(self._merged(state) if self._place.route else state)
 
     def _merged(self, state: Tree) -> Tree:
         """The whole state, with `state` for the part of this inner rule."""
@@ -101,11 +103,12 @@ class StatefulOptimizer(Optimizer):
         if not self._place.route:
             self._binding.reset_state()
             return
-        arrays = {leaf.path: leaf.p for leaf in self._binding.leaves()[0]}
-        paths, xp = self._place.paths(), self._binding.backend.xp
-        leaves = {path: first_leaf(self.rule, xp, path, arrays[path]) for path in paths}
-        shared = first_shared(self.rule, xp, list(arrays.values()))
-        self.load_state_dict({"shared": shared, "leaves": leaves})
+        with self._binding.lock:
+            arrays = {leaf.path: leaf.p for leaf in self._binding.leaves()[0]}
+            paths, xp = self._place.paths(), self._binding.backend.xp
+            leaves = {path: first_leaf(self.rule, xp, path, arrays[path]) for path in paths}
+            shared = first_shared(self.rule, xp, list(arrays.values()))
+            self.load_state_dict({"shared": shared, "leaves": leaves})
 
     @property
     def memory_usage(self) -> dict[str, dict[str, int]]:
@@ -134,15 +137,16 @@ class SerializableOptimizer(Optimizer):
     def serialize(self) -> bytes:
         """The whole optimizer as a snapshot: its rule, parameters and state. It has no pickle."""
         binding = self._binding
-        return dumps(
-            {
-                "format": _FORMAT,
-                "version": self.version,
-                "rule": json.dumps(to_config(binding.rule)),
-                "params": binding.params(),
-                "state": binding.state(),
-            }
-        )
+        with binding.lock:
+            return dumps(
+                {
+                    "format": _FORMAT,
+                    "version": self.version,
+                    "rule": json.dumps(to_config(binding.rule)),
+                    "params": binding.params(),
+                    "state": binding.state(),
+                }
+            )
 
     @classmethod
     def deserialize(

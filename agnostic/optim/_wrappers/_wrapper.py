@@ -48,6 +48,10 @@ class Nest(Rule):
         """Why a rule that takes the loss function cannot work in here, if it cannot."""
         return None
 
+    def _check_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        for index, part in enumerate(self._parts()):
+            part._check_shapes({k: x for k, x in shapes.items() if self._sends(index, k)})
+
     def _prefixes(self, index: int) -> tuple[str, str]:
         """What the slots of a part start with: those of each leaf, and the shared ones."""
         return "", ""

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import operator
+from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
+from agnostic.backend._interrupts import Commit
 from agnostic_trace.fusion import _cuda
 from agnostic_trace.fusion._loop import Loop, chunk_table
 from agnostic_trace.fusion._plan import Engine, Launch
@@ -36,9 +41,10 @@ class CudaEngine(Engine):
     def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
         return CudaLaunch(self, loop, sizes)
 
-    def run(self, launches: Sequence[CudaLaunch]) -> None:
-        for launch in launches:
-            launch.run()
+    def job(self, launches: Sequence[CudaLaunch]) -> Commit:
+        # The iterator drops each call as it makes it, and runs no Python code between the two.
+        calls = starmap(operator.call, [call for launch in launches for call in launch.calls()])
+        return partial(deque, calls, 0)
 
 
 class CudaLaunch(Launch):
@@ -59,11 +65,13 @@ class CudaLaunch(Launch):
     def reduced(self, row: int) -> Any:
         return self._results[row] if self._to_host is None else self._to_host(self._results[row])
 
-    def run(self) -> None:
+    def calls(self) -> list[tuple[Any, ...]]:
+        """Each kernel to launch, followed by its arguments."""
         (loop, gather), tensors = self._kernels, np.int64(self._tensors)
         tables = self._addresses, self._xp.asarray(self.scalars), self._chunks, self._partials
-        loop((len(self._chunks),), (self._threads,), (*tables, tensors))
+        calls = [(loop, (len(self._chunks),), (self._threads,), (*tables, tensors))]
         if len(self._results):
             blocks = -(-self._tensors // self._threads)
             arguments = self._firsts, self._partials, self._results, tensors
-            gather((blocks,), (self._threads,), arguments)
+            calls.append((gather, (blocks,), (self._threads,), arguments))
+        return calls

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
 
+from agnostic.backend._interrupts import Commit
 from agnostic.backend._stepper import Tuning
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._loop import Loop, chunk_table
@@ -75,20 +78,14 @@ class HostEngine(Engine):
         chunks = CHUNK, CHUNK // 4, LONG_CHUNK
         return [Tuning(count, chunk) for count in sorted(counts, reverse=True) for chunk in chunks]
 
-    def run(self, launches: Sequence[HostLaunch]) -> None:
+    def job(self, launches: Sequence[HostLaunch]) -> Commit:
         elements = 0
         for launch in launches:
             launch.job[0] = 0
             elements += launch.elements
-        helpers: list[Future[None]] = []
         threads = self.threads if self.tuning is None else self.tuning.threads
-        try:
-            for _ in range(min(threads, elements // ELEMENTS_PER_THREAD) - 1):
-                helpers.append(_pool().submit(_work, launches))
-        except RuntimeError:  # no thread can be started, as while the interpreter exits
-            pass
-        finally:
-            _finish(launches, helpers)
+        helpers = min(threads, elements // ELEMENTS_PER_THREAD) - 1
+        return _helpers().job(launches, helpers) if helpers > 0 else partial(_work, launches)
 
 
 def default_threads() -> int:
@@ -107,26 +104,40 @@ def _work(launches: Sequence[HostLaunch]) -> None:
         launch.kernel(launch.job)
 
 
-def _finish(launches: Sequence[HostLaunch], helpers: list[Future[None]]) -> None:
-    """Work until no chunk is left, and wait for those that other threads hold.
+class _Helpers:
+    """Threads that take chunks too. An interrupt can leave a `ThreadPoolExecutor` locked."""
 
-    An interrupt is raised only after that, so it never leaves half a step behind.
-    """
-    try:
-        _work(launches)
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
-    except BaseException:
-        _work(launches)
-        wait([helper for helper in helpers if not helper.cancel()])
-        raise
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[tuple[Sequence[HostLaunch], Any]] = SimpleQueue()
+        self._count = 0
+
+    def job(self, launches: Sequence[HostLaunch], helpers: int) -> Commit:
+        with suppress(RuntimeError):  # no thread can be started, as while the interpreter exits
+            while self._count < helpers:
+                threading.Thread(target=self._serve, name="agnostic", daemon=True).start()
+                self._count += 1
+        turns = [threading.RLock() for _ in range(min(helpers, self._count))]
+
+        def run() -> None:
+            for turn in turns:
+                self._calls.put((launches, turn))
+            _work(launches)
+            for turn in turns:  # waits for a helper that is at work, and shuts out one that is late
+                turn.acquire()
+
+        return run
+
+    def _serve(self) -> None:
+        while True:
+            launches, turn = self._calls.get()
+            if turn.acquire(blocking=False):
+                try:
+                    _work(launches)
+                finally:
+                    turn.release()
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="agnostic")
-
+_helpers = cache(_Helpers)
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
+    os.register_at_fork(after_in_child=_helpers.cache_clear)  # a child has none of the threads

@@ -38,6 +38,7 @@ class InPlaceStepper(Stepper):
     def __init__(self, backend: Backend, spec: StepSpec, memory: Memory, engine: Engine) -> None:
         self.engine = engine.name
         self._backend, self._memory, self._engine = backend, memory, engine
+        self._finish = spec.finish
         self._params = [leaf.p for leaf in spec.leaves]
         self._device = backend.device_of(self._params[0])
         for leaf in spec.leaves:
@@ -120,8 +121,8 @@ class InPlaceStepper(Stepper):
                 present = [grads[index] for index in pattern.present]
                 if memory.fingerprint(present) != pattern.seen.get("fingerprint"):
                     return False
-        except Exception:  # not arrays, or not plain ones; the caller will say which
-            return False
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            return False  # not arrays, or not plain ones; the caller will say which
         if pattern is None:
             pattern = self._pattern(key)
             present = [self._conformed(grads[i], self._params[i]) for i in pattern.present]
@@ -132,10 +133,8 @@ class InPlaceStepper(Stepper):
                 return False
             present = [memory.copy_like(grads[i], self._params[i]) for i in pattern.present]
             self._point(pattern, present)
-        try:
-            pattern.plan.run(dials)
-        finally:
-            memory.wrote(pattern.written)
+        write = pattern.plan.prepare(dials)
+        self._finish(lambda: (write(), memory.wrote(pattern.written)))
         return True
 
     def _point(self, pattern: _Pattern, present: list[Array]) -> bool:
@@ -147,6 +146,7 @@ class InPlaceStepper(Stepper):
             overlaps = before_end > np.searchsorted(self._ends, starts, side="right")
             if ((overlaps | (starts == 0)) & (pattern.nbytes > 0)).any():
                 return False
+            pattern.seen["addresses"] = None  # until the whole table is filled
             pattern.plan.point(self._handles(present, pattern.present, starts))
             pattern.seen["addresses"] = addresses
         return True

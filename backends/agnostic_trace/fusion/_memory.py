@@ -23,7 +23,7 @@ class Memory(ABC):
     def fingerprint(self, arrays: Sequence[Any]) -> Any:
         """Something quick to get that is equal only for equal types, shapes, strides and devices.
 
-        It may raise any error for what is not a plain array.
+        For what is not a plain array it may raise the error that reading its layout gives.
         """
 
     @abstractmethod

@@ -10,11 +10,13 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic.backend._interrupts import Commit, finish
 from agnostic.backend._stepper import Tuning
 from agnostic_trace.fusion._loop import Loop, Pass
 from agnostic_trace.fusion._passes import rounds
@@ -50,8 +52,8 @@ class Engine(ABC):
         """A launch for tensors of these sizes. Raises `BackendError` if the loop cannot compile."""
 
     @abstractmethod
-    def run(self, launches: Sequence[Any]) -> None:
-        """Run launches, which are independent of each other."""
+    def job(self, launches: Sequence[Any]) -> Commit:
+        """The call that runs independent launches. Called again, it does only what is left."""
 
     def vector_bits(self, loop: Loop) -> int | None:
         """As `Stepper.vector_bits`, for one loop."""
@@ -107,7 +109,7 @@ class Plan:
     def tune(self, dials: int, constants: Sequence[float], state: Scalars) -> None:
         """Work out, once, all that depends on the constants alone."""
         values = self.recipe.values
-        self._dials: Sequence[float] = ()
+        self._dials: list[float] = []
         self._known: list[Any] = [None] * len(values)
         self._state, self._program = state, []
         for scalars, passes in self._rounds:
@@ -119,7 +121,7 @@ class Plan:
                 function = self._function(value)
                 operands = [self._known[arg] for arg in value.args]
                 if value.op in ("load", "number") or any(x is None for x in operands):
-                    calls.append((index, function, value.args))
+                    calls.append((index, function, _picker(value.args)))
                 else:
                     with np.errstate(all="ignore"):
                         self._known[index] = function(*operands)
@@ -142,35 +144,39 @@ class Plan:
         for launch, row, members in self._gradient_rows:
             launch.point(row, gradients[members])
 
-    def run(self, dials: Sequence[float]) -> None:
-        """Take the step. Nothing is written before the last round."""
-        known, self._dials = self._known.copy(), dials
+    def prepare(self, dials: Sequence[float]) -> Commit:
+        """Run a step up to its last round, the only one that writes, and return that."""
+        known, self._dials[:] = self._known.copy(), dials
         with np.errstate(all="ignore"):
             for calls, fills, launches, results in self._program:
-                for index, function, args in calls:
-                    known[index] = function(*[known[arg] for arg in args])
+                for index, function, operands in calls:
+                    known[index] = function(*operands(known))
                 for row, index in fills:
                     row[...] = known[index]
-                if not results:
-                    self._commit(known)
-                self._engine.run(launches)
+                job = self._engine.job(launches)
+                if results:
+                    finish(job)  # or its threads could still be at work in the next step
                 for index, launch, position, dtype in results:
                     known[index] = launch.reduced(position).astype(dtype)
+        return functools.partial(self._commit, known, job)
 
-    def _commit(self, known: list[Any]) -> None:
+    def _commit(self, known: list[Any], job: Commit) -> None:
         for batch, name, index in self.recipe.stores:
             value = self.recipe.values[index]
             if batch is None:
                 self._state.shared[name] = known[index]
             elif not value.wide:
                 self._state.leaves[name, value.dtype][self._indices[batch]] = known[index]
+        job()
 
     def _function(self, value: Value) -> Callable[..., Any]:
+        """It does not refer to the plan, which would then wait for the cycle collector."""
         xp, dtype, detail = self._engine.xp, numpy_dtype(value.dtype), value.detail
+        dials, state, sizes = self._dials, self._state, self._sizes
         if value.op == "literal":
             return lambda: xp.asarray(np.asarray(detail).astype(dtype))
         if value.op == "number":
-            return lambda: xp.asarray(self._dials[detail], dtype=dtype)
+            return lambda: xp.asarray(dials[detail], dtype=dtype)
         if value.op == "astype":
             return lambda x: x.astype(dtype)
         if value.op == "total":
@@ -179,14 +185,21 @@ class Plan:
         if value.op not in ("load", "size"):
             return getattr(xp, value.op)
         if value.batch is None:
-            return lambda: self._state.shared[detail]
+            return lambda: state.shared[detail]
         members, indices = self._members[value.batch], self._indices[value.batch]
         if value.op == "size":
-            return lambda: xp.asarray(self._sizes[members].astype(dtype))
-        return lambda: self._state.leaves[detail, value.dtype][indices]
+            return lambda: xp.asarray(sizes[members].astype(dtype))
+        return lambda: state.leaves[detail, value.dtype][indices]
 
     def _count(self, value: Value) -> int:
         return 1 if value.batch is None else len(self._members[value.batch])
+
+
+def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """The quickest function from a list to the sequence of its items at `positions`."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def _total(counts: list[int], *parts: Array) -> Array:
