@@ -1,7 +1,7 @@
 """When checkpoints are written, what they hold, and whether one fits a run.
 
-The layout is described in ``docs/learner.md``. A change to it needs a new `VERSION`, and a reader
-for the old one.
+The layout is described in ``docs/checkpoints.md``. A change to it needs a new `VERSION`, and a
+reader for the old one.
 """
 
 from __future__ import annotations
@@ -10,22 +10,29 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic.backend._arrays import describe_array, dtype_name, is_array, numpy_dtype
 from agnostic.errors import DataError, SnapshotError
 from agnostic.snapshot import Repository
+from agnostic.snapshot._atomic import make_folder
+from agnostic.snapshot._lock import FolderLock
+from agnostic.snapshot._restore import Restorer
 from agnostic.train._checks import whole_number
+from agnostic.train._divergence import Suspicion, diverged_steps
+from agnostic.train._history import LINES_FILE, HistoryStore
 from agnostic.train._metrics import Totals
 from agnostic.train._passes import Held
-from agnostic.train._position import Position
+from agnostic.train._position import Position, Record
+from agnostic.train._renderers import JsonRenderer
 from agnostic.train._source import Fingerprint
 from agnostic.tree._path import describe, describe_mismatch
 from agnostic.tree._structure import Tree, flatten, to_paths
 
-FORMAT, VERSION = "agnostic.train", 1
+FORMAT, VERSION = "agnostic.train", 2
 KEEP_LAST = 3
 
 
@@ -43,19 +50,21 @@ class Checkpoint(NamedTuple):
     fingerprints: list[Fingerprint]
     """Of the data of each level."""
 
-    def tree(self) -> Tree:
+    def tree(self, history: str | dict[str, Any] | None = None) -> Tree:
+        """`history` is the entry from a `HistoryStore`. If that is text, this is version 1."""
         position = self.position
+        history = json.dumps(position.history) if history is None else history
         counters = {f.name: getattr(position, f.name) for f in fields(position) if f.type == "int"}
         return {
             "format": FORMAT,
-            "version": VERSION,
+            "version": 1 if isinstance(history, str) else VERSION,
             "params": self.held.params,
             "buffers": self.held.buffers,
             "optimizer": self.held.state,
             "position": counters,
             # As text, so that a metric that is NaN does not make the model look diverged.
             "totals": json.dumps([vars(totals) for totals in position.totals]),
-            "history": json.dumps(position.history),
+            "history": history,
             "settings": self.settings,
             "fingerprints": self.fingerprints,
             "extras": self.extras,
@@ -63,20 +72,22 @@ class Checkpoint(NamedTuple):
         }
 
     @classmethod
-    def of(cls, tree: Tree, where: object) -> Checkpoint:
+    def of(
+        cls, tree: Tree, where: object, read: Callable[[Any], list[Record]] = json.loads
+    ) -> Checkpoint:
         """The inverse of `tree`."""
         if not isinstance(tree, dict) or str(tree.get("format")) != FORMAT:
             raise SnapshotError(
                 f"{where} is not a checkpoint of a training run. Use another folder."
             )
-        if tree.get("version") != VERSION:
+        if tree.get("version") not in range(1, VERSION + 1):
             raise SnapshotError(
                 f"{where} has version {tree.get('version')!r} of the checkpoint layout, and this "
-                f"release reads version {VERSION}. Upgrade agnostic-train."
+                f"release reads versions up to {VERSION}. Upgrade agnostic-train."
             )
         try:
             totals = [Totals(**entry) for entry in json.loads(tree["totals"])]
-            history = json.loads(tree["history"])
+            history = read(tree["history"])
             return cls(
                 Held(tree["params"], tree["buffers"], tree["optimizer"]),
                 Position(**tree["position"], totals=totals, history=history),
@@ -85,7 +96,7 @@ class Checkpoint(NamedTuple):
                 tree["metadata"],
                 [dict(entry) for entry in tree.get("fingerprints", ())],
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError) as error:
             raise SnapshotError(
                 f"{where} lacks part of a checkpoint ({error!r}). Remove it to resume from the "
                 "one before."
@@ -110,36 +121,69 @@ class Checkpoints:
             None if every is None else whole_number(f"save_every_{unit}", every, least=1)
             for unit, every in (("steps", every_steps), ("epochs", every_epochs))
         )
+        self.history_file = JsonRenderer(self.folder / LINES_FILE)
         self.ours = False
         """Whether the run in the folder is the one in memory."""
+        self._index, self._arrivals, self._overtaken = self.repository._index, 0, False
+        self._history, self._suspicion = HistoryStore(self.folder, self._index.watch), Suspicion()
+
+    def lock(self, until: ExitStack) -> None:
+        """Make sure that saving will work, and keep other runs out `until` that is closed."""
+        index = self._index
+        try:
+            make_folder(self.folder)
+            if not os.access(self.folder, os.W_OK | os.X_OK):
+                raise PermissionError("it is not writable")
+            with index.watch.own_change():
+                until.callback(self._release, FolderLock(self.folder))
+        except BlockingIOError:
+            raise SnapshotError(
+                f"Another run is training in {self.folder}. Wait for it to end, or give each run "
+                "a folder of its own."
+            ) from None
+        except OSError as error:
+            raise SnapshotError(f"Cannot keep checkpoints in {self.folder}: {error}") from error
+        self.repository._counted = self._suspicion
+        if self.ours:
+            index.refresh()
+            self._overtaken = index.arrivals != self._arrivals
+            self.ours = not self._overtaken
+
+    def _release(self, lock: FolderLock) -> None:
+        self.repository._counted, self._arrivals = list, self._index.arrivals
+        with self._index.watch.own_change():
+            lock.release()
 
     def latest(self) -> Checkpoint | None:
         """The latest checkpoint that is intact and has not diverged, with NumPy arrays."""
         steps = self.repository.steps()
         if not steps:
             return None
-        step, tree = self.repository.load_latest(finite=True)
+        step, tree = self.repository._load_latest(Restorer(), diverged_steps(self.repository))
         if step != steps[-1]:
             message = (
                 f"Resuming from step {step}: the later ones have diverged or are damaged, or the "
                 "run was wound back."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=5)
-        return Checkpoint.of(tree, self.repository.path(step))
-
-    def claim(self, *, resumed: bool) -> None:
-        """Make sure that saving will work, and will replace no other run."""
-        if not (self.ours or resumed) and (steps := self.repository.steps()):
-            raise SnapshotError(
-                f"{self.folder} holds a run already, at step {steps[-1]}. Resume it (resume=True), "
-                "or choose another folder, or delete this one."
+        if self._overtaken and not self.ours:
+            message = (
+                f"Another run has saved in {self.folder} since this learner's last fit. Resuming "
+                f"from that run's step {step}, in place of the model in memory."
             )
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            if not os.access(self.folder, os.W_OK | os.X_OK):
-                raise PermissionError("it is not writable")
-        except OSError as error:
-            raise SnapshotError(f"Cannot keep checkpoints in {self.folder}: {error}") from error
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        found = Checkpoint.of(tree, self.repository.path(step), self._history.read)
+        self._suspicion.start_from(tree)
+        return found
+
+    def check_free(self) -> None:
+        """Make sure that saving the run in memory will replace no other."""
+        if not self.ours and (steps := self.repository.steps()):
+            whose = ", which was saved since this learner's last fit" * self._overtaken
+            raise SnapshotError(
+                f"{self.folder} holds a run already, at step {steps[-1]}{whose}. Resume it "
+                "(resume=True), or choose another folder, or delete this one."
+            )
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Start writing in the background. The arrays are copied before this returns."""
@@ -150,8 +194,15 @@ class Checkpoints:
         # skipped step proves little, unless the next save is too near for that to matter.
         if position.skipped_in_a_row > (0 if self.every_steps == 1 else 1):
             metrics["loss"] = math.nan
-        self.repository.save(position.step, checkpoint.tree(), metrics, background=True)
+        self.repository.wait()
+        history = self._history.entry(position.history, lambda: _bytes_of(checkpoint.held))
+        self.repository.save(position.step, checkpoint.tree(history), metrics, background=True)
         self.ours = True
+
+
+def _bytes_of(tree: Tree) -> int:
+    arrays = filter(is_array, flatten(tree)[0])
+    return sum(math.prod(x.shape) * numpy_dtype(dtype_name(x.dtype)).itemsize for x in arrays)
 
 
 def check_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:

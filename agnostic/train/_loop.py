@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import islice
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
@@ -17,13 +18,14 @@ from agnostic.distributed._agreement import together
 from agnostic.errors import DataError, OptimError
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
 from agnostic.train._checks import whole_number
+from agnostic.train._divergence import StateWatch
 from agnostic.train._fingerprint import check_same_data
 from agnostic.train._metrics import Totals, Unread, means
 from agnostic.train._model import Model
 from agnostic.train._position import Position
 from agnostic.train._renderers import Renderer
 from agnostic.train._reporter import Reporter
-from agnostic.train._signals import stopping_on_signals
+from agnostic.train._signals import Interruptions
 from agnostic.train._source import Batch, Pass, Source
 from agnostic.train._steps import TrainStep
 from agnostic.tree._path import describe_mismatch
@@ -98,6 +100,8 @@ class Loop:
         self._settings: dict[str, Any] = {}
         self._running = threading.Lock()
         self._status: str | None = None
+        self._batches: Iterator[Batch] = iter(())
+        self._state_watch = StateWatch(model.place.backend)
 
     def run(self, plan: Plan) -> str:
         """Train, and return ``"finished"``, ``"stopped"`` (by `stop`) or ``"interrupted"``."""
@@ -106,8 +110,9 @@ class Loop:
             raise DataError("This run is training already. Wait for it, or stop it, first.")
         with ExitStack() as cleanup:
             cleanup.callback(self._running.release)
-            self._prepare(plan)
-            cleanup.enter_context(stopping_on_signals(lambda: self.stop("interrupted")))
+            cleanup.callback(self._forget)
+            self._prepare(plan, cleanup)
+            self._interruptions = cleanup.enter_context(Interruptions(self.stop))
             status, progress = "failed", self._reporter.progress
             for renderer in plan.renderers:
                 renderer.start(progress())
@@ -118,6 +123,12 @@ class Loop:
             cleanup.enter_context(np.errstate(over="ignore", invalid="ignore", divide="ignore"))
             status = self._train()
         return status
+
+    def _forget(self) -> None:
+        """Let go of all that belongs to one call. Much of it refers to this loop, or to data."""
+        for name in ("_plan", "_reporter", "_interruptions"):
+            vars(self).pop(name, None)
+        self._batches = iter(())
 
     def stop(self, status: str = "stopped") -> None:
         """End the run after the current step."""
@@ -131,14 +142,16 @@ class Loop:
 
     # Starting
 
-    def _prepare(self, plan: Plan) -> None:
+    def _prepare(self, plan: Plan, cleanup: ExitStack) -> None:
         data = [level.source.settings() for level in plan.levels]
         settings = {"seed": self._seed, **self.model.settings, **plan.settings, "data": data}
         if plan.resume and self.checkpoints is None:
             raise DataError("resume=True needs the folder of the run. Pass it as directory=.")
-        saved = self.checkpoints.latest() if self.checkpoints and plan.resume else None
+        saved = None
         if self.checkpoints is not None:
-            self.checkpoints.claim(resumed=saved is not None)
+            self.checkpoints.lock(cleanup)
+            if not plan.resume or (saved := self.checkpoints.latest()) is None:
+                self.checkpoints.check_free()
             self._fingerprints = [level.source.fingerprint() for level in plan.levels]
         if saved is not None and self.checkpoints is not None:
             # A checkpoint need not name its rule.
@@ -182,10 +195,29 @@ class Loop:
         while position.epoch < plan.epochs and not self.stopping():
             if position.level < len(plan.levels):
                 self._visit(plan.levels[position.level])
-            elif (validated := plan.validate()) is not None:
+            elif (validated := self._validated()) is not None:
                 self._close_epoch({**plan.summarize(position.totals), **validated})
+        self._finish()
+        if position.epoch >= plan.epochs or self._status is None:
+            return "finished"
+        return "interrupted" if self._status == "failed" else self._status
+
+    def _validated(self) -> dict[str, float] | None:
+        found = self._interruptions.attempt(self._plan.validate)
+        self._interruptions.hold_worker_errors()
+        return found
+
+    def _finish(self) -> None:
+        """Save, and then raise the data's error, unless a signal explains it."""
         self._save()
-        return "finished" if position.epoch >= plan.epochs else self._status or "finished"
+        # Only now, since a loader whose workers were killed may hang as it closes.
+        interruptions = self._interruptions
+        interruptions.attempt(getattr(self._batches, "close", _nothing))
+        if interruptions.signals:
+            interruptions.attempt(interruptions.faults.clear)
+        elif interruptions.faults:
+            raise interruptions.faults[0]
+        self._state_watch.look(self.model.held().state, self.position.step)
 
     def _visit(self, level: Level) -> None:
         """Go through what is left of one level's pass, or stop on the way."""
@@ -196,12 +228,15 @@ class Loop:
             position.totals.append(Totals())
         model.begin(position.step, position.batch, noise_key)
         self._read_at = monotonic()
-        for batch in level.source.batches(visit):
-            end = position.batch + batch.times
+        self._batches, last = self._batches_of(level.source, visit), False
+        while (batch := self._next_batch()) is not None:
+            end, last = position.batch + batch.times, batch.last
             while position.batch < end:
-                self._steps(level.step, batch, end - position.batch)
-                if self.stopping() and not batch.last:
+                if self.stopping():
                     return self._read()
+                self._steps(level.step, batch, end - position.batch)
+        if not last and self.stopping():
+            return self._read()
         if position.batch == 0:
             raise DataError(
                 f"The data has no batches in epoch {position.epoch + 1}. Check its source, and "
@@ -212,6 +247,20 @@ class Loop:
         self._read()
         self._reporter.lengths[position.level] = position.batch
         position.level, position.batch, position.rows = position.level + 1, 0, 0
+
+    def _batches_of(self, source: Source, visit: Pass) -> Iterator[Batch]:
+        batches = source.batches(visit)
+        first = list(islice(batches, 1))
+        self._interruptions.hold_worker_errors()
+        while first:  # and keep no hold on it
+            yield first.pop()
+        yield from batches
+
+    def _next_batch(self) -> Batch | None:
+        """`None` at the end of the pass, if the data fails, or if the run is ending anyway."""
+        if Loop.stopping(self):  # this process alone, without asking other ranks
+            return None
+        return self._interruptions.attempt(next, self._batches, None)
 
     def _steps(self, step: TrainStep, batch: Batch, most: int) -> None:
         """Take one step, or several quick ones if nothing has to happen between them."""
@@ -255,6 +304,8 @@ class Loop:
                 f"{self.position.step}. Those steps changed nothing. Check the data for NaN, "
                 "lower the learning rate, or clip the gradients."
             )
+        if self._read_at >= self._state_watch.due and self._status is None:
+            self._state_watch.look(self.model.held().state, self.position.step)
 
     def _place(self) -> tuple[int, int]:
         return self.position.step, self.position.epoch

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from time import monotonic
 from typing import Any
 
 import numpy as np
 
+from agnostic.backend._arrays import is_array
 from agnostic.distributed import Communicator
 from agnostic.distributed._agreement import agree, from_first, together
 from agnostic.train._checkpoints import Checkpoint, Checkpoints
@@ -16,8 +19,9 @@ from agnostic.train._loop import Level, Loop, Plan
 from agnostic.train._model import Model
 from agnostic.train._source import Batch
 from agnostic.train._steps import TrainStep
+from agnostic.tree._structure import Tree, flatten
 
-_STOPS: Sequence[str] = ("interrupted", "stopped")
+_STOPS: Sequence[str] = ("interrupted", "failed", "stopped")
 
 
 def loop_for(model: Model, **options: Any) -> Loop:
@@ -45,15 +49,34 @@ class _FirstRanksCheckpoints(Checkpoints):
             found = Checkpoints.latest(self)
             return None if found is None else found.tree()
 
-        tree = from_first(self._communicator, read)
+        with together(self._communicator):
+            tree = read() if self._communicator.rank == 0 else None
+        tree = _broadcast_in_place(self._communicator, tree)
         return None if tree is None else Checkpoint.of(tree, self.folder)
 
-    def claim(self, *, resumed: bool) -> None:
-        from_first(self._communicator, partial(super().claim, resumed=resumed))
+    def lock(self, until: ExitStack) -> None:
+        from_first(self._communicator, partial(super().lock, until))
+
+    def check_free(self) -> None:
+        from_first(self._communicator, super().check_free)
 
     def save(self, checkpoint: Checkpoint) -> None:
         if self._communicator.rank == 0:
             super().save(checkpoint)
+
+
+def _broadcast_in_place(world: Communicator, tree: Tree) -> Tree:
+    """Rank 0's tree of NumPy arrays. They travel one by one, so no rank holds a second copy."""
+    leaves, structure = flatten(tree)
+    arrays = {at: x for at, x in enumerate(leaves) if is_array(x) and x.ndim and x.size}
+    outline = [np.empty(0, x.dtype) if at in arrays else x for at, x in enumerate(leaves)]
+    shapes = {at: x.shape for at, x in arrays.items()}
+    tree, shapes = world.broadcast((structure.unflatten(outline), shapes))
+    leaves, structure = flatten(tree)
+    for at, shape in shapes.items():
+        leaves[at] = arrays[at] if world.rank == 0 else np.empty(shape, leaves[at].dtype)
+        world._broadcast(leaves[at].reshape(-1).view(np.uint8), 0)
+    return structure.unflatten(leaves)
 
 
 class _RanksLoop(Loop):
@@ -72,24 +95,35 @@ class _RanksLoop(Loop):
             "data": [{**x.source.settings(), "batches": x.source.length} for x in levels],
         }
         agree(world, {}, **shared)
+        self._agreed = False
         return super().run(
-            replace(
-                plan,
-                levels=levels,
-                renderers=plan.renderers if world.rank == 0 else (),
-                # Scores that differed by rounding could lead the ranks to different decisions.
-                validate=lambda: world.broadcast(plan.validate()),
-            )
+            replace(plan, levels=levels, renderers=plan.renderers if world.rank == 0 else ())
         )
 
     def stopping(self) -> bool:
-        """Whether any rank has been asked to end. A signal may reach one a step before another."""
-        super().stopping()
-        votes = np.array([self._status == status for status in _STOPS], np.int32)
-        self.model.communicator._sum(votes)
-        if votes.any():
-            self._status = _STOPS[int(np.argmax(votes > 0))]
-        return bool(votes.any())
+        """Whether any rank has been asked to end. A signal may reach one a step before another.
+
+        The vote comes between fetching a batch and using it, so a rank without one can still vote.
+        """
+        if not self._agreed:
+            super().stopping()
+            votes = np.array([self._status == status for status in _STOPS], np.int32)
+            interruptions = self._interruptions
+            since, interruptions.waiting_since = interruptions.waiting_since, None
+            self.model.communicator._sum(votes)
+            interruptions.waiting_since = since and monotonic()
+            if votes.any():
+                self._status, self._agreed = _STOPS[int(np.argmax(votes > 0))], True
+        return self._agreed
+
+    def _validated(self) -> dict[str, float] | None:
+        found = super()._validated()
+        # Scores that differed by rounding could lead the ranks to different decisions.
+        return None if self.stopping() else self.model.communicator.broadcast(found)
+
+    def _finish(self) -> None:
+        with together(self.model.communicator):
+            super()._finish()
 
     def _steps(self, step: TrainStep, batch: Batch, most: int) -> None:
         super()._steps(step, batch, most)

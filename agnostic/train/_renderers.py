@@ -89,21 +89,38 @@ class PlainRenderer(Renderer):
 class JsonRenderer(Renderer):
     """Keeps the file at `path` equal to the history: one JSON object a line, `null` for NaN."""
 
+    _history: Sequence[Record] | None = None
+    _epoch, _left = 0, None
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
 
     def start(self, progress: Progress) -> None:
-        # Epochs after the checkpoint that a killed run goes on from are about to be run again.
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(self.path, "w") as file:
-            file.writelines(map(_json_line, progress.history))
+        same_run = progress.history is self._history and progress.epoch == self._epoch
+        if not (same_run and self._left and self._left == self._stamp()):
+            # Epochs after the checkpoint that a killed run goes on from are about to be run again.
+            with atomic_write(self.path, "w") as file:
+                file.writelines(map(json_line, progress.history))
+        self._history, self._epoch, self._left = progress.history, progress.epoch, None
 
     def epoch(self, progress: Progress) -> None:
         with self.path.open("a", encoding="utf-8") as file:
-            file.write(_json_line(progress.history[-1]))
+            whole = file.tell() > 0  # else it is new, or has been deleted
+            file.writelines(map(json_line, progress.history[-1:] if whole else progress.history))
+        self._epoch = progress.epoch
+
+    def finish(self, progress: Progress, status: str) -> None:
+        self._left = self._stamp()
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _json_line(record: Record) -> str:
+def json_line(record: Record) -> str:
     return json.dumps({k: x if math.isfinite(x) else None for k, x in record.items()}) + "\n"
 
 

@@ -21,6 +21,7 @@ from agnostic.train._checks import flag
 from agnostic.train._display import renderer_of
 from agnostic.train._metrics import Totals
 from agnostic.train._model import Model
+from agnostic.train._passes import Held
 from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import listed
 from agnostic.train._source import Place
@@ -101,8 +102,9 @@ class Run:
         self._world = connect()
         self._checkpoints = None if directory is None else checkpoints_for(self._world, directory)
         self.saved: Checkpoint | None = None
-        if self._checkpoints is not None and resume:
-            self.saved = self._checkpoints.latest()
+        """Without its arrays, which the loop reads when it has the folder to itself."""
+        if self._checkpoints is not None and resume and (found := self._checkpoints.latest()):
+            self.saved = found._replace(held=Held(None, None, None))
         metadata = self.saved.metadata if self.saved else None
         self.notes: dict[str, Any] = dict(metadata) if isinstance(metadata, dict) else {}
         """Choices that depend on the machine, which are saved with the run and so made once."""
@@ -136,10 +138,8 @@ class Run:
         )
         feeds = feeds_on(place, levels)
         if "minibatch_size" not in self.notes:
-            own = place.put(model.held().params, "params")
-            passes = [partial(_forward, place, network, own, *pair) for pair in enumerate(feeds)]
-            size = fitting_size(place, passes, config.minibatch_size, config.gpu_mem_fraction)
-            self.notes["minibatch_size"] = min(self._world.all_gather(int(size)))
+            size = _minibatch_size(place, network, model.held().params, feeds, config)
+            self.notes["minibatch_size"] = min(self._world.all_gather(size))
         size = self.notes["minibatch_size"]
         samplers = [
             Sampler(feed, size, config.bootstrap, identity)
@@ -169,7 +169,12 @@ class Run:
             metadata=self.notes,
             on_epoch=on_epoch,
         )
+        del first  # a checkpoint's parameters may take their place
         status, history = loop.run(plan), loop.position.history
+        # A checkpoint that was copied without its earlier history has given a warning.
+        history = [{"llik": math.nan, "kl": math.nan}] * (
+            loop.position.epoch - len(history)
+        ) + history
         scores = TrainScores([x["llik"] for x in history], [x["kl"] for x in history])
         return Fit(model.copied(model.evaluated()[0]), scores, size, model.execution, status)
 
@@ -229,6 +234,14 @@ def _step(network: Network, number: int, level: Level, config: TrainConfig, like
     others = [None if at == number else own for at, own in enumerate(like["decoders"])]
     idle = {path for path, x in to_paths({"decoders": others}).items() if x is not None}
     return LossStep(loss_fn, lambda path: path not in idle)
+
+
+def _minibatch_size(
+    place: Place, network: Network, params: Tree, feeds: list[Feed], config: TrainConfig
+) -> int:
+    own = place.put(params, "params")
+    passes = [partial(_forward, place, network, own, *pair) for pair in enumerate(feeds)]
+    return int(fitting_size(place, passes, config.minibatch_size, config.gpu_mem_fraction))
 
 
 def _forward(

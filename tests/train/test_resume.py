@@ -242,7 +242,7 @@ class TestRefusals:
         ("tree", "message"),
         [
             ({"w": np.ones(2)}, "not a checkpoint of a training run"),
-            ({"format": "agnostic.train", "version": 2}, "version 2.*Upgrade"),
+            ({"format": "agnostic.train", "version": 3}, "version 3.*Upgrade"),
             ({"format": "agnostic.train", "version": 1}, "lacks part"),
         ],
     )

@@ -15,6 +15,7 @@ import xxhash
 
 from agnostic.errors import DataError
 from agnostic.snapshot._atomic import atomic_write
+from agnostic.train._history import BLOCKS_FILE
 
 if sys.platform != "win32":
     import fcntl
@@ -162,7 +163,7 @@ class Replacement:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    return path.match("step-*.safetensors") or path.name.startswith(".")
+    return path.match("step-*.safetensors") or path.name == BLOCKS_FILE or path.name.startswith(".")
 
 
 @contextmanager
