@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,9 +13,11 @@ import numpy as np
 from agnostic.backend._arrays import describe_array, is_array
 from agnostic.errors import DataError
 from agnostic.train._batches import ArraySource, Batches
+from agnostic.train._epochs import out_of_reach, set_epoch
+from agnostic.train._metrics import WEIGHT
 from agnostic.train._source import Batch, Pass, Place, Source
 from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, flatten
+from agnostic.tree._structure import Structure, Tree, flatten
 
 _END = object()
 
@@ -34,14 +38,16 @@ def source_of(data: Any, place: Place, *, training: bool, passes: int, compile: 
             f"This {type(data).__name__} can be gone through only once, but {passes} epochs need "
             "it. Pass a list, or a function that takes the epoch's number and returns its batches."
         )
-    return IterableSource(data, compile)
+    return IterableSource(data, compile, training=training)
 
 
 class IterableSource(Source):
     """Resumes by starting the pass again and dropping the batches that were used."""
 
-    def __init__(self, data: Any, compile: bool) -> None:
-        self._data, self._compile = data, compile
+    def __init__(self, data: Any, compile: bool, *, training: bool) -> None:
+        self._data, self._compile, self._training = data, compile, training
+        self._begun = False
+        self._warned: set[str] = set()
         try:
             self.length = len(data)
         except TypeError:  # it has no length, or does not know it
@@ -50,11 +56,15 @@ class IterableSource(Source):
             raise DataError("The data has no batches. Check its source, and any filter on it.")
 
     def settings(self) -> dict[str, Any]:
-        size = getattr(self._data, "batch_size", None)
-        return {"batches": self.length, "batch_size": size if isinstance(size, int) else None}
+        return {"batches": self.length, "batch_size": _batch_size(self._data)}
 
     def batches(self, visit: Pass) -> Iterator[Batch]:
-        stream = self._stream(visit.epoch)
+        loader = self._loader(visit.epoch)
+        if not self._begun:  # so does Keras, at the start of `fit` and of every evaluation
+            _call(loader, "on_epoch_end")
+            self._begun = self._training
+        _call(loader, "on_epoch_begin")
+        stream, size = iter(loader), _batch_size(loader)
         dropped = [_rows(x) for x in islice(stream, visit.start)]
         if (len(dropped), sum(dropped)) != (visit.start, visit.rows):
             raise DataError(
@@ -62,14 +72,19 @@ class IterableSource(Source):
                 f"held {visit.rows} rows, but this data starts with {len(dropped)} batches that "
                 f"hold {sum(dropped)}. Resume with the same data and batch size."
             )
-        # One batch ahead, to know which is the last.
-        batch = next(stream, _END)
-        while batch is not _END:
-            following = next(stream, _END)
-            yield visit.place.batch(self._plain(batch, visit), _rows(batch), following is _END)
-            batch = following
+        # One batch ahead, to know which is the last. A loader may write it over the one before.
+        given, copy = next(stream, _END), not isinstance(loader, (list, tuple))
+        while given is not _END:
+            batch = visit.place.batch(self._plain(given, visit), _rows(given), copy=copy)
+            reason = None if "rows" in self._warned else _disagreement(given)
+            given = next(stream, _END)
+            if size is not None and size != batch.rows and given is not _END:
+                reason = reason or _time_major(batch, size)
+            doubt = None if reason is None else partial(self._warn_of_rows, reason)
+            yield batch._replace(last=given is _END, doubt=doubt, stated=False)
+        _call(loader, "on_epoch_end")
 
-    def _stream(self, epoch: int) -> Iterator[Any]:
+    def _loader(self, epoch: int) -> Any:
         data = self._data
         if callable(data) and not isinstance(data, Iterable):
             data = data(epoch)
@@ -78,10 +93,31 @@ class IterableSource(Source):
                     "A function given as data must return the batches of the epoch whose number "
                     f"it is given, but it returned {describe_array(data)}."
                 )
-        for part in (data, getattr(data, "sampler", None)):
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch)
-        return iter(data)
+        if type(data) in (list, tuple):
+            return data
+        set_epoch(data, epoch)
+        if missed := out_of_reach(data):
+            self._warn(
+                "workers",
+                f"The loader's persistent workers keep their own {type(missed[0]).__name__}, which "
+                "set_epoch does not reach, so they stay at their first epoch. Pass "
+                "persistent_workers=False, or keep the epoch in shared memory.",
+            )
+        return data
+
+    def _warn_of_rows(self, reason: str, names: Sequence[str]) -> None:
+        if not names or names[-1] != WEIGHT:  # the metrics after the weight go by rows
+            self._warn(
+                "rows",
+                f"{reason} Batches are weighted by the length of their first array, which may not "
+                "be what the loss is a mean over. State that as ag.train.Aux(weight=...), or put "
+                "the examples on the first axis of every array.",
+            )
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=2)
 
     def _plain(self, batch: Tree, visit: Pass) -> Tree:
         """`batch` with its numbers as arrays, so that a new value needs no new trace."""
@@ -95,17 +131,63 @@ class IterableSource(Source):
                     f"A batch must hold numeric arrays, but {path} is {describe_array(x)}. "
                     "Encode it or leave it out, or pass compile=False."
                 )
-        return structure.unflatten(leaves)
+        try:
+            return structure.unflatten(leaves)
+        except TypeError:  # a mapping whose class cannot be made from a dict
+            return _with_dicts(structure).unflatten(leaves)
+
+
+def _call(loader: Any, name: str) -> None:
+    """Keras's `PyDataset` has such methods."""
+    if callable(method := getattr(loader, name, None)):
+        method()
+
+
+def _batch_size(loader: Any) -> int | None:
+    size = getattr(loader, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def _with_dicts(structure: Structure) -> Structure:
+    kind, keys, children = structure
+    kind = dict if kind is not None and issubclass(kind, Mapping) else kind
+    return Structure(kind, keys, tuple(map(_with_dicts, children)))
+
+
+def _has_rows(x: Any) -> bool:
+    return (is_array(x) or isinstance(x, np.ndarray)) and len(x.shape) > 0
 
 
 def _rows(batch: Tree) -> int:
     """The length of the first array in `batch` that has one."""
-    for x in flatten(batch)[0]:
-        if (is_array(x) or isinstance(x, np.ndarray)) and len(x.shape) > 0:
-            if x.shape[0] == 0:
-                raise DataError("A batch has no rows. Leave empty batches out of the data.")
-            return int(x.shape[0])
+    for x in filter(_has_rows, flatten(batch)[0]):
+        if x.shape[0] == 0:
+            raise DataError("A batch has no rows. Leave empty batches out of the data.")
+        return int(x.shape[0])
     raise DataError(
         "A batch must hold an array with one row for each example, but it is "
         f"{describe_array(batch)}. Stack single examples, and use ag.train.Batches."
+    )
+
+
+def _disagreement(batch: Tree) -> str | None:
+    leaves, structure = flatten(batch)
+    (first, shape), *others = [(at, x.shape) for at, x in enumerate(leaves) if _has_rows(x)]
+    for at, other in others:
+        if other[0] != shape[0]:
+            paths = structure.paths()
+            return (
+                f"The arrays of a batch disagree about its rows: {describe(paths[first])} has "
+                f"{shape[0]} and {describe(paths[at])} has {other[0]}."
+            )
+    return None
+
+
+def _time_major(batch: Batch, size: int) -> str | None:
+    """What speaks against the rows of a full batch, if its loader's `batch_size` is another."""
+    if any(tuple(x.shape[1:2]) != (size,) for x in batch.arrays if len(x.shape)):
+        return None
+    return (
+        f"The loader's batch_size is {size}, which is the second axis of a batch's arrays, but "
+        f"their first axis gives {batch.rows} rows."
     )

@@ -96,6 +96,8 @@ class Batch(NamedTuple):
     """Set if `arrays` hold one rank's part alone. `rows` still counts those of all ranks."""
     doubt: Callable[[Sequence[str]], None] | None = None
     """Set if `rows` may be wrong. Call it with the names of the step's metrics, and it may warn."""
+    stated: bool = True
+    """Whether the user has said that the first axis of each array holds the rows."""
 
 
 class Place(NamedTuple):
@@ -117,9 +119,9 @@ class Place(NamedTuple):
                 leaves[position] = backend.wrap(moved)
         return structure.unflatten(leaves)
 
-    def batch(self, tree: Tree, rows: int, last: bool = False) -> Batch:
+    def batch(self, tree: Tree, rows: int, last: bool = False, *, copy: bool = False) -> Batch:
         """A batch from a tree. Its shapes, and its leaves that are not arrays, select a trace."""
-        arrays, structure, frame = take_apart(self.backend, self.put(tree, "a batch"))
+        arrays, structure, frame = take_apart(self.backend, self.put(tree, "a batch", copy=copy))
         layout = Layout(structure, frame, *map(self.backend.signature, arrays))
         return Batch(arrays, layout, rows, last)
 
