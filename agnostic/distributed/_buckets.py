@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import HALF, Array
+from agnostic.backend._arrays import HALF, Array, dtype_name
 from agnostic.distributed._agreement import raise_together
 from agnostic.distributed._communicator import Communicator
 
@@ -52,6 +52,8 @@ class Buckets:
         self._on_device = len(set(self._devices)) == 1 and communicator.sums_on_device(examples[0])
         self._buffers: list[np.ndarray] = []
         self._means: list[Array] = []
+        self.behind: list[float] = []
+        """For each array of the last call, the rows of the ranks that had it."""
 
     def mean(
         self, arrays: Sequence[Array | None], rows: float, fault: Exception | None = None
@@ -62,12 +64,12 @@ class Buckets:
         valid until the next call. A `fault` is raised on every rank.
         """
         arrays = arrays if rows and fault is None else [None] * len(self._shapes)
-        own = [rows, fault is not None, *[x is not None for x in arrays]]
+        own = [rows, fault is not None, *[0 if x is None else rows for x in arrays]]
         reduce = self._reduce_on_device if self._on_device else self._reduce_on_host
-        means, (total, faults, *given) = reduce(arrays, rows, own)
+        means, (total, faults, *self.behind) = reduce(arrays, rows, own)
         if faults:
             raise_together(self._communicator, fault)
-        return [x if count else None for x, count in zip(means, given, strict=True)], total
+        return [x if n else None for x, n in zip(means, self.behind, strict=True)], total
 
     def _reduce_on_host(
         self, arrays: Sequence[Array | None], rows: float, tally: list[float]
@@ -133,6 +135,48 @@ class Buckets:
             self._communicator._sum(flat)
             means.update({at: xp.reshape(flat[x], self._shapes[at]) for at, x in bucket.members})
         return [means[at] for at in range(len(means))], summed.tolist()
+
+
+class NamedBuckets:
+    """`Buckets` for arrays by name, of which each rank may have other ones at each call.
+
+    A name is a tuple of strings and integers, and keeps its shape. The buckets hold every name that
+    any rank has had, and a rank that has a new one says so in the same call.
+    """
+
+    def __init__(self, communicator: Communicator, backend: Backend, device: str) -> None:
+        self._communicator, self._backend = communicator, backend
+        self._layout: dict[Any, tuple[tuple[int, ...], str]] = {}
+        self._flag = backend.wrap(backend.asarray(0.0, device=device))
+        self._buckets = self._planned()
+
+    def mean(
+        self, arrays: Mapping[Any, Array], rows: float, fault: Exception | None = None
+    ) -> tuple[dict[Any, Array], dict[Any, float], float]:
+        """`Buckets.mean`, wrapped. Between its results is the part of the rows behind each array
+        that some rank lacks."""
+        while True:
+            flag = None if arrays.keys() <= self._layout.keys() else self._flag
+            given = [flag, *map(arrays.get, self._layout)]
+            (news, *means), total = self._buckets.mean(given, rows, fault)
+            if news is None:
+                break
+            own = [[key, list(map(int, x.shape)), dtype_name(x.dtype)] for key, x in arrays.items()]
+            for found in self._communicator.all_gather(own):
+                self._layout |= {tuple(key): (tuple(shape), dtype) for key, shape, dtype in found}
+            self._buckets = self._planned()
+        wrap, behind = self._backend.wrap, self._buckets.behind[1:]
+        return (
+            {key: wrap(x) for key, x in zip(self._layout, means, strict=True) if x is not None},
+            {key: n / total for key, n in zip(self._layout, behind, strict=True) if 0 < n < total},
+            total,
+        )
+
+    def _planned(self) -> Buckets:
+        layout = list(self._layout.values())
+        flag = ((), wide(layout[0][1]) if layout else "float32")  # so that it needs no bucket
+        examples = [self._flag] * (1 + len(layout))
+        return Buckets(self._communicator, self._backend, [flag, *layout], examples)
 
 
 def _planned(layout: Layout) -> list[_Bucket]:

@@ -8,9 +8,9 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, Namespace, dtype_name
 from agnostic.backend._primitives import device_near, is_whole, portable
 from agnostic.errors import BackendError, DataError
-from agnostic.random._keys import checked
+from agnostic.random._keys import checked, fold
 from agnostic.random._threefry import blocks, top_bits
-from agnostic.random._window import first_position
+from agnostic.random._window import Part, part_of
 
 MAX_ELEMENTS = 2**31 - 1
 
@@ -62,7 +62,7 @@ def permutation(key: Array, n: int) -> Array:
             f"Expected a length to permute, but got a {type(n).__name__}. "
             "To shuffle x, use xp.take(x, permutation(key, x.shape[0]), axis=0)."
         )
-    return _draw(key, n, lambda backend, first, second: _order(backend.xp, first, second))
+    return _draw(key, n, lambda be, first, second: _order(be.xp, first, second), independent=False)
 
 
 def _order(xp: Namespace, first: Array, second: Array) -> Array:
@@ -71,18 +71,34 @@ def _order(xp: Namespace, first: Array, second: Array) -> Array:
     return xp.astype(xp.take(minor, xp.argsort(xp.take(first, minor), stable=True)), xp.int32)
 
 
-def _draw(key: Array, shape: Shape, transform: Callable[[Backend, Array, Array], Array]) -> Array:
+def _draw(
+    key: Array,
+    shape: Shape,
+    transform: Callable[[Backend, Array, Array], Array],
+    *,
+    independent: bool = True,
+) -> Array:
     lengths = _lengths(shape)
 
     def compute(backend: Backend, key: Array) -> Array:
-        xp = backend.xp
-        positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
-        if first := first_position(lengths):
-            positions = positions + first % (MAX_ELEMENTS + 1)
-        words = blocks(backend, checked(key), xp.stack([positions, xp.zeros_like(positions)]))
+        xp, key, part = backend.xp, checked(key), part_of(lengths, independent)
+        if isinstance(part, Part):
+            positions = _positions(xp, part, device_near(key))
+        else:
+            key = key if part is None else fold(key, "share", part)
+            positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
+        words = blocks(backend, key, xp.stack([positions, xp.zeros_like(positions)]))
         return xp.reshape(transform(backend, words[0, :], words[1, :]), lengths)
 
     return portable(compute, key=key)
+
+
+def _positions(xp: Namespace, part: Part, device: Any) -> Array:
+    """Where the elements of `part` are in the whole draw. Beyond int32, they wrap around."""
+    before, after = (xp.arange(x, dtype=xp.int32, device=device) for x in (part.before, part.after))
+    rows = xp.asarray(list(part.rows), dtype=xp.int32, device=device)
+    starts = (before[:, None] * part.total + rows[None, :]) * part.after
+    return xp.reshape(starts[:, :, None] + after[None, None, :], (-1,))
 
 
 def _lengths(shape: Any) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -88,4 +89,8 @@ class Sampler(Source):
             # A rank without rows repeats one, with no weight.
             tree = self._feed.gather(own if len(own) else index[:1], length)
             batch = visit.place.batch(tree, len(index), number == self.length - 1)
-            yield batch._replace(share=Share(self._rank * length, length, len(own)))
+            sample = partial(self._sample, index)
+            yield batch._replace(share=Share(self._rank * length, length, len(own), size, sample))
+
+    def _sample(self, index: np.ndarray, positions: np.ndarray) -> dict[str, Any]:
+        return self._feed.gather(index[positions], len(positions))

@@ -68,10 +68,11 @@ def start_jax():
 
 def launch(launcher, ranks, *arguments, timeout=240, **variables):
     """Run ``python ARGUMENTS`` as a job, and wait for all of it."""
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     shared = {
         **os.environ,
         **LOOPBACK,
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "OMP_NUM_THREADS": 1,
         "OPENBLAS_NUM_THREADS": 1,
         "JAX_PLATFORMS": "cpu",

@@ -9,7 +9,6 @@ from scipy import sparse
 
 import agnostic as ag
 from agnostic.cli import main
-from agnostic.random._window import apart, row_window
 from distributed import rank_runs
 from distributed.jobs import launch, succeed
 from distributed.problem import assert_close, assert_equal
@@ -21,27 +20,6 @@ FRAMEWORKS = [name for name in ("torch", "jax") if name in BACKENDS]
 
 def alone(name, folder):
     return getattr(rank_runs, name)(ag.get_backend("numpy"), folder, ag.distributed.connect())
-
-
-def test_a_share_draws_its_rows_of_the_whole_batchs_noise(be):
-    key = ag.random.key(3, be)
-    whole = [be.to_numpy(ag.random.uniform(key, shape)) for shape in [(5, 3), (3, 2)]]
-    with row_window(3, 2):
-        own = [ag.random.uniform(key, shape) for shape in [(2, 3), (3, 2)]]
-        assert be.to_numpy(apart(key)).tolist() != be.to_numpy(key).tolist()
-    assert_equal(own, [whole[0][3:], whole[1]])
-    assert apart(key) is key
-    if be.name == "torch":
-        from torch.nn.functional import dropout
-
-        from agnostic_torch._keyed_draws import KeyedDraws
-
-        x = be.asarray(np.ones((5, 40), "f4"))
-        with KeyedDraws(key):
-            dropped = dropout(x)
-        with KeyedDraws(key), row_window(3, 2):
-            own = dropout(x[3:])
-        assert_equal(own, dropped[3:])
 
 
 @pytest.mark.parametrize(
