@@ -131,7 +131,8 @@ class AsyncOptimizer(DistributedOptimizer):
 
     def step(self, grads: Tree = None, *, rows: float = 1, **inputs: Any) -> None:
         """Take one step with gradients that are fresh."""
-        self._updates += self._step(grads, rows, inputs)
+        with self._lock:
+            self._updates += self._step(grads, rows, inputs)
 
     def apply_delayed_gradients(self, grads: Tree, staleness: int, **inputs: Any) -> bool:
         """Step with `grads`, taken `staleness` updates ago. Returns whether they were used.
@@ -152,10 +153,11 @@ class AsyncOptimizer(DistributedOptimizer):
                 for g, (_, dtype) in zip(leaves, self._tree.expected, strict=True)
             ]
         means, used = self._reduce(leaves, int(in_time), None)
-        if used:
-            self._replica.step(means, inputs)
-            self._updates += 1
-        self._refused += self.world_size - int(used)
+        with self._lock:
+            if used:
+                self._replica.step(means, inputs)
+                self._updates += 1
+            self._refused += self.world_size - int(used)
         return in_time
 
     def _own_state(self) -> Tree:

@@ -189,11 +189,12 @@ class FederatedOptimizer(DistributedOptimizer):
         if clients is None and buffers is None:
             self._check_noised(updates)
             return super().step(updates, **inputs)
-        joint = self._tree.gradients(self.aggregate_updates(updates, clients, buffers))  # type: ignore[arg-type]
-        if any(x is not None for x in joint):
-            self._replica.step(
-                [None if x is None else self._backend.unwrap(x) for x in joint], inputs
-            )
+        with self._lock:
+            joint = self._tree.gradients(self.aggregate_updates(updates, clients, buffers))  # type: ignore[arg-type]
+            if any(x is not None for x in joint):
+                self._replica.step(
+                    [None if x is None else self._backend.unwrap(x) for x in joint], inputs
+                )
 
     def epsilon(self, delta: float) -> float:
         """The ε spent so far on any one client. It is infinite after a round without true noise."""

@@ -73,6 +73,8 @@ class DistributedOptimizer:
                 self._replica = Shard(rule, params, communicator, compile=compile)
             else:
                 self._replica = Replica(rule, params, compile=compile)
+        # Another thread sees the state of one step, a subclass's own included.
+        self._lock = self._replica.optimizer._binding.lock
         self._tree, self._backend = self._replica.tree, self._replica.tree.backend
         by_path = to_paths(self.params)
         trained = [by_path[path] for path in self._tree.paths]
@@ -111,7 +113,8 @@ class DistributedOptimizer:
     @property
     def eval_params(self) -> Tree:
         """The parameters to evaluate: the average if the rule keeps one, else `params`."""
-        return self._replica.eval_params()
+        with self._lock:
+            return self._replica.eval_params()
 
     @property
     def lr(self) -> float | None:
@@ -127,7 +130,8 @@ class DistributedOptimizer:
 
         A second-order rule takes `fn=` or `value_and_grad=` for this rank's rows instead.
         """
-        self._step(grads, rows, inputs)
+        with self._lock:
+            self._step(grads, rows, inputs)
 
     def all_reduce_gradients(self, grads: Tree, rows: float = 1) -> Tree:
         """The mean of all ranks' `grads`, weighted by their `rows`, as a tree like `params`.
@@ -156,12 +160,13 @@ class DistributedOptimizer:
 
     def state_dict(self) -> Tree:
         """A copy of the whole job's state, which any number of ranks and any backend can load."""
-        state = written(self._replica.state())
-        return state if self._section is None else {**state, self._section: self._own_state()}
+        with self._lock:
+            state = written(self._replica.state())
+            return state if self._section is None else {**state, self._section: self._own_state()}
 
     def load_state_dict(self, state: Tree) -> None:
         """Go on from what `state_dict` gave. An error on any rank changes nothing on any."""
-        with ExitStack() as undo:
+        with self._lock, ExitStack() as undo:
             before = self.base_optimizer.state_dict()
             with together(self._communicator):
                 check_state(state, type(self).__name__, self._section)
@@ -170,7 +175,7 @@ class DistributedOptimizer:
                 self._replica.load_state(state["optimizer"])
                 undo.callback(self.base_optimizer.load_state_dict, before)
             undo.pop_all()
-        commit()
+            commit()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and not hasattr(type(self), name):

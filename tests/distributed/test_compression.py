@@ -1,4 +1,5 @@
 import struct
+import threading
 import tracemalloc
 
 import numpy as np
@@ -28,6 +29,22 @@ def round_trip(grads, method, **settings):
 
 def sealed(body):
     return bytes(body) + xxh3_64_digest(bytes(body))
+
+
+def test_another_thread_gets_the_state_and_the_residuals_of_one_step():
+    class Read(GradientCompressionOptimizer):
+        def _reduce(self, *arguments):
+            means = super()._reduce(*arguments)
+            reader.start()
+            reader.join(0.05)  # in which it would finish, if it did not have to wait for the step
+            return means
+
+    read, config = [], CompressionConfig("topk", k=1)
+    opt = Read(ag.optim.Adam(), np.zeros(2, "f4"), compression=config, compile=False)
+    reader = threading.Thread(target=lambda: read.append(opt.state_dict()))
+    opt.step(np.float32([3, 1]))
+    reader.join()
+    assert_equal(read, [opt.state_dict()])
 
 
 def test_the_residual_of_top_1_is_saved_and_restored(be, tmp_path):
