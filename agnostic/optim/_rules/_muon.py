@@ -1,6 +1,7 @@
 """Momentum, orthogonalized by Newton-Schulz iteration."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
@@ -30,6 +31,7 @@ from agnostic.optim._settings import (
     several,
     with_values,
 )
+from agnostic.tree._path import describe_all
 
 _ADAMW, _NADAMW = AdamW(), NAdam(decoupled_weight_decay=True, like="optax")
 
@@ -47,7 +49,8 @@ class Muon(TensorRule):
     `0.2 √max(rows, columns)`. optax swaps rows and columns, as it stores weights the other way
     round, corrects the bias of `m`, and gives AdamW the Nesterov step too. Keras leaves out the
     factors `1 − μ`. The iteration runs in float32 or float64, where PyTorch's runs in bfloat16.
-    Use `Groups` to give embeddings and output layers to AdamW, as the authors advise.
+    Use `Groups` to give embeddings and output layers to AdamW, as the authors advise. It
+    warns of tensors with more than two axes, unless `Groups` gives them to another rule.
     """
 
     lr: Rate = setting(1e-3, RATE)
@@ -71,6 +74,26 @@ class Muon(TensorRule):
 
     slots = ("m", "v")
     _first_moment = Moment(("m",), "momentum")
+
+    def _check_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        if stacks := [path for path, shape in shapes.items() if len(shape) > 2]:
+            warnings.warn(
+                f"Muon orthogonalizes matrices only, so it steps {describe_all(stacks)} by AdamW: "
+                "they have more than two axes, as stacked layers, experts and convolutions do. "
+                "Store each matrix as a parameter of its own, or choose a rule for them with "
+                "Groups(Muon(), {pattern: AdamW()}).",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        named = [x for x, shape in shapes.items() if len(shape) == 2 and "embedding" in x.lower()]
+        if named and self.like == "keras":
+            warnings.warn(
+                f"Keras's Muon would give {describe_all(named)} to AdamW by name, but this one "
+                "orthogonalizes every matrix. Use Groups(Muon(like='keras'), {pattern: "
+                "AdamW(like='keras')}).",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": scalar_slot(xp, p)} if _is_matrix(p) else {}

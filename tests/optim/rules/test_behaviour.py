@@ -12,6 +12,9 @@ from optim_natives import PAIRS
 from optim_problem import PARAMS, gradients
 from optim_variants import VARIANTS
 
+# One of the parameters has three axes, to test what Muon does with those.
+pytestmark = pytest.mark.filterwarnings("ignore:Muon orthogonalizes matrices only")
+
 USUAL = [getattr(optim, name)() for name in sorted({name for name, _ in PAIRS})]
 RULES = USUAL + VARIANTS
 CONVENTIONS = [getattr(optim, name)(like=like) for name, like in PAIRS]

@@ -9,6 +9,9 @@ import agnostic as ag
 from optim_natives import CASES, DEFAULTS, PAIRS, gap_to, native, run_native
 from support import BACKENDS
 
+# One of the parameters has three axes, to test what Muon does with those.
+pytestmark = pytest.mark.filterwarnings("ignore:Muon orthogonalizes matrices only")
+
 HOME = {"torch": "torch", "optax": "jax", "keras": "tensorflow"}
 ABROAD = {"torch": "jax", "optax": "torch", "keras": "torch"}
 RULES = {

@@ -10,6 +10,9 @@ from conformance.oracles.papers import adabelief, adan, ademamix, ftrl, lars, sc
 from optim_natives import CASES
 from optim_problem import GRADS, PARAMS, gap, run
 
+# One of the parameters has three axes, to test what Muon does with those.
+pytestmark = pytest.mark.filterwarnings("ignore:Muon orthogonalizes matrices only")
+
 SAME_AS_OPTAX = ("Lion", "LAMB", "Yogi", "NovoGrad", "ADOPT")
 
 
