@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,9 +15,11 @@ import torch
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
 from agnostic.optim._execution import Execution
+from agnostic.optim._hosts import keeps_average, warn_of_plateau
 from agnostic.optim._wrappers._wrapper import innermost
 from agnostic_torch import _state_dict
-from agnostic_torch._param_groups import group_defaults
+from agnostic_torch._averages import Averages
+from agnostic_torch._param_groups import check_options, group_defaults, warn_of_muons_decay
 from agnostic_torch._running import Running, State, listed
 
 
@@ -35,15 +40,21 @@ class Optimizer(torch.optim.Optimizer):
     """
 
     _running: Running | None = None
+    _prompted = False
+    """Whether `train` is being called before every step, as the Hugging Face `Trainer` does."""
+    _warned = False
 
     def __init__(self, params: Iterable[Any], rule: Rule, *, compile: bool = True) -> None:
         if not isinstance(rule, Rule):
             raise OptimError(
                 f"Optimizer needs a rule, such as ag.optim.AdamW(lr=1e-3), but got {rule!r}."
             )
+        warn_of_plateau(rule, "torch.optim.lr_scheduler.ReduceLROnPlateau")
         self.rule, self._compile = rule, compile
         self._shared: dict[str, torch.Tensor] | None = None
+        self._averages, self._lock = Averages(), threading.RLock()
         super().__init__(params, group_defaults(rule))
+        self._rate = self.defaults.get("lr")
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. If the rule has a schedule, the group joins it where it stands."""
@@ -59,20 +70,30 @@ class Optimizer(torch.optim.Optimizer):
                 )
             if shown is not None:
                 param_group["lr"] = shown
+        if isinstance(param_group, dict):
+            check_options(self.rule, param_group)
         super().add_param_group(param_group)
+        warn_of_muons_decay(core, param_group)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:
         """Take one step, and return the loss that `closure` gives. `inputs` go to the rule."""
+        if self._averages.aside is not None:
+            raise OptimError(
+                "The optimizer is in eval mode, so the model holds averaged weights and its "
+                "gradients are not those of training. Call optimizer.train() before the forward "
+                "pass, and step outside `with optimizer.evaluating()`."
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         params = listed(self.param_groups)
         grads = [p.grad for p in params]
-        running = self._ready(params, grads)
-        if running is not None:
-            running.step(grads, closure, inputs)
+        with self._lock:
+            running = self._ready(params, grads)
+            if running is not None:
+                self._rate = running.step(grads, closure, inputs, self._rate)
         return loss
 
     @property
@@ -84,13 +105,49 @@ class Optimizer(torch.optim.Optimizer):
             raise OptimError("No parameter requires a gradient, so there is no step to run.")
         return running.binding.execution
 
+    # Averaged weights
+
+    def eval(self) -> None:
+        """Give the model `Rule.eval_params`, such as the averaged weights, until `train`.
+
+        With a rule that keeps no average, neither method does anything.
+        """
+        self._show_averages(remember=True)
+
+    def train(self) -> None:
+        """Give the model its training weights back. The optimizer starts in this mode."""
+        if self._averages.aside is None:
+            self._prompted = self._running is not None
+        else:
+            self._hide_averages(keep_loaded=True)
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Within the block the model holds `Rule.eval_params`, such as the averaged weights."""
-        params = listed(self.param_groups)
-        running = self._ready(params, [None] * len(params))
-        with contextlib.nullcontext() if running is None else running.evaluating():
+        entered = self._show_averages(remember=False)
+        try:
             yield
+        finally:
+            if entered:
+                self._hide_averages(keep_loaded=False)
+
+    def _show_averages(self, remember: bool) -> bool:
+        """Enter eval mode. False if there was nothing to do."""
+        with self._lock, torch.inference_mode(False):
+            if self._averages.aside is not None or not keeps_average(self.rule):
+                return False
+            params = listed(self.param_groups)
+            running = self._ready(params, [None] * len(params))
+            if running is not None:
+                self._averages.enter(running._bound, running.averages, remember)
+            return running is not None
+
+    def _hide_averages(self, keep_loaded: bool) -> None:
+        with self._lock:
+            fresh = self._running is not None and self._running.fresh
+            self._averages.leave(keep_loaded=keep_loaded, warn=not fresh)
+            if fresh:  # an average should start from the weights that the first step finds
+                self.state, self._shared = {}, None
 
     def _ready(self, params: list[torch.Tensor], grads: list[Any]) -> Running | None:
         """The binding for the groups as they are now. Like PyTorch's state, it is made late."""
@@ -114,8 +171,9 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def state(self) -> State:
         """The slots of each parameter. What is changed here takes effect at the next step."""
-        if self._running is not None:
-            self._running.show(self._state)
+        with self._lock:
+            if self._running is not None:
+                self._running.show(self._state)
         return self._state
 
     @state.setter
@@ -130,27 +188,60 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in PyTorch's layout, with the rule's counters in the first group."""
-        self._settle()
-        return _state_dict.written(super().state_dict(), self._current_shared())
+        if self._prompted and not self._warned and self._averages.aside is None:
+            self._warned = True
+            if keeps_average(self.rule):
+                warnings.warn(
+                    "This checkpoint is being saved in train mode. It resumes the run, but its "
+                    "model holds the training weights and not their average. Call optimizer.eval() "
+                    "before saving, or with the Hugging Face Trainer, evaluate at each save.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+
+        def complete(_: Any, native: dict[str, Any]) -> dict[str, Any]:
+            params = listed(self.param_groups)
+            return _state_dict.written(native, params, self._current_shared(), self._averages)
+
+        # As the first hook, so that the user's hooks see all of the state, and a copy of it.
+        with self._lock, self.register_state_dict_post_hook(complete, prepend=True):
+            self._settle()
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from `state_dict`, matching parameters by name where both sides have names."""
+        state_dict = copy.copy(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
-            state_dict = hook(self, dict(state_dict)) or state_dict
-        groups, state, shared = _state_dict.read(state_dict, self.param_groups)
+            state_dict = hook(self, state_dict) or state_dict
+        groups, state, shared, averages = _state_dict.read(state_dict, self.param_groups)
+        if averages.aside is not None and not keeps_average(self.rule):
+            raise OptimError(
+                f"The state dict was saved in eval mode, but {type(self.rule).__name__} keeps no "
+                "average. Make the optimizer with the same rule."
+            )
         running = Running.start(self.rule, groups, state, shared, self._compile)
-        for group, loaded in zip(self.param_groups, groups, strict=True):
-            group.update(loaded)
-        self.state = state
-        self._shared, self._running = shared, running
+        with self._lock:
+            if averages.aside is None:
+                self._averages.leave(warn=False)
+            for group, loaded in zip(self.param_groups, groups, strict=True):
+                group.clear()
+                group.update(loaded)
+            self.state, self._averages, self._rate = state, averages, groups[0].get("lr")
+            self._shared, self._running = shared, None if running and running.fresh else running
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle()
-        own = {"rule": self.rule, "_compile": self._compile, "_shared": self._current_shared()}
-        return {**super().__getstate__(), **own}
+        with self._lock:
+            self._settle()
+            own = {"rule": self.rule, "_compile": self._compile, "_averages": self._averages}
+            # Copies, as another thread may step before these are written.
+            own["state"] = {p: _state_dict.copied(slots) for p, slots in self.state.items()}
+            own["_shared"] = _state_dict.copied(self._current_shared())
+            return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._averages, self._lock = Averages(), threading.RLock()
         self.state = state["state"]
         super().__setstate__({name: x for name, x in state.items() if name != "state"})
+        self._rate = self.param_groups[0].get("lr")

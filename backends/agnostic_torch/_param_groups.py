@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from agnostic.optim import Groups, Rule, Schedule
+from agnostic.errors import OptimError
+from agnostic.optim import Adam, AdamW, Groups, Muon, Rule, Schedule
+from agnostic.optim._pure import needs_no_gradients
 from agnostic.optim._wrappers._quantized import Quantized
 from agnostic.optim._wrappers._wrapper import Wrapper, innermost
 
 Group = dict[str, Any]
+
+OPTIONS = ("maximize", "differentiable", "decoupled_weight_decay")
+"""What a group of PyTorch's may hold that changes results, and that its rule has no setting for.
+
+The rest (`foreach`, `fused`, `capturable`) only choose among PyTorch's kernels.
+"""
 
 
 def setting_names(rule: Rule) -> list[str]:
@@ -20,6 +29,52 @@ def setting_names(rule: Rule) -> list[str]:
     core = innermost(rule)
     names = [field.name for field in dataclasses.fields(core) if field.init]
     return [name for name in names if name == "lr" or _is_plain(getattr(core, name))]
+
+
+def option_names(rule: Rule) -> list[str]:
+    """The other keys that mean something in a group: `OPTIONS`, and the other rules' settings."""
+    inner = [name for part in rule._walk() if not part._parts() for name in setting_names(part)]
+    own = setting_names(rule)
+    return [name for name in dict.fromkeys([*OPTIONS, *inner]) if name not in own]
+
+
+def check_options(rule: Rule, group: Group) -> None:
+    """Refuse those of `OPTIONS` that `rule` cannot obey."""
+    core, decoupled = innermost(rule), group.get("decoupled_weight_decay")
+    if group.get("differentiable"):
+        raise OptimError(
+            "A group cannot have differentiable=True, as autograd does not see the step. "
+            "Differentiate through rule.update, which is a pure function."
+        )
+    if group.get("maximize") and needs_no_gradients(rule):
+        raise OptimError(
+            f"A group cannot have maximize=True, as {type(core).__name__} searches for a lower "
+            "loss. Negate the loss."
+        )
+    if isinstance(core, Adam) and decoupled is not None:
+        keras = core.like == "keras"
+        fixed = keras or type(core) not in (Adam, AdamW)
+        if fixed and bool(decoupled) != (keras or core._decoupled):
+            raise OptimError(
+                f"A group cannot have decoupled_weight_decay={decoupled!r} with {core!r}. "
+                "Use ag.optim.Adam or AdamW, without like='keras'."
+            )
+
+
+def warn_of_muons_decay(core: Rule, group: Group) -> None:
+    """The usual group of biases and norms without decay sets only the decay of Muon's matrices."""
+    if (
+        isinstance(core, Muon)
+        and group["weight_decay"] not in (core.weight_decay, group["adam_weight_decay"])
+        and group["adam_weight_decay"] == core.adam_weight_decay
+        and any(p.ndim != 2 for p in group["params"])
+    ):
+        warnings.warn(
+            f"A group has weight_decay={group['weight_decay']}, but Muon decays its tensors that "
+            f"are not matrices by adam_weight_decay={core.adam_weight_decay}. Set that too.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def group_defaults(rule: Rule) -> Group:
@@ -46,6 +101,9 @@ def _with_settings(rule: Rule, settings: Group) -> Rule:
     """`rule` with these settings for its innermost rule, even if a wrapper has one of the name."""
     if isinstance(rule, Wrapper):
         return rule.replace(rule=_with_settings(rule.rule, settings))
+    if type(rule) in (Adam, AdamW) and "decoupled_weight_decay" in settings:
+        settings = {**vars(rule), **settings}
+        return (AdamW if settings.pop("decoupled_weight_decay") else Adam)(**settings)
     return rule.replace(**settings)
 
 

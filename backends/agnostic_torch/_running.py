@@ -8,14 +8,24 @@ from typing import Any
 
 import torch
 
+from agnostic.backend._interrupts import finish
 from agnostic.errors import OptimError
-from agnostic.optim import Rule
+from agnostic.optim import Adam, AdamW, Rule
 from agnostic.optim._binding import Binding
+from agnostic.optim._hosts import own_settings, warn_of_own_settings
 from agnostic.optim._views._place import Place
 from agnostic.optim._views._rate import current_rate
 from agnostic.optim._wrappers._wrapper import innermost
 from agnostic.tree import format_path
-from agnostic_torch._param_groups import Group, grouped, setting_names
+from agnostic.tree._path import describe_all
+from agnostic_torch._param_groups import (
+    Group,
+    check_options,
+    group_defaults,
+    grouped,
+    option_names,
+    setting_names,
+)
 
 State = dict[torch.Tensor, dict[str, Any]]
 
@@ -61,13 +71,23 @@ class Running:
         self._scheduled = callable(getattr(innermost(rule), "lr", None))
         self._names = [name for name in setting_names(rule) if name != "lr"]
         self._has_rate = "lr" in setting_names(rule) and not self._scheduled
+        self._options, self._defaults = option_names(rule), group_defaults(rule)
+        self._own = {
+            name: own
+            for name in [*self._defaults, *self._options]
+            if any(own := [own_settings(rule, name, paths) for paths in self._paths])
+        }
+        """For each setting and group: the paths that have a value of their own, and that value."""
         self._settings, self._rates = self._read(groups)
         self.binding = Binding(self._grouped(groups), tree, compile=compile, assign=_assign)
         self._order = [position[path] for path in self.binding.tree.paths]
         self._bound = [self._params[index] for index in self._order]
         self._shown: tuple[State, Any] | None = None
         self._groups = groups
-        self._shown_rate: float | None = None
+        self._signs = self._maximized(groups)
+        self._unchecked = list(self._own)
+        self.fresh = True
+        """Whether the state is still the first one, which may as well be made later."""
 
     def fits(self, groups: list[Group], params: list[torch.Tensor], grads: list[Any]) -> bool:
         """False if the parameters have changed, or the state has been edited."""
@@ -90,39 +110,82 @@ class Running:
         """Take on the settings that the groups hold now."""
         settings, rates = self._read(groups)
         self._groups = groups
-        if self._shown_rate is not None and any(g["lr"] != self._shown_rate for g in groups):
-            raise OptimError(
-                "The rule has a schedule, so a group's lr only shows the rate and cannot be set. "
-                "Give the rule a number as lr, or leave out PyTorch's scheduler."
-            )
         if settings == self._settings and rates == self._rates:
             return
         plain = all(type(rate) is float and 0 <= rate < torch.inf for rate in rates)
         if settings == self._settings and plain and len(rates) == len(self.binding.rates):
             self.binding.rates = rates
+            if "lr" in self._own:
+                self._unchecked.append("lr")
         else:
             self.binding.set_rule(self._grouped(groups))
-            self._shown = None
+            self._shown, self._signs = None, self._maximized(groups)
+            self._unchecked = list(self._own)
         self._settings, self._rates = settings, rates
 
-    def step(self, grads: list[Any], closure: Callable[[], Any] | None, inputs: Any) -> None:
+    def step(
+        self, grads: list[Any], closure: Callable[[], Any] | None, inputs: Any, rate: Any
+    ) -> Any:
+        """Take a step. With a schedule, `rate` is what the groups were last made to show, and the
+        result is what they show now."""
         self._shown = None
-        if self._scheduled and self._shown_rate is None and self._is_priming(grads):
-            return
+        if self.fresh and (self._scheduled or "lr" in self._own) and self._is_priming(grads):
+            return rate
+        if self._scheduled and any(
+            g["lr"] != rate and g["lr"] != self._rate() for g in self._groups
+        ):
+            raise OptimError(
+                "The rule has a schedule, so a group's lr only shows the rate and cannot be set. "
+                "Give the rule a number as lr, or leave out PyTorch's scheduler."
+            )
+        while self._unchecked:
+            self._warn_if_missed(self._unchecked.pop())
+        if self._signs:
+            grads = [
+                -g if up and g is not None else g for g, up in zip(grads, self._signs, strict=True)
+            ]
         if closure is not None and "value_and_grad" in self.binding.input_names:
             inputs = {"value_and_grad": lambda trial: self._evaluate(closure, trial), **inputs}
+        self.fresh = False
         self.binding.step_leaves([grads[index] for index in self._order], inputs)
         if self._scheduled:
-            self._shown_rate = current_rate(Place(self.binding).cores()[0])
+            rate = self._rate()
             for group in self._groups:
-                group["lr"] = self._shown_rate
+                group["lr"] = rate
+        return rate
+
+    def _rate(self) -> float | None:
+        return current_rate(Place(self.binding).cores()[0])
+
+    def _maximized(self, groups: list[Group]) -> list[bool]:
+        """Whether each parameter's gradient is negated. Empty if none is."""
+        signs = [bool(group.get("maximize")) for group in groups for _ in group["params"]]
+        return signs if any(signs) else []
+
+    def _missed(self, name: str, groups: list[Group]) -> list[str]:
+        """The paths whose group asks for a value of `name` that does not reach them."""
+        usual = self._defaults.get(name)
+        asked = [_number(group.get(name, usual)) for group in groups]
+        return [
+            path
+            for wanted, own in zip(asked, self._own[name], strict=True)
+            if wanted != usual
+            for path, value in own
+            if wanted != value
+        ]
+
+    def _warn_if_missed(self, name: str) -> None:
+        progress = name == "lr" and self._scheduled  # which shows there, and is no request
+        if name in self._own and not progress and (paths := self._missed(name, self._groups)):
+            warn_of_own_settings(name, paths)
+            del self._own[name]
 
     def _is_priming(self, grads: list[Any]) -> bool:
         """`torch.distributed.checkpoint` has the state made by a step with no rate or gradient.
 
-        A schedule would override that rate, and so decay the weights and move on.
+        A schedule or a part's own rate would override that, and so decay the weights and move on.
         """
-        rateless = all(group["lr"] == 0 for group in self._groups)
+        rateless = all(group.get("lr") == 0 for group in self._groups)
         return rateless and not any(g is not None and g.any() for g in grads)
 
     def _evaluate(self, closure: Callable[[], Any], trial: dict[Any, torch.Tensor]) -> Any:
@@ -138,10 +201,17 @@ class Running:
         """The binding's tree has `None` for frozen weights, so that patterns may name them."""
         return {key: p for key, p in self.binding.params().items() if p is not None}
 
-    def evaluating(self) -> contextlib.AbstractContextManager[None]:
-        binding = self.binding
-        with torch.no_grad():
-            return self._holding(binding.rule.eval_params(binding.params(), binding.state()))
+    @torch.no_grad()
+    def averages(self) -> dict[torch.Tensor, torch.Tensor]:
+        """`Rule.eval_params` for the parameters that have been stepped."""
+        binding, state = self.binding, self.binding.state()
+        values = binding.rule.eval_params(binding.params(), state)
+        # The state of any other is a copy of weights that may have been replaced since.
+        return {
+            p: values[key]
+            for key, p in self._trained().items()
+            if (slots := state["leaves"].get(format_path([key]))) and slots["step"] > 0
+        }
 
     @contextlib.contextmanager
     def _holding(self, values: dict[Any, torch.Tensor]) -> Iterator[None]:
@@ -151,7 +221,7 @@ class Running:
             _overwrite(list(params.values()), [values[key] for key in params])
             yield
         finally:
-            _overwrite(list(params.values()), kept)
+            finish(lambda: _overwrite(list(params.values()), kept))
 
     def show(self, state: State) -> None:
         """Fill `state` with the slots, unless it already shows them."""
@@ -176,14 +246,31 @@ class Running:
             {k: x for k, x in shared.items() if not k.startswith("param_group_")}
         )
         self.binding.load_state(fresh)
+        self.fresh = False
 
     def _read(self, groups: list[Group]) -> tuple[list[list[Any]], list[Any]]:
-        settings = [[_number(group[name]) for name in self._names] for group in groups]
+        names, options = self._names, self._options
+        settings = [
+            [_number(group[name]) for name in names]
+            + [_number(group[x]) if x in group else None for x in options]
+            for group in groups
+        ]
         return settings, [_number(group["lr"]) for group in groups if self._has_rate]
 
     def _grouped(self, groups: list[Group]) -> Rule:
         names = [*self._names, "lr"] if self._has_rate else self._names
         settings = [{name: _number(group[name]) for name in names} for group in groups]
+        for group, values in zip(groups, settings, strict=True):
+            check_options(self._rule, group)
+            decoupled = group.get("decoupled_weight_decay")
+            if decoupled is not None and type(innermost(self._rule)) in (Adam, AdamW):
+                values["decoupled_weight_decay"] = decoupled
+        for name in self._options:
+            if name in self._own and name != "lr" and (paths := self._missed(name, groups)):
+                raise OptimError(
+                    f"A group holds the settings of {type(innermost(self._rule)).__name__}, so its "
+                    f"{name} would not reach {describe_all(paths)}. Set it on their rule."
+                )
         if self._scheduled and len({_number(group["lr"]) for group in groups}) > 1:
             raise OptimError(
                 "The rule has one schedule, so its groups cannot have different rates. Give it a "
@@ -211,20 +298,22 @@ def _version(x: Any) -> int | None:
     return x._version if isinstance(x, torch.Tensor) and not x.is_inference() else None
 
 
-@torch.no_grad()
 def _overwrite(params: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
     for p, value in zip(params, values, strict=True):
-        p.copy_(value)
+        p.detach().copy_(value.detach())
 
 
-@torch.no_grad()
-def _assign(params: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
-    """Write a step's results. Parameters that are the same memory get the sum of their steps."""
+def _assign(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
+    """Write a step's results. Parameters that are the same memory get the sum of their steps.
+
+    After an interrupt it is called again, so the sums replace the items of the list `values`.
+    """
     views = [(p.data_ptr(), p.shape, p.stride()) for p in params]
-    if len(set(views)) == len(views):
-        _overwrite(params, values)
-    else:
-        for p, change in zip(
-            params, [x - p for p, x in zip(params, values, strict=True)], strict=True
-        ):
-            p.add_(change)
+    if len(set(views)) < len(views):
+        sums: dict[Any, torch.Tensor] = {}
+        for view, p, x in zip(views, params, values, strict=True):
+            total = sums.setdefault(view, x)
+            if total is not x:
+                sums[view] = total + (x - p.detach())
+        values[:] = [sums[view] for view in views]
+    _overwrite(params, values)

@@ -5,31 +5,49 @@ from typing import Any
 import torch
 
 from agnostic import tree
+from agnostic.backend._arrays import describe_array
 from agnostic.errors import OptimError
 from agnostic.tree._path import describe_mismatch
-from agnostic_torch._param_groups import Group
-from agnostic_torch._running import State
+from agnostic_torch._averages import Averages
+from agnostic_torch._param_groups import OPTIONS, Group
+from agnostic_torch._running import State, listed
+
+_OURS = ("shared", "shared_in_eval", "averages_shown")
 
 
-def written(native: dict[str, Any], shared: Any) -> dict[str, Any]:
+def written(
+    native: dict[str, Any], params: list[torch.Tensor], shared: Any, averages: Averages
+) -> dict[str, Any]:
     """A copy of PyTorch's state dict with the shared state in its first group.
 
-    `torch.distributed.checkpoint` would drop a key beside ``"state"`` and ``"param_groups"``.
+    `torch.distributed.checkpoint` would drop a key beside ``"state"`` and ``"param_groups"``. It
+    also skips saved slots that the loading optimizer lacks, as it would the training weights of
+    eval mode. The shared state then has another key, so that such a load fails.
     """
-    first, *others = native["param_groups"]
-    return _copied({**native, "param_groups": [{**first, "shared": shared}, *others]})
+    state, (first, *others) = dict(native["state"]), native["param_groups"]
+    own = {"shared" if averages.aside is None else "shared_in_eval": shared}
+    if averages.shown:
+        own["averages_shown"] = averages.shown
+    for index, p in zip(listed(native["param_groups"]), params, strict=True):
+        if averages.aside and p in averages.aside:
+            weights, checksum = averages.aside[p]
+            aside = {"training_weights": weights, "average_checksum": torch.tensor(checksum)}
+            state[index] = {**state.get(index, {}), **aside}
+    return copied({**native, "state": state, "param_groups": [{**first, **own}, *others]})
 
 
-def _copied(state_dict: dict[str, Any]) -> dict[str, Any]:
+def copied(state_dict: Any) -> Any:
     """`state_dict` with tensors of its own."""
     return tree.map(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, state_dict)
 
 
-def read(saved: Any, groups: list[Group]) -> tuple[list[Group], State, Any]:
-    """The groups, the state of each parameter and the shared state that `saved` describes."""
+def read(saved: Any, groups: list[Group]) -> tuple[list[Group], State, Any, Averages]:
+    """The groups, each parameter's state, the shared state and the mode that `saved` describes."""
     match saved:
-        case {"state": _, "param_groups": [{"shared": shared}, *_]}:
-            pass
+        case {"state": _, "param_groups": [{"shared": shared} as first, *_]}:
+            averages = Averages()
+        case {"state": _, "param_groups": [{"shared_in_eval": shared} as first, *_]}:
+            averages = Averages({})
         case _:
             raise OptimError(
                 "Expected the state dict of an agnostic_torch.Optimizer, with 'state' and "
@@ -42,14 +60,29 @@ def read(saved: Any, groups: list[Group]) -> tuple[list[Group], State, Any]:
             f"The state dict has {len(saved['param_groups'])} parameter groups, but the optimizer "
             f"has {len(groups)}. Make the optimizer with the same groups."
         )
+    averages.shown = list(first.get("averages_shown", ()))
     loaded, state = [], {}
     for number, (theirs, ours) in enumerate(zip(saved["param_groups"], groups, strict=True)):
         for p, index in zip(ours["params"], _indices(number, theirs, ours), strict=True):
             if index in saved["state"]:
-                state[p] = dict(saved["state"][index])
-        settings = {k: x for k, x in theirs.items() if k not in ("params", "param_names", "shared")}
-        loaded.append({**ours, **_copied(settings)})
-    return loaded, state, shared
+                slots = state[p] = dict(saved["state"][index])
+                if averages.aside is not None and "training_weights" in slots:
+                    weights = _like(p, slots.pop("training_weights"))
+                    averages.aside[p] = weights, int(slots.pop("average_checksum"))
+        settings = {k: x for k, x in theirs.items() if k not in ("params", "param_names", *_OURS)}
+        # As in PyTorch, an option that the saved group lacks is off.
+        stays = {k: x for k, x in ours.items() if k not in OPTIONS}
+        loaded.append({**stays, **copied(settings)})
+    return loaded, state, shared, averages
+
+
+def _like(p: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    if (weights.shape, weights.dtype) != (p.shape, p.dtype):
+        raise OptimError(
+            f"The state dict has training weights of {describe_array(weights)} for a parameter of "
+            f"{describe_array(p)}. Use the state that was made for these parameters."
+        )
+    return weights.to(p.device, copy=True)
 
 
 def _indices(number: int, theirs: Group, ours: Group) -> list[int]:

@@ -93,6 +93,10 @@ class Training:
         return {name: groups[index] for name, index in self._index.items()}
 
     def _rule_groups(self, names: dict[torch.Tensor, str], problems: Remarks) -> dict[str, Group]:
+        if self._optimizer._averages.aside is not None:
+            problems.add("The optimizer is in eval mode. Call optimizer.train() first.")
+        if any(group.get("maximize") for group in self._optimizer.param_groups):
+            problems.add("maximize=True has no counterpart elsewhere. Negate the loss.")
         params = listed(self._optimizer.param_groups)
         self._running = running = self._optimizer._ready(params, [None] * len(params))
         if running is None:
