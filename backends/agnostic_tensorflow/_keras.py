@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import json
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from agnostic import tree
 from agnostic.errors import BackendError, OptimError
-from agnostic.optim import Rule
+from agnostic.optim import SGD, Composite, Lion, Rule, ScheduleFreeAdamW
 from agnostic.optim._config import from_config, to_config
+from agnostic.optim._hosts import (
+    cores,
+    keeps_average,
+    own_settings,
+    warn_of_own_settings,
+    warn_of_plateau,
+    without_decay,
+)
 from agnostic.optim._pure import rule_compiles
 from agnostic.optim._settings import NON_NEGATIVE, require
 from agnostic.optim._wrappers._wrapper import innermost
@@ -27,6 +38,9 @@ class KerasOptimizer(keras.optimizers.Optimizer):
     If the rule's `lr` is a number, it becomes `learning_rate`, which callbacks may set. Parameters
     have paths such as ``dense.kernel``. `options` are those of every Keras optimizer, such as
     `clipnorm`. Import `agnostic_tensorflow` before loading a model that was saved with it.
+
+    The average that a rule keeps is treated like that of `use_ema`: the model takes it at the end
+    of `fit`, and `SwapEMAWeights` shows it to validation.
 
     >>> import agnostic as ag
     >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
@@ -44,6 +58,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):
                 "KerasOptimizer needs a rule without a line search, such as ag.optim.AdamW(), "
                 f"but got {rule!r}."
             )
+        warn_of_plateau(rule, "keras.callbacks.ReduceLROnPlateau")
         lr: Any = getattr(innermost(rule), "lr", None)
         settable = lr is not None and not callable(lr)
         if settable:
@@ -52,10 +67,34 @@ class KerasOptimizer(keras.optimizers.Optimizer):
                 require("KerasOptimizer", "learning_rate", rate, NON_NEGATIVE)
         elif "learning_rate" in options:
             raise OptimError("This rule sets its own rates, so learning_rate cannot be given.")
+        elif lr is None and options.get("weight_decay"):
+            raise OptimError(
+                f"Keras's weight_decay needs one learning rate, which {type(rule).__name__} does "
+                "not have. Give weight_decay to its rules."
+            )
         else:
             options["learning_rate"] = _OwnRate(self)
         super().__init__(**options)
         self.rule, self._settable = rule, settable
+        self._counter = _Plain(_Counter(self))
+        self._swap = _Plain(None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _native_settings():
+            raise OptimError(
+                f"KerasOptimizer has no {name}: its settings are those of its rule. Make a new one "
+                "with rule.replace(...), and compile the model again."
+            )
+        if name == "learning_rate" and not self._settable:
+            raise OptimError("This rule sets its own rates, so learning_rate cannot be set.")
+        super().__setattr__(name, value)
+        if name == "learning_rate" and self.built:
+            self._warn_of_own_rates()
+
+    @property
+    def iterations(self) -> Any:
+        """The number of steps. Assigning to it moves the rule's schedules and bias corrections."""
+        return super().iterations if self.gradient_accumulation_steps else self._counter.value
 
     def build(self, variables: list[Any]) -> None:
         if self.built:
@@ -69,9 +108,35 @@ class KerasOptimizer(keras.optimizers.Optimizer):
             first = self.rule.init(self._tree(values))
         # Keras saves variables by position, so their order must not depend on the layers' names.
         paths = [tree.format_path(keys) for keys in self._keys.value]
+        self._paths = _Plain(paths)
         leaves = {path: first["leaves"][path] for path in paths if path in first["leaves"]}
         state = {"shared": first["shared"], "leaves": leaves}
         self._state = _Plain(tree.map(self._add_slot, state))
+        self._own_rates = _Plain(own_settings(self.rule, "lr", paths) if self._settable else [])
+        with tf.init_scope():
+            self._warn_of_own_rates()
+            if tf.executing_eagerly() and (steps := int(self.iterations)):
+                self._set_counts(steps)
+
+    def _set_counts(self, steps: Any) -> None:
+        state = self._state.value
+        for slots in [state["shared"], *state["leaves"].values()]:
+            for name, variable in slots.items():
+                if name.rpartition("/")[2] in ("count", "step"):
+                    variable.assign(steps)
+
+    def _warn_of_own_rates(self) -> None:
+        """Say once that a change of `learning_rate` leaves some parameters at their own rate."""
+        if not self._own_rates.value or not tf.executing_eagerly():
+            return
+        rate = self._learning_rate
+        if not isinstance(rate, keras.Variable) or rate != innermost(self.rule).lr:
+            warn_of_own_settings("lr", [path for path, _ in self._own_rates.value])
+            self._own_rates.value = []
+
+    def _use_weight_decay(self, variable: Any) -> bool:
+        path = self._paths.value[self._get_variable_index(variable)]
+        return self.rule._trains(path) and super()._use_weight_decay(variable)
 
     def _add_slot(self, value: tf.Tensor) -> Any:
         name = f"slot_{len(self.variables)}"
@@ -88,12 +153,76 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         """Keras's hook for stepping all variables at once, which a global norm needs."""
         given: list[Any] = [None] * len(self._trainable_variables)
         for variable, g in zip(variables, grads, strict=True):
-            given[self._get_variable_index(variable)] = g
+            index = self._get_variable_index(variable)
+            if given[index] is not None:
+                raise OptimError(
+                    f"{self._paths.value[index]} was given two gradients in one step. Add them up."
+                )
+            given[index] = g
+            if isinstance(g, tf.IndexedSlices):
+                _warn_of_sparse_rows(self.rule, self._paths.value[index])
         rule = self.rule.replace(lr=Array(tensor(learning_rate))) if self._settable else self.rule
+        variables = zip(self._paths.value, self._trainable_variables, strict=True)
+        if excluded := [path for path, x in variables if self._is_excluded_from_weight_decay(x)]:
+            rule = without_decay(rule, frozenset(excluded))
         held = self._tree(self._trainable_variables), self._state.value
         before = tree.map(tensor, held)
         after = rule.update(before[0], self._tree(given), before[1])
         tree.map(lambda x, old, new: new is old or x.assign(new), held, before, after)
+
+    # Averaged weights
+
+    def finalize_variable_values(self, var_list: list[Any]) -> None:
+        """Give the model the average, as `fit` does at its end. Training goes on from there."""
+        if self.built:
+            self._warn_of_own_rates()
+        if self.use_ema or not (self.built and keeps_average(self.rule)):
+            return super().finalize_variable_values(var_list)
+        averages = self._averages()
+        for variable in var_list:
+            index = self._trainable_variables_indices.get(self._var_key(variable))
+            if index is None or (path := self._paths.value[index]) not in averages:
+                continue
+            variable.assign(averages[path])
+            # The average is found from the variable and `z`, which must therefore move with it.
+            core, slots = cores(self.rule, path)[0], self._state.value["leaves"][path]
+            if isinstance(core, ScheduleFreeAdamW) and core.like != "keras" and "z" in slots:
+                slots["z"].assign(tf.cast(averages[path], slots["z"].dtype))
+        self._swap.value = None
+
+    def _averages(self) -> dict[str, tf.Tensor]:
+        """`Rule.eval_params` by path, for the variables that have been stepped."""
+        # While `SwapEMAWeights` has the averages in the model, they cannot be found from it.
+        if self._swap.value and self._swap.value.steps == int(self._iterations):
+            return self._swap.value.averages
+        params, state = tree.map(tensor, (self._tree(self._trainable_variables), self._state.value))
+        values = tree.to_paths(self.rule.eval_params(params, state))
+        return {path: values[path] for path, x in state["leaves"].items() if x["step"] > 0}
+
+    def __getattr__(self, name: str) -> Any:
+        # What `SwapEMAWeights` swaps with the model's variables. It is made when asked for, and is
+        # no property, as saving a model reads all of those.
+        if name != "_model_variables_moving_average" or not keeps_average(self.rule):
+            return object.__getattribute__(self, name)
+        if not self.built:
+            return []
+        steps = int(self._iterations)
+        if self._swap.value is None or self._swap.value.steps != steps:
+            averages, variables = self._averages(), self._trainable_variables
+            pairs = zip(self._paths.value, variables, strict=True)
+            copies = [tf.Variable(averages.get(x, tensor(v)), trainable=False) for x, v in pairs]
+            self._swap.value = _Swap(steps, averages, copies)
+        return self._swap.value.variables
+
+    # Saving
+
+    def load_own_variables(self, store: Any) -> None:
+        self._swap.value = None
+        super().load_own_variables(store)
+
+    def set_weights(self, weights: list[Any]) -> None:
+        self._swap.value = None
+        super().set_weights(weights)
 
     def state_dict(self) -> Any:
         """A copy of the rule's state, laid out as `Rule.init` makes it."""
@@ -113,6 +242,29 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         return super().from_config({**config, "rule": rule}, custom_objects)
 
 
+class _Swap(NamedTuple):
+    """The averages after some number of steps, and variables that began as copies of them."""
+
+    steps: int
+    averages: dict[str, tf.Tensor]
+    variables: list[tf.Variable]
+
+
+class _Counter(keras.Variable):
+    """Keras's count of steps as users see it. An assignment reaches the rule's counts too."""
+
+    def __init__(self, optimizer: KerasOptimizer) -> None:
+        steps = optimizer._iterations
+        super().__init__(steps.value, dtype=steps.dtype, trainable=False, name=steps.name)
+        self._optimizer = _Plain(optimizer)
+
+    def assign(self, value: Any) -> Any:
+        value = super().assign(value)
+        if self._optimizer.value.built:
+            self._optimizer.value._set_counts(value)
+        return value
+
+
 class _OwnRate(keras.optimizers.schedules.LearningRateSchedule):
     """Shows the rate of a rule's own schedule to Keras, and keeps callbacks from setting it."""
 
@@ -122,12 +274,15 @@ class _OwnRate(keras.optimizers.schedules.LearningRateSchedule):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, iterations: Any) -> tf.Tensor:
         optimizer = self._optimizer.value
-        lr = getattr(innermost(optimizer.rule), "lr", None)
-        if lr is None:
-            return tf.constant(float("nan"))
-        shared = optimizer._state.value["shared"] if optimizer.built else {"count": 0}
-        count = Array(tf.convert_to_tensor(shared["count"]))
-        return tf.convert_to_tensor(lr(count))
+        core, prefix = innermost(optimizer.rule), ""
+        # `ReduceLROnPlateau` would pass over a NaN in silence, so show the first component's rate.
+        while isinstance(core, Composite):
+            core, prefix = innermost(core.rules[0]), prefix + core._prefixes(0)[1]
+        lr = getattr(core, "lr", None)
+        if not callable(lr):
+            return tf.constant(float("nan" if lr is None else lr))
+        count = optimizer._state.value["shared"][prefix + "count"] if optimizer.built else 0
+        return tf.convert_to_tensor(lr(Array(tf.convert_to_tensor(count))))
 
     def get_config(self) -> dict[str, Any]:
         return {}
@@ -138,6 +293,30 @@ class _Plain:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+@functools.cache
+def _native_settings() -> frozenset[str]:
+    """The arguments of Keras's optimizers, such as `beta_1`, that their base class lacks."""
+    base = keras.optimizers.Optimizer
+    classes = [x for x in vars(keras.optimizers).values() if isinstance(x, type)]
+    own = [x for x in classes if issubclass(x, base) and x.update_step is not base.update_step]
+    names = {name for cls in own for name in inspect.signature(cls).parameters}
+    return frozenset(names).difference(
+        *[inspect.signature(x).parameters for x in base.__mro__[:-1]]
+    )
+
+
+def _warn_of_sparse_rows(rule: Rule, path: str) -> None:
+    for core in cores(rule, path):
+        if getattr(core, "like", None) == "keras" and not isinstance(core, (SGD, Lion)):
+            warnings.warn(
+                f"The gradient of {path} is sparse. Keras's {type(core).__name__} squares the rows "
+                "of a repeated index one by one, but this one sums them first, as for a dense "
+                "gradient, so the two will differ. Use Keras's own optimizer to match it.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
 
 def _unique_keys(variables: list[Any]) -> list[tuple[str, ...]]:

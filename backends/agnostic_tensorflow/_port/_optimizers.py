@@ -106,6 +106,8 @@ class Training:
         held = optimizer._state.value["shared"] if optimizer.built else {}
         shared = {name: x.numpy() for name, x in held.items()}
         groups, self.described.caveats = rule_groups(rule, self._paths, shared, problems)
+        if any(map(optimizer._is_excluded_from_weight_decay, self._trained)):
+            raise OptimError("use ag.optim.Groups in place of exclude_from_weight_decay.")
         return groups
 
     def _variables(self, name: str) -> dict[str, Any]:
