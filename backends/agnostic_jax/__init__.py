@@ -1,8 +1,8 @@
 """The JAX adapter."""
 
 from agnostic_jax._model import trainable
-from agnostic_jax._optax import as_optax
+from agnostic_jax._optax import as_optax, eval_params
 from agnostic_jax._port._moving import export_run, import_run
 from agnostic_jax._port._recorder import Recorder
 
-__all__ = ["Recorder", "as_optax", "export_run", "import_run", "trainable"]
+__all__ = ["Recorder", "as_optax", "eval_params", "export_run", "import_run", "trainable"]

@@ -1,6 +1,10 @@
 """`as_optax`: any rule as an optax gradient transformation."""
 
+import contextlib
+import functools
+import warnings
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -8,11 +12,12 @@ import jax.numpy as jnp
 
 from agnostic.backend._stepper import Slots
 from agnostic.errors import BackendError, OptimError
-from agnostic.optim import Rule
+from agnostic.optim import Average, Composite, Rule, ScheduleFreeAdamW
+from agnostic.optim._hosts import cores, warn_of_plateau
 from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._pure import rule_compiles, step_inputs
 from agnostic.tree import to_paths
-from agnostic.tree._path import Key, format_path
+from agnostic.tree._path import Key, describe_all, format_path
 from agnostic.tree._structure import nest
 
 
@@ -41,11 +46,20 @@ def as_optax(rule: Rule) -> Any:
             f"{type(rule).__name__} searches along a line between steps, which optax's traced "
             "update cannot do. Use rule.bind(params) or rule.update."
         )
+    warn_of_plateau(rule, "optax.contrib.reduce_on_plateau")
+    _warn_of_rising_rate(rule)
     known = set(step_inputs(rule, {}))
 
     def init(params: Any) -> Any:
+        if type(params).__name__ == "_ParamsPlaceholder":
+            raise OptimError(
+                "optax.tree_map_params cannot map this state, which is keyed by path and not "
+                "shaped like the parameters. Map over state['leaves'][path] instead."
+            )
         # A mask, or a label of `multi_transform` that no parameter has, can leave nothing.
-        return rule.init(_nested(params)) if jax.tree.leaves(params) else optax.EmptyState()
+        if not jax.tree.leaves(params):
+            return optax.EmptyState()
+        return _as_optax_reads_it(rule, params, rule.init(_nested(params)))
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if params is None:
@@ -55,15 +69,131 @@ def as_optax(rule: Rule) -> Any:
         # A chain gives every transformation the extra arguments of all.
         inputs = {name: x for name, x in extra.items() if name in known}
         old, given = _nested(params), _nested(grads, params)
-        stepped, state = rule.update(old, given, state, **inputs)
+        stepped, new = rule.update(old, given, state, **inputs)
+        state = ScheduleFreeState(new, state.layout) if type(state) is ScheduleFreeState else new
         before, after, by_path = to_paths(old), to_paths(stepped), to_paths(given)
         updates = [
             _update(before[path], after[path], by_path[path], state["leaves"].get(path, {}))
-            for path in [format_path(keys) for keys, p in _keyed(params) if p is not None]
+            for path in _paths(params)
         ]
         return jax.tree.structure(params).unflatten(updates), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def eval_params(rule: Rule, params: Any, opt_state: Any) -> Any:
+    """`params` as they are to be evaluated: the average, if `rule` keeps one.
+
+    `opt_state` is that of `as_optax(rule)`, or of any chain, mask or wrapper that holds it.
+
+    >>> import agnostic as ag, optax
+    >>> rule = ag.optim.Average(ag.optim.SGD(lr=1.0), decay=None)
+    >>> tx, params = optax.chain(optax.clip(1.0), as_optax(rule)), jnp.zeros(())
+    >>> state = tx.init(params)
+    >>> for _ in range(3):
+    ...     updates, state = tx.update(jnp.ones(()), state, params)
+    ...     params = optax.apply_updates(params, updates)
+    >>> float(params), float(eval_params(rule, params, state))
+    (-3.0, -2.0)
+    """
+    if not isinstance(rule, Rule):
+        raise OptimError(f"eval_params needs the rule that as_optax was given, but got {rule!r}.")
+    found = [x for x in jax.tree.leaves(opt_state, is_leaf=_is_state) if _is_state(x)]
+    if len(found) != 1:
+        raise OptimError(
+            f"eval_params needs an optax state that holds one state of as_optax, but this holds "
+            f"{len(found)}. Pass the part that belongs to this rule."
+        )
+    state, values = (
+        _nested(found[0]),
+        dict(zip(_paths(params), jax.tree.leaves(params), strict=True)),
+    )
+    if missing := [path for path in state["leaves"] if path not in values]:
+        raise OptimError(f"The state is of other parameters: these lack {describe_all(missing)}.")
+    # Under a mask, the state is that of some of the parameters.
+    own = nest([(keys, p) for keys, p in _keyed(params) if format_path(keys) in state["leaves"]])
+    values.update(to_paths(rule.eval_params(own, state)))
+    return jax.tree.structure(params).unflatten(values.values())
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, Mapping) and set(node) == {"shared", "leaves"}
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class ScheduleFreeState(dict[str, Any]):
+    """A rule's state, with the two attributes that `schedule_free_eval_params` of optax reads."""
+
+    def __init__(self, state: Any, layout: Any = None) -> None:
+        super().__init__(state)
+        self.layout = layout
+        """β₁, and the structure and paths of the parameters."""
+
+    @property
+    def b1(self) -> float | None:
+        return self.layout and self.layout[0]
+
+    @property
+    def z(self) -> Any:
+        if self.layout is None:
+            return None
+        _, structure, paths = self.layout
+        return structure.unflatten([self["leaves"][path]["z"] for path in paths])
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        return [(jax.tree_util.DictKey(x), self[x]) for x in ("leaves", "shared")], self.layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: Any, children: Any) -> "ScheduleFreeState":
+        leaves, shared = children
+        return cls({"shared": shared, "leaves": leaves}, layout)
+
+
+def _as_optax_reads_it(rule: Rule, params: Any, state: Any) -> Any:
+    """A `ScheduleFreeState` if optax's formula gives the average of every parameter."""
+    paths, parts = _paths(params), rule._walk()
+    if any(isinstance(part, (Average, Composite)) for part in parts):
+        return state
+    found = [next(iter(cores(rule, path)), None) for path in paths]
+    mixes = {core._mix() if isinstance(core, ScheduleFreeAdamW) else None for core in found}
+    if len(mixes) > 1 or None in mixes:
+        return state
+    _register_with_flax()
+    return ScheduleFreeState(state, (mixes.pop(), jax.tree.structure(params), tuple(paths)))
+
+
+@functools.cache
+def _register_with_flax() -> None:
+    """Have Flax save a `ScheduleFreeState` as it does a dict."""
+    with contextlib.suppress(ImportError):
+        from flax import serialization
+
+        serialization.register_serialization_state(
+            ScheduleFreeState,
+            lambda x: serialization.to_state_dict(dict(x)),
+            lambda x, saved: ScheduleFreeState(
+                serialization.from_state_dict(dict(x), saved), x.layout
+            ),
+        )
+
+
+def _warn_of_rising_rate(rule: Rule) -> None:
+    for part in rule._walk():
+        if isinstance(part, ScheduleFreeAdamW) and part.like == "optax" and callable(part.lr):
+            with jax.ensure_compile_time_eval():
+                rises = part.lr(jnp.asarray(1)) > part.lr(jnp.asarray(0))
+            if not isinstance(rises, jax.core.Tracer) and rises:
+                warnings.warn(
+                    "ScheduleFreeAdamW weighs each point by the rate of its own step, and optax by "
+                    "that of the next, so under this rising lr the two will differ. With "
+                    "warmup_steps in its place they agree.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+
+
+def _paths(params: Any) -> list[str]:
+    return [format_path(keys) for keys, p in _keyed(params) if p is not None]
 
 
 def _update(old: jax.Array, new: jax.Array, grad: Any, slots: Slots) -> jax.Array:
