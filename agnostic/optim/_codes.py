@@ -17,11 +17,12 @@ from agnostic.backend import _blocks
 from agnostic.backend._arrays import Array, Namespace, dtype_name
 from agnostic.backend._blocks import BLOCK, CODE_BITS, SCALE
 from agnostic.backend._stepper import Slots
+from agnostic.optim._counts import step_slot
 
 SIGNED, NONZERO, POSITIVE = "signed", "nonzero", "positive"
 """The kinds of code. The last two never round a value to zero; the last has no sign."""
 
-_PERIOD = 1 << 15
+PERIOD = 1 << 15
 """The noise has this many values. Products of two of them fit in int32."""
 
 
@@ -65,9 +66,9 @@ def encode(xp: Namespace, x: Array, kind: str, dtype: Any, noise: tuple[Array, A
     last = xp.full_like(scale, code.top - 1)
     below = xp.where(below < last, below, last)
     above = below + 1
-    draw = xp.astype((_blocks.lanes(xp, x) * noise[0] + noise[1]) & (_PERIOD - 1), x.dtype)
+    draw = xp.astype((_blocks.lanes(xp, x) * noise[0] + noise[1]) & (PERIOD - 1), x.dtype)
     low, high = code.level(below), code.level(above)
-    c = xp.where((units - low) * _PERIOD > draw * (high - low), above, below)
+    c = xp.where((units - low) * PERIOD > draw * (high - low), above, below)
     c = xp.astype(c if kind == POSITIVE else xp.copysign(c, x), xp.int32)
     return _blocks.pack(xp, c + code.zero if code.zero else c, dtype), scale
 
@@ -87,9 +88,9 @@ def decode(xp: Namespace, codes: Array, scale: Array, kind: str, p: Array) -> Ar
 
 
 def _mixed(x: Array) -> Array:
-    """A permutation of the integers below `_PERIOD` that scatters neighbours."""
+    """A permutation of the integers below `PERIOD` that scatters neighbours."""
     for factor in (19541, 28111):
-        x = (x * factor + 12347) & (_PERIOD - 1)
+        x = (x * factor + 12347) & (PERIOD - 1)
         x = x ^ (x >> 7)
     return x
 
@@ -99,7 +100,7 @@ def _noise(step: Array, count: int) -> list[tuple[Array, Array]]:
 
     Each element sees a fresh uniform draw at every step, at the cost of one multiplication.
     """
-    a = _mixed(step & (_PERIOD - 1))
+    a = _mixed(step & (PERIOD - 1))
     b = _mixed(a)
     return [(a, b + a * (BLOCK * number) if number else b) for number in range(count)]
 
@@ -131,7 +132,7 @@ def encoded(xp: Namespace, slots: Slots, like: Slots, unchanged: Slots) -> Slots
         if slots[name] is unchanged.get(name):
             result[name] = like[name]
         elif _is_code(like[name]):
-            step = name[: name.rfind("/") + 1] + "step"
+            step = step_slot(name)
             if step not in noises:
                 noises[step] = _noise(slots[step], len(coded))
             noise = noises[step][number]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
+from agnostic.optim._counts import below_limit
 from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._rule import Rule
 from agnostic.optim._schedule import Schedule, rate_at
@@ -95,7 +96,7 @@ class TensorRule(Rule):
                 cast = None if rate is None else xp.astype(rate, leaf.p.dtype)
                 by_dtype[name] = with_values(self, lr=cast)
             updated.append(leaf if leaf.g is None else by_dtype[name]._update(xp, leaf))
-        return updated, {**shared, "count": shared["count"] + 1}
+        return updated, {**shared, "count": below_limit(xp, shared["count"]) + 1}
 
     def _update(self, xp: Namespace, leaf: Leaf) -> Leaf:
         count = leaf.state["step"] + 1

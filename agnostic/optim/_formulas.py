@@ -3,15 +3,22 @@
 import math
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._arrays import Array, Namespace, dtype_name
+from agnostic.backend._registry import array_namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._state import CLEARED_AT
+from agnostic.optim._counts import CLEARED_AT
 from agnostic.optim._step import scalar_beside
 
 
 def age(state: Slots, slot: str, step: Array) -> Array:
     """How many updates `slot` holds: `step`, unless the slot has been cleared on the way."""
-    return step - state[slot + CLEARED_AT] if slot + CLEARED_AT in state else step
+    if slot + CLEARED_AT not in state:
+        return step
+    xp, cleared = array_namespace(step), state[slot + CLEARED_AT]
+    if dtype_name(cleared.dtype) != "int32":
+        return xp.maximum(step - cleared, xp.ones_like(step))
+    # Above 2**24, float32 cannot tell one step from the next.
+    return xp.astype(state["step"] - cleared + 1, step.dtype)
 
 
 def bias_correction(xp: Namespace, beta: float, t: Array) -> Array:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from agnostic.backend._arrays import HALF, Array, Namespace, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots, Total
 from agnostic.errors import OptimError
+from agnostic.optim._counts import LIMIT, with_room
 from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.optim._settings import suggest
 from agnostic.optim._state import read_state, state_tree
@@ -95,6 +96,9 @@ def advance(
     """One step on leaves of any floating dtype. Every way of running a rule comes through here."""
     step = Step(xp, total, shared[min(shared)], _widest(xp, [leaf.p for leaf in leaves]), inputs)
     before = [_widened(xp, leaf) for leaf in leaves]
+    if rule._counts:
+        period = min(rule._period(), LIMIT // 2)
+        before = [Leaf(x.path, x.p, x.g, with_room(xp, x.state, period)) for x in before]
     after, shared = rule._apply(step, before, shared)
     return [_narrowed(xp, *row) for row in zip(leaves, before, after, strict=True)], shared
 

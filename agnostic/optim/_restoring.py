@@ -8,8 +8,9 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim._codes import decoded, encoded
+from agnostic.optim._counts import CLEARED_AT, step_slot
 from agnostic.optim._parameters import RESIDUAL
-from agnostic.optim._state import CLEARED_AT, slot_error, split_state
+from agnostic.optim._state import slot_error, split_state
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree
 
@@ -29,6 +30,7 @@ def restored(binding: Binding, arrays: list[Array], state: Tree) -> State:
         device, dtype = backend.device_of(p), dtype_name(p.dtype)
         for name, x in slots.items():
             scalar = f"{'float32' if dtype in HALF else dtype}[]"
+            scalar = scalar if describe_array(x) == scalar else "int32[]"
             wanted = scalar if name.endswith(CLEARED_AT) else describe_array(like[name])
             if not is_array(x) or describe_array(x) != wanted:
                 raise slot_error(where, name, wanted, x)
@@ -53,11 +55,11 @@ def migrated(backend: Backend, arrays: list[Array], fresh: State, old: State) ->
         new = decoded(xp, p, like)
         result = dict(new)
         for name, x in new.items():
-            step = name[: name.rfind("/") + 1] + "step"
+            step = step_slot(name)
             if name in slots and describe_array(slots[name]) == describe_array(x):
                 result.update({k: slots[k] for k in (name, name + CLEARED_AT) if k in slots})
             elif step in slots and name != RESIDUAL and dtype_name(x.dtype) != "int32":
-                result[name + CLEARED_AT] = xp.astype(slots[step], x.dtype)
+                result[name + CLEARED_AT] = xp.astype(slots[step], xp.int32, copy=True)
         return encoded(xp, result, like, new)
 
     leaves = [kept(*row) for row in zip(arrays, fresh[0], old[0], strict=True)]

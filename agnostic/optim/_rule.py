@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -73,6 +74,12 @@ class Rule:
     """Whether this rule's own slots are scalars or shaped like the parameter. Only these fuse."""
     _compiles: ClassVar[bool] = True
     """False if a step reads values back, as a line search does."""
+    _counts: ClassVar[bool] = True
+    """Whether `_apply` may add to the step counts of the leaves."""
+
+    def _period(self) -> int:
+        """After how many steps all that this rule does by the step count repeats."""
+        return math.lcm(*[part._period() for part in self._parts()])
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         """One step. Slots that it does not know are passed on as they are."""

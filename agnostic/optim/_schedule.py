@@ -12,6 +12,7 @@ from agnostic.backend._arrays import Array, Namespace, is_array
 from agnostic.backend._registry import backend_of
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
+from agnostic.optim._counts import below_limit
 from agnostic.optim._settings import settle
 from agnostic.optim._step import Step
 
@@ -67,4 +68,5 @@ def rate_at(step: Step, lr: Any, shared: Slots) -> Array:
     """The learning rate for the step that follows ``shared["count"]`` earlier ones."""
     if isinstance(lr, Schedule):
         return lr._at(step.xp, step.scalar(shared["count"]), shared)
-    return step.scalar(lr(shared["count"]) if callable(lr) else lr)
+    # A function may well add 1 to the count.
+    return step.scalar(lr(below_limit(step.xp, shared["count"])) if callable(lr) else lr)

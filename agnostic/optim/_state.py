@@ -9,15 +9,13 @@ from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name
 from agnostic.backend._blocks import blocked_shape
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
+from agnostic.optim._counts import CLEARED_AT
 from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.tree._path import describe, describe_mismatch
 from agnostic.tree._structure import Tree
 
 if TYPE_CHECKING:
     from agnostic.optim._rule import Rule
-
-CLEARED_AT = "_cleared_at"
-"""A slot's name with this ending holds the step at which it was last cleared, if it ever was."""
 
 
 def state_tree(

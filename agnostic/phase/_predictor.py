@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
+from agnostic.optim._counts import below_limit
 from agnostic.optim._rule import Rule
 from agnostic.optim._step import Outcome, Step, scalar_beside, select, select_leaf, with_state
 from agnostic.phase._config import DeterministicPhaseConfig
@@ -92,12 +93,13 @@ class Predictor(Rule):
         xp, given = step.xp, [leaf for leaf in leaves if leaf.g is not None]
         elapsed = shared["steps_missed"] + step.scalar(step.inputs["elapsed"])
         step = step.with_inputs(elapsed=elapsed)
-        counted = [with_state(leaf, {"count": leaf.state["count"] + 1}) for leaf in given]
+        counted = [with_state(x, {"count": below_limit(xp, x.state["count"]) + 1}) for x in given]
         fits = [self._fit(step, x, xp.astype(x.state["count"], x.p.dtype)) for x in counted]
         size, measures = _measured(step, fits, shared)
         good = size < _HUGE
         new = select(xp, good, measures, shared)
-        new["rejected"] = xp.where(good, shared["rejected"], shared["rejected"] + 1)
+        rejected = shared["rejected"]
+        new["rejected"] = xp.where(good, rejected, below_limit(xp, rejected) + 1)
         # The one number that a decision has to read.
         new["standing"] = xp.where(good, xp.maximum(new["trust"], 0.0), REFUSED)
         new["steps_missed"] = xp.where(good, 0.0, elapsed)

@@ -11,6 +11,7 @@ from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._registry import backend_of
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
+from agnostic.optim._counts import LIMIT
 from agnostic.optim._rule import Rule
 from agnostic.optim._rules._curvature import SLOTS, Curvature, empty_slots
 from agnostic.optim._rules._descent import Descent
@@ -136,9 +137,9 @@ class SecondOrderRule(Rule):
             for leaf, p in zip(objective.active, objective.split(descent.here.x), strict=True)
         }
         numbers = {
-            "count": int(shared["count"]) + 1,
-            "iterations": descent.iterations,
-            "evaluations": int(shared["evaluations"]) + objective.evaluations,
+            "count": min(int(shared["count"]) + 1, LIMIT),
+            "iterations": min(descent.iterations, LIMIT),
+            "evaluations": min(int(shared["evaluations"]) + objective.evaluations, LIMIT),
             "reason": REASONS.index(reason),
             "loss": descent.here.loss,
             "gradient": descent.here.steepness,

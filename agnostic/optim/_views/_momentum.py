@@ -9,10 +9,10 @@ import numpy as np
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf
 from agnostic.errors import OptimError
+from agnostic.optim._counts import CLEARED_AT
 from agnostic.optim._elementwise import Moment
 from agnostic.optim._formulas import bias_correction
 from agnostic.optim._settings import integer, require
-from agnostic.optim._state import CLEARED_AT
 from agnostic.optim._step import with_state
 from agnostic.optim._views._rate import number
 from agnostic.optim._views._setting import Setting
@@ -67,7 +67,8 @@ class MomentumOptimizer(StatefulOptimizer):
 
         def cleared(xp: Namespace, leaf: Leaf) -> Leaf:
             first = rule._init_leaf(xp, leaf.path, leaf.p)
-            since = {x + CLEARED_AT: xp.astype(leaf.state["step"], leaf.p.dtype) for x in slots}
+            step = leaf.state["step"]
+            since = {x + CLEARED_AT: xp.astype(step, step.dtype, copy=True) for x in slots}
             return with_state(leaf, {**{slot: first[slot] for slot in slots}, **since})
 
         if slots:

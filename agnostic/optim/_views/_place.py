@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from agnostic.backend._blocks import SCALE
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim import _pure
 from agnostic.optim._binding import Binding
 from agnostic.optim._codes import decoded, encoded
+from agnostic.optim._counts import CLEARED_AT
 from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._rule import Rule
-from agnostic.optim._state import CLEARED_AT
 from agnostic.optim._step import Outcome, Step, prefixed, scoped, with_state
 
 Change = Callable[[Step, list[Leaf], Slots], Outcome]
@@ -140,6 +140,8 @@ class _Edit(Rule):
     paths: frozenset[str]
     leaf_prefix: str
     shared_prefix: str
+
+    _counts: ClassVar[bool] = False
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         opened = [x._replace(state=decoded(step.xp, x.p, x.state)) for x in leaves]

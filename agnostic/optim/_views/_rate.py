@@ -9,6 +9,7 @@ import numpy as np
 from agnostic.backend._arrays import is_array
 from agnostic.backend._registry import backend_of
 from agnostic.errors import OptimError
+from agnostic.optim._counts import below_limit
 from agnostic.optim._schedule import Schedule
 from agnostic.optim._step import scoped
 from agnostic.optim._views._place import Place
@@ -33,8 +34,9 @@ def current_rate(core: Place) -> float | None:
         lr = lr._at(np, shared["count"].astype(np.float64), shared)
     elif callable(lr):
         with core.binding.lock:
-            count = scoped(core.prefixes()[1], core.binding.shared())["count"]
-            lr = number(lr(core.binding.backend.wrap(count)))
+            backend = core.binding.backend
+            count = backend.wrap(scoped(core.prefixes()[1], core.binding.shared())["count"])
+            lr = number(lr(below_limit(backend.xp, count)))
     return None if lr is None else float(lr)
 
 

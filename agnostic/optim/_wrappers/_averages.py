@@ -4,6 +4,7 @@ Both follow each tensor's own step count, so a step that the rule inside skips o
 not move them.
 """
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -53,6 +54,9 @@ class Lookahead(Follower):
     alpha: float = setting(0.5, FRACTION)
 
     _own_slots: ClassVar[tuple[str, ...]] = ("slow",)
+
+    def _period(self) -> int:
+        return math.lcm(self.k, super()._period())
 
     def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
         name = self._name("slow")

@@ -8,6 +8,7 @@ import numpy as np
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
+from agnostic.optim._counts import below_limit
 from agnostic.optim._settings import POSITIVE, conventions, optional, setting
 from agnostic.optim._step import Outcome, Step, select, select_leaf, with_gradient
 from agnostic.optim._wrappers._wrapper import Wrapper
@@ -81,8 +82,9 @@ class Clip(Wrapper):
         stepped, new = self.rule._apply(step, given, shared)
         skipped, in_a_row = self._name("skipped"), self._name("skipped_in_a_row")
         new = select(xp, finite, new, shared)
-        new[skipped] = xp.where(finite, shared[skipped], shared[skipped] + 1)
-        new[in_a_row] = xp.where(finite, xp.zeros_like(shared[in_a_row]), shared[in_a_row] + 1)
+        kept = {skipped: shared[skipped], in_a_row: xp.zeros_like(shared[in_a_row])}
+        for name, x in kept.items():
+            new[name] = xp.where(finite, x, below_limit(xp, shared[name]) + 1)
         return [select_leaf(xp, finite, *pair) for pair in zip(stepped, leaves, strict=True)], new
 
     def _scale(self, xp: Namespace, limit: float, squares: Array, large: Array) -> Array:

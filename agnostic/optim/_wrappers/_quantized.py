@@ -8,7 +8,7 @@ from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._blocks import BLOCK, CODE_BITS, SCALE
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._codes import NONZERO, POSITIVE, SIGNED, decoded, encode, encoded
+from agnostic.optim._codes import NONZERO, PERIOD, POSITIVE, SIGNED, decoded, encode, encoded
 from agnostic.optim._elementwise import TensorRule
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import Check, setting
@@ -35,6 +35,9 @@ class Quantized(Wrapper):
                 f"Quantized must be directly around a first-order rule, but got "
                 f"{type(self.rule).__name__}. Put wrappers outside it."
             )
+
+    def _period(self) -> int:
+        return PERIOD
 
     def _shared_slots(self) -> dict[str, int | float]:
         # Names are checked wherever a state is read, so another version or width is refused.
