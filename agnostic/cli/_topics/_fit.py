@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 from agnostic.backend import get_backend
 from agnostic.cli._terminal import counted, say
@@ -37,9 +38,17 @@ from agnostic.distributed._agreement import together
 from agnostic.errors import DataError
 from agnostic.train._display import renderer_of
 from agnostic.train._renderers import Progress, Renderer
+from agnostic.vae import TopicModel
 from agnostic.vae._held_out import hidden_score, split
 
 _INTERRUPTED, _MOST_WARNINGS = 130, 8
+
+
+class _Outcome(NamedTuple):
+    model: TopicModel
+    results: Results | None
+    """`None` if the run was interrupted."""
+    seconds: float
 
 
 def fit(args: argparse.Namespace) -> int:
@@ -55,9 +64,38 @@ def fit(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         with together(world):
             stack.enter_context(_folder.claimed(folder))
-            record, data = (_resumed_run if args.resume else _new_run)(args, folder)
+            place = _place_of_run(args, folder)
+            record, data = _resumed_run(args, place) if args.resume else _new_run(args, folder)
+            if place != folder:
+                stack.enter_context(_folder.replacing(folder, place))
         lead(world, args, record)
-        return _run(args, folder, record, data)
+        model, results, seconds = _run(args, place, record, data)
+        if place != folder and results is None and not _folder.has_checkpoint(place):
+            raise KeyboardInterrupt  # before the first step, so the old run stays
+    if results is None:
+        again = ["agnostic", "topics", "fit", "--resume", "--out", str(folder)]
+        say(
+            f"Interrupted and saved, with {counted(model.n_iter_, 'epoch')} finished. To go on: "
+            + shlex.join(again + ["--held-out"] * args.held_out),
+            error=True,
+        )
+        return _INTERRUPTED
+    _summarize(results, record, seconds)
+    say(f"Wrote {', '.join(_folder.RESULTS)} to {folder}")
+    return 0
+
+
+def _place_of_run(args: argparse.Namespace, folder: Path) -> Path:
+    """The folder to write in, which is one inside `folder` while an old run has to stay whole."""
+    if args.overwrite:
+        return _folder.place_for_new_run(folder)
+    if args.resume and (stage := _folder.unfinished_replacement(folder)):
+        warn(
+            "Going on with the run that was started to replace the one in this folder. To keep "
+            f"the old one instead, stop this and delete {str(stage)!r}."
+        )
+        return stage
+    return folder
 
 
 def _new_run(args: argparse.Namespace, folder: Path) -> tuple[Record, Data]:
@@ -84,7 +122,7 @@ def _resumed_run(args: argparse.Namespace, folder: Path) -> tuple[Record, Data]:
                 f"features that were read from {saved.paths[name]!r} when it started. Give those, "
                 "or start a new run with another --out."
             )
-    if not any((folder / _folder.CHECKPOINTS).glob("step-*")):
+    if not _folder.has_checkpoint(folder):
         warn("The run has no checkpoint, so it starts again from the first epoch.")
     return record, data
 
@@ -106,7 +144,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> int:
+def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> _Outcome:
     settings, counts = record.settings, for_model(data, len(data) > 1)
     batch, shown = settings["batch"], "silent" if args.quiet else "auto"
     labels = labels_of(first_of(data), settings["label"], batch)
@@ -114,21 +152,16 @@ def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> 
     if args.held_out:
         split(counts, batch, model.likelihood)  # what cannot be split is refused before training
 
-    with ExitStack() as stack:
-        old = stack.enter_context(_folder.Replacement(folder)) if args.overwrite else None
+    def begin() -> None:
+        record.write(folder)
+        for x in [] if args.quiet else data.values():
+            size = f"{counted(x.shape[0], 'row')} by {counted(x.shape[1], 'feature')}"
+            say(f"{x.source}: {size}, {counted(x.matrix.nnz, 'non-zero')}", error=True)
 
-        def begin() -> None:
-            if old is not None:
-                old.commit()
-            record.write(folder)
-            for x in [] if args.quiet else data.values():
-                size = f"{counted(x.shape[0], 'row')} by {counted(x.shape[1], 'feature')}"
-                say(f"{x.source}: {size}, {counted(x.matrix.nnz, 'non-zero')}", error=True)
-
-        started = perf_counter()
-        model.set_params(renderer=_Announcing(renderer_of(shown), begin))
-        model.fit(counts, batch=batch, directory=folder / _folder.CHECKPOINTS, resume=args.resume)
-        seconds = perf_counter() - started
+    started = perf_counter()
+    model.set_params(renderer=_Announcing(renderer_of(shown), begin))
+    model.fit(counts, batch=batch, directory=folder / _folder.CHECKPOINTS, resume=args.resume)
+    seconds = perf_counter() - started
 
     finished = model.status_ == "finished"
     try:
@@ -145,18 +178,8 @@ def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> 
             record.write(folder)
         _folder.write_text(folder / _folder.REPORT, [results.page(labels, record)])
     except KeyboardInterrupt:
-        finished = False
-    if not finished:
-        again = ["agnostic", "topics", "fit", "--resume", "--out", str(folder)]
-        say(
-            f"Interrupted and saved, with {counted(model.n_iter_, 'epoch')} finished. To go on: "
-            + shlex.join(again + ["--held-out"] * args.held_out),
-            error=True,
-        )
-        return _INTERRUPTED
-    _summarize(results, record, seconds)
-    say(f"Wrote {', '.join(_folder.RESULTS)} to {folder}")
-    return 0
+        return _Outcome(model, None, seconds)
+    return _Outcome(model, results if finished else None, seconds)
 
 
 def _write_tables(results: Results, folder: Path) -> None:

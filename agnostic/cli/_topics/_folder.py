@@ -2,11 +2,11 @@
 
 import json
 import os
+import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,14 @@ from typing import Any
 import xxhash
 
 from agnostic.errors import DataError
-from agnostic.snapshot._atomic import atomic_write
+from agnostic.snapshot._atomic import atomic_write, make_folder, sync_folder
+from agnostic.snapshot._lock import FolderLock
 from agnostic.train._history import BLOCKS_FILE
-
-if sys.platform != "win32":
-    import fcntl
 
 MODEL, RECORD, REPORT, CHECKPOINTS = "model.safetensors", "run.json", "report.html", "checkpoints"
 TOPICS, PROPORTIONS, TRACE = "topics.csv", "proportions.csv", "trace.csv"
 RESULTS = (MODEL, TOPICS, PROPORTIONS, TRACE, REPORT)
-_SET_ASIDE = ".replaced-checkpoints"
+_STAGE, _READY = re.compile(r"\.new-run-([0-9]+)"), ".new-run-ready"
 _FORMAT, _VERSION = "agnostic.topics.run", 1
 
 
@@ -79,10 +77,14 @@ def write_text(path: Path, lines: Iterable[str]) -> None:
         file.writelines(lines)
 
 
+def _present(folder: Path) -> list[str]:
+    return [name for name in (RECORD, *RESULTS, CHECKPOINTS) if os.path.lexists(folder / name)]
+
+
 def check_free(folder: Path) -> None:
     """Refuse a folder in which a new run would replace anything."""
-    found = [name for name in (RECORD, *RESULTS, CHECKPOINTS) if os.path.lexists(folder / name)]
-    if RECORD in found:
+    found = _present(folder)
+    if RECORD in found or unfinished_replacement(folder):
         raise DataError(
             f"{str(folder)!r} holds a run already. Go on with it (--resume), replace it "
             "(--overwrite), or choose another --out."
@@ -120,46 +122,87 @@ def claimed(folder: Path) -> Iterator[None]:
         raise DataError(
             f"{str(folder / taken[0])!r} is a folder. Move it, or choose another --out."
         )
-    made = [x for x in (folder, *folder.parents) if not x.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                for path in [folder / CHECKPOINTS] * (folder / CHECKPOINTS).exists() + made:
-                    path.rmdir()
+    with ExitStack() as stack:
+        stack.callback(_remove_empty, [x for x in (folder, *folder.parents) if not x.exists()])
+        make_folder(folder)
+        stack.enter_context(_locked(folder))
+        stack.callback(_remove_empty, [folder / CHECKPOINTS])
+        if (folder / _READY).exists():
+            _move_in(folder)
+        yield
 
 
-class Replacement:
-    """Makes room for a new run, but loses nothing of the old one until `commit`."""
+def _remove_empty(folders: list[Path]) -> None:
+    with suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._aside = folder, folder / _SET_ASIDE
-        self._checkpoints = folder / CHECKPOINTS
 
-    def __enter__(self) -> "Replacement":
-        if self._checkpoints.exists():
-            if foreign := [x for x in self._checkpoints.iterdir() if not _is_checkpoint(x)]:
+def has_checkpoint(folder: Path) -> bool:
+    return any((folder / CHECKPOINTS).glob("step-*"))
+
+
+# A run that replaces another is written to a folder inside it, and moves in once it is complete.
+
+
+def _stages(folder: Path) -> dict[int, Path]:
+    return {int(found[1]): x for x in folder.iterdir() if (found := _STAGE.fullmatch(x.name))}
+
+
+def unfinished_replacement(folder: Path) -> Path | None:
+    """The latest run that was to replace the one in `folder`, and that can be resumed."""
+    stages = [x for _, x in sorted(_stages(folder).items(), reverse=True)]
+    return next((x for x in stages if (x / RECORD).exists() and has_checkpoint(x)), None)
+
+
+def place_for_new_run(folder: Path) -> Path:
+    """`folder` itself, unless something there would be replaced."""
+    stages = _stages(folder)
+    if not (stages or _present(folder)):
+        return folder
+    return folder / f".new-run-{max(stages, default=0) + 1}"
+
+
+@contextmanager
+def replacing(folder: Path, stage: Path) -> Iterator[None]:
+    """The run that the block writes in `stage` replaces that of `folder`, unless it fails."""
+    old = folder / CHECKPOINTS
+    with ExitStack() as stack:
+        if old.exists():
+            if foreign := [x for x in old.iterdir() if not _is_checkpoint(x)]:
                 raise DataError(
                     f"{str(foreign[0])!r} is no checkpoint of a run, and would be lost. "
                     "Move it, or choose another --out."
                 )
-            shutil.rmtree(self._aside, ignore_errors=True)
-            self._checkpoints.rename(self._aside)
-        return self
+            stack.enter_context(_locked(old))
+        try:
+            make_folder(stage)
+            yield
+        except BaseException:
+            if not has_checkpoint(stage):
+                shutil.rmtree(stage, ignore_errors=True)
+            raise
+    stage.rename(folder / _READY)
+    sync_folder(folder)
+    _move_in(folder)
 
-    def commit(self) -> None:
-        """The new run has started, so nothing of the old may be taken for part of it."""
-        shutil.rmtree(self._aside, ignore_errors=True)
-        for name in RESULTS:
-            (self._folder / name).unlink(missing_ok=True)
 
-    def __exit__(self, *error: object) -> None:
-        if self._aside.exists():
-            with suppress(FileNotFoundError):
-                self._checkpoints.rmdir()
-            self._aside.rename(self._checkpoints)
+def _move_in(folder: Path) -> None:
+    """Old and new files are never there together. If this is cut short, the next fit ends it."""
+    ready, old = folder / _READY, folder / CHECKPOINTS
+    if (ready / CHECKPOINTS).exists():
+        for name in (RECORD, *RESULTS):
+            (folder / name).unlink(missing_ok=True)
+        if old.is_symlink():
+            old.unlink()
+        for stale in filter(Path.exists, [old, *_stages(folder).values()]):
+            shutil.rmtree(stale)
+        sync_folder(folder)
+        (ready / CHECKPOINTS).rename(old)
+    for name in _present(ready):
+        (ready / name).rename(folder / name)
+    sync_folder(folder)
+    shutil.rmtree(ready)
 
 
 def _is_checkpoint(path: Path) -> bool:
@@ -168,19 +211,13 @@ def _is_checkpoint(path: Path) -> bool:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise DataError(
-                f"Another fit is running in {str(folder)!r}. Wait for it, or choose another --out."
-            ) from None
-        except OSError:
-            pass  # a file system without locks
+        lock = FolderLock(folder)
+    except BlockingIOError:
+        raise DataError(
+            f"Another fit is running in {str(folder)!r}. Wait for it, or choose another --out."
+        ) from None
+    try:
         yield
     finally:
-        os.close(descriptor)
+        lock.release()
