@@ -27,20 +27,62 @@ class LoaderAbandoned(BaseException):
 
 
 class _Handler:
-    """Ours, in front of the one that was there. It acts only while it has an `action`."""
+    """Ours, in front of the one that was there. It acts only while it has an `owner`."""
 
-    def __init__(self, number: int, action: Callable[[_Handler, Any], None]) -> None:
+    def __init__(self, number: int, owner: Interruptions) -> None:
         self.number, self.before = number, signal.getsignal(number)
-        self.action: Callable[[_Handler, Any], None] | None = action
+        self.owner: Interruptions | None = owner
 
     def __call__(self, number: int, frame: Any) -> None:
-        if self.action is not None:
-            self.action(self, frame)
+        if self.owner is not None:
+            (self.owner._on_stop if number in _STOPS else self.owner._on_child)(self, frame)
         elif callable(self.before):  # a handler that was installed later passes signals on to it
             self.before(number, frame)
 
     def in_place(self) -> bool:
         return signal.getsignal(self.number) is self
+
+
+class _Watchdog(threading.Thread):
+    """Calls `tick` again and again once it is roused, which SIGINT and SIGTERM do by themselves.
+
+    Python runs handlers in the main thread, and that sleeps on if a signal reaches another thread,
+    or comes just before it waits. Only the wakeup descriptor tells of such a signal.
+    """
+
+    def __init__(self, tick: Callable[[bytes], None]) -> None:
+        super().__init__(name="agnostic-signals", daemon=True)
+        self._tick, self._over = tick, threading.Event()
+        self._out, self._in = os.pipe()
+        os.set_blocking(self._in, False)
+        self._before = signal.set_wakeup_fd(self._in, warn_on_full_buffer=False)
+
+    def run(self) -> None:
+        while not {0, *_STOPS}.intersection(numbers := os.read(self._out, 512)):
+            self._pass_on(numbers)
+        self._pass_on(numbers)
+        while not self._over.wait(_PATIENCE / 8):
+            self._tick(numbers)
+
+    def rouse(self) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._in, b"\0")
+
+    def end(self) -> None:
+        self._over.set()
+        self.rouse()
+        if self.is_alive():
+            self.join()
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(self._before)
+        os.close(self._in)
+        os.close(self._out)
+
+    def _pass_on(self, numbers: bytes) -> None:
+        if self._before >= 0:  # an event loop's
+            with suppress(OSError):
+                os.write(self._before, numbers.replace(b"\0", b""))
 
 
 class Interruptions:
@@ -58,30 +100,40 @@ class Interruptions:
         """What the data has raised."""
         self.waiting_since: float | None = None
         """Set while the main thread runs code that is safe to abandon."""
-        self._watchdog: threading.Thread | None = None
-        self._over, self._overdue = threading.Event(), False
+        self._watchdog: _Watchdog | None = None
+        self._ending_since: float | None = None
+        self._overdue = False
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
+            if sys.platform != "win32":
+                self._watchdog = _Watchdog(self._wake)
+                self._watchdog.start()
             for number in _STOPS:
                 # A handler that was installed outside Python reads as None, and cannot be put back.
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):
-                    self._install(number, self._on_stop)
+                    self._install(number)
             self.hold_worker_errors()
         return self
 
     def __exit__(self, *error: object) -> None:
         try:
-            self._over.set()
             if self._watchdog is not None:
-                self._watchdog.join()
+                self._watchdog.end()
                 self._let_workers_die()
         finally:
-            for handler in reversed(self._handlers):
-                if handler.number in _STOPS or handler.in_place():
-                    signal.signal(handler.number, handler.before)
-                handler.action = None
+            self._restore()
             self.faults.clear()
+
+    def _restore(self) -> None:
+        watchdog, self._watchdog = self._watchdog, None
+        if watchdog is not None:
+            watchdog.close()
+        while self._handlers:
+            handler = self._handlers.pop()
+            if handler.number in _STOPS or handler.in_place():
+                signal.signal(handler.number, handler.before)
+            handler.owner = None
 
     def attempt(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """The result of a call that leaves the model alone, or `None` if it fails."""
@@ -101,10 +153,10 @@ class Interruptions:
         if self._handlers and _SIGCHLD is not None:
             found = signal.getsignal(_SIGCHLD)
             if callable(found) and found not in self._handlers:
-                self._install(_SIGCHLD, self._on_child)
+                self._install(_SIGCHLD)
 
-    def _install(self, number: int, action: Callable[[_Handler, Any], None]) -> None:
-        self._handlers.append(_Handler(number, action))
+    def _install(self, number: int) -> None:
+        self._handlers.append(_Handler(number, self))
         signal.signal(number, self._handlers[-1])
 
     def _on_stop(self, handler: _Handler, frame: Any) -> None:
@@ -130,19 +182,23 @@ class Interruptions:
 
     def _end(self, status: str) -> None:
         self._stop(status)
-        if self._watchdog is None and not self._over.is_set() and sys.platform != "win32":
-            self._watchdog = threading.Thread(target=self._watch, name="agnostic-stop", daemon=True)
-            self._watchdog.start()
+        self._ending_since = self._ending_since or monotonic()
+        if self._watchdog is not None:
+            self._watchdog.rouse()
 
-    def _watch(self) -> None:
-        """Wake the main thread from each wait for the data that lasts too long."""
-        last, main = monotonic(), threading.main_thread().ident or 0
-        while not self._over.wait(_PATIENCE / 8):
-            since = self.waiting_since
-            ours = any(x.number == signal.SIGTERM and x.in_place() for x in self._handlers)
-            if ours and since is not None and monotonic() - max(since, last) > _PATIENCE:
-                last, self._overdue = monotonic(), True
-                signal.pthread_kill(main, signal.SIGTERM)
+    def _wake(self, received: bytes) -> None:
+        """Make the main thread notice a signal, and leave a wait for data that lasts too long."""
+        ours = [handler.number for handler in self._handlers if handler.in_place()]
+        if (since := self.waiting_since) is None or signal.SIGTERM not in ours:
+            return
+        if self._ending_since is None:
+            if not any(number in received and number in ours for number in _STOPS):
+                return
+        elif monotonic() - max(since, self._ending_since) > _PATIENCE:
+            self._ending_since, self._overdue = monotonic(), True
+        else:
+            return
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def _let_workers_die(self) -> None:
         """Persistent workers that got SIGTERM too would soon raise in the caller's code."""
@@ -171,10 +227,9 @@ def _after_fork() -> None:
 
 def _in_child() -> None:
     with suppress(ValueError):  # an interpreter other than the main one has no handlers
-        for number in (*_STOPS, signal.SIGCHLD):
-            while isinstance(handler := signal.getsignal(number), _Handler):
-                handler.action = None
-                signal.signal(number, handler.before)
+        for number in _STOPS:
+            while isinstance(handler := signal.getsignal(number), _Handler) and handler.owner:
+                handler.owner._restore()
     _after_fork()
 
 

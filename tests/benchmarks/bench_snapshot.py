@@ -187,7 +187,10 @@ def kept(folder):
         "`keep_every`": lambda n: {"keep_every": 1},
         "all three": lambda n: {"keep_last": n // 2, "keep_best": n, "keep_every": 7},
     }
-    saves, rounds, losses = 100, 5, np.random.default_rng(0)
+    saves, rounds, losses = 100, 4, np.random.default_rng(0)
+
+    def link_steps(source, target):
+        (os.link if source.endswith(".safetensors") else shutil.copy)(source, target)
 
     def plain(repository):
         steps = itertools.count(repository.steps()[-1] + 1)
@@ -201,12 +204,11 @@ def kept(folder):
             return ag.array_namespace(w).mean(w * batch)
 
         run = ag.train.Learner(loss, np.ones(4), ag.optim.SGD(0.1), directory=repository)
-        data, done = [np.ones((1, 4))], [repository.steps()[-1] if repository.steps() else 0]
+        data, totals = [np.ones((1, 4))], [max(repository.steps(), default=0)]
 
         def train(count):
-            done[0] += count
-            run.fit(data, done[0], resume=not done[1:], renderer="silent")
-            done[1:] = [True]
+            totals.append(totals[-1] + count)
+            run.fit(data, totals[-1], resume=len(totals) == 2, renderer="silent")
 
         return train
 
@@ -221,7 +223,7 @@ def kept(folder):
             work = {}
             for n in times:
                 copy = folder / f"{n}-{len(rows)}-{writer.__name__}"
-                shutil.copytree(folder / str(n), copy)
+                shutil.copytree(folder / str(n), copy, copy_function=link_steps)
                 work[n] = writer(ag.snapshot.Repository(copy, **rule(n)))
                 work[n](1)  # reads every header, once
             for _, n in itertools.product(range(rounds), times):
