@@ -37,6 +37,10 @@ class Effects:
         self.overwritten: dict[int, Array] = {}
         """The values that the forward pass left in parameters."""
         self.constraints: list[Constraint] = []
+        self.ran = False
+        """Whether there was a model in the step."""
+        self.unsaved: list[str] = []
+        """The names of what the models change at every step, and checkpoints cannot hold."""
         self.skips_unused = False
         """Whether a parameter that the loss does not reach is left alone, and so not decayed."""
 
@@ -79,5 +83,5 @@ class Effects:
 
 
 def current_effects() -> Effects | None:
-    """Where to report, inside a learner's training step."""
+    """Where to report, inside a learner's step."""
     return _CURRENT.get()

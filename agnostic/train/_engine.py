@@ -129,6 +129,8 @@ class StagedEngine(Engine):
         )
         for at, x in changes.items():
             self._buffers[at] = x
+        if batch.doubt is not None:
+            batch.doubt(tuple(metrics))
         return tuple(metrics), 1
 
     def _apply_with_effects(

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from agnostic.backend._arrays import Array
 from agnostic.errors import DataError
+from agnostic.train._effects import Effects
 from agnostic.train._fallback import Fallback
 from agnostic.train._metrics import Names, Totals, Unread, appended
-from agnostic.train._passes import PerStep, Setup, context
+from agnostic.train._passes import PerStep, Setup, context, with_changes
 from agnostic.train._source import Layout, Pass, Source
 from agnostic.train._steps import InferenceStep, TrainOutput
-from agnostic.tree._structure import Tree
+from agnostic.tree._structure import Tree, flatten
 
 
 class Evaluator:
@@ -30,10 +31,13 @@ class Evaluator:
         *,
         trained: int = 0,
         stopping: Callable[[], bool] = lambda: False,
-    ) -> Totals | None:
-        """The sums for these parameters and buffers; `None` if `stopping` cut the pass short."""
+    ) -> tuple[Totals, dict[int, Array]] | None:
+        """The sums for these parameters and buffers; `None` if `stopping` cut the pass short.
+
+        With them comes what a framework's model wrote to its own state on the way, as in `Outcome`.
+        """
         setup, run, unread, totals = self._setup, self._steps[step], Unread(), Totals()
-        model = setup.place.put(model, "the model")
+        (params, buffers), changes = setup.place.put(model, "the model"), dict[int, Array]()
         clock, log, seen = setup.new_clock(trained, 0, visit.key), setup.new_log(), False
 
         def read() -> None:
@@ -43,7 +47,12 @@ class Evaluator:
         for batch in (x for x in source.batches(visit) for _ in range(x.times)):
             if stopping():
                 return None
-            (clock, log, names), seen = run(*model, clock, log, batch.arrays, batch.layout), True
+            clock, log, names, new = run(params, buffers, clock, log, batch.arrays, batch.layout)
+            if new:
+                buffers, params = with_changes((buffers, params), new)
+            changes, seen = changes | new, True
+            if batch.doubt is not None:
+                batch.doubt(names)
             if unread.add(names, batch.rows):
                 read()
         if not seen:
@@ -52,7 +61,7 @@ class Evaluator:
                 "through more than once."
             )
         read()
-        return totals
+        return totals, changes
 
     def _step(
         self,
@@ -63,10 +72,14 @@ class Evaluator:
         log: Array,
         arrays: list[Array],
         layout: Layout,
-    ) -> tuple[Array, Array, Names]:
+    ) -> tuple[Array, Array, Names, dict[int, Array]]:
         setup, backend, ctx = self._setup, self._backend, context(clock, buffers, train=False)
-        item = step.step(params, layout.batch(backend, arrays, clock[1]), ctx)
+        effects = Effects(params)
+        effects.given = flatten(params)[0]
+        with effects.collecting():
+            item = step.step(params, layout.batch(backend, arrays, clock[1]), ctx)
         output = item if isinstance(item, TrainOutput) else TrainOutput(None, item)
         metrics = setup.measure(output, ctx)
         log = appended(backend, log, backend.xp.zeros_like(ctx.step), metrics)
-        return setup.ticked(clock, train=False), log, tuple(metrics)
+        changes = setup.changes(ctx, output, effects) if effects.ran else {}
+        return setup.ticked(clock, train=False), log, tuple(metrics), changes

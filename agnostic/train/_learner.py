@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agnostic import random
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._arrays import Array, describe_array
 from agnostic.distributed import Communicator
 from agnostic.distributed._launch import communicator_of
 from agnostic.errors import DataError
 from agnostic.optim import Rule
 from agnostic.optim._execution import Execution
+from agnostic.optim._hosts import keeps_average
 from agnostic.phase import DeterministicPhaseConfig, DeterministicTrainerStats
 from agnostic.train._callbacks import Callback, Run, checked_callbacks, monitored, stateful
 from agnostic.train._checks import flag, whole_number
@@ -24,7 +25,7 @@ from agnostic.train._iterables import source_of
 from agnostic.train._loop import MAX_SKIPPED, Level, Plan
 from agnostic.train._metrics import VALID, MetricFunctions, means
 from agnostic.train._model import Model
-from agnostic.train._passes import Held
+from agnostic.train._passes import Held, split_changes, with_changes
 from agnostic.train._position import Record
 from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import JsonRenderer, Renderer
@@ -37,7 +38,7 @@ from agnostic.train._steps import (
     customizes_update,
     inference_of,
 )
-from agnostic.tree._structure import Tree
+from agnostic.tree._structure import Tree, flatten
 
 HISTORY_FILE = "history.jsonl"
 
@@ -171,9 +172,13 @@ class Learner:
             if validation is None:
                 return {}
             found = self._scores(self._model.evaluated(), validation, loop.stopping)
-            return None if found is None else {VALID + name: x for name, x in found.items()}
+            if found is None:
+                return None
+            self._keep(found[1])
+            return {VALID + name: x for name, x in found[0].items()}
 
         def on_epoch() -> None:
+            self._warn_of_unsaved()
             self._model.observe(lambda: monitored(loop.position.history[-1], self._monitor))
             _call(callbacks, "on_epoch", run)
 
@@ -193,6 +198,7 @@ class Learner:
             on_epoch=on_epoch,
         )
         status = loop.run(plan)
+        self._warn_of_unsaved()
         if status != "interrupted":
             _call(callbacks, "on_end", run)
         self._chosen = run._chosen and self._model.fitted(*run._chosen)
@@ -202,7 +208,8 @@ class Learner:
     def evaluate(self, data: Any, *, renderer: Renderer | str = "silent") -> dict[str, float]:
         """The metrics on `data` of the model that `fit` last returned, as weighted means."""
         shown, source = renderer_of(renderer), self._source(data, 1, training=False)
-        found = self._scores(self._chosen or self._model.evaluated(), source, lambda: False) or {}
+        scores = self._scores(self._chosen or self._model.evaluated(), source, lambda: False)
+        found = scores[0] if scores else {}
         shown.evaluated(found)
         return found
 
@@ -224,14 +231,35 @@ class Learner:
 
     def _scores(
         self, model: tuple[Tree, Tree], source: Source, stopping: Callable[[], bool]
-    ) -> dict[str, float] | None:
+    ) -> tuple[dict[str, float], dict[int, Array]] | None:
         # Every evaluation has the same keys, so that scores differ only through the model.
         loop = self._loop
         visit = Pass(self._model.place, random.fold(loop.key, "evaluation"), loop.position.epoch)
-        totals = self._evaluator.totals(
+        found = self._evaluator.totals(
             self._inference, model, source, visit, trained=loop.position.step, stopping=stopping
         )
-        return None if totals is None else means([totals])
+        return None if found is None else (means([found[0]]), found[1])
+
+    def _keep(self, changes: dict[int, Array]) -> None:
+        """What a framework's model writes to itself in validation stays, as in its own loop."""
+        if changes:
+            params, buffers, state = self._model.held()
+            if keeps_average(self._model.setup.rule):  # it was given other parameters to write to
+                changes = split_changes(changes, len(flatten(buffers)[0]))[0]
+            buffers, params = with_changes((buffers, params), changes)
+            self._model.load(self._model.copied(Held(params, buffers, state)))
+
+    def _warn_of_unsaved(self) -> None:
+        unsaved = self._model.setup.unsaved
+        if unsaved and self._loop.checkpoints is not None:
+            names = ", ".join(map(repr, sorted(unsaved)[:8]))
+            unsaved.clear()
+            warnings.warn(
+                f"The model changes {names} at every step, and checkpoints hold only parameters "
+                "and buffers. If training depends on it, make it a buffer, or a resumed run will "
+                "differ.",
+                stacklevel=2,
+            )
 
 
 def _call(callbacks: Sequence[Callback], event: str, run: Run) -> None:

@@ -62,6 +62,8 @@ class Setup:
     fallback: Fallback = field(default_factory=Fallback)
     constraints: list[Constraint] = field(default_factory=list)
     """Those of the models in the step, which are known once it has run."""
+    unsaved: set[str] = field(default_factory=set)
+    """As in `Effects`."""
 
     def compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return self.place.backend.compile(_weak(fn)) if self.compile else _weak(fn)
@@ -105,9 +107,13 @@ class Setup:
             grads = tree_map(lambda g: None if g is None or backend._unreached(g) else g, grads)
         metrics = self.measure(output, ctx)
         grads = self._flagged(Parameters(self.rule, params).gradients(grads), metrics)
+        self.unsaved.update(effects.unsaved)
+        return Outcome(grads, self.changes(ctx, output, effects), metrics)
+
+    def changes(self, ctx: Context, output: TrainOutput, effects: Effects) -> dict[int, Array]:
+        """What a pass changed, as in `Outcome`."""
         changes, first = self._changes(ctx.buffers, output.buffers), len(flatten(ctx.buffers)[0])
-        changes |= {first + at: self._copy(x) for at, x in effects.overwritten.items()}
-        return Outcome(grads, changes, metrics)
+        return changes | {first + at: self._copy(x) for at, x in effects.overwritten.items()}
 
     def _flagged(self, grads: list[Array | None], metrics: dict[str, Array]) -> list[Array | None]:
         """The guard looks at gradients, so a bad loss or weight puts NaN in the smallest."""

@@ -74,11 +74,12 @@ def make_trainable(
         loss, aux = split_loss(result)
         if aux.buffers is not None:
             raise DataError("A model keeps its own buffers. Return Aux without any.")
-        if (effects := current_effects()) is not None and ctx.train:
+        if (effects := current_effects()) is not None:
+            effects.ran = True
             effects.skips_unused |= skips_unused
             if overwritten:
                 effects.overwrite(params, overwritten)
-            if constrain is not None:
+            if constrain is not None and ctx.train:
                 effects.constrain(params, constrain)
         return loss, aux._replace(buffers=changed if leaves(changed) else None)
 

@@ -71,6 +71,8 @@ class WholeEngine(Engine):
             self._traces[key] = trace
             if len(self._traces) > MAX_TRACES:
                 del self._traces[next(iter(self._traces))]
+        if batch.doubt is not None:
+            batch.doubt(trace.names)
         return tuple(trace.names), times
 
     def _trace(self, step: TrainStep, layout: Layout, inputs: dict[str, Any]) -> _Trace:

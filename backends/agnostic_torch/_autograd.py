@@ -5,8 +5,12 @@ from __future__ import annotations
 import torch
 
 from agnostic.backend._protocol import FlatFunction
+from agnostic.errors import BackendError
+from agnostic_torch._recording import memory_of
 
 Tensors = list[torch.Tensor]
+ONE, UNREACHED = "_agnostic_one", "_agnostic_unreached"
+"""Attributes that mark the loss's own gradient, and the zeros that stand for no gradient."""
 
 
 def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
@@ -19,13 +23,24 @@ def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
         outputs = fn(inputs)
         connected = watched and _reaches_beyond(outputs, inputs)
         if inputs and outputs[0].requires_grad:
+            one = _marked(torch.ones_like(outputs[0]), ONE)
             found = torch.autograd.grad(
-                outputs[0], inputs, create_graph=connected, allow_unused=True
+                outputs[0], inputs, one, create_graph=connected, allow_unused=True
             )
         else:
             found = [None] * len(inputs)
+        if any(x.is_leaf and x.grad is not None for x in inputs):
+            raise BackendError(
+                "A backward pass inside the function reached one of its parameters. If that is a "
+                "model's loss_fn, hand it the tensor in its batch, and not through a closure."
+            )
         grads = _separate(found, inputs)
     return (outputs if connected else [x.detach() for x in outputs]), grads
+
+
+def _marked(x: torch.Tensor, mark: str) -> torch.Tensor:
+    setattr(x, mark, True)
+    return x
 
 
 def _functional(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
@@ -69,8 +84,11 @@ def _separate(found: list[torch.Tensor | None], inputs: Tensors) -> Tensors:
     """Dense gradients that can be written to: autograd hands out broadcast and shared ones."""
     grads, storages = [], set()
     for grad, x in zip(found, inputs, strict=True):
-        grad = torch.zeros_like(x) if grad is None else grad.to_dense().contiguous()
-        storage = id(grad.untyped_storage())
+        if grad is None:
+            grad = _marked(torch.zeros_like(x), UNREACHED)
+        else:
+            grad = grad.to_dense().contiguous()
+        storage = memory_of(grad)
         grads.append(grad.clone() if storage in storages else grad)
         storages.add(storage)
     return grads

@@ -47,6 +47,9 @@ class TorchBackend(Backend):
     def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
         return _autograd.differentiate(fn, arrays)
 
+    def _unreached(self, gradient: Array) -> bool:
+        return hasattr(gradient, _autograd.UNREACHED)
+
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
         return Traced(fn)
 

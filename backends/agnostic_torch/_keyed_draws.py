@@ -7,28 +7,43 @@ from typing import Any, TypeAlias
 import torch
 
 from agnostic import random
-from agnostic_torch._recording import DispatchMode
+from agnostic_torch._recording import DispatchMode, arguments_of, draws
 
 _aten = torch.ops.aten
 Tensor: TypeAlias = torch.Tensor
 
 
+_MARK, _MAX_DRAWS = 0x5EED_A6_05 << 32, 2**32
+
+
 class KeyedDraws(DispatchMode):
-    """Inside it, dropout, Bernoulli, uniform and normal draws depend on `key` alone."""
+    """Inside it, dropout, Bernoulli, uniform and normal draws depend on `key` alone.
+
+    The number of draws so far is kept in the generator's state, in place of its initial seed, which
+    no draw depends on. So code that puts the state back in order to draw the same again, as
+    activation checkpointing does, gets the same again. Seeding it turns this mode off.
+    """
 
     def __init__(self, key: Tensor) -> None:
         super().__init__()
-        self._key, self._count = key, 0
+        self._key = key
+
+    def __enter__(self) -> Any:
+        self._seed = torch.initial_seed()
+        _relabel(_MARK)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if _count() is not None:
+            _relabel(self._seed)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in op.tags:
+        if not draws(op, args, kwargs) or _count() is None:
             return op(*args, **kwargs)
-        given = {a.name: a.default_value for a in op._schema.arguments}
-        given.update(zip(given, args, strict=False), **kwargs)
-        if given.get("dropout_p", given.get("dropout")) == 0 or given.get("train") is False:
-            return op(*args, **kwargs)
-        result = self._keyed(op.overloadpacket, given, kwargs)
+        with torch._C.DisableTorchFunction():
+            result = self._keyed(op.overloadpacket, arguments_of(op, args, kwargs), kwargs)
         if result is not None:
             return result
         warnings.warn(
@@ -65,8 +80,24 @@ class KeyedDraws(DispatchMode):
         return self._draw(random.uniform if uniform else random.normal, x).to(x.dtype)
 
     def _draw(self, distribution: Callable[..., Tensor], like: Tensor) -> Tensor:
-        self._count += 1
-        key = random.fold(self._key.to(like.device), "module", self._count)
+        count = (_count() or 0) + 1
+        _relabel(_MARK + count)
+        key = random.fold(self._key.to(like.device), "module", count)
         return distribution(
             key, like.shape, "float64" if like.dtype == torch.float64 else "float32"
         )
+
+
+def _count() -> int | None:
+    """The draws so far, or `None` if the generator has been seeded."""
+    count = torch.initial_seed() - _MARK
+    return count if 0 <= count < _MAX_DRAWS else None
+
+
+def _relabel(seed: int) -> None:
+    """Set the generator's initial seed, which is the first word of its state, and nothing else."""
+    core = torch._C
+    with core.DisableTorchFunction(), core._DisableTorchDispatch(), core._DisableFuncTorch():
+        state = torch.get_rng_state()
+        state.numpy()[:8].view("uint64")[0] = seed
+        torch.set_rng_state(state)

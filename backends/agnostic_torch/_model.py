@@ -1,30 +1,47 @@
-"""A `torch.nn.Module` as a loss function and a tree of parameters."""
+"""A `torch.nn.Module` as a loss function and a tree of parameters.
+
+A step is what PyTorch's own loop runs: the loss and `loss.backward()`, on the module itself.
+"""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
+from agnostic import random
 from agnostic.backend import convert
+from agnostic.backend._arrays import describe_array
 from agnostic.errors import DataError
-from agnostic.train._steps import Context
-from agnostic.train._trainable import ModelLoss, Trainable, check_arguments, make_trainable
+from agnostic.train._effects import current_effects
+from agnostic.train._fallback import model_fallback
+from agnostic.train._steps import Context, split_loss
+from agnostic.train._trainable import (
+    Forward,
+    ModelLoss,
+    Trainable,
+    check_arguments,
+    is_probing,
+    make_trainable,
+)
+from agnostic.tree._path import format_path
+from agnostic.tree._structure import flatten
+from agnostic.tree._structure import map as tree_map
 from agnostic_torch._keyed_draws import KeyedDraws
+from agnostic_torch._lending import Loan, Tensors, named_tensors, slot_of, views_of
+from agnostic_torch._modes import Attributes, Modes, swap
+from agnostic_torch._precomputed import attach
+from agnostic_torch._python_state import PythonState, attributes, has_hooks
+from agnostic_torch._recording import current_recording, memory_of, tensors_in
 
-Tensors = dict[str, torch.Tensor]
+_LOCK = threading.RLock()
+"""A step borrows the module, and the label of the process's generator."""
 _INSIDE = "module."
-
-
-class _WithLoss(torch.nn.Module):
-    """Lets the whole loss, and not only `forward`, see the values that are being trained."""
-
-    def __init__(self, module: torch.nn.Module, loss: ModelLoss) -> None:
-        super().__init__()
-        self.module, self._loss = module, [loss]  # in a list, so that it is never a submodule
-
-    def forward(self, batch: Any, ctx: Context) -> Any:
-        return self._loss[0](self.module, batch, ctx)
+_ONLY_FIRST = "This module's loss has only plain first derivatives, and none under torch.func"
 
 
 def trainable(model: torch.nn.Module, loss: ModelLoss) -> Trainable:
@@ -34,33 +51,222 @@ def trainable(model: torch.nn.Module, loss: ModelLoss) -> Trainable:
     draws from `ctx.key`. A submodule that is in evaluation mode while `model` is not stays so.
     """
     check_arguments(model, torch.nn.Module, "a torch.nn.Module", loss)
-    named, changing = dict(model.named_parameters()), dict(model.named_buffers())
-    if any(map(torch.nn.parameter.is_lazy, (*named.values(), *changing.values()))):
+    if any(map(torch.nn.parameter.is_lazy, named_tensors(model).values())):
         raise DataError("The module has lazy parameters. Call it on one batch first.")
-    params = {name: p.detach() for name, p in named.items() if p.requires_grad}
-    fixed = {name: p.detach() for name, p in named.items() if not p.requires_grad}
-    trains = {part: part.training or not model.training for part in model.modules()}
-    whole = _WithLoss(model, loss)
+    runner = _Runner(model, loss)
+    return make_trainable(runner.run, *runner.start(), runner.write, skips_unused=True)
 
-    def run(params: Tensors, batch: Any, ctx: Context) -> tuple[Any, Tensors]:
-        # Modules write to their buffers, and the learner may still need the old values.
-        own = {name: ctx.buffers[name].clone() for name in changing}
-        values = {_INSIDE + name: x for name, x in {**params, **ctx.buffers, **own}.items()}
-        modes = {part: part.training for part in trains}
-        try:
-            for part, training in trains.items():
-                part.training = training and ctx.train
-            with KeyedDraws(ctx.key):
-                result = torch.func.functional_call(whole, values, (batch, ctx))
-        finally:
-            for part, training in modes.items():
-                part.training = training
-        return result, {name: values[_INSIDE + name] for name in ctx.buffers}
 
-    def write(params: Tensors, buffers: Tensors) -> None:
-        targets = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        with torch.no_grad():
-            for name, x in convert({**params, **buffers}, "torch", donate=True).items():
-                targets[name].copy_(x)
+class _Runner:
+    def __init__(self, model: torch.nn.Module, loss: ModelLoss) -> None:
+        self._model, self._loss, self._modes = model, loss, Modes(model)
+        self._views = views_of(named_tensors(model), PythonState(model, None).tensors)
+        self._caches: set[str] = set()
+        """Buffers that have changed their shape, and are the module's own from then on."""
+        self._steps = 0
 
-    return make_trainable(run, params, {**changing, **fixed}, write)
+    def start(self) -> tuple[Tensors, Tensors]:
+        """The parameters and the buffers, as they are in training mode."""
+        values, named = self._learn_modes(), dict(self._model.named_parameters())
+        trained = {name for name, p in named.items() if p.requires_grad}
+        with _LOCK, self._modes.training():
+            trained |= {name for name, p in named.items() if p.requires_grad}
+        order = [*[name for name in values if name not in named], *named]
+        params = {name: values[name] for name in named if name in trained}
+        return params, {name: values[name] for name in order if name not in trained}
+
+    def write(self, params: Tensors, buffers: Tensors) -> None:
+        values = convert({**params, **buffers}, "torch", donate=True)
+        # Leaving evaluation mode may write to the model, which `values` may be views of.
+        own = set(map(memory_of, named_tensors(self._model).values()))
+        values = {k: x.clone() if memory_of(x) in own else x for k, x in values.items()}
+        with _LOCK, self._modes.assigning(), torch.no_grad():
+            targets = named_tensors(self._model)
+            for name in values.keys() - self._caches:
+                targets[name].copy_(values[name])
+
+    def _learn_modes(self) -> Tensors:
+        with _LOCK:
+            values = {name: x.detach() for name, x in named_tensors(self._model).items()}
+            loan = Loan(self._model, values, self._views, random.key(0, "torch"))
+            self._modes.learn(loan)
+            return values | {name: x for name, x in loan.changed.items() if x is not None}
+
+    def run(self, params: Tensors, batch: Any, ctx: Context) -> Forward:
+        with _LOCK:
+            if self._modes.stale():
+                self._learn_modes()
+            if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+                return self._functional(params, batch, ctx, lambda result: result)
+            with self._watched(ctx), self._training(restore=is_probing()):
+                return self._step(params, batch, ctx)
+
+    @contextmanager
+    def _training(self, *, restore: bool) -> Iterator[None]:
+        """Training mode. A step that fails may be run again, so it leaves no attribute changed."""
+        with self._modes.training():
+            before = Attributes(self._model)
+            torch.clear_autocast_cache()  # which knows a weight by its object, and not by its data
+            try:
+                yield
+            except BaseException:
+                restore = True
+                raise
+            finally:
+                torch.clear_autocast_cache()
+                if restore:
+                    before.restore()
+
+    @contextmanager
+    def _watched(self, ctx: Context) -> Iterator[None]:
+        """Tell the recording and the learner of the state that the model keeps in Python."""
+        recording, fallback, effects = current_recording(), model_fallback(), current_effects()
+        counts = ctx.train and effects is not None and not is_probing()
+        # The first step may fill caches. What the second changes, every step does.
+        kept = attributes(self._model, ctx.buffers) if counts and self._steps == 1 else {}
+        if recording is not None:
+            recording.report = fallback.run_eagerly if fallback else lambda reason: None
+            state = PythonState(self._model, self._loss)
+            recording.guards.append(state.unchanged)
+            if state.hooked():
+                recording.give_up("it has hooks")
+            elif any(isinstance(x, torch.jit.ScriptModule) for x in self._model.modules()):
+                recording.give_up("it holds TorchScript")
+        yield
+        self._steps += counts
+        if recording is not None and not state.unchanged():
+            recording.flaw = "each step changes a Python attribute or variable"
+        if kept and effects is not None:
+            now = attributes(self._model, ctx.buffers)
+            effects.unsaved += [name for name in now if kept.get(name, now[name]) != now[name]]
+
+    def _step(self, params: Tensors, batch: Any, ctx: Context) -> Forward:
+        values = {k: x for k, x in {**params, **ctx.buffers}.items() if k not in self._caches}
+        leaves, structure = flatten(batch)
+        aliases = list(map(_alias, leaves))
+        with ExitStack() as stack:
+            loan = stack.enter_context(Loan(self._model, values, self._views, ctx.key))
+            if not ctx.train:
+                stack.enter_context(self._modes.evaluating())
+            stack.callback(swap, swap(_flags(params, values, loan.tensors, ctx.train)))
+            pairs = [(x, loan.tensors[name]) for name, x in values.items()]
+            pairs = [x for x in (*pairs, *zip(leaves, aliases, strict=True)) if _is_watched(x[0])]
+
+            result = split_loss(self._loss(self._model, structure.unflatten(aliases), ctx))
+            if pairs and result[0].requires_grad:
+                with torch.autograd.set_multithreading_enabled(False):  # to keep our context
+                    result[0].backward()
+            grads = [own.grad for _, own in pairs]
+            outputs = flatten(result)[0] if pairs else []
+            live = [at for at, x in enumerate(outputs) if at == 0 or _is_watched(x)]
+            # Detached while on loan, since a metric may be a parameter itself.
+            result = tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, result)
+
+        if live:
+            result = self._attached(result, live, [x for x, _ in pairs], grads, params, batch, ctx)
+        self._release_caches(loan, values)
+        changed = (loan.copies if ctx.train else {}) | loan.changed
+        buffers = {k: x if k in self._caches else changed.get(k, x) for k, x in ctx.buffers.items()}
+        overwritten = {format_path([name]): x for name, x in changed.items() if name in params}
+        return Forward(result, buffers, overwritten)
+
+    def _attached(
+        self, result: Any, live: list[int], inputs: list[Any], grads: list[Any], *arguments: Any
+    ) -> Any:
+        """`result`, with its leaves at `live` as functions of `inputs`, from among `arguments`."""
+
+        def again(fresh: list[torch.Tensor], then: Callable[[list[Any]], Any]) -> Any:
+            new = dict(zip(map(id, inputs), fresh, strict=True))
+            params, batch, ctx = tree_map(lambda x: new.get(id(x), x), arguments)
+            with _LOCK:
+                return self._functional(
+                    params, batch, ctx, lambda found: then([flatten(found)[0][at] for at in live])
+                ).result
+
+        leaves, structure = flatten(result)
+        outputs = attach([leaves[at] for at in live], inputs, grads, again)
+        for at, x in zip(live, outputs, strict=True):
+            leaves[at] = x
+        return structure.unflatten(leaves)
+
+    def _release_caches(self, loan: Loan, values: Tensors) -> None:
+        """Leave to the module a buffer that it has resized, if that is no part of its state."""
+        for name, x in loan.changed.items():
+            if x is None or (x.shape, x.dtype) != (values[name].shape, values[name].dtype):
+                if name in self._model.state_dict():
+                    raise DataError(
+                        f"The module turned {name!r} from {describe_array(values[name])} into "
+                        f"{describe_array(x)}, but the learner's state keeps its shapes. Call the "
+                        "module on one batch first, or register a cache with persistent=False."
+                    )
+                table, key = slot_of(self._model, name)
+                table[key] = x
+                self._caches.add(name)
+
+    def _functional(
+        self, params: Tensors, batch: Any, ctx: Context, then: Callable[[Any], Any]
+    ) -> Forward:
+        """`then` of the loss, with other tensors in the place of the module's own.
+
+        `torch.func` and second derivatives need this form, which has a graph back to `params`.
+        """
+        own = {id(p): name for name, p in self._model.named_parameters() if name in params}
+        if hooked := [k for k, p in self._model.named_parameters() if has_hooks(p)]:
+            raise DataError(f"{_ONLY_FIRST}, because {hooked[0]!r} has a gradient hook.")
+
+        def run() -> Any:
+            with _Replaced(ctx.key, own), nullcontext() if ctx.train else self._modes.evaluating():
+                return then(split_loss(self._loss(self._model, batch, ctx)))
+
+        given = {k: x for k, x in {**params, **ctx.buffers}.items() if k not in self._caches}
+        values = {_INSIDE + name: x.clone() for name, x in given.items()}
+        with self._training(restore=True):
+            result = torch.func.functional_call(_Calling(self._model, run), values)
+        return Forward(result, {k: values.get(_INSIDE + k, x) for k, x in ctx.buffers.items()})
+
+
+class _Calling(torch.nn.Module):
+    """Lets any code, and not only `forward`, see the tensors that `functional_call` puts in."""
+
+    def __init__(self, module: torch.nn.Module, run: Callable[[], Any]) -> None:
+        super().__init__()
+        self.module, self.forward = module, run
+
+
+class _Replaced(KeyedDraws):
+    """Refuses the parameters in `names`, by id, which a call should have been given others for."""
+
+    def __init__(self, key: torch.Tensor, names: dict[int, str]) -> None:
+        super().__init__(key)
+        self._names = names
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for x in tensors_in((args, kwargs)):
+            if name := self._names.get(id(x)):
+                raise DataError(f"{_ONLY_FIRST}, because it keeps {name!r} in a list or closure.")
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+
+def _flags(params: Tensors, values: Tensors, own: Tensors, train: bool) -> list[Any]:
+    """The edits that make the module's tensors require gradients where `values` do."""
+    edits = []
+    for name, x in values.items():
+        p = own[name]
+        if train and name not in params and isinstance(p, torch.nn.Parameter) and p.requires_grad:
+            raise DataError(
+                f"{name!r} was frozen when trainable was called, so the learner does not train it. "
+                "To unfreeze it, assign the result so far, and make a new trainable and learner."
+            )
+        wanted = _is_watched(x) and (p.requires_grad or name not in params)
+        if wanted != p.requires_grad and p.is_leaf:
+            edits.append((setattr, p, "requires_grad", wanted))
+    return edits
+
+
+def _is_watched(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
+
+
+def _alias(x: Any) -> Any:
+    """A tensor of a batch as a leaf, whose flags and gradient are the step's own."""
+    return x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x

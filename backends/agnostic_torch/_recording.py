@@ -1,23 +1,44 @@
 """Recording the ATen operations that a function runs, its backward passes included.
 
 `make_fx` does the same, but takes seconds to import the compiler stack. This runs on the real
-tensors, so the first call is the recording.
+tensors, so the first call is the recording. A value that reaches Python some other way than through
+an operation would be frozen in a replay, so a recording also looks out for those.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from agnostic.backend._transforms import branch_error
 
+MAX_MODEL_BYTES = 2**29
+"""A recording holds every intermediate tensor. Beyond this, a model gains too little from one."""
+
 _aten = torch.ops.aten
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# These take a shape from values, or tensors from raw memory, and have no tag that says so.
+_UNTAGGED = {
+    *("_pack_padded_sequence", "_nnz", "_values", "values", "_indices", "indices", "set_"),
+    *("col_indices", "row_indices", "_nested_tensor_from_mask", "_nested_tensor_from_tensor_list"),
+    "_nested_tensor_from_mask_left_aligned",
+}
+_NAMESPACES = ("aten", "agnostic", "prim")
 _READERS = {"__array__", "__dlpack__", "numpy", "tolist"}
 _BUILDERS = {"as_tensor", "asarray", "new_tensor", "tensor"}
+# Functions that may be given a tensor for its shape, dtype or flags alone.
+_METADATA = {
+    *("__get__", "__set__", "__len__", "size", "dim", "ndimension", "numel", "nelement", "stride"),
+    *("storage_offset", "element_size", "get_device", "requires_grad_", "result_type", "type"),
+    *("is_contiguous", "is_floating_point", "is_complex", "is_inference", "is_conj", "is_neg"),
+    *("is_signed", "_is_view", "to", "type_as", "view_as", "reshape_as", "expand_as", "new"),
+    *("new_tensor", "multi_head_attention_forward"),
+}
+_MEMORY = {"data", "__cuda_array_interface__"}
+_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
 class Call(NamedTuple):
@@ -50,45 +71,154 @@ class Recording(DispatchMode):
         super().__init__()
         self.inputs = inputs
         self.calls: list[Call] = []
+        self.obstacle: str | None = None
+        """Why no recording of this function can be replayed."""
+        self.flaw: str | None = None
+        """Why this one cannot, although the next may do."""
+        self.guards: list[Callable[[], bool]] = []
+        """Conditions that must hold before each replay."""
+        self.report: Callable[[str], None] | None = None
+        """Set by a model, which may do anything. It is told why, if it has to run eagerly."""
+        self.stand_ins: dict[int, torch.Tensor] = {}
+        """By the id of a tensor whose `data` was replaced, the tensor that it has the data of."""
+        self.used: set[int] = set()
+        """The ids of the tensors that operations have been given."""
+        self._known = set(map(id, inputs))
         self._varying = {memory_of(x) for x in inputs}
+        self._outside: set[int] = set()  # what is closed over, or computed from that
+        self._bytes = 0
+
+    @property
+    def abandoned(self) -> bool:
+        return self.obstacle is not None and self.report is not None
+
+    def give_up(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+        if self.abandoned:
+            self.calls.clear()
 
     def varies(self, value: Any) -> bool:
-        """Whether a tensor in `value` may hold something else at the next call."""
+        """Whether a tensor in `value` depends on the function's arguments."""
         return any(memory_of(x) in self._varying for x in tensors_in(value))
+
+    def is_constant(self, value: Any) -> bool:
+        """Whether the tensors in `value` will hold the same at every call."""
+        tensors = list(tensors_in(value))
+        inside = all(id(x) in self._known and memory_of(x) not in self._outside for x in tensors)
+        return inside and not self.varies(tensors)
+
+    def read(self, value: Any, how: str) -> None:
+        """Note that the tensors in `value` are turned into Python values or shapes."""
+        if self.report is None and self.varies(value):
+            raise branch_error()
+        if not self.is_constant(value):
+            self.give_up(f"it reads the values of a tensor, in {how}")
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if _is_composite(op):
-            with self:
-                return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        if self.varies(_read_by(op, args, kwargs)):
-            raise branch_error()
-        result = op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in op.tags or self.varies((args, kwargs)):
-            self._varying.update(map(memory_of, tensors_in(result)))
-        if op is _aten.lift_fresh.default:  # a literal, which the function may go on to change
-            self.calls.append(Call(_aten.clone.default, (result.clone(),), {}, result, True))
-        else:
-            self.calls.append(Call(op, args, kwargs, result))
-        return result
+        with torch._C.DisableTorchFunction():
+            if _is_composite(op):
+                with self:
+                    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            if op.namespace == "profiler":
+                return op(*args, **kwargs)
+            if not self.abandoned:
+                self._inspect(op, args, kwargs)
+            result = op(*args, **kwargs)
+            if op is _aten.lift_fresh.default:  # a literal, which the function may go on to change
+                self._add(Call(_aten.clone.default, (result.clone(),), {}, result, True))
+            else:
+                self._add(Call(op, *self._substituted((args, kwargs, result))))
+            return result
+
+    def _inspect(self, op: Any, args: Any, kwargs: Any) -> None:
+        name = op.overloadpacket.__name__
+        self.used.update(map(id, tensors_in((args, kwargs))))
+        self.read(_read_by(op, args, kwargs), name)
+        if draws(op, args, kwargs):
+            self.give_up(f"{name} draws from PyTorch's own generator")
+        elif name in _UNTAGGED or op.namespace not in _NAMESPACES:
+            self.give_up(f"it calls {op.name()}, whose result's shape may depend on values")
+
+    def _add(self, call: Call) -> None:
+        if self.abandoned:
+            return
+        given, written = list(tensors_in((call.args, call.kwargs))), written_by(*call[:3])
+        for x in () if call.literal else given:
+            if id(x) not in self._known:
+                if memory_of(x) in self._varying:
+                    self.give_up("it makes a tensor from another's memory")
+                self._known.add(id(x))
+                self._outside.add(memory_of(x))
+        results = list(tensors_in(call.result))
+        affected, sources = set(map(memory_of, results + written)), set(map(memory_of, given))
+        if not sources.isdisjoint(self._varying) or draws(*call[:3]):
+            self._varying |= affected
+        elif not sources.isdisjoint(self._outside):
+            self._outside |= affected
+        self._known.update(map(id, results))
+        self.calls.append(call)
+        if self.report is not None:
+            made = [x for x in results if memory_of(x) not in sources and x.layout is torch.strided]
+            self._bytes += sum(x.nbytes for x in made)
+            if self._bytes > MAX_MODEL_BYTES:
+                self.give_up(f"a step makes over {MAX_MODEL_BYTES >> 20} MiB of tensors")
+
+    def _substituted(self, value: Any) -> Any:
+        if not self.stand_ins:
+            return value
+        if type(value) in (list, tuple):
+            return type(value)(map(self._substituted, value))
+        if type(value) is dict:
+            return {name: self._substituted(x) for name, x in value.items()}
+        return self.stand_ins.get(id(value), value)
+
+
+def current_recording() -> Recording | None:
+    """The recording that sees this thread's operations."""
+    modes = _get_current_dispatch_mode_stack()
+    return next((mode for mode in modes if isinstance(mode, Recording)), None)
 
 
 class ReadGuard(TorchFunctionMode):
-    """Refuses the ways to read a value that bypass the dispatcher."""
+    """Finds the ways to read a value that bypass the dispatcher.
+
+    A function that is given a tensor and hands it to no operation is taken to have read it.
+    """
 
     def __init__(self, recording: Recording) -> None:
         super().__init__()
-        self.varies = recording.varies
+        self._recording, self.varies = recording, recording.varies
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(fn, "__name__", "")
-        if name in _READERS and self.varies(args[0]):
-            raise branch_error()
-        if name in _BUILDERS and self.varies([x for x in args if isinstance(x, (list, tuple))]):
-            raise branch_error()
-        if name == "__getitem__":
-            return self._index(*args)
-        return fn(*args, **(kwargs or {}))
+        recording, kwargs, name = self._recording, kwargs or {}, getattr(fn, "__name__", "")
+        if recording.abandoned:
+            return fn(*args, **kwargs)
+        if fn in _AUTOGRAD:
+            return self._backward(fn, types, args, kwargs)
+        given = [*args, *kwargs.values()]
+        if name in _READERS:
+            recording.read(args[0], name)
+        elif name in _BUILDERS or name == "new":
+            recording.read([x for x in given if isinstance(x, (list, tuple))], name)
+        elif name in ("__get__", "__set__"):
+            attribute = getattr(fn.__self__, "__name__", None) or fn.__self__.fget.__name__
+            if attribute in _MEMORY and (name, attribute) != ("__get__", "data"):
+                recording.give_up(f"it reaches a tensor's memory through {attribute}")
+        recording.used.clear()
+        result = self._index(*args) if name == "__getitem__" else fn(*args, **kwargs)
+        if name not in _METADATA:
+            seen = recording.used | set(map(id, tensors_in(result)))
+            if not recording.is_constant([x for x in tensors_in(given) if id(x) not in seen]):
+                recording.give_up(f"it gives a tensor to {name}, which cannot be recorded")
+        return result
+
+    def _backward(self, fn: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """Stays on guard in the Python that autograd calls back, if PyTorch allows."""
+        if not hasattr(torch.overrides, "redispatch_function"):
+            return fn(*args, **kwargs)
+        with self:
+            return torch.overrides.redispatch_function(fn, types, args, kwargs)
 
     def _index(self, x: torch.Tensor, key: Any) -> torch.Tensor:
         """`x[key]`. PyTorch would read a scalar tensor in `key` as a Python integer."""
@@ -104,6 +234,7 @@ class ReadGuard(TorchFunctionMode):
         return x[tuple(parts) if isinstance(key, tuple) else parts[0]]
 
 
+@cache
 def _is_composite(op: Any) -> bool:
     """Whether `op` only calls others. Autograd unpacks these, but not in inference mode."""
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
@@ -126,7 +257,50 @@ def _axes_taken(part: Any) -> int:
 
 def memory_of(x: torch.Tensor) -> int:
     """Equal for a tensor and its views."""
-    return id(x.untyped_storage() if x.layout is torch.strided else x)
+    return torch._C._storage_id(x) if torch._C._has_storage(x) else id(x)
+
+
+def is_subclass(x: torch.Tensor) -> bool:
+    """Whether `x` handles its operations in Python, as a quantized or distributed tensor may."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def arguments_of(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call by name, defaults included."""
+    given = {a.name: a.default_value for a in op._schema.arguments}
+    return given | dict(zip(given, args, strict=False)) | kwargs
+
+
+def draws(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether a call takes numbers from a generator."""
+    if not _may_draw(op):
+        return False
+    given = arguments_of(op, args, kwargs)
+    off = given.get("train") is False or given.get("training") is False
+    return given.get("dropout_p", given.get("dropout")) != 0 and not off
+
+
+@cache
+def _may_draw(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags and "backward" not in op.name()
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The tensors that a call writes to."""
+    if not (names := _written_names(op)):
+        return []
+    given = arguments_of(op, args, kwargs)
+    if "running_mean" in names and given.get("training") is False:
+        return []
+    return list(tensors_in([given[name] for name in names]))
+
+
+@cache
+def _written_names(op: Any) -> list[str]:
+    # Batch normalization writes its running statistics without declaring it.
+    hidden = "batch_norm" in op.name() and not any(x in op.name() for x in ("backward", "no_"))
+    statistics = ("running_mean", "running_var") if hidden else ()
+    return [a.name for a in op._schema.arguments if a.is_write or a.name in statistics]
 
 
 def _read_by(op: Any, args: Any, kwargs: Any) -> Any:

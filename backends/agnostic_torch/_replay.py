@@ -1,64 +1,141 @@
 """`compile` for PyTorch: a recording, written out as one straight Python function.
 
 The replay runs the same kernels, so it gives the bits of the eager call. It saves the Python
-between them: the namespace, trees, autograd, and whatever is constant or never used.
+between them: the namespace, trees, autograd, and whatever is constant or never used. A function
+that a replay would get wrong runs eagerly.
 """
 
+import pickle
+import random
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from agnostic.backend._protocol import FlatFunction
 from agnostic_torch._bindings import quickest
-from agnostic_torch._recording import Call, ReadGuard, Recording, memory_of, tensors_in
+from agnostic_torch._recording import Call, ReadGuard, Recording, memory_of, tensors_in, written_by
 
 Tensors = list[torch.Tensor]
+_DETACH = torch.ops.aten.detach.default
+_TRIES = 2
+"""Recordings in a row that may be of no use. A first call often fills caches."""
 
 
 class Traced:
-    """`fn`, recorded at its first call and replayed from then on."""
+    """`fn`, recorded at its first call and replayed for as long as the recording holds."""
 
     def __init__(self, fn: FlatFunction) -> None:
         self._fn = fn
         self._program: _Program | None = None
+        self._tries = _TRIES
+        self._report: Callable[[str], None] | None = None
 
     def __call__(self, arrays: Tensors) -> Tensors:
-        if torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active():
-            return self._fn(arrays)  # both rewrite calls above the level that is recorded
-        if self._program is None:
-            return self._record(arrays)
+        # The first two rewrite calls above the level that is recorded. A mode wants to see them.
+        core, program = torch._C, self._program
+        if (
+            core._is_any_autocast_enabled()
+            or core._are_functorch_transforms_active()
+            or core._len_torch_dispatch_stack()
+        ):
+            return self._fn(arrays)
+        if program is None:
+            return self._record(arrays) if self._tries else self._fn(arrays)
+        if (captured := program.captured()) is None:
+            self._discard("what it reads besides its arguments keeps changing")
+            return self(arrays)
         if torch.is_grad_enabled():
-            for x in (*arrays, *self._program.captured):
+            for x in (*arrays, *captured):
                 if x.requires_grad:  # a recording does not say where gradients must stop
                     return self._fn(arrays)
-        return self._program.run(*arrays)
+        if not program.trusted:
+            return self._check(program, arrays, captured)
+        self._tries = _TRIES
+        return program.run(*arrays, *captured)
 
     def _record(self, arrays: Tensors) -> Tensors:
         # Views, so that one tensor passed twice, or also closed over, is still a separate input.
         recording = Recording([x.view_as(x) if x.requires_grad else x.detach() for x in arrays])
+        before = _random_state()
         with recording, ReadGuard(recording):
             outputs = self._fn(list(recording.inputs))
-        self._program = _Program(recording, outputs)
+        if _random_state() != before:
+            recording.flaw = "it uses the random state of PyTorch, NumPy or Python"
+        self._report, self._tries = recording.report, self._tries - 1
+        if recording.obstacle is None and recording.flaw is None:
+            self._program = _Program(recording, outputs)
+        if recording.obstacle is not None:  # the program may have found one
+            self._tries = 0
+        if reason := recording.obstacle or recording.flaw:
+            self._discard(reason)
         return outputs
+
+    def _check(self, program: "_Program", arrays: Tensors, captured: Tensors) -> Tensors:
+        """Try a model's replay on new values, in case that it read some in a way that is unseen."""
+        copies = [x.clone() if at in program.written else x for at, x in enumerate(arrays)]
+        replayed, outputs = program.run(*copies, *captured), self._fn(arrays)
+        program.trusted = len(replayed) == len(outputs) and all(map(_equal, replayed, outputs))
+        if not program.trusted:
+            self._tries = 0
+            self._discard("a replay of its first step differs from its second")
+        return outputs
+
+    def _discard(self, reason: str) -> None:
+        self._program = None
+        if not self._tries and self._report is not None:
+            self._report(reason)
+
+
+def _random_state() -> Any:
+    state = torch.get_rng_state().numpy().tobytes()
+    return state, random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    alike = (a.shape, a.dtype) == (b.shape, b.dtype)
+    return alike and bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 class _Program:
     def __init__(self, recording: Recording, outputs: Tensors) -> None:
         self._scope: dict[str, Any] = {}
         self._names: dict[int, str] = {}
-        calls = _without_constants(_needed(recording.calls, outputs), outputs)
+        needed = _needed(recording.calls, outputs)
+        captured, calls = _captured(recording, needed, outputs), _without_constants(needed, outputs)
         last_use = {id(x): at for at, call in enumerate(calls) for x in tensors_in(call[1:])}
         returned = {id(x) for x in outputs}
-        lines = [f"def run({', '.join(map(self._target, recording.inputs))}):"]
+        reshapes = any(torch.Tag.inplace_view in call.op.tags for call in calls)
+        lines = [f"def run({', '.join(map(self._target, [*recording.inputs, *captured]))}):"]
         for at, call in enumerate(calls):
-            lines.append(self._line(call))
+            # Nothing requires gradients in a replay, so a tensor will do for its detached twin.
+            if call.op is _DETACH and not reshapes and id(call.result) not in returned:
+                lines.append(f"{self._target(call.result)} = {self._source(call.args[0])}")
+            else:
+                lines.append(self._line(call))
             done = {id(x) for x in tensors_in(call[1:]) if last_use[id(x)] == at} - returned
             lines += [f"del {self._names[x]}" for x in done if x in self._names]
         lines.append(f"return {self._source(outputs)}")
-        self.captured = _captured(recording)
         exec(compile("\n    ".join(lines), "<compiled>", "exec"), self._scope)
         self.run: Callable[..., Tensors] = self._scope.pop("run")
+
+        # Weakly: one that is gone was replaced, or was made during the call where none could see.
+        self._captured, self._guards = list(map(weakref.ref, captured)), recording.guards
+        written = {memory_of(x) for call in calls for x in written_by(*call[:3])}
+        self.written = {at for at, x in enumerate(recording.inputs) if memory_of(x) in written}
+        self.trusted = recording.report is None
+        if not self.trusted and not written.isdisjoint(map(memory_of, captured)):
+            recording.give_up("it writes to a tensor that is no parameter or buffer")
+
+    def captured(self) -> Tensors | None:
+        """The tensors that the function closes over, or `None` if the recording is out of date."""
+        for holds in self._guards:
+            if not holds():
+                return None
+        found = [x for reference in self._captured if (x := reference()) is not None]
+        return found if len(found) == len(self._captured) else None
 
     def _line(self, call: Call) -> str:
         fn, args, kwargs = quickest(call)
@@ -82,29 +159,20 @@ class _Program:
         return name
 
 
-def _captured(recording: Recording) -> Tensors:
-    """The tensors that the function closes over."""
+def _captured(recording: Recording, calls: list[Call], outputs: Tensors) -> Tensors:
+    """The tensors that the function closes over, and that `calls` or `outputs` need."""
     own = {id(x) for x in recording.inputs}
     captured: dict[int, torch.Tensor] = {}
-    for call in recording.calls:
+    for call in calls:
         if not call.literal:
             captured |= {id(x): x for x in tensors_in((call.args, call.kwargs)) if id(x) not in own}
         own.update(map(id, tensors_in(call.result)))
-    return list(captured.values())
-
-
-def _written(call: Call) -> Tensors:
-    schema = call.op._schema
-    if not schema.is_mutable:
-        return []
-    given = dict(zip((a.name for a in schema.arguments), call.args, strict=False)) | call.kwargs
-    return list(tensors_in([given.get(a.name) for a in schema.arguments if a.is_write]))
+    return list((captured | {id(x): x for x in outputs if id(x) not in own}).values())
 
 
 def _has_effect(call: Call) -> bool:
-    # Batch normalization writes its running statistics without declaring it.
-    hidden = "batch_norm" in call.op._schema.name
-    return hidden or call.op._schema.is_mutable or torch.Tag.nondeterministic_seeded in call.op.tags
+    """Whether it writes, or returns nothing, as a check that may raise an error does."""
+    return not call.op._schema.returns or bool(written_by(*call[:3]))
 
 
 def _needed(calls: list[Call], outputs: Tensors) -> list[Call]:
@@ -118,7 +186,8 @@ def _needed(calls: list[Call], outputs: Tensors) -> list[Call]:
 
 def _without_constants(calls: list[Call], outputs: Tensors) -> list[Call]:
     """Drops calls whose recorded result can stand in for them."""
-    exposed = {memory_of(x) for x in (*outputs, *(x for call in calls for x in _written(call)))}
+    written = [x for call in calls for x in written_by(*call[:3])]
+    exposed = set(map(memory_of, [*outputs, *written]))
     constants: set[int] = set()
     kept = []
     for call in calls:

@@ -1,0 +1,166 @@
+"""Putting the learner's values into a module for one step, and taking them out again.
+
+The module's own `Parameter` objects are given the values as their `data`. So whatever refers to
+them, such as a hook, a list or a closure, works on what is being trained.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import ExitStack, nullcontext
+from typing import Any, TypeAlias
+
+import torch
+
+from agnostic.errors import DataError
+from agnostic_torch._keyed_draws import KeyedDraws
+from agnostic_torch._recording import current_recording, is_subclass, memory_of, written_by
+
+Tensor: TypeAlias = torch.Tensor
+Tensors = dict[str, Tensor]
+
+
+def named_tensors(model: torch.nn.Module) -> Tensors:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+class Loan(KeyedDraws):
+    """Inside it, `model` holds `values`. Afterwards both are as they were.
+
+    `views` are the other tensors that share the memory of one of the model's, with its name.
+    """
+
+    def __init__(
+        self, model: torch.nn.Module, values: Tensors, views: list[tuple[Tensor, str]], key: Tensor
+    ) -> None:
+        super().__init__(key)
+        self._model, self._values, self._views = model, values, views
+        self.tensors = named_tensors(model)
+        if missing := [name for name in values if name not in self.tensors]:
+            raise DataError(f"The module no longer has {missing[0]!r}. Call trainable on it again.")
+        self.changed: Tensors = {}
+        """Afterwards, what the model wrote or assigned, by name. It may also have set `None`."""
+        self.copies: Tensors = {}
+        """The buffers are copied outright, since some code writes to them without saying so."""
+        self._written: set[int] = set()
+        self._lent = set(map(memory_of, values.values()))
+        self._before: dict[int, Tensor] = {}
+
+    def __enter__(self) -> Any:
+        with ExitStack() as undo:
+            for name, x in self._values.items():
+                if not isinstance(self.tensors[name], torch.nn.Parameter):
+                    self.copies[name] = x.detach().clone()
+            lent = self._values | self.copies
+            for view, name in self._views:
+                if name in lent:
+                    self._lend(undo, view, _same_view(view, self.tensors[name], lent[name]))
+            for name, x in lent.items():
+                self._lend(undo, self.tensors[name], x)
+                undo.callback(self._collect, name, slot_of(self._model, name), x)
+            super().__enter__()
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._undo.close()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for memory in map(memory_of, written_by(op, args, kwargs or {})):
+            self._written.add(memory)
+            if memory in self._lent:
+                for x in self._values.values():
+                    if memory_of(x) == memory and id(x) not in self._before:
+                        self._before[id(x)] = x.detach().clone()
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def _lend(self, undo: ExitStack, own: Tensor, value: Tensor) -> None:
+        if recording := current_recording():
+            recording.stand_ins[id(own)] = value
+            undo.callback(recording.stand_ins.pop, id(own))
+        # A recording must not see this, but a subclass that does its own dispatching has to.
+        hidden = nullcontext if is_subclass(own) else torch._C._DisableTorchDispatch
+        with torch._C.DisableTorchFunction(), hidden():
+            undo.callback(_put_back, own, own.data, own.grad_fn, own.grad if own.is_leaf else None)
+            own.grad, own.data = None, value
+
+    def _collect(self, name: str, slot: tuple[Any, str], value: Tensor) -> None:
+        (table, key), own = slot, self.tensors[name]
+        now = table[key] if key in table else None  # noqa: SIM401 (a script module's has no get)
+        if now is not own:
+            table[key] = own
+        if now is None:
+            self.changed[name] = None
+        elif now is not own or _place(own) != _place(value) or memory_of(value) in self._written:
+            self.changed[name] = now.detach().clone() if self._before else now.detach()
+        if id(value) in self._before:
+            value.data.copy_(self._before[id(value)])
+
+
+def _put_back(own: Tensor, data: Tensor, graph: Any, grad: Tensor | None) -> None:
+    with torch._C.DisableTorchFunction():
+        if graph is None and own.grad_fn is not None:  # a buffer that took in a trained value
+            own.detach_()
+        own.grad, own.data = None, data
+        own.grad = grad
+
+
+def slot_of(model: torch.nn.Module, name: str) -> tuple[Any, str]:
+    *path, key = name.split(".")
+    for step in path:
+        model = model._modules[step]
+    return model._parameters if key in model._parameters else model._buffers, key
+
+
+def _place(x: Tensor) -> Any:
+    with torch._C.DisableTorchFunction():
+        strided = x.layout is torch.strided
+        return x.shape, x.dtype, strided and (memory_of(x), x.stride(), x.storage_offset())
+
+
+def _same_view(view: Tensor, base: Tensor, value: Tensor) -> Tensor:
+    """The part of `value` that `view` is of `base`."""
+    if value.stride() != base.stride():
+        raise DataError(
+            "The module keeps a view of a weight whose strides have changed. Take the view in "
+            "forward instead."
+        )
+    offset = view.storage_offset() - base.storage_offset() + value.storage_offset()
+    return value.detach().as_strided(view.shape, view.stride(), offset)
+
+
+def views_of(named: Tensors, others: list[Tensor]) -> list[tuple[Tensor, str]]:
+    """Those of `others` that are views of a named tensor, with its name.
+
+    Two named tensors on the same memory would be trained apart, so they are refused.
+    """
+    groups, known = defaultdict(list), set(map(id, named.values()))
+    for name, x in named.items():
+        groups[memory_of(x)].append(name)
+    for names in groups.values():
+        for at, name in enumerate(names):
+            for other in names[:at]:
+                trained = named[name].requires_grad or named[other].requires_grad
+                if trained and _overlap(named[name], named[other]):
+                    raise DataError(
+                        f"{other!r} and {name!r} are two tensors on the same memory, and would be "
+                        "trained apart. Tie weights by using one Parameter in both places, or "
+                        "clone one of them."
+                    )
+    return [
+        (x, name)
+        for x in others
+        if id(x) not in known
+        for name in groups.get(memory_of(x), ())
+        if _overlap(x, named[name]) == x.numel() > 0
+    ]
+
+
+def _overlap(a: Tensor, b: Tensor) -> int:
+    """How many elements of `a` are in `b`, which has the same storage."""
+    if a.dtype != b.dtype:
+        return 0
+    marks = torch.zeros(a.untyped_storage().nbytes() // a.element_size(), dtype=torch.bool)
+    marks.as_strided(b.shape, b.stride(), b.storage_offset()).fill_(True)
+    return int(marks.as_strided(a.shape, a.stride(), a.storage_offset()).sum())

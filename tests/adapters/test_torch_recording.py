@@ -1,0 +1,144 @@
+"""Whatever a compiled function reads, each call gives what the eager call gives, or is refused."""
+
+import copy
+import ctypes
+import pickle
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.nn.utils import rnn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import agnostic as ag
+
+be = ag.get_backend("torch")
+INPUTS = torch.tensor([[1.0, 2.0, 3.0], [3.0, 0.0, 1.0], [2.0, 1.0, 0.0], [0.0, 0.0, 2.0]] * 2)
+
+
+def assigned(x):
+    y = torch.zeros(3)
+    y.data = x * 2
+    return y + 1
+
+
+def statistics(x):
+    mean = torch.zeros(1)
+    F.batch_norm(x[:, None], mean, torch.ones(1), training=True)
+    return mean + 1
+
+
+def seeded(x):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return x + torch.rand(3)
+
+
+def twice(x):
+    state, first = torch.get_rng_state(), torch.rand(3)
+    torch.set_rng_state(state)
+    return x + first - torch.rand(3)
+
+
+def in_a_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(torch.sin, x).result() + 1
+
+
+def padded(x):
+    packed = rnn.pack_padded_sequence(torch.ones(4, 3, 1), x.long() + 1, enforce_sorted=False)
+    return rnn.pad_packed_sequence(packed, total_length=4)[0]
+
+
+def checkpointed(x):
+    def squares(x):
+        return F.dropout(x, 0.5) ** 2
+
+    return be.value_and_grad(lambda x: checkpoint(squares, x, use_reentrant=False).sum())(x)
+
+
+RIGHT = {
+    "data": assigned,
+    "parameter": lambda x: torch.nn.Parameter(x, requires_grad=False) * 2,
+    "legacy constructor": lambda x: torch.Tensor([x[0], x[1]]),
+    "list of indices": lambda x: torch.eye(4)[:, [x[0].long(), x[1].long()]],
+    "split": lambda x: torch.tensor_split(torch.arange(5), x.long()[:1])[0],
+    "text": lambda x: x * repr(x).count("0."),
+    "pointer": lambda x: x * ctypes.c_float.from_address(x.data_ptr()).value,
+    "capsule": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x)) * 2,
+    "deep copy": lambda x: copy.deepcopy(x) * 2,
+    "pickle": lambda x: pickle.loads(pickle.dumps(x)) * 2,
+    "sparse": lambda x: x * len(x.to_sparse().values()),
+    "packed": padded,
+    "statistics": statistics,
+    "thread": in_a_thread,
+    "seeded": seeded,
+    "restored state": twice,
+    "state as data": lambda x: x + torch.get_rng_state()[:24].float().sum(),
+    "generator": lambda x: x + torch.rand(3, generator=torch.Generator().manual_seed(1)),
+    "checkpointed dropout": checkpointed,
+    "random": lambda x: x * random.random(),
+    "numpy.random": lambda x: x * np.random.rand(),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_what_a_replay_would_freeze_runs_eagerly(name):
+    def results(fn):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        return [(fn(x.clone()), torch.rand(())) for x in INPUTS]
+
+    assert_close(results(be.compile(RIGHT[name])), results(RIGHT[name]), rtol=0, atol=0)
+
+
+class ThroughNumPy(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.sum())
+    backward = staticmethod(lambda ctx, g: torch.full((3,), g.tolist()))
+
+
+def accumulated(x):
+    total = torch.zeros(3)
+    torch._foreach_add_([total], [x])
+    return total.tolist()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: torch.tensor(data=[x[0], x[1]]),
+        lambda x: x.new([x[0]]),
+        lambda x: x.untyped_storage()[3],
+        accumulated,
+        be.value_and_grad(lambda x: ThroughNumPy.apply(x) ** 2),
+    ],
+)
+def test_plain_reads_are_refused_wherever_they_are(read):
+    with pytest.raises(ag.BackendError, match="cannot branch"):
+        be.compile(read)(torch.ones(3))
+
+
+@pytest.mark.parametrize("read", [float, torch.Tensor.tolist, lambda t: (t + 0).numpy().item()])
+def test_a_closed_over_tensor_that_is_read_is_read_at_each_call(read):
+    scale = torch.ones(())
+    fn = be.compile(lambda x: x * read(scale))
+    assert [fn(torch.ones(())).item() for _ in range(4) if scale.add_(1)] == [2, 3, 4, 5]
+
+
+def test_a_closed_over_tensor_may_be_replaced():
+    calls, box = [], {}
+    fn = be.compile(lambda x: calls.append(1) or x * box["scale"])
+    for value in (2.0, 3.0, 4.0, 5.0):
+        box["scale"] = torch.tensor(value)
+        assert [fn(torch.ones(())).item() for _ in range(3)] == [value] * 3
+    assert len(calls) == 4
+
+
+def test_a_check_that_raises_is_replayed():
+    fn = be.compile(torch.linalg.cholesky)
+    fn(torch.eye(2))
+    with pytest.raises(torch.linalg.LinAlgError):
+        fn(-torch.eye(2))
