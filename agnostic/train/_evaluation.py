@@ -20,7 +20,8 @@ class Evaluator:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._backend = setup, setup.place.backend
-        self._steps = PerStep(setup, self._step, Fallback())
+        self._fallback = Fallback()
+        self._steps = PerStep(setup, self._step, self._fallback)
 
     def totals(
         self,
@@ -37,6 +38,8 @@ class Evaluator:
         With them comes what a framework's model wrote to its own state on the way, as in `Outcome`.
         """
         setup, run, unread, totals = self._setup, self._steps[step], Unread(), Totals()
+        if setup.fallback.reason is not None:  # the model may keep state that a trace would freeze
+            self._fallback.run_eagerly(setup.fallback.reason)
         (params, buffers), changes = setup.place.put(model, "the model"), dict[int, Array]()
         clock, log, seen = setup.new_clock(trained, 0, visit.key), setup.new_log(), False
 

@@ -28,7 +28,7 @@ from agnostic.train._model import Model
 from agnostic.train._passes import Held, split_changes, with_changes
 from agnostic.train._position import Record
 from agnostic.train._ranks import checkpoints_for, loop_for
-from agnostic.train._renderers import JsonRenderer, Renderer
+from agnostic.train._renderers import Renderer
 from agnostic.train._source import Pass, Source
 from agnostic.train._steps import (
     InferenceStep,
@@ -39,8 +39,6 @@ from agnostic.train._steps import (
     inference_of,
 )
 from agnostic.tree._structure import Tree, flatten
-
-HISTORY_FILE = "history.jsonl"
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +181,7 @@ class Learner:
             _call(callbacks, "on_epoch", run)
 
         stepwise = [x for x in callbacks if type(x).on_step is not Callback.on_step]
-        files = [JsonRenderer(loop.checkpoints.folder / HISTORY_FILE)] if loop.checkpoints else []
+        files = [loop.checkpoints.history_file] if loop.checkpoints else []
         phases = self._model.phases
         plan = Plan(
             [level],
@@ -203,7 +201,8 @@ class Learner:
             _call(callbacks, "on_end", run)
         self._chosen = run._chosen and self._model.fitted(*run._chosen)
         params, buffers = self._model.copied(self._chosen or self._model.evaluated())
-        return LearningResult(params, buffers, run.history, renderer, status)
+        history = [dict(record) for record in loop.position.history]
+        return LearningResult(params, buffers, history, renderer, status)
 
     def evaluate(self, data: Any, *, renderer: Renderer | str = "silent") -> dict[str, float]:
         """The metrics on `data` of the model that `fit` last returned, as weighted means."""

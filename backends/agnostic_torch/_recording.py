@@ -26,7 +26,7 @@ _UNTAGGED = {
     *("col_indices", "row_indices", "_nested_tensor_from_mask", "_nested_tensor_from_tensor_list"),
     "_nested_tensor_from_mask_left_aligned",
 }
-_NAMESPACES = ("aten", "agnostic", "prim")
+_NAMESPACES = ("aten", "agnostic", "prim", "prims")
 _READERS = {"__array__", "__dlpack__", "numpy", "tolist"}
 _BUILDERS = {"as_tensor", "asarray", "new_tensor", "tensor"}
 # Functions that may be given a tensor for its shape, dtype or flags alone.
@@ -67,9 +67,10 @@ class DispatchMode(TorchDispatchMode):
 class Recording(DispatchMode):
     """The calls made inside its `with` block. It keeps their tensors alive, so ids are unique."""
 
-    def __init__(self, inputs: list[torch.Tensor]) -> None:
+    def __init__(self, arguments: list[torch.Tensor]) -> None:
         super().__init__()
-        self.inputs = inputs
+        # Views, so that one tensor passed twice, or also closed over, is still a separate input.
+        self.inputs = inputs = [x.view_as(x) if x.requires_grad else x.detach() for x in arguments]
         self.calls: list[Call] = []
         self.obstacle: str | None = None
         """Why no recording of this function can be replayed."""
@@ -83,7 +84,7 @@ class Recording(DispatchMode):
         """By the id of a tensor whose `data` was replaced, the tensor that it has the data of."""
         self.used: set[int] = set()
         """The ids of the tensors that operations have been given."""
-        self._known = set(map(id, inputs))
+        self._known, self._arguments = set(map(id, inputs)), set(map(id, arguments))
         self._varying = {memory_of(x) for x in inputs}
         self._outside: set[int] = set()  # what is closed over, or computed from that
         self._bytes = 0
@@ -146,7 +147,7 @@ class Recording(DispatchMode):
         given, written = list(tensors_in((call.args, call.kwargs))), written_by(*call[:3])
         for x in () if call.literal else given:
             if id(x) not in self._known:
-                if memory_of(x) in self._varying:
+                if memory_of(x) in self._varying and id(x) not in self._arguments:
                     self.give_up("it makes a tensor from another's memory")
                 self._known.add(id(x))
                 self._outside.add(memory_of(x))

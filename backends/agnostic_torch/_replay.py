@@ -57,9 +57,7 @@ class Traced:
         return program.run(*arrays, *captured)
 
     def _record(self, arrays: Tensors) -> Tensors:
-        # Views, so that one tensor passed twice, or also closed over, is still a separate input.
-        recording = Recording([x.view_as(x) if x.requires_grad else x.detach() for x in arrays])
-        before = _random_state()
+        recording, before = Recording(arrays), _random_state()
         with recording, ReadGuard(recording):
             outputs = self._fn(list(recording.inputs))
         if _random_state() != before:

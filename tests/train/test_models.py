@@ -119,9 +119,9 @@ class TestPyTorch:
                 (torch.empty(n).normal_(3, 0.5), 3, 0.5),
                 (torch.randn(n, dtype=torch.float64), 0, 1),
             ]
-            assert torch.equal(torch.get_rng_state(), before)
-            with pytest.warns(UserWarning, match="a resumed run will differ"):
-                torch.randperm(3)
+        assert torch.equal(torch.get_rng_state(), before)
+        with KeyedDraws(ag.random.key(0, "torch")), pytest.warns(match="a resumed run will differ"):
+            torch.randperm(3)
         for x, mean, deviation in draws:
             assert (float(x.mean()), float(x.std())) == pytest.approx((mean, deviation), abs=0.03)
 
