@@ -253,6 +253,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize(("outer", "inner"), list(itertools.product(WRAPPERS, repeat=2)))
+@pytest.mark.filterwarnings("ignore:eval_params of a Composite")
 def test_any_wrapper_nests_in_any_other_and_resumes(outer, inner):
     rule = WRAPPERS[outer](WRAPPERS[inner](Adam(Linear(0.1, 20))))
     opt = rule.bind(START, compile=False)
@@ -459,3 +460,9 @@ def nested(depth):
 def test_bad_input_is_explained(make, message):
     with pytest.raises(ag.OptimError, match=message):
         make()
+
+
+def test_a_composite_warns_that_it_does_not_evaluate_an_average_within_it():
+    opt = Composite([Average(SGD(0.1)), SGD(0.1)]).bind(np.ones(2), compile=False)
+    with pytest.warns(RuntimeWarning, match="Put Average outside"):
+        np.testing.assert_equal(opt.eval_params, opt.params)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
+from agnostic.optim._hosts import keeps_average
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import FINITE, optional, required, setting, several, with_values
 from agnostic.optim._step import Outcome, Step, prefixed, scalar_beside, scoped, with_state
@@ -73,6 +75,15 @@ class Composite(Nest):
         for prefix, rule in self._scopes():
             slots.update(prefixed(prefix, rule._shared_slots()))
         return slots
+
+    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
+        if keeps_average(self):
+            message = (
+                "eval_params of a Composite is its parameters, and not the average that a rule "
+                "inside it keeps. Put Average outside the Composite."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return leaf.p
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         results, new = {leaf.path: leaf for leaf in leaves}, dict(shared)
