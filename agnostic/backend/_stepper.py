@@ -104,6 +104,9 @@ class Stepper(ABC):
     def write(self, params: list[Array]) -> None:
         """Go on from other values of the parameters. The wrapped arrays are handed over."""
 
+    def discard(self, params: list[Array]) -> None:  # noqa: B027 (most cannot, or reuse them)
+        """Free the wrapped arrays that `write` has just replaced, as a step would have."""
+
     def reload(self, spec: StepSpec) -> bool:
         """Go on from other arrays under the same function, if that saves compiling it again."""
         return False

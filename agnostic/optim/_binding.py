@@ -15,7 +15,7 @@ from agnostic.optim import _pure
 from agnostic.optim._execution import Assign, Execution, choose
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._rates import split_rates, with_rates
-from agnostic.optim._restoring import migrated, overwritten, restored
+from agnostic.optim._restoring import fitting, migrated, overwritten, placed
 from agnostic.optim._rule import Rule
 from agnostic.optim._state import layout, state_tree
 from agnostic.optim._step import Outcome
@@ -126,14 +126,7 @@ class Binding:
     def set_params(self, params: Tree) -> None:
         """Go on from a copy of other values for the same parameters, keeping the state."""
         with self.lock:
-            tree = Parameters(self.rule, params)
-            if mismatch := describe_mismatch(self.tree.all_paths, tree.all_paths):
-                raise OptimError(f"The new parameters must have the old ones' paths: {mismatch}.")
-            self.tree.check(tree.arrays)
-            arrays = tree.take(donate=False)
-            by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
-            frame = [by_path[path] for path in self.tree.all_paths]
-            reframe = partial(setattr, self.tree, "frame", frame)
+            arrays, reframe = self._taken(params, donate=False)
             if any(dtype in HALF for _, dtype in self.tree.expected):
                 leaves, shared = self.leaves()
                 states = overwritten(self.backend, leaves, arrays)
@@ -141,6 +134,17 @@ class Binding:
             else:
                 stepper = self._settled()
                 self._commits.finish(lambda: (stepper.write(arrays), reframe()))
+
+    def _taken(self, params: Tree, *, donate: bool) -> tuple[list[Array], Commit]:
+        """The trained arrays among new `params`, and the call that puts the others in place."""
+        tree = Parameters(self.rule, params)
+        if mismatch := describe_mismatch(self.tree.all_paths, tree.all_paths):
+            raise OptimError(f"The new parameters must have the old ones' paths: {mismatch}.")
+        self.tree.check(tree.arrays)
+        arrays = tree.take(donate=donate)
+        by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
+        frame = [by_path[path] for path in self.tree.all_paths]
+        return arrays, partial(setattr, self.tree, "frame", frame)
 
     def state(self) -> Tree:
         """The state tree. Its arrays are valid until the next step."""
@@ -165,8 +169,22 @@ class Binding:
     def load_state(self, state: Tree) -> None:
         """Go on from a copy of `state`, whose arrays may be of any backend."""
         with self.lock:
-            arrays = self._arrays()
-            self._start(self.rule, arrays, *restored(self, arrays, state))
+            arrays, given = self._arrays(), fitting(self.rule, self.tree, state, self.state())
+            self._start(self.rule, arrays, *placed(self.backend, arrays, given, copy=True))
+
+    def take_over(self, params: Tree, state: Tree) -> None:
+        """Go on from these, whose arrays are donated. It allocates none of its own.
+
+        The present parameters' memory is reused or freed, since whoever donated it may hold on.
+        """
+        with self.lock:
+            values, reframe = self._taken(params, donate=True)
+            arrays, given = self._arrays(), fitting(self.rule, self.tree, state, self.state())
+            states, shared = placed(self.backend, arrays, given, copy=False)
+            self._start(
+                self.rule, arrays, states, shared, lambda: (self._stepper.write(values), reframe())
+            )
+            self._stepper.discard(arrays)
 
     def reset_state(self) -> None:
         """Go on as if no step had been taken."""
@@ -263,8 +281,8 @@ class Binding:
         spec = StepSpec(self._function(skeleton), leaves, shared, kinds, dials, finish)
 
         def commit(stepper: Stepper, execution: Execution) -> bool:
-            also()
             self._stepper, self.execution = stepper, execution
+            also()
             self._rule, self._skeleton = rule, skeleton
             self._kinds, self._defaults = kinds, defaults
             self.rates, self._rule_rates = rates, list(rates)

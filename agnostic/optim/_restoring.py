@@ -2,48 +2,51 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from agnostic.backend import Backend
 from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim._codes import decoded, encoded
 from agnostic.optim._counts import CLEARED_AT, step_slot
-from agnostic.optim._parameters import RESIDUAL
+from agnostic.optim._parameters import RESIDUAL, Parameters
+from agnostic.optim._rule import Rule
 from agnostic.optim._state import slot_error, split_state
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree
 
-if TYPE_CHECKING:
-    from agnostic.optim._binding import Binding
-
 State = tuple[list[Slots], Slots]
 
 
-def restored(binding: Binding, arrays: list[Array], state: Tree) -> State:
-    """Wrapped copies of `state` beside the parameters `arrays`, if all of it fits."""
-    backend, tree = binding.backend, binding.tree
-    states, shared = split_state(binding.rule, tree, state)
-    current = binding.state()
+def fitting(rule: Rule, tree: Parameters, state: Tree, current: Tree) -> State:
+    """The slots of `state`, if each is like that in `current`, which `rule` made for `tree`."""
+    states, shared = split_state(rule, tree, state)
 
-    def copied(where: str, slots: Slots, like: Slots, p: Array) -> Slots:
-        device, dtype = backend.device_of(p), dtype_name(p.dtype)
+    def check(where: str, slots: Slots, like: Slots, dtype: str) -> None:
         for name, x in slots.items():
-            scalar = f"{'float32' if dtype in HALF else dtype}[]"
-            scalar = scalar if describe_array(x) == scalar else "int32[]"
-            wanted = scalar if name.endswith(CLEARED_AT) else describe_array(like[name])
-            if not is_array(x) or describe_array(x) != wanted:
-                raise slot_error(where, name, wanted, x)
+            if name.endswith(CLEARED_AT):
+                wanted = ["int32[]", f"{'float32' if dtype in HALF else dtype}[]"]
+            else:
+                wanted = [describe_array(like[name])]
+            if not is_array(x) or describe_array(x) not in wanted:
+                raise slot_error(where, name, wanted[0], x)
+
+    for path, slots, (_, dtype) in zip(tree.paths, states, tree.expected, strict=True):
+        check(describe(path), slots, current["leaves"][path], dtype)
+    check("the shared state", shared, current["shared"], "")
+    return states, shared
+
+
+def placed(backend: Backend, arrays: list[Array], state: State, *, copy: bool) -> State:
+    """`state`, wrapped and beside the parameters `arrays`."""
+
+    def beside(slots: Slots, p: Array) -> Slots:
+        device = backend.device_of(p)
         return {
-            name: backend.stop_gradient(backend.wrap(backend.asarray(x, device=device)))
+            name: backend.stop_gradient(backend.wrap(backend.asarray(x, device=device, copy=copy)))
             for name, x in slots.items()
         }
 
-    states = [
-        copied(describe(path), slots, current["leaves"][path], p)
-        for path, slots, p in zip(tree.paths, states, arrays, strict=True)
-    ]
-    return states, copied("the shared state", shared, current["shared"], arrays[0])
+    states = [beside(*pair) for pair in zip(state[0], arrays, strict=True)]
+    return states, beside(state[1], arrays[0])
 
 
 def migrated(backend: Backend, arrays: list[Array], fresh: State, old: State) -> State:

@@ -6,14 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
-from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
+from agnostic.backend._registry import backend_of
 from agnostic.distributed import Communicator
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Accumulate, Clip, Rule, Schedule
 from agnostic.optim._execution import Execution
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import needs_no_gradients, rule_compiles
+from agnostic.optim._restoring import fitting
 from agnostic.optim._step import scoped
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
@@ -30,7 +34,7 @@ from agnostic.train._steps import TrainStep
 from agnostic.train._updates import BoundUpdate, PureUpdate
 from agnostic.train._whole import WholeEngine, is_small
 from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, to_paths
+from agnostic.tree._structure import Structure, Tree, flatten, to_paths
 from agnostic.tree._structure import map as tree_map
 
 
@@ -134,13 +138,44 @@ class Model:
 
     def load(self, saved: Held) -> None:
         """Go on from a copy of `saved`. An error changes nothing."""
-        self._engine.load(Held(*self.fitted(saved.params, saved.buffers), saved.state))
+        self._checked(saved)
+        self.adopt(*flatten(self._taken(saved, copy=True)))
+
+    def adopt(self, leaves: list[Any], structure: Structure) -> None:
+        """`load` of a flattened `Held` whose arrays are donated.
+
+        The list is emptied, so that an array which has to be converted is freed before the next is.
+        """
+        held = self._checked(structure.unflatten(leaves))
+        (arrays, structure), seen = flatten(held), set[int]()
+        del held, leaves[:]
+        for at, path in enumerate(structure.paths()):
+            if is_array(x := arrays[at]):
+                # Two paths are two arrays, even if they were saved as one.
+                arrays[at] = self._taken({path: x}, copy=id(x) in seen)[path]
+                seen.add(id(x))
+                self.place.backend.wait(arrays[at])
+        self._engine.load(structure.unflatten(arrays))
+
+    def _checked(self, saved: Held) -> Held:
+        """`saved` in the containers of this model, with the frozen arrays that are the same."""
+        now, rule, backend = self.held(), self.setup.rule, self.place.backend
+        params, buffers = self._like(saved.params, saved.buffers)
+        tree = Parameters(rule, now.params)
+        fitting(rule, tree, saved.state, now.state)
+        leaves = flatten(params)[0]
+        for at, (path, old) in enumerate(zip(tree.all_paths, tree.frame, strict=True)):
+            if is_array(old) and not rule._trains(path) and _same(backend, old, leaves[at]):
+                leaves[at] = old
+        return Held(tree.structure.unflatten(leaves), buffers, saved.state)
 
     def fitted(self, params: Tree, buffers: Tree) -> tuple[Tree, Tree]:
         """A wrapped copy of saved parameters and buffers, in the containers of this model's."""
+        return self._taken(self._like(params, buffers), copy=True)
+
+    def _like(self, params: Tree, buffers: Tree) -> tuple[Tree, Tree]:
         now = self._engine.held()
-        fitting = like(now.params, params, "parameters"), like(now.buffers, buffers, "buffers")
-        return self._taken(fitting, copy=True)
+        return like(now.params, params, "parameters"), like(now.buffers, buffers, "buffers")
 
     def observe(self, metric: Callable[[], float]) -> None:
         """Report an epoch's metric to the schedules that follow one, if there are any."""
@@ -178,6 +213,12 @@ def _guarded(rule: Any, accumulate: int) -> Clip:
     if accumulate > 1:
         rule = Accumulate(rule, accumulate)
     return rule if isinstance(rule, Clip) else Clip(rule)
+
+
+def _same(backend: Backend, ours: Array, saved: Array) -> bool:
+    """Whether two arrays of one shape and dtype hold the same bits."""
+    hosts = backend.to_host(ours), backend_of(saved).to_host(saved)
+    return len({xxh3_128_digest(np.ravel(x).view(np.uint8)) for x in hosts}) == 1
 
 
 def _check_buffers(buffers: Tree) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 from agnostic.backend._arrays import Array
 from agnostic.optim._binding import Binding
 from agnostic.optim._execution import Execution
+from agnostic.optim._parameters import Parameters
+from agnostic.optim._state import split_state, state_tree
 from agnostic.train._fallback import Fallback
 from agnostic.train._passes import PerStep, Setup
 from agnostic.train._step_optimizer import updated
@@ -29,12 +31,19 @@ class BoundUpdate:
         if state is not None:
             self.load_state(state)
         self._mean = setup.compiled(mean_of)
-        self.execution = self._binding.execution
+
+    @property
+    def execution(self) -> Execution:
+        return self._binding.execution
 
     def apply(self, step: TrainStep, sets: Sets, inputs: dict[str, Any]) -> None:
         grads = sets[0] if len(sets) == 1 else self._mean(sets)
         unwrap = self._backend.unwrap
         self._binding.step_leaves([None if g is None else unwrap(g) for g in grads], inputs)
+
+    def load(self, params: Tree, state: Tree) -> None:
+        """Take over these arrays."""
+        self._binding.take_over(tree_map(self._backend.unwrap, params), state)
 
     def load_state(self, state: Tree) -> None:
         self._binding.load_state(state)
@@ -66,8 +75,12 @@ class PureUpdate:
     def apply(self, step: TrainStep, sets: Sets, inputs: dict[str, Any]) -> None:
         self._params, self._state = self._updated[step](self._params, self._state, sets, inputs)
 
+    def load(self, params: Tree, state: Tree) -> None:
+        """Take over these arrays."""
+        self._params, self._state = params, first_state(self._setup, params, state)
+
     def load_state(self, state: Tree) -> None:
-        self._state = first_state(self._setup, self._params, state)
+        self.load(self._params, state)
 
     def set_params(self, params: Tree) -> None:
         self._params = params
@@ -83,12 +96,12 @@ class PureUpdate:
 
 
 def first_state(setup: Setup, params: Tree, saved: Tree) -> Tree:
-    """The state for the pure form of the rule: a new one, or `saved` if it fits."""
+    """The state for the pure form of the rule: a new one, or `saved`, which is known to fit."""
     if saved is None:
         return setup.rule.init(params)
-    binding = Binding(setup.rule, params, donate=True, compile=False)
-    binding.load_state(saved)
-    return tree_map(setup.place.backend.wrap, binding.state())
+    tree = Parameters(setup.rule, params)
+    ordered = state_tree(tree, *split_state(setup.rule, tree, saved), lambda x: x)
+    return setup.place.put(ordered, "the state")
 
 
 def compiled_execution(setup: Setup, reason: str) -> Execution:

@@ -40,6 +40,10 @@ class _JitStepper(ReplayStepper):
         arrays = jax.device_put(arrays, self._jax_device)
         self._held[:] = [(arrays[: len(params)], arrays[len(params) :])]
 
+    def discard(self, params: list[Array]) -> None:
+        for p in params:
+            p.delete()
+
     def params(self) -> list[Array]:
         return self._held[0][0]
 

@@ -1,5 +1,6 @@
 """The fused step for TensorFlow: one XLA program that updates variables of its own in place."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ class XlaStepper(ReplayStepper):
             self._params, self._buffers = (
                 [tf.Variable(x, trainable=False) for x in arrays] for arrays in (params, buffers)
             )
+        # TensorFlow's functions keep the variables in cycles, which only the collector would free.
+        weakref.finalize(self, _empty, [*self._params, *self._buffers]).atexit = False
         variables = self._params
         read = tf.function(lambda: [_value(v) for v in variables], autograph=False)
         self._read = flat_call(read.get_concrete_function())
@@ -65,6 +68,14 @@ class XlaStepper(ReplayStepper):
             return True
 
         return run
+
+
+def _empty(variables: list[tf.Variable]) -> None:
+    if tf.executing_eagerly():  # else the collector has come in the midst of a trace
+        for variable in variables:
+            with tf.device(variable.device):
+                nothing = tf.constant([], variable.dtype)
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=nothing)
 
 
 def _value(variable: tf.Variable) -> Tensor:
