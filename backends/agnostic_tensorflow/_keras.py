@@ -299,7 +299,7 @@ class _Plain:
 def _native_settings() -> frozenset[str]:
     """The arguments of Keras's optimizers, such as `beta_1`, that their base class lacks."""
     base = keras.optimizers.Optimizer
-    classes = [x for x in vars(keras.optimizers).values() if isinstance(x, type)]
+    classes: list[Any] = [x for x in vars(keras.optimizers).values() if isinstance(x, type)]
     own = [x for x in classes if issubclass(x, base) and x.update_step is not base.update_step]
     names = {name for cls in own for name in inspect.signature(cls).parameters}
     return frozenset(names).difference(

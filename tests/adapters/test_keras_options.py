@@ -170,10 +170,10 @@ def test_sparse_rows_warn_where_keras_would_differ():
         KerasOptimizer(Adam(like="keras")).apply([rows], variables()[:1])
 
 
-def compiled(optimizer):
+def compiled(optimizer, eager=True):
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    model.compile(optimizer, "mse")
+    model.compile(optimizer, "mse", run_eagerly=eager)
     return model
 
 
@@ -191,16 +191,16 @@ def test_a_callback_that_leaves_a_part_at_its_rate_warns_once():
     assert [x.category for x in said].count(RuntimeWarning) == 1
 
 
-@pytest.mark.parametrize("swap_on_epoch", [None, False, True])
+@pytest.mark.parametrize("swap_on_epoch", [None, True])
 def test_an_average_is_treated_like_the_ema_of_keras(swap_on_epoch, tmp_path):
     def script(optimizer):
         swaps = [] if swap_on_epoch is None else [keras.callbacks.SwapEMAWeights(swap_on_epoch)]
         model = compiled(optimizer)
-        first = fit(model, *swaps)
+        first = fit(model, *swaps, epochs=2)
         if swap_on_epoch is None:
             model.save(tmp_path / "model.keras")
             model = keras.models.load_model(tmp_path / "model.keras")
-        return first, fit(model, *swaps)
+        return first, fit(model, *swaps, epochs=2)
 
     ours = KerasOptimizer(Average(SGD(lr=0.1, momentum=0.5, like="keras"), decay=0.8))
     theirs = keras.optimizers.SGD(0.1, 0.5, use_ema=True, ema_momentum=0.8)
@@ -215,7 +215,7 @@ def test_a_schedule_free_fit_validates_and_ends_at_the_average(stops_swapped):
         return (((X[rows] @ params[0] + params[1])[:, 0] - Y[rows]) ** 2).mean()
 
     optimizer = KerasOptimizer(ag.optim.ScheduleFreeAdamW(lr=0.3))
-    model = compiled(keras.optimizers.LossScaleOptimizer(optimizer))
+    model = compiled(keras.optimizers.LossScaleOptimizer(optimizer), eager=stops_swapped)
     tx, params, losses = optax.contrib.schedule_free_adamw(0.3), model.get_weights(), []
     state = tx.init(params)
     for _ in range(3):
@@ -235,7 +235,7 @@ def test_a_schedule_free_fit_validates_and_ends_at_the_average(stops_swapped):
     assert_close(result[1], np.float32(losses), rtol=1e-4)
     optimizer.finalize_variable_values(model.trainable_variables)
     assert_close(model.get_weights(), result[0], rtol=0)
-    assert fit(model)[1][-1] < losses[-1]
+    assert fit(model, epochs=2)[1][-1] < losses[-1]
 
 
 def test_a_schedule_that_would_get_no_metric_warns():

@@ -256,3 +256,18 @@ def test_ctrl_c_between_two_writes_leaves_the_call_whole(method, write, monkeypa
         return params, optimizer.state_dict()["state"]
 
     assert_equal(outcome(True), outcome(False))
+
+
+@pytest.mark.parametrize("strategy", ["no", "steps", "epoch"])
+def test_the_manuals_callback_saves_the_average(strategy, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "drop-ins.md").read_text(encoding="utf-8")
+    exec(
+        next(x for x in manual.split("```") if "SaveAverage" in x).removeprefix("python"),
+        names := {},
+    )
+    run = trainer(FREE, tmp_path, [names["SaveAverage"]], save_strategy=strategy)
+    run.train()  # which would warn of a checkpoint in train mode
+    run.save_model()
+    plain = trainer(FREE, tmp_path, save_strategy="no")
+    plain.train(), plain.evaluate()
+    assert_equal(load_file(tmp_path / "model.safetensors"), values(plain.model))
