@@ -320,6 +320,16 @@ class Aliases(Two):
 
 
 @recorded
+class TransposedView(Two):
+    def __init__(self):
+        super().__init__()
+        self.transposed = self.a.weight.T
+
+    def forward(self, x):
+        return self.a(x).tanh() @ self.transposed
+
+
+@recorded
 class UnusedHead(Two):
     def forward(self, x):
         return self.a(x)
@@ -429,6 +439,17 @@ class WarmingUp(Two):
     def forward(self, x):
         self.steps += self.training
         return self.b(self.a(x)) * (2 if self.steps > 5 else 1)
+
+
+@eager
+class CountingFromTrain(WarmingUp):
+    def __init__(self):
+        super().__init__()
+        self.training = False
+
+    def train(self, mode=True):
+        self.steps = self.steps or 1
+        return super().train(mode)
 
 
 @eager

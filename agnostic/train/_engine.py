@@ -108,7 +108,7 @@ class StagedEngine(Engine):
     ) -> tuple[Names, int]:
         if self._phases is not None:
             for predicted, during in self._phases.predictions(inputs):
-                self._update.apply(step, [predicted], during)
+                self._apply(step, [predicted], during, {})
         sets, changes, metrics = self._gradients(step, batch)
         if self._phases is not None:
             grads = sets[0] if len(sets) == 1 else mean_of(sets)
@@ -117,11 +117,10 @@ class StagedEngine(Engine):
             weight = float(self._backend.to_host(metrics[WEIGHT]))
             # The guard skips a step with any other weight.
             inputs = {**inputs, "weight": weight if 0 <= weight < math.inf else 0.0}
-        if self._setup.constraints or (changes and max(changes) >= len(self._buffers)):
+        overwritten: dict[int, Array] = {}
+        if changes:
             changes, overwritten = split_changes(changes, len(self._buffers))
-            self._apply_with_effects(step, sets, inputs, overwritten)
-        else:
-            self._update.apply(step, sets, inputs)
+        self._apply(step, sets, inputs, overwritten)
         old = {at: self._buffers[at] for at in changes}
         counter = self._update.shared_slot(self._setup.counter)
         self._clock, self._log, changes = self._books(
@@ -133,11 +132,13 @@ class StagedEngine(Engine):
             batch.doubt(tuple(metrics))
         return tuple(metrics), 1
 
-    def _apply_with_effects(
+    def _apply(
         self, step: TrainStep, sets: Sets, inputs: dict[str, Any], overwritten: dict[int, Array]
     ) -> None:
         """Update from what the forward pass left in the parameters, and then constrain them."""
         update, backend = self._update, self._backend
+        if not (overwritten or self._setup.constraints):
+            return update.apply(step, sets, inputs)
         leaves = flatten(update.params())[0]
         before = self._setup.place.put({at: leaves[at] for at in overwritten}, "a step", copy=True)
         if overwritten:

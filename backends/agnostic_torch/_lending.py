@@ -43,6 +43,7 @@ class Loan(KeyedDraws):
         self.copies: Tensors = {}
         """The buffers are copied outright, since some code writes to them without saying so."""
         self._written: set[int] = set()
+        self._ignored: set[str] = set()
         self._lent = set(map(memory_of, values.values()))
         self._before: dict[int, Tensor] = {}
 
@@ -85,6 +86,15 @@ class Loan(KeyedDraws):
             undo.callback(_put_back, own, own.data, own.grad_fn, own.grad if own.is_leaf else None)
             own.grad, own.data = None, value
 
+    def ignore_changed_parameters(self) -> None:
+        """Leave out of `changed` the parameters that have been changed by now."""
+        self._ignored = {
+            k for k, x in self._values.items() if k not in self.copies and self._differs(k, x)
+        }
+
+    def _differs(self, name: str, value: Tensor) -> bool:
+        return memory_of(value) in self._written or _place(self.tensors[name]) != _place(value)
+
     def _collect(self, name: str, slot: tuple[Any, str], value: Tensor) -> None:
         (table, key), own = slot, self.tensors[name]
         now = table[key] if key in table else None  # noqa: SIM401 (a script module's has no get)
@@ -92,7 +102,7 @@ class Loan(KeyedDraws):
             table[key] = own
         if now is None:
             self.changed[name] = None
-        elif now is not own or _place(own) != _place(value) or memory_of(value) in self._written:
+        elif name not in self._ignored and (now is not own or self._differs(name, value)):
             self.changed[name] = now.detach().clone() if self._before else now.detach()
         if id(value) in self._before:
             value.data.copy_(self._before[id(value)])

@@ -36,7 +36,7 @@ from agnostic_torch._lending import Loan, Tensors, named_tensors, slot_of, views
 from agnostic_torch._modes import Attributes, Modes, swap
 from agnostic_torch._precomputed import attach
 from agnostic_torch._python_state import PythonState, attributes, has_hooks
-from agnostic_torch._recording import current_recording, memory_of, tensors_in
+from agnostic_torch._recording import Recording, current_recording, memory_of, tensors_in
 
 _LOCK = threading.RLock()
 """A step borrows the module, and the label of the process's generator."""
@@ -98,7 +98,9 @@ class _Runner:
                 self._learn_modes()
             if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
                 return self._functional(params, batch, ctx, lambda result: result)
-            with self._watched(ctx), self._training(restore=is_probing()):
+            if recording := current_recording():
+                self._guard(recording)
+            with self._training(restore=is_probing()), self._watched(ctx, recording):
                 return self._step(params, batch, ctx)
 
     @contextmanager
@@ -117,24 +119,27 @@ class _Runner:
                 if restore:
                     before.restore()
 
+    def _guard(self, recording: Recording) -> None:
+        """Allow replays only while the model and the loss are as they are now."""
+        fallback, state = model_fallback(), PythonState(self._model, self._loss)
+        recording.report = fallback.run_eagerly if fallback else lambda reason: None
+        recording.guards.append(state.unchanged)
+        if state.hooked():
+            recording.give_up("it has hooks")
+        elif any(isinstance(x, torch.jit.ScriptModule) for x in self._model.modules()):
+            recording.give_up("it holds TorchScript")
+
     @contextmanager
-    def _watched(self, ctx: Context) -> Iterator[None]:
-        """Tell the recording and the learner of the state that the model keeps in Python."""
-        recording, fallback, effects = current_recording(), model_fallback(), current_effects()
+    def _watched(self, ctx: Context, recording: Recording | None) -> Iterator[None]:
+        """Tell the recording and the learner of the Python state that a step changes."""
+        effects = current_effects()
         counts = ctx.train and effects is not None and not is_probing()
         # The first step may fill caches. What the second changes, every step does.
         kept = attributes(self._model, ctx.buffers) if counts and self._steps == 1 else {}
-        if recording is not None:
-            recording.report = fallback.run_eagerly if fallback else lambda reason: None
-            state = PythonState(self._model, self._loss)
-            recording.guards.append(state.unchanged)
-            if state.hooked():
-                recording.give_up("it has hooks")
-            elif any(isinstance(x, torch.jit.ScriptModule) for x in self._model.modules()):
-                recording.give_up("it holds TorchScript")
+        state = recording and PythonState(self._model, self._loss)
         yield
         self._steps += counts
-        if recording is not None and not state.unchanged():
+        if recording and state and not state.unchanged():
             recording.flaw = "each step changes a Python attribute or variable"
         if kept and effects is not None:
             now = attributes(self._model, ctx.buffers)
@@ -148,6 +153,8 @@ class _Runner:
             loan = stack.enter_context(Loan(self._model, values, self._views, ctx.key))
             if not ctx.train:
                 stack.enter_context(self._modes.evaluating())
+                # Folding a weight and unfolding it again would round it anew for every batch.
+                loan.ignore_changed_parameters()
             stack.callback(swap, swap(_flags(params, values, loan.tensors, ctx.train)))
             pairs = [(x, loan.tensors[name]) for name, x in values.items()]
             pairs = [x for x in (*pairs, *zip(leaves, aliases, strict=True)) if _is_watched(x[0])]
