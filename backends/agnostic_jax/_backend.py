@@ -16,6 +16,7 @@ from agnostic.backend._protocol import FlatFunction
 from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError
 from agnostic.tree._structure import Tree, flatten
+from agnostic_jax import _namespace
 from agnostic_jax._primitives import PRIMITIVES
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ _VALUE_WAS_READ = (
 class JaxBackend(Backend):
     name = "jax"
     version = jax.__version__
-    xp = jnp
+    xp = _namespace.xp
     primitives = PRIMITIVES
     signature = attrgetter("aval")
     compiles_to_kernels = True
@@ -73,7 +74,8 @@ class JaxBackend(Backend):
 
     def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
         def first_and_all(arrays: list[Array]) -> tuple[Array, list[Array]]:
-            outputs = fn(arrays)
+            with _namespace.operators(portable=True):
+                outputs = fn(arrays)
             return outputs[0], outputs
 
         try:
@@ -86,7 +88,8 @@ class JaxBackend(Backend):
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
         def guarded(arrays: list[Array]) -> list[Array]:
             try:
-                return fn(arrays)
+                with _namespace.operators(portable=True):
+                    return fn(arrays)
             except _VALUE_WAS_READ as error:
                 raise branch_error() from error
 

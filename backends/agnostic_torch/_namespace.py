@@ -20,12 +20,39 @@ def asarray(
     from_host = isinstance(obj, (_np.ndarray, _np.generic)) and not _torch.compiler.is_compiling()
     if from_host and copy is not False:
         obj = _host.from_numpy(_np.asarray(obj), copy=False)
+    if isinstance(obj, (list, tuple)) and copy is not False and (held := _tensors_in(obj)):
+        # PyTorch would read them as numbers, and drop their gradients.
+        dtype = _compat.result_type(*_leaves(obj)) if dtype is None else dtype
+        device = held[0].device if device is None else device
+        return _torch.stack([asarray(item, dtype=dtype, device=device) for item in obj])
     if not isinstance(obj, _torch.Tensor):
         return _torch.asarray(obj, dtype=dtype, device=device, copy=copy)
     result = obj.to(device=device, dtype=dtype, copy=copy is True)
     if copy is False and result is not obj:
         raise ValueError("A change of dtype or device needs a copy, but copy=False was given.")
     return result
+
+
+def _tensors_in(items: Any) -> list[_torch.Tensor]:
+    if {type(x) for x in items} <= {int, float}:
+        return []
+    nested = [x for item in items if isinstance(item, (list, tuple)) for x in _tensors_in(item)]
+    return [x for x in items if isinstance(x, _torch.Tensor)] + nested
+
+
+def _leaves(x: Any) -> list[Any]:
+    if isinstance(x, (list, tuple)):
+        return [leaf for item in x for leaf in _leaves(item)]
+    return [asarray(x) if isinstance(x, (_np.ndarray, _np.generic)) else x]
+
+
+def linspace(start: Any, stop: Any, /, num: int, **options: Any) -> _torch.Tensor:
+    """Keeps the gradients of ends that are tensors, which `torch.linspace` drops."""
+    if not (getattr(start, "requires_grad", False) or getattr(stop, "requires_grad", False)):
+        return _compat.linspace(start, stop, num, **options)
+    fractions = _compat.linspace(0, 1, num, **options)
+    ends = asarray([start, stop], dtype=fractions.dtype, device=options.get("device"))
+    return _torch.lerp(*ends, fractions.to(ends.device))
 
 
 def take_along_axis(

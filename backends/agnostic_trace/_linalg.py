@@ -50,7 +50,14 @@ def vector_norm(
         return xp.sum(xp.sign(xp.abs(x)), **over)
     if ord in (1, math.inf, -math.inf):
         return (xp.sum if ord == 1 else xp.max if ord > 0 else xp.min)(xp.abs(x), **over)
-    total = xp.sum(xp.square(x) if ord == 2 and x.dtype.kind != "c" else xp.abs(x) ** ord, **over)
+    if ord < 1:  # each term is infinitely steep at zero, where it is taken to be flat
+        zero = x == 0
+        terms = xp.where(zero, 0 if ord > 0 else math.inf, xp.abs(xp.where(zero, 1, x)) ** ord)
+    else:
+        terms = xp.square(x) if ord == 2 and x.dtype.kind != "c" else xp.abs(x) ** ord
+    total = xp.sum(terms, **over)
+    if ord < 0:
+        return total ** (1 / ord)
     # The root is infinitely steep at zero, where the norm's gradient is taken to be zero.
     zero = total == 0
     return xp.where(zero, 0, xp.where(zero, 1, total) ** (1 / ord))

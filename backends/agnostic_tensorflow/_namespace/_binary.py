@@ -8,14 +8,16 @@ import tensorflow as tf
 
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._namespace._kernels import (
+    frozen,
     in_float32,
     in_int64,
     may_lose_nan,
     needs_gradient,
     select,
+    steered,
 )
 from agnostic_tensorflow._namespace._unary import signbit
-from agnostic_tensorflow._operands import cast, floating, pair, promoted, scalar, tensor
+from agnostic_tensorflow._operands import ARRAYS, cast, floating, pair, promoted, scalar, tensor
 
 Binary = Callable[[Any, Any], Array]
 Kernel = Callable[..., Tensor]
@@ -47,7 +49,6 @@ add = _direct("add", _raw.AddV2, _raw.LogicalOr)
 subtract = _direct("subtract", _raw.Sub)
 multiply = _direct("multiply", _raw.Mul, _raw.LogicalAnd)
 floor_divide = _direct("floor_divide", _raw.FloorDiv)
-remainder = _direct("remainder", _raw.FloorMod)
 equal = _direct("equal", _raw.Equal)
 not_equal = _direct("not_equal", _raw.NotEqual)
 less = _ordering("less", _raw.Less)
@@ -84,7 +85,23 @@ def pow(x1: Any, x2: Any, /) -> Array:
     if (needs_gradient(x) or x.dtype.is_complex) and not (number and x2 != 0):
         # At 0**0, TensorFlow gives NaN for the slope, and for a complex value.
         x = select(tf.equal(x, 0) & tf.equal(y, 0), 1, x)
-    return Array(in_int64(lambda x, y: _raw.Pow(x=x, y=y), x, y))
+    result = in_int64(lambda x, y: _raw.Pow(x=x, y=y), x, y)
+    if needs_gradient(x) and not number and not (type(x1) in (int, float) and x1 >= 0):
+        # A negative base leaves no slope in the exponent, where TensorFlow gives it 0. This adds
+        # nothing to the value, and inf - inf to that slope.
+        steep = select((x < 0) & tf.math.is_finite(y), y - tf.stop_gradient(y), 1)
+        result -= tf.sqrt(steep) - tf.sqrt(steep)
+    return Array(result)
+
+
+def remainder(x1: Any, x2: Any, /) -> Array:
+    x, y = pair(x1, x2)
+    result = _raw.FloorMod(x=x, y=y)
+    if not needs_gradient(x) or type(x2) in (int, float):
+        return Array(result)
+    # TensorFlow's slope in `y` comes from `x / y`, which may round up to the next whole number.
+    times = tf.stop_gradient(tf.math.rint((x - result) / y))
+    return Array(steered(result, x - times * select(tf.equal(times, 0), 0, y)))
 
 
 def _shifted(kernel: Kernel, x1: Any, x2: Any) -> Array:
@@ -128,6 +145,8 @@ minimum = _direct("minimum", lambda x, y: _extreme(_smaller, x, y), _raw.Logical
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Array:
     x = tensor(x)
+    if isinstance(min, ARRAYS) and max is not None and needs_gradient(tensor(min)):
+        min = frozen(equal(min, max).tensor, tensor(min))  # as in PyTorch, where the bounds meet
     for bound, kernel in ((min, _larger), (max, _smaller)):
         if bound is None:
             continue
@@ -144,7 +163,12 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Array:
 
 
 def atan2(x1: Any, x2: Any, /) -> Array:
-    return Array(in_float32(tf.math.atan2, *_floating_pair(x1, x2)))
+    def kernel(x: Tensor, y: Tensor) -> Tensor:
+        origin = tf.equal(x, 0) & tf.equal(y, 0)
+        return tf.math.atan2(frozen(origin, x), frozen(origin, y))
+
+    x, y = _floating_pair(x1, x2)
+    return Array(in_float32(kernel if needs_gradient(x) else tf.math.atan2, x, y))
 
 
 def copysign(x1: Any, x2: Any, /) -> Array:
@@ -154,16 +178,16 @@ def copysign(x1: Any, x2: Any, /) -> Array:
 
 
 def nextafter(x1: Any, x2: Any, /) -> Array:
-    return Array(tf.math.nextafter(*_floating_pair(x1, x2)))
+    x, y = _floating_pair(x1, x2)
+    return Array(tf.math.nextafter(frozen(tf.equal(x, y), x), tf.stop_gradient(y)))
 
 
 def hypot(x1: Any, x2: Any, /) -> Array:
     def kernel(x: Tensor, y: Tensor) -> Tensor:
         larger = tf.stop_gradient(_larger(tf.abs(x), tf.abs(y)))
-        zero = tf.equal(larger, 0)
-        scale = select(zero, 1, larger)
-        length = scale * tf.sqrt(select(zero, 1, tf.square(x / scale) + tf.square(y / scale)))
-        return select(tf.math.is_inf(x) | tf.math.is_inf(y), math.inf, select(zero, 0, length))
+        scale = select(tf.equal(larger, 0), 1, larger)
+        length = scale * tf.sqrt(tf.square(x / scale) + tf.square(y / scale))
+        return select(tf.math.is_inf(x) | tf.math.is_inf(y), math.inf, length)
 
     return Array(in_float32(kernel, *_floating_pair(x1, x2)))
 

@@ -53,6 +53,17 @@ def select(condition: Tensor, x: Any, y: Any) -> Tensor:
     return tf.raw_ops.SelectV2(condition=condition, t=x, e=y)
 
 
+def frozen(condition: Tensor, x: Tensor) -> Tensor:
+    """`x`, without a gradient where `condition` holds."""
+    return select(condition, tf.stop_gradient(x), x) if needs_gradient(x) else x
+
+
+def steered(value: Tensor, surrogate: Tensor) -> Tensor:
+    """`value` with the derivatives of `surrogate`, where that is finite."""
+    nothing = select(tf.math.is_finite(surrogate), tf.stop_gradient(surrogate) - surrogate, 0)
+    return tf.stop_gradient(value) - nothing  # subtracting keeps the sign of a zero
+
+
 def root(x: Tensor, degree: float = 2) -> Tensor:
     """A root of `x` whose gradient at zero is zero, as for a norm in PyTorch."""
 

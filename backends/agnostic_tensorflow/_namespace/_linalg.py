@@ -11,7 +11,14 @@ from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._indexing import broadcast, getitem
 from agnostic_tensorflow._namespace._binary import multiply, pow
 from agnostic_tensorflow._namespace._dtypes import finfo
-from agnostic_tensorflow._namespace._kernels import in_float32, root, select
+from agnostic_tensorflow._namespace._kernels import (
+    frozen,
+    in_float32,
+    needs_gradient,
+    root,
+    select,
+    steered,
+)
 from agnostic_tensorflow._namespace._reductions import max, min, sum
 from agnostic_tensorflow._operands import Axes, cast, floating, one_axis, pair, rank, sizes, tensor
 from agnostic_tensorflow._promotion import DType
@@ -57,12 +64,35 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
 
 
 def det(x: Any, /) -> Array:
-    return Array(tf.linalg.det(floating(x)))
+    x = floating(x)
+    value = tf.linalg.det(x)
+    if not needs_gradient(x):
+        return Array(value)
+    # TensorFlow's gradient takes an SVD, whose own gradient is wrong at equal singular values.
+    # These factors of the columns set them apart, and have a product of 1.
+    size = tf.shape(x)[-1]
+    steps = cast(tf.range(size), x.dtype)
+    factors = tf.exp((steps - tf.reduce_mean(steps)) / cast(size, x.dtype))
+    return Array(steered(value, tf.linalg.det(x * factors)))
 
 
 def slogdet(x: Any, /) -> Slogdet:
-    sign, logarithm = tf.linalg.slogdet(floating(x))
-    return Slogdet(Array(sign), Array(tf.math.real(logarithm)))
+    @tf.custom_gradient
+    def differentiable(x: Tensor) -> tuple[Any, Any]:
+        """By the inverse. TensorFlow's pseudoinverse leaves out the small singular values."""
+        sign, logarithm = tf.linalg.slogdet(x)
+
+        def backward(_: Tensor, g: Tensor) -> Tensor:
+            regular = tf.math.is_finite(logarithm)[..., None, None]
+            safe = select(regular, x, tf.eye(tf.shape(x)[-1], dtype=x.dtype))
+            inverse = tf.linalg.inv(safe, adjoint=True)
+            return g[..., None, None] * select(regular, inverse, math.nan)
+
+        return (sign, logarithm), backward
+
+    x = floating(x)
+    sign, logarithm = (differentiable if needs_gradient(x) else tf.linalg.slogdet)(x)
+    return Slogdet(Array(tf.stop_gradient(sign)), Array(tf.math.real(logarithm)))
 
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Array:
@@ -85,13 +115,20 @@ def eigvals(x: Any, /) -> Array:
     return eig(x).eigenvalues
 
 
+def _symmetric(x: Tensor) -> Tensor:
+    """`x` with a symmetric gradient. TensorFlow would put all of it in the lower triangle."""
+    if not needs_gradient(x):
+        return x
+    return steered(x, 0.5 * x + 0.5 * tf.linalg.matrix_transpose(x))
+
+
 def eigh(x: Any, /) -> Eig:
-    values, vectors = tf.linalg.eigh(floating(x))
+    values, vectors = tf.linalg.eigh(_symmetric(floating(x)))
     return Eig(Array(tf.math.real(values)), Array(vectors))
 
 
 def eigvalsh(x: Any, /) -> Array:
-    return Array(tf.math.real(tf.linalg.eigvalsh(floating(x))))
+    return Array(tf.math.real(tf.linalg.eigvalsh(_symmetric(floating(x)))))
 
 
 def inv(x: Any, /) -> Array:
@@ -115,11 +152,26 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Array:
 
 
 def pinv(x: Any, /, *, rtol: Any = None) -> Array:
+    def plain(x: Tensor) -> Tensor:
+        values, left, right = tf.linalg.svd(x)
+        kept = _significant(values, x, rtol)
+        inverse = cast(select(kept, 1 / select(kept, values, 1), 0), x.dtype)
+        return tf.linalg.matmul(right * inverse[..., None, :], left, adjoint_b=True)
+
+    @tf.custom_gradient
+    def differentiable(x: Tensor) -> tuple[Tensor, Any]:
+        """Golub and Pereyra's gradient. That of the SVD is wrong at equal singular values."""
+
+        def backward(g: Tensor) -> Tensor:
+            p = differentiable(x)  # anew, so that an outer tape sees it
+            pt, gt = tf.linalg.matrix_transpose(p), tf.linalg.matrix_transpose(g)
+            left, right = gt @ p @ pt, pt @ p @ gt
+            return left - x @ (p @ left) + right - right @ p @ x - pt @ g @ pt
+
+        return plain(x), backward
+
     x = floating(x)
-    values, left, right = tf.linalg.svd(x)
-    kept = _significant(values, x, rtol)
-    inverse = cast(select(kept, 1 / select(kept, values, 1), 0), x.dtype)
-    return Array(tf.linalg.matmul(right * inverse[..., None, :], left, adjoint_b=True))
+    return Array((differentiable if needs_gradient(x) else plain)(x))
 
 
 def _significant(values: Tensor, x: Tensor, rtol: Any) -> Tensor:
@@ -166,6 +218,8 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: fl
         size = x if ord == 2 and not x.dtype.is_complex else tf.abs(x)
         if math.isinf(ord):
             return (max if ord > 0 else min)(size, axis=axis, keepdims=keepdims).tensor
+        if ord < 1:  # each term is infinitely steep at zero, where it is taken to be flat
+            size = frozen(tf.equal(size, 0), size)
         terms = cast(tf.not_equal(size, 0), size.dtype) if ord == 0 else pow(size, ord).tensor
         total = sum(terms, axis=axis, keepdims=keepdims).tensor
         return total if ord in (0, 1) else root(total, ord)

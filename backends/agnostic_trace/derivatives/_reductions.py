@@ -59,7 +59,8 @@ def _var(
 
 
 def _std(xp: Any, g: Any, y: Any, x: Any, axis: Any = None, **options: Any) -> Any:
-    zero = y == 0
+    """Centres twice, or equal entries with a rounded mean would get rounding over rounding."""
+    zero, x = y == 0, x - xp.mean(x, axis=axis, keepdims=True)
     return _var(xp, xp.where(zero, 0, g / (2 * xp.where(zero, 1, y))), y, x, axis, **options)
 
 
