@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 import agnostic as ag
@@ -25,6 +27,13 @@ _TOLERANCES = {
     "float16": 4e-3,
     "bfloat16": 3e-2,
 }
+_SCALES = tuple(n / 128 for n in (67, 79, 89, 101, 113, 139, 163, 191))  # exact in bfloat16
+_MARGIN = 16
+"""How many times its measured rounding error an entry of a gradient may be off by."""
+_FORWARD_LIMIT = 256
+"""How many times the rounding of the backward pass that of both passes may be."""
+
+Gradients = dict[str, np.ndarray]
 
 
 def assert_same(
@@ -45,7 +54,8 @@ def assert_same(
             each floating-point array of `args`.
         compile: Whether to compare `Backend.compile` of the function as well.
         tolerance: Relative. The default follows the narrowest floating-point dtype among the
-            arguments and the results: 1e-9 for float64 and 1e-5 for float32.
+            arguments and the results: 1e-9 for float64 and 1e-5 for float32. A gradient may also
+            differ by its measured rounding error, which is all there is to a true zero.
 
     >>> x = np.array([0.5, 2.0], "float32")
     >>> assert_same(lambda x: x * x, x, backends=["numpy"], grad=True, compile=True)
@@ -61,19 +71,20 @@ def assert_same(
         )
     if grad and not any(map(_is_floating, given.values())):
         raise ag.DataError("grad=True needs an array of floats among the arguments, but got none.")
-    (label, expected), *others = [
-        _outcome(fn, args, backend, grad=grad, compiled=compiled)
+    first, *others = [
+        _Outcome(fn, args, backend, grad=grad, compiled=compiled)
         for backend, compiled in _ways(backends, compile)
     ]
+    expected = first.results
     if all(x is None for x in expected.values()):
         raise ag.DataError("The function returned nothing to compare. Return its results.")
     if tolerance is None:
         dtypes = [x.dtype.name for x in (*given.values(), *expected.values()) if is_array(x)]
         tolerance = max(_TOLERANCES.get(name, FLOAT64_TOLERANCE) for name in ["float64", *dtypes])
     faults = [
-        f"{other} differs from {label}: {fault}"
-        for other, found in others
-        if (fault := _fault(expected, found, tolerance))
+        f"{other.label} differs from {first.label}: {fault}"
+        for other in others
+        if (fault := _fault(first, other, tolerance))
     ]
     if faults:
         raise AssertionError("\n".join(faults))
@@ -94,44 +105,96 @@ def _ways(names: Any, compile: bool) -> list[tuple[Backend, bool]]:
     return ways
 
 
-def _outcome(
-    fn: Callable[..., Any], args: Tree, backend: Backend, *, grad: bool, compiled: bool
-) -> tuple[str, dict[str, Any]]:
-    """What to call this way of running `fn`, and its results by path."""
-    label = f"{backend.name} (compiled)" if compiled else backend.name
-    dtypes = {dtype_name(x.dtype) for x in ag.tree.leaves(args) if is_array(x)}
-    with backend.allow_float64() if dtypes & {"float64", "complex128"} else nullcontext():
-        leaves, structure = ag.tree.flatten(wrapped(backend, ag.convert(args, backend)))
-        # Only arrays pass through the compiler, so that other arguments need not be hashable.
-        arrays = {at: x for at, x in enumerate(leaves) if backend.owns(x)}
+class _Outcome:
+    """The `results` by path of one way of running a function, and the `label` of that way."""
+
+    def __init__(
+        self, fn: Callable[..., Any], args: Tree, backend: Backend, *, grad: bool, compiled: bool
+    ) -> None:
+        self.label = f"{backend.name} (compiled)" if compiled else backend.name
+        self._backend, self._args = backend, args
+        leaves, structure = ag.tree.flatten(args)
 
         def call(*parts: dict[int, Array]) -> Tree:
             merged = {at: x for part in parts for at, x in part.items()}
             return fn(*structure.unflatten([merged.get(at, x) for at, x in enumerate(leaves)]))
 
-        def run(arrays: dict[int, Array]) -> Tree:
+        def run(arrays: dict[int, Array], scale: Array) -> Tree:
             if not grad:
                 return {"result": call(arrays)}
             floats = {at: x for at, x in arrays.items() if _is_floating(x)}
             loss = backend.value_and_grad(
-                lambda x: _weighed(backend, call(arrays, x)), has_aux=True
+                lambda x: _weighed(backend, call(arrays, x), scale), has_aux=True
             )
             (_, result), grads = loss(floats)
             gradient = structure.unflatten([grads.get(at) for at in range(len(leaves))])
             return {"result": result, "gradient": gradient}
 
-        try:
-            return label, on_host((backend.compile(run) if compiled else run)(arrays))
-        except Exception as error:
-            error.add_note(f"assert_same was running the function on {label}.")
-            raise
+        self._run = backend.compile(run) if compiled else run
+        self.results = self._results(args, 1.0)
+
+    def _results(self, args: Tree, scale: float) -> dict[str, Any]:
+        """The results, with gradients of the weighting times `scale`."""
+        backend = self._backend
+        dtypes = {dtype_name(x.dtype) for x in ag.tree.leaves(args) if is_array(x)}
+        with backend.allow_float64() if dtypes & {"float64", "complex128"} else nullcontext():
+            leaves = ag.tree.flatten(wrapped(backend, ag.convert(args, backend)))[0]
+            # Only arrays pass through the compiler, so that other arguments need not be hashable.
+            arrays = {at: x for at, x in enumerate(leaves) if backend.owns(x)}
+            try:
+                return on_host(self._run(arrays, backend.wrap(backend.asarray(scale))))
+            except Exception as error:
+                error.add_note(f"assert_same was running the function on {self.label}.")
+                raise
+
+    @cached_property
+    def backward_noise(self) -> Gradients:
+        """The rounding error of the backward pass, in each entry of each gradient.
+
+        A gradient is linear in the weighting, so scaling that and dividing again changes nothing
+        but the rounding. The arguments stay as they are, and with them any kink or tie.
+        """
+        return self._spread([(self._args, scale) for scale in _SCALES])
+
+    @cached_property
+    def noise(self) -> Gradients:
+        """That of both passes, found by moving the arguments a few units in the last place too.
+
+        This may cross a kink, and a jump is far larger than any rounding of the backward pass.
+        """
+        args = ag.convert(self._args, "numpy")
+        moved = [(ag.tree.map(partial(_nudged, n), args), c) for n, c in enumerate(_SCALES, 1)]
+        return {
+            path: np.minimum(x, _FORWARD_LIMIT * np.max(self.backward_noise[path], initial=0))
+            for path, x in self._spread(moved).items()
+        }
+
+    def _spread(self, calls: list[tuple[Tree, float]]) -> Gradients:
+        again = [(_gradients(self._results(args, scale)), scale) for args, scale in calls]
+        return {
+            path: np.max([abs(y[path] / scale - x) for y, scale in again], axis=0)
+            for path, x in _gradients(self.results).items()
+        }
+
+
+def _gradients(results: dict[str, Any]) -> Gradients:
+    chosen = (path for path, x in results.items() if path.startswith("gradient") and is_array(x))
+    return {path: results[path].astype(np.float64) for path in chosen}
+
+
+def _epsilon(x: np.ndarray) -> float:
+    return float(ml_dtypes.finfo(x.dtype).eps)
+
+
+def _nudged(units: int, x: Any) -> Any:
+    return np.asarray(x * (1 - units * _epsilon(x)), x.dtype) if _is_floating(x) else x
 
 
 def _is_floating(x: Any) -> bool:
     return is_array(x) and dtype_name(x.dtype) in FLOATING
 
 
-def _weighed(backend: Backend, result: Tree) -> tuple[Array, Tree]:
+def _weighed(backend: Backend, result: Tree, scale: Array) -> tuple[Array, Tree]:
     """A scalar that every float of `result` moves. A plain sum would miss a softmax's gradient."""
     floats = [
         backend.wrap(x) for x in ag.tree.leaves(result) if _is_floating(x) and backend.owns(x)
@@ -144,13 +207,34 @@ def _weighed(backend: Backend, result: Tree) -> tuple[Array, Tree]:
     for seed, x in enumerate(floats):
         weights = uniform(seed, 0.5, 1.5, *x.shape) if x.ndim or seed else np.ones(())
         terms.append(backend.xp.sum(x * backend.wrap(backend.asarray(weights, x.dtype))))
-    return sum(terms[1:], terms[0]), result
+    total = sum(terms[1:], terms[0])
+    return total * backend.xp.astype(scale, total.dtype), result
 
 
-def _fault(expected: dict[str, Any], found: dict[str, Any], tolerance: float) -> str | None:
+def _fault(first: _Outcome, other: _Outcome, tolerance: float) -> str | None:
+    expected, found = first.results, other.results
     for path, x in expected.items():
         y = found.get(path, x)
         if _is_floating(x) and _is_floating(y) and x.dtype != y.dtype:
             return f"{path!r}: expected {x.dtype}, found {y.dtype}"
     difference = first_difference([expected], [found], tolerance)
+    if difference and difference.path.startswith("gradient"):
+        with np.errstate(all="ignore"):
+            found = found | _within_rounding(first, other, tolerance)
+        difference = first_difference([expected], [found], tolerance)
     return difference.where_and_what() if difference else None
+
+
+def _within_rounding(first: _Outcome, other: _Outcome, tolerance: float) -> Gradients:
+    """The gradients of `other`, with those of `first` wherever only rounding sets them apart.
+
+    Terms that cancel leave little but their rounding, which no relative tolerance allows for.
+    """
+    settled, found = {}, _gradients(other.results)
+    for path, x in _gradients(first.results).items():
+        y, margin = found[path], min(_MARGIN, tolerance / _epsilon(first.results[path]))
+        backward = margin * np.maximum(first.backward_noise[path], other.backward_noise[path])
+        zero = margin * np.maximum(first.noise[path], other.noise[path])
+        same = (abs(x - y) <= backward) | (np.maximum(abs(x), abs(y)) <= zero)
+        settled[path] = np.where(same & np.isfinite(backward + zero), x, y)
+    return settled

@@ -60,6 +60,60 @@ def test_a_gradient_that_a_plain_sum_would_hide():
         assert_same(softmax, X, backends=["numpy", "torch"], grad=True)
 
 
+def normalized(x, b):
+    xp = ag.array_namespace(x)
+    return (x + b - xp.mean(x + b, axis=0)) / xp.sqrt(xp.var(x + b, axis=0) + 1e-5)
+
+
+SHIFTS = {
+    "batch norm": normalized,
+    "softmax": lambda x, b: ag.special.softmax(x + b, axis=0),
+    "variance": lambda x, b: ag.array_namespace(x).var(x + b, axis=0),
+}
+PAIR = {"backends": ["numpy", "torch"], "grad": True}
+
+
+def rows_and_shift(dtype="float32"):
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(64, 8)).astype(dtype), rng.normal(size=8).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", SHIFTS)
+def test_a_true_gradient_of_zero_passes(name, dtype):
+    assert_same(SHIFTS[name], *rows_and_shift(dtype), **PAIR, compile=dtype == "float32")
+
+
+def only_slope(x):
+    """Zero, with a gradient of 1 on PyTorch alone."""
+    be = ag.get_backend(x)
+    return (x - be.stop_gradient(x)) * (be.name == "torch")
+
+
+@pytest.mark.parametrize("tolerance", [None, 1e-2])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, b: normalized(x, b) + 1e-4 * only_slope(b),
+        lambda x, b: x + 1e-12 * (b + 0.1 * only_slope(b)),
+        lambda x, b: x + 1e-20 * only_slope(b),
+    ],
+    ids=["beside terms that cancel", "in a tiny gradient", "from an exact zero"],
+)
+def test_a_small_real_difference_is_not_taken_for_rounding(fn, tolerance):
+    with pytest.raises(AssertionError, match=r"'gradient\[1\]'"):
+        assert_same(fn, *rows_and_shift(), **PAIR, tolerance=tolerance)
+
+
+def test_a_jump_at_a_kink_is_not_taken_for_rounding():
+    def hinge(x):
+        be = ag.get_backend(x)
+        return be.xp.where(x > 1 if be.name == "torch" else x >= 1, x - 1, 0.0)
+
+    with pytest.raises(AssertionError, match=r"'gradient\[0\]' at \[1, 2\]"):
+        assert_same(hinge, X, **PAIR)
+
+
 def test_the_tolerance_follows_the_dtype():
     def nearly(x):
         return x * (1 + 1e-6) if is_compiled(x) else x
