@@ -7,12 +7,15 @@ import pytest
 
 import agnostic as ag
 from agnostic.backend import _transforms
+from agnostic.distributed import _low_rank
 from agnostic.distributed._compressor import Compressor
 from agnostic.optim import _codes
 from agnostic.optim._rules import _adam
 from agnostic.optim._settings import with_values
 from agnostic.phase._cycle import Cycle
 from agnostic.random import _keys, _threefry
+from agnostic.train import _loop, _steps
+from agnostic.train._model import Model
 from agnostic.vae import _network
 from agnostic.vae._feed import Feed
 from agnostic_conformance._runner import select
@@ -99,6 +102,38 @@ def gradient_that_is_not_stopped(real, x):
     return x
 
 
+@fault(_transforms, "hvp", "kinks/second-order", mode="compiled")
+def no_curvature_at_zero(real, backend, fn, params, *args):
+    found = real(backend, fn, params, *args)
+    return ag.tree.map(lambda x, h: NUMPY.xp.where(x == 0, 0.0, h), params, found)
+
+
+@fault(NUMPY.xp, "abs", "kinks/piecewise", mode="compiled")
+def slope_of_one_at_zero(real, x):
+    return NUMPY.xp.where(x >= 0, x, -x)
+
+
+@fault(NUMPY.xp, "clip", "kinks/eager")
+def gradient_halved_at_a_bound(real, x, min=-np.inf, max=np.inf):
+    return NUMPY.xp.minimum(NUMPY.xp.maximum(x, min), max)
+
+
+@fault(NUMPY.xp, "sort", "kinks/piecewise", mode="compiled")
+def ties_reversed_in_a_descending_sort(real, x, axis, descending):
+    return NUMPY.xp.flip(real(x, axis=axis), axis=axis) if descending else real(x, axis=axis)
+
+
+@fault(NUMPY.xp, "std", "kinks/singular", mode="compiled")
+def no_slope_for_equal_entries(real, x, axis):
+    return NUMPY.xp.sqrt(NUMPY.xp.var(x, axis=axis))
+
+
+@fault(NUMPY.xp.linalg, "vector_norm", "kinks/norms", mode="compiled")
+def no_slope_for_a_zero_vector(real, x, axis, ord):
+    xp = NUMPY.xp
+    return xp.sqrt(xp.sum(x * x, axis=axis)) if ord == 2 else real(x, axis=axis, ord=ord)
+
+
 @fault(_transforms, "hvp", "special/sparse")
 def second_derivative_halved(real, *args):
     return ag.tree.map(lambda x: x / 2, real(*args))
@@ -164,6 +199,57 @@ def same_rounding_noise_at_every_step(real, step, count):
 @fault(Compressor, "_entry", "distributed/topk")
 def largest_entries_dropped(real, compressor, at, target, exponent):
     return real(compressor, at, np.where(abs(target) > np.median(abs(target)), 0, target), exponent)
+
+
+@fault(Compressor, "start_shape", "distributed/powersgd-full-rank")
+def nothing_compressed(real, compressor, at):
+    return None
+
+
+@fault(Compressor, "remember", "distributed/powersgd-full-rank")
+def no_error_feedback(real, *args):
+    return None
+
+
+@fault(_low_rank, "next_start", "distributed/powersgd-full-rank")
+def no_warm_start(real, q, old):
+    return old
+
+
+@fault(_loop, "_pass_keys", "learner/fit", mode="compiled")
+def same_noise_in_every_epoch(real, key, level, epoch):
+    return [real(key, level, epoch)[0], real(key, level, 0)[1]]
+
+
+@fault(_loop, "_pass_keys", "learner/fit", mode="compiled")
+def same_order_in_every_epoch(real, key, level, epoch):
+    return [real(key, level, 0)[0], real(key, level, epoch)[1]]
+
+
+@fault(_steps.LossStep, "step", "learner/fit", mode="compiled")
+def buffers_never_updated(real, *args):
+    return real(*args)._replace(buffers=None)
+
+
+@fault(_steps.LossStep, "step", "learner/resume")
+def rows_counted_for_tokens(real, *args):
+    return real(*args)._replace(weight=None)
+
+
+@fault(Model, "load", "learner/resume")
+def optimizer_state_not_resumed(real, model, saved):
+    return real(model, saved._replace(state=model.held().state))
+
+
+@fault(Model, "load", "learner/carry", mode="compiled")
+def buffers_not_resumed(real, model, saved):
+    return real(model, saved._replace(buffers=model.held().buffers))
+
+
+@fault(ag.train.Learner, "fit", "learner/resume")
+def run_started_over(real, learner, *args, **options):
+    learner._loop.checkpoints = None
+    return real(learner, *args, **options | {"resume": False})
 
 
 @fault(ag.snapshot, "save", "snapshots/round-trip-float32")

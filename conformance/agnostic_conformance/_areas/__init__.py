@@ -9,6 +9,7 @@ AREAS = (
     "random",
     "special",
     "gradients",
+    "kinks",
     "rules",
     "schedules",
     "wrappers",
@@ -17,6 +18,7 @@ AREAS = (
     "devices",
     "phases",
     "distributed",
+    "learner",
     "vae",
 )
 

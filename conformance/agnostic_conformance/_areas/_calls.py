@@ -5,6 +5,7 @@ A call takes the namespace, and then the entries of `ARRAYS` that its parameters
 
 import inspect
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +29,10 @@ ARRAYS = {
 }
 
 
-def arguments(calls: Calls) -> dict[str, list[np.ndarray]]:
+def arguments(calls: Calls, arrays: dict[str, Any] = ARRAYS) -> dict[str, list[np.ndarray]]:
     """The arrays that each call takes after the namespace."""
     names = {name: list(inspect.signature(call).parameters)[1:] for name, call in calls.items()}
-    return {name: [ARRAYS[each] for each in own] for name, own in names.items()}
+    return {name: [arrays[each] for each in own] for name, own in names.items()}
 
 
 def _each(names: str, of: Callable[[str], Callable[..., Array]]) -> Calls:

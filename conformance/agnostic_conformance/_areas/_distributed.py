@@ -37,6 +37,19 @@ def _compressed(context: Context, method: str, k: int, grads: list[Tree]) -> lis
     return steps
 
 
+def _low_rank(context: Context, grads: list[Tree]) -> list[Tree]:
+    """Gradients of full rank, which factors of rank 2 only approach, each from the last one's."""
+    config, steps = CompressionConfig("powersgd", rank=2), []
+    params = context.place(grads[0])
+    opt = GradientCompressionOptimizer(
+        _RULE, params, Communicator(), compression=config, compile=False
+    )
+    for each in context.place(grads):
+        opt.step(each)
+        steps.append(on_host(opt.params))
+    return steps
+
+
 def _federated(
     context: Context, params: Tree, updates: list[Tree], examples: list[int]
 ) -> list[Tree]:
@@ -86,5 +99,12 @@ CASES = [
         _delayed,
         {"params": _PARAMS, "grads": _GRADS, "ages": [2, 5, 0]},
         modes=_BOTH,
+    ),
+    Case(
+        "distributed/powersgd-full-rank",
+        _low_rank,
+        {"grads": [{"w": normal(seed, 6, 7), "b": normal(seed + 9, 4)} for seed in range(3)]},
+        dtypes=("float32",),
+        modes=_EAGER,
     ),
 ]

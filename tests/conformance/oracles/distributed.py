@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from conformance.oracles import Oracle
+from conformance.oracles.random import draw, fold, seeded
 
 
 def kept(method, k, x):
@@ -36,6 +37,21 @@ def compressed(method, k, grads):
     return steps
 
 
+def low_rank(grads):
+    """Algorithms 1 and 2 of Vogels et al. (2019), without momentum. Vectors are sent whole."""
+    params, error, steps = grads[0], 0, []
+    shape = (params["w"].shape[1], 2)
+    q = draw(fold(seeded(0), "powersgd", "w"), "uniform", shape, "float32") - 0.5
+    for each in grads:
+        m = each["w"] + error
+        p = np.linalg.qr(m @ q).Q
+        q = m.T @ p
+        error = m - p @ q.T
+        params = {"w": params["w"] - p @ q.T, "b": params["b"] - each["b"]}
+        steps.append(params)
+    return steps
+
+
 def federated(params, updates, examples):
     stacks = {name: np.stack([x[name] for x in updates]) for name in params}
     return [
@@ -56,6 +72,8 @@ def delayed(params, grads, ages):
 
 
 def oracle(name):
+    if name == "powersgd-full-rank":
+        return Oracle(f"the paper's algorithm in NumPy {np.__version__}", low_rank, 2e-6)
     if name in ("federated", "delayed"):
         return Oracle(f"the formula in NumPy {np.__version__}", globals()[name])
     return Oracle(f"the formula in PyTorch {torch.__version__}", compressed)
