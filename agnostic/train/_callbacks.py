@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from agnostic.errors import DataError
 from agnostic.train._checks import flag, whole_number
-from agnostic.train._history import HistoryCopy
 from agnostic.train._loop import Loop
 from agnostic.train._metrics import VALID
 from agnostic.train._position import Record
@@ -23,9 +21,6 @@ class Run:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._chosen: tuple[Tree, Tree] | None = None
-        self._source: list[Record] | None = None
-        self._copy = HistoryCopy([])
-        self._alone = sys.getrefcount(self._copy)
 
     @property
     def step(self) -> int:
@@ -39,14 +34,8 @@ class Run:
 
     @property
     def history(self) -> list[Record]:
-        """One dict of metrics for each finished epoch."""
-        history = self._loop.position.history
-        # Callbacks ask in every epoch, so the last copy is used again if no one has kept it.
-        if history is self._source and sys.getrefcount(self._copy) == self._alone:
-            self._copy.renew(history)
-        else:
-            self._source, self._copy = history, HistoryCopy(history)
-        return self._copy
+        """One dict of metrics for each finished epoch. Each access makes a copy."""
+        return [dict(record) for record in self._loop.position.history]
 
     @property
     def params(self) -> Tree:

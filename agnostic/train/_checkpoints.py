@@ -50,6 +50,9 @@ class Checkpoint(NamedTuple):
     fingerprints: list[Fingerprint]
     """Of the data of each level."""
 
+    def without_arrays(self) -> Checkpoint:
+        return self._replace(held=Held(None, None, None))
+
     def tree(self, history: str | dict[str, Any] | None = None) -> Tree:
         """`history` is the entry from a `HistoryStore`. If that is text, this is version 1."""
         position = self.position

@@ -1,4 +1,4 @@
-"""A run's history, saved and handed out at a cost that does not grow with its length.
+"""A run's history, saved at a cost that does not grow with its length.
 
 A checkpoint holds the whole history while that is small beside the model. Past that, the earlier
 records go in blocks to a file that is only ever appended to. A checkpoint then names its last block
@@ -124,54 +124,3 @@ class HistoryStore:
             return [{k: math.nan if x is None else x for k, x in r.items()} for r in records]
         except (AttributeError, OSError, ValueError):
             return None
-
-
-class HistoryCopy(list[Record]):
-    """A list of copies of records that notes what its reader could have changed.
-
-    `renew` then makes it a true copy again without going through the rest.
-    """
-
-    def __init__(self, history: list[Record]) -> None:
-        super().__init__(map(dict, history))
-        self._lent: list[int] | None = []
-        """The positions that were read, or `None` after any use of the whole list."""
-
-    def __getitem__(self, at: Any) -> Any:
-        found = super().__getitem__(at)
-        if self._lent is not None:
-            self._lent += range(len(self))[at] if isinstance(at, slice) else [at]
-        return found
-
-    def __radd__(self, other: list[Any]) -> list[Any]:
-        return other + self.copy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.copy(),)
-
-    def renew(self, history: list[Record]) -> None:
-        """Equal `history` again, which has only grown."""
-        size = len(self)
-        if self._lent is None or size > len(history):
-            self[:] = map(dict, history)
-        else:
-            for at in self._lent:
-                super().__setitem__(at, dict(history[at % size]))
-            super().extend(map(dict, history[size:]))
-        self._lent = []
-
-
-def _using_all(name: str) -> Callable[..., Any]:
-    def method(self: HistoryCopy, *arguments: Any, **options: Any) -> Any:
-        self._lent = None
-        return getattr(list, name)(self, *arguments, **options)
-
-    return method
-
-
-for _name in (
-    *("append", "clear", "copy", "extend", "insert", "pop", "remove", "reverse", "sort"),
-    *("__add__", "__delitem__", "__iadd__", "__imul__", "__iter__", "__mul__", "__reversed__"),
-    *("__rmul__", "__setitem__"),
-):
-    setattr(HistoryCopy, _name, _using_all(_name))

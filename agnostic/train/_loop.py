@@ -29,7 +29,7 @@ from agnostic.train._signals import Interruptions
 from agnostic.train._source import Batch, Pass, Source
 from agnostic.train._steps import TrainStep
 from agnostic.tree._path import describe_mismatch
-from agnostic.tree._structure import Tree
+from agnostic.tree._structure import Structure, Tree, flatten
 
 MAX_SKIPPED = 50
 _CALL_SECONDS = 0.02
@@ -158,7 +158,9 @@ class Loop:
             check_settings({"rule": settings["rule"], **saved.settings}, settings)
             with together(self.model.communicator):
                 check_same_data(saved.fingerprints, self._fingerprints)
-            self._restore(saved, plan.extras)
+            arrays = flatten(saved.held)  # the only hold on them, so that each can be let go
+            saved = saved.without_arrays()
+            self._restore(saved, arrays, plan.extras)
             self.checkpoints.ours = True
         elif self.position.within_epoch:
             check_settings(self._settings, settings)
@@ -173,7 +175,9 @@ class Loop:
         )
         self._due = self._reporter.next_due()
 
-    def _restore(self, saved: Checkpoint, extras: Mapping[str, Stateful]) -> None:
+    def _restore(
+        self, saved: Checkpoint, arrays: tuple[list[Any], Structure], extras: Mapping[str, Stateful]
+    ) -> None:
         if mismatch := describe_mismatch(extras, saved.extras):
             raise DataError(
                 f"The checkpoint does not match what takes part in this run: {mismatch}. "
@@ -183,7 +187,7 @@ class Loop:
             for name, extra in extras.items():
                 undo.callback(extra.load_state_dict, extra.state_dict())
                 extra.load_state_dict(saved.extras[name])
-            self.model.load(saved.held)
+            self.model.adopt(*arrays)
             undo.pop_all()
         self.position, self._unread = saved.position, Unread()
 

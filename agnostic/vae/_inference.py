@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
+from weakref import WeakMethod
 
 import numpy as np
 
@@ -109,10 +110,11 @@ class Inference:
     def _run(self, fn: Callable[..., Any], level: Level, *args: Any) -> Any:
         """`fn(level, *args)`. All levels of one model differ only in their matrices."""
         if fn.__name__ not in self._compiled:
-            bare = level._replace(matrices=[])
+            # A weak reference, or the cycle would keep a dropped model's arrays.
+            bare, method = level._replace(matrices=[]), WeakMethod(fn)
 
             def call(*args: Any) -> Any:
-                return fn(bare, *args)
+                return cast(Callable[..., Any], method())(bare, *args)
 
             self._compiled[fn.__name__] = self.place.backend.compile(call) if self.compile else call
         return self._compiled[fn.__name__](*args)

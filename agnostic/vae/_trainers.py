@@ -21,7 +21,6 @@ from agnostic.train._checks import flag
 from agnostic.train._display import renderer_of
 from agnostic.train._metrics import Totals
 from agnostic.train._model import Model
-from agnostic.train._passes import Held
 from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import listed
 from agnostic.train._source import Place
@@ -104,7 +103,7 @@ class Run:
         self.saved: Checkpoint | None = None
         """Without its arrays, which the loop reads when it has the folder to itself."""
         if self._checkpoints is not None and resume and (found := self._checkpoints.latest()):
-            self.saved = found._replace(held=Held(None, None, None))
+            self.saved = found.without_arrays()
         metadata = self.saved.metadata if self.saved else None
         self.notes: dict[str, Any] = dict(metadata) if isinstance(metadata, dict) else {}
         """Choices that depend on the machine, which are saved with the run and so made once."""

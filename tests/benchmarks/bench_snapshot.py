@@ -231,7 +231,7 @@ def kept(folder):
                 work[n](saves)
                 times[n] += (time.process_time() - start) / (saves * rounds)
             rows[-1] += [f"{1000 * times[50]:.2f} ms", verdict(times[5000] / times[50], 3)]
-    print_table(["One save", "50 kept", "5,000 kept, ratio", "`Learner`, 50", "5,000, ratio"], rows)
+    print_table(["Rule", "`save`, 50 kept", "5,000, ratio", "`Learner`, 50", "5,000, ratio"], rows)
 
 
 def main():

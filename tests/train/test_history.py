@@ -1,9 +1,7 @@
 """A long history makes no epoch dearer, and comes back whole."""
 
-import copy
 import json
 import os
-import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -50,7 +48,6 @@ def test_calls_and_bytes_do_not_grow(tmp_path):
     made, seen, events = learner(Repository(tmp_path)), {}, []
 
     def measure(run):
-        assert run.history[-1]["epoch"] == len(run.history)
         seen[run.epoch] = len(events)
 
     sys.setprofile(lambda *event: events.append(None))
@@ -62,6 +59,16 @@ def test_calls_and_bytes_do_not_grow(tmp_path):
     sizes = [Repository(tmp_path).path(step).stat().st_size for step in range(1, 121)]
     assert max(sizes[90:]) < 1.05 * max(sizes[30:60])
     assert (tmp_path / "history.blocks").stat().st_size < 1.1 * len(json.dumps(lines(tmp_path)))
+
+
+def test_a_second_fit_rewrites_the_lines_only_if_they_were_touched(tmp_path):
+    made, path = learner(tmp_path), tmp_path / "history.jsonl"
+    fit(made, 2)
+    os.link(path, tmp_path / "same")
+    assert fit(made, 4) == lines(tmp_path)
+    assert path.samefile(tmp_path / "same")
+    path.write_text("edited\n")
+    assert fit(made, 5) == lines(tmp_path)
 
 
 def test_kills_rewinds_and_copies(tmp_path):
@@ -118,38 +125,3 @@ def test_a_checkpoint_of_version_2_still_resumes(tmp_path):
     assert Repository(tmp_path).load(30)["version"] == 2
     losses = [record["loss"] for record in fit(learner(tmp_path), 33, resume=True)]
     assert losses == pytest.approx([0.99 ** (2 * epoch) for epoch in range(33)], rel=1e-12)
-
-
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        lambda history: history[-1].clear(),
-        lambda history: history[:2][0].clear(),
-        lambda history: [record.clear() for record in history],
-        lambda history: next(reversed(history)).clear(),
-        lambda history: ([] + history)[0].clear(),  # noqa: RUF005
-        lambda history: history.sort(key=lambda record: record["loss"]),
-        lambda history: history.pop().clear(),
-        lambda history: history.append(1),
-    ],
-)
-def test_a_callback_gets_a_list_of_its_own(spoil):
-    seen = []
-    expected = fit(learner(None), 4)
-    watch = Each(lambda run: seen.append(json.dumps(run.history)))
-    assert fit(learner(None), 4, Each(lambda run: spoil(run.history)), watch) == expected
-    assert seen == [json.dumps(expected[:epoch]) for epoch in range(1, 5)]
-
-
-def test_a_history_that_a_callback_keeps_stays_as_it_was():
-    kept = []
-    expected = fit(learner(None), 3, Each(lambda run: kept.append(run.history)))
-    assert kept == [expected[:1], expected[:2], expected]
-    for twin in (copy.deepcopy(kept[1]), pickle.loads(pickle.dumps(kept[1]))):
-        assert (type(twin), twin) == (list, expected[:2])
-
-
-def test_asking_for_the_history_copies_only_what_was_read():
-    firsts = []
-    fit(learner(None), 3, Each(lambda run: firsts.append(list.__getitem__(run.history, 0))))
-    assert firsts[0] is firsts[2]

@@ -226,6 +226,14 @@ class TestMemory:
             del made, data, callbacks
             assert [x() for x in alive] == [None] * 4
 
+    def test_a_dropped_topic_model_goes_at_once(self, tmp_path):
+        counts = np.random.default_rng(0).poisson(2.0, (20, 6))
+        model = ag.vae.TopicModel(2, epochs=1, renderer="silent").fit(counts, directory=tmp_path)
+        model.transform(counts)
+        alive = weakref.ref(model._fitted.params["decoders"][0][0]["weight"])
+        del model
+        assert alive() is None
+
     def test_a_checkpoint_is_read_into_one_copy(self, tmp_path):
         def new():
             params = {str(n): np.ones(100_000, "float32") for n in range(10)}
