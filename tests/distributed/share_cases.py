@@ -73,6 +73,26 @@ def dropped_layers(be, **options):
     return noise(be, loss, compile=False, **options)
 
 
+def torch_counter(be, **options):
+    """Observing its dropout must not move its counter. Devices would count once for each share."""
+    import torch
+
+    import agnostic_torch
+
+    torch.manual_seed(0)
+    layer = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout(0.3))
+    layer.calls = 0
+
+    def loss(model, x, ctx):
+        model.calls += 1
+        return model(x).square().mean() / model.calls
+
+    model = agnostic_torch.trainable(layer, loss)
+    return trained(
+        model.loss_fn, model.params, Batches(X, 8), model.buffers, **options
+    ), layer.calls
+
+
 def noise_of_a_loader(be, **options):
     """Batches of two widths, which the step writes to before it draws."""
 
@@ -87,7 +107,9 @@ def noise_of_a_loader(be, **options):
 
 
 def torch_dropout(be, **options):
+    """Time-major, folded with the heads, on a weight, and drawn again in the backward pass."""
     import torch
+    from torch.utils.checkpoint import checkpoint
 
     import agnostic_torch
 
@@ -96,7 +118,7 @@ def torch_dropout(be, **options):
 
     def loss(model, x, ctx):
         x = x.transpose(0, 1)
-        x = model[1](model[0](x, x, x)[0])
+        x = checkpoint(lambda x: model[1](model[0](x, x, x)[0]), x, use_reentrant=False)
         return (x @ model[1](model[0].out_proj.weight)).square().mean()
 
     model = agnostic_torch.trainable(layer, loss)
@@ -207,7 +229,7 @@ def main(backend):
     warnings.simplefilter("error")
     be, world = ag.get_backend(backend), ag.distributed.connect()
     assert world.world_size > 1
-    own = {"dropout": torch_dropout} if backend == "torch" else {}
+    own = {"dropout": torch_dropout, "counter": torch_counter} if backend == "torch" else {}
     for name, case in {**CASES, **own, "topics": topics}.items():
         print(name, flush=True)
         assert_shared_alike(partial(case, be), {"communicator": world})
