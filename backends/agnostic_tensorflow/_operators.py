@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from agnostic_tensorflow import _namespace as xp
-from agnostic_tensorflow._array import Array
+from agnostic_tensorflow._array import Array, differentiating
 from agnostic_tensorflow._indexing import getitem, setitem
 from agnostic_tensorflow._operands import ARRAYS
 
@@ -76,6 +76,14 @@ def install_operators() -> None:
         setattr(Array, f"__{name}__", method)
     for api, function in _TENSOR_OPERATORS.items():
         _take_over(api, function)
+    tf.experimental.dispatch_for_api(tf.linalg.matmul, {"b": Array})(_matmul)
+
+
+def _matmul(*args: Any, **options: Any) -> Any:
+    """Under a gradient, `data @ w` stays an array, since a tensor could leave the tape unseen."""
+    plain = {name: x.tensor if type(x) is Array else x for name, x in options.items()}
+    result = tf.linalg.matmul(*(x.tensor if type(x) is Array else x for x in args), **plain)
+    return Array(result) if differentiating.get() and isinstance(result, tf.Tensor) else result
 
 
 def _method(function: Binary, *, reflected: bool) -> Binary:

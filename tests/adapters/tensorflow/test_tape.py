@@ -49,6 +49,14 @@ def test_a_constant_can_be_read(name):
     np.testing.assert_allclose(gradient(loss), want, rtol=1e-6)
 
 
+def test_a_product_with_a_plain_tensor_is_guarded_too():
+    data = tf.constant([[1.0, 2.0], [3.0, 4.0]])
+    assert gradient(lambda w: xp.sum(data @ w[:, None])).tolist() == [4, 6]
+    with pytest.raises(ag.BackendError, match="drops the gradient"):
+        gradient(lambda w: xp.sum(xp.asarray(scipy.special.erf(data @ w[:, None]))))
+    assert isinstance(tf.matmul(data, b=xp.asarray(data), transpose_a=True), tf.Tensor)
+
+
 def test_the_outer_tape_of_a_second_derivative_counts_too():
     def slope(x):
         grad = be.value_and_grad(lambda x: xp.sum(x**3))(x)[1]
