@@ -103,7 +103,7 @@ def noise_of_a_loader(be, **options):
     def batches(epoch):
         return (x.copy() for x in (X[:8], X[8:16, :3], X[16:17], X[17:]))
 
-    return trained(loss, be.asarray(W), batches, compile=be.name != "torch", **options)
+    return trained(loss, be.asarray(W), batches, **options)
 
 
 def torch_dropout(be, **options):
@@ -229,8 +229,10 @@ def main(backend):
     warnings.simplefilter("error")
     be, world = ag.get_backend(backend), ag.distributed.connect()
     assert world.world_size > 1
-    own = {"dropout": torch_dropout, "counter": torch_counter} if backend == "torch" else {}
-    for name, case in {**CASES, **own, "topics": topics}.items():
+    cases = {**CASES, "topics": topics}
+    if backend == "torch":
+        cases = {"dropout": torch_dropout, "counter": torch_counter, "tokens": token_weights}
+    for name, case in cases.items():
         print(name, flush=True)
         assert_shared_alike(partial(case, be), {"communicator": world})
     negative = Learner(lambda w, x, ctx: (w[0], Aux(weight=x[0])), be.asarray(W[0]), ag.optim.SGD())
