@@ -39,7 +39,7 @@ class Engine(ABC):
 
     @abstractmethod
     def load(self, held: Held) -> None:
-        """Take over the parameters and buffers, and copy the state. An error changes nothing."""
+        """Take over the arrays of `held`, which is known to fit. An error changes nothing."""
 
     @abstractmethod
     def load_state(self, state: Tree) -> None:
@@ -78,15 +78,16 @@ class StagedEngine(Engine):
         phases: Phases | None,
     ) -> None:
         self._setup, self._backend = setup, setup.place.backend
-        self._update_class, self._phases = update, phases
+        self._update, self._phases = update(setup, held.params, held.state), phases
         self._log = setup.new_log()
         self._outcome = PerStep(setup, self._outcome_of)
         self._books = setup.compiled(self._books_after)
         self._settled = setup.compiled(setup.settled)
-        self.load(held)
+        self._buffers, self._structure = flatten(held.buffers)
+        self.execution = self._update.execution
 
     def load(self, held: Held) -> None:
-        self._update = self._update_class(self._setup, held.params, held.state)
+        self._update.load(held.params, held.state)
         self._buffers, self._structure = flatten(held.buffers)
         self.execution = self._update.execution
 

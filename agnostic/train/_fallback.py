@@ -24,6 +24,8 @@ class Fallback:
     def __init__(self) -> None:
         self.reason: str | None = None
         """Why the step runs eagerly."""
+        self.guards: set[Callable[[], str | None]] = set()
+        """Each gives a reason, once what was traced is out of date."""
         self._traced_model = False
         self._shapes: set[Any] = set()
 
@@ -50,6 +52,8 @@ class Fallback:
         """A function that calls `compiled`, which was made with `traced`, for as long as it can."""
 
         def run(*args: Any) -> Any:
+            for guard in self.guards:
+                self.reason = self.reason or guard()
             if self.reason is not None:
                 return eager(*args)
             self._traced_model = False

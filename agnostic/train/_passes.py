@@ -17,6 +17,7 @@ from agnostic.backend._arrays import Array, describe_array
 from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError
 from agnostic.optim import Clip
+from agnostic.optim._counts import LIMIT
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import step_inputs
 from agnostic.train._effects import Constraint, Effects
@@ -73,12 +74,14 @@ class Setup:
 
     def new_clock(self, step: int, index: int, key: np.ndarray) -> Array:
         """Four integers: the run's step, the batch's number in its pass, and the pass's key."""
-        return self.place.put(np.array([step, index, *key], np.int32), "the clock")
+        counts = min(step, LIMIT), min(index, LIMIT)
+        return self.place.put(np.array([*counts, *key], np.int32), "the clock")
 
     def ticked(self, clock: Array, *, train: bool = True) -> Array:
-        """The clock of the next batch."""
-        xp = self.place.backend.xp
-        return clock + xp.asarray([int(train), 1, 0, 0], dtype=xp.int32, device=device_near(clock))
+        """The clock of the next batch. Its counts stop at the largest int32."""
+        xp, ticks = self.place.backend.xp, [int(train), 1, 0, 0]
+        array = partial(xp.asarray, dtype=xp.int32, device=device_near(clock))
+        return xp.minimum(clock, array([LIMIT - tick for tick in ticks])) + array(ticks)
 
     @cached_property
     def counter(self) -> str:

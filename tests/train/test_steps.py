@@ -175,3 +175,13 @@ def test_accuracy(be):
     assert be.to_numpy(ag.train.accuracy(scores, labels)) == 0.5
     with pytest.raises(ag.DataError, match="one-hot"):
         ag.train.accuracy(scores, scores)
+
+
+def test_the_count_of_steps_never_wraps(be):
+    def loss(w, batch, ctx):
+        return w * w, ag.train.Aux(metrics={"left": 2**31 - 1 - ctx.step})
+
+    learner = ag.train.Learner(loss, be.asarray(1.0), ag.optim.SGD(0.1))
+    learner._loop.position.step = 2**31 - 3
+    history = learner.fit([np.ones(1, "float32")] * 4, 2, renderer="silent").history
+    assert [(x["left"], x["step"]) for x in history] == [(0.75, 2**31 + 1), (0, 2**31 + 5)]
