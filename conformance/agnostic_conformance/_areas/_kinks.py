@@ -27,7 +27,7 @@ def _vector_norm(ord: float) -> Calls:
     return {f"vector_norm({ord})": lambda xp, x: xp.linalg.vector_norm(x, axis=1, ord=ord)}
 
 
-def _matrix_norm(ord: float | str) -> Calls:
+def _matrix_norm(ord: object) -> Calls:
     def norms(xp: Namespace, x: Array) -> Array:
         return xp.linalg.matrix_norm(xp.reshape(x, (3, 2, 2)), ord=ord)
 
