@@ -236,14 +236,16 @@ def rows_counted_for_tokens(real, *args):
     return real(*args)._replace(weight=None)
 
 
-@fault(Model, "load", "learner/resume")
-def optimizer_state_not_resumed(real, model, saved):
-    return real(model, saved._replace(state=model.held().state))
+@fault(Model, "adopt", "learner/resume")
+def optimizer_state_not_resumed(real, model, leaves, structure):
+    saved = structure.unflatten(leaves)._replace(state=model.held().state)
+    return real(model, *ag.tree.flatten(saved))
 
 
-@fault(Model, "load", "learner/carry", mode="compiled")
-def buffers_not_resumed(real, model, saved):
-    return real(model, saved._replace(buffers=model.held().buffers))
+@fault(Model, "adopt", "learner/carry", mode="compiled")
+def buffers_not_resumed(real, model, leaves, structure):
+    saved = structure.unflatten(leaves)._replace(buffers=model.held().buffers)
+    return real(model, *ag.tree.flatten(saved))
 
 
 @fault(ag.train.Learner, "fit", "learner/resume")
