@@ -16,7 +16,7 @@ from timing import print_table
 
 import agnostic as ag
 
-TENSORS, ELEMENTS = 20, 1 << 21
+TENSORS, ELEMENTS = 20, 1 << 20
 BYTES = 4 * TENSORS * ELEMENTS
 CASES = ["AdamW", "donate", "accumulate", "own optimize"]
 
