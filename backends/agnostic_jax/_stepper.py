@@ -1,6 +1,7 @@
 """The fused step for JAX: one `jax.jit` program that is donated the parameters and the state."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from operator import attrgetter
 from typing import Any
 
@@ -14,7 +15,7 @@ from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._replay import Program, ReplayStepper, Run
 
-_FORM = attrgetter("__class__", "committed", "weak_type")
+_FORM = attrgetter("__class__", "committed", "aval.weak_type")
 
 
 class _WrongShape(Exception):
@@ -66,7 +67,7 @@ class _JitStepper(ReplayStepper):
         def call(given: Sequence[Array], numbers: Array) -> None:
             # After a plain call, an interrupt could come before its results are stored, and the
             # donated arrays are gone. Here the call and the store are one instruction.
-            held[:] = map(jitted, *zip(*held, strict=True), [given], [numbers])
+            held[:] = starmap(jitted, [(*held[0], given, numbers)])
 
         def run(given: Sequence[Array], numbers: Array) -> bool:
             ours = {*map(id, held[0][0]), *map(id, held[0][1])}
