@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,6 +57,8 @@ class NnxModel:
 
     def run(self, params: Tree, batch: Tree, ctx: Context) -> Forward:
         self._follow_edits()
+        if fallback := model_fallback():
+            fallback.guards.add(_guard(self._followed))
         given, fixed = self._by_path(params, ctx.buffers), set[Path]()
         while True:
             read: set[Path] = set()
@@ -177,6 +180,19 @@ class _Reading:
 
     def __hash__(self) -> int:
         return 0
+
+
+def _guard(followed: list[Any]) -> Callable[[], str | None]:
+    """A function that tells when an attribute is no longer what it is in this trace."""
+    traced = list(followed)
+
+    def outdated() -> str | None:
+        for owner, name, value, path in traced:
+            if owner.get(name, value) is not value:
+                return f"its attribute {_name((path, name))!r} was set during training"
+        return None
+
+    return outdated
 
 
 def _start_training(model: Any) -> None:

@@ -381,7 +381,7 @@ def test_what_an_earlier_call_sowed_is_not_seen():
     assert histories[0] == histories[1]
 
 
-@pytest.mark.parametrize("compile", [False])
+@pytest.mark.parametrize("compile", [True, False])
 def test_an_attribute_that_a_callback_sets_takes_effect(compile):
     module = module_of(lambda self, x: self.gain * self.w[...], w=nnx.Param(1.0), gain=2.0)
     model = trainable(module, lambda m, batch, ctx: m(batch))
