@@ -54,7 +54,7 @@ def uninterrupted(fn: Callable[[], Result]) -> Result:
     """Call `fn`, which cannot be called again, and run the handlers of signals only afterwards."""
     if threading.current_thread() is not threading.main_thread():  # where no handler runs
         return fn()
-    handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+    handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
     ours = {number: handler for number, handler in handlers.items() if callable(handler)}
     arrived: list[tuple[int, Any]] = []
 

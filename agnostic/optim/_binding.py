@@ -132,8 +132,11 @@ class Binding:
                 states = overwritten(self.backend, leaves, arrays)
                 self._start(self.rule, arrays, states, shared, reframe)
             else:
-                stepper = self._settled()
-                self._commits.finish(lambda: (stepper.write(arrays), reframe()))
+                self._commits.finish(partial(self._write, arrays, reframe))
+
+    def _write(self, arrays: list[Array], reframe: Commit) -> None:
+        self._stepper.write(arrays)
+        reframe()
 
     def _taken(self, params: Tree, *, donate: bool) -> tuple[list[Array], Commit]:
         """The trained arrays among new `params`, and the call that puts the others in place."""
@@ -181,9 +184,7 @@ class Binding:
             values, reframe = self._taken(params, donate=True)
             arrays, given = self._arrays(), fitting(self.rule, self.tree, state, self.state())
             states, shared = placed(self.backend, arrays, given, copy=False)
-            self._start(
-                self.rule, arrays, states, shared, lambda: (self._stepper.write(values), reframe())
-            )
+            self._start(self.rule, arrays, states, shared, partial(self._write, values, reframe))
             self._stepper.discard(arrays)
 
     def reset_state(self) -> None:
@@ -251,8 +252,11 @@ class Binding:
     def tune(self, tuning: Tuning) -> None:
         """Share out the work in this way from now on, whatever settings change."""
         with self.lock:
-            stepper = self._settled()
-            self._commits.finish(lambda: (stepper.tune(tuning), setattr(self, "tuning", tuning)))
+            self._commits.finish(partial(self._tune, tuning))
+
+    def _tune(self, tuning: Tuning) -> None:
+        self._stepper.tune(tuning)
+        self.tuning = tuning
 
     def adopt(self, other: Binding) -> None:
         """Become `other`, which is not used again. Views of this binding stay live."""

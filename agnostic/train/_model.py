@@ -218,7 +218,7 @@ def _guarded(rule: Any, accumulate: int) -> Clip:
 def _same(backend: Backend, ours: Array, saved: Array) -> bool:
     """Whether two arrays of one shape and dtype hold the same bits."""
     hosts = backend.to_host(ours), backend_of(saved).to_host(saved)
-    return len({xxh3_128_digest(np.ravel(x).view(np.uint8)) for x in hosts}) == 1
+    return len({xxh3_128_digest(np.ravel(x).view(np.uint8).data) for x in hosts}) == 1
 
 
 def _check_buffers(buffers: Tree) -> None:

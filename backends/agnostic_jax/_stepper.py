@@ -82,7 +82,8 @@ class _JitStepper(ReplayStepper):
                     call(given, numbers)
                 elif all(form[0] is kind for form in forms):
                     # JAX makes the first call with each form of arguments in Python.
-                    uninterrupted(lambda: (call(given, numbers), seen.add(forms)))
+                    uninterrupted(lambda: call(given, numbers))
+                    seen.add(forms)
                 else:
                     return False
             except _WrongShape:

@@ -69,7 +69,7 @@ class CudaLaunch(Launch):
         """Each kernel to launch, followed by its arguments."""
         (loop, gather), tensors = self._kernels, np.int64(self._tensors)
         tables = self._addresses, self._xp.asarray(self.scalars), self._chunks, self._partials
-        calls = [(loop, (len(self._chunks),), (self._threads,), (*tables, tensors))]
+        calls: list[Any] = [(loop, (len(self._chunks),), (self._threads,), (*tables, tensors))]
         if len(self._results):
             blocks = -(-self._tensors // self._threads)
             arguments = self._firsts, self._partials, self._results, tensors

@@ -134,7 +134,12 @@ class InPlaceStepper(Stepper):
             present = [memory.copy_like(grads[i], self._params[i]) for i in pattern.present]
             self._point(pattern, present)
         write = pattern.plan.prepare(dials)
-        self._finish(lambda: (write(), memory.wrote(pattern.written)))
+
+        def commit() -> None:
+            write()
+            memory.wrote(pattern.written)
+
+        self._finish(commit)
         return True
 
     def _point(self, pattern: _Pattern, present: list[Array]) -> bool:
