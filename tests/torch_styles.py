@@ -64,6 +64,43 @@ def attention():
 
 
 @recorded
+class PaddedEncoder(nn.TransformerEncoder):
+    """Its fast path, for evaluation, gives zeros at the padding."""
+
+    def __init__(self):
+        super().__init__(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 1)
+
+    def forward(self, x):
+        padding = torch.tensor([[False, False], [False, True]]).repeat(8, 1)
+        with warnings.catch_warnings(action="ignore"):  # that nested tensors are a prototype
+            return super().forward(x.view(-1, 2, 4), src_key_padding_mask=padding).flatten(1)
+
+
+@recorded
+class SparseAndExpandedBuffers(Two):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("graph", torch.eye(16).roll(1, 0).to_sparse(), persistent=False)
+        self.register_buffer("shift", torch.arange(8.0).expand(16, 8))
+
+    def forward(self, x):
+        return self.b(torch.sparse.mm(self.graph, self.a(x)) + self.shift)
+
+
+@recorded
+class InnerStep(Two):
+    @torch.enable_grad()
+    def forward(self, x):
+        (g,) = torch.autograd.grad(self.a(x).square().mean(), self.a.weight, create_graph=True)
+        return self.b(F.linear(x, self.a.weight - g))
+
+
+@recorded
+def compiled():
+    return torch.compile(mlp(nn.Tanh(), nn.BatchNorm1d(8)), backend="eager")
+
+
+@recorded
 class Recurrent(nn.LSTM):
     def __init__(self):
         super().__init__(2, 4, batch_first=True, bidirectional=True)
@@ -450,6 +487,19 @@ class CountingFromTrain(WarmingUp):
     def train(self, mode=True):
         self.steps = self.steps or 1
         return super().train(mode)
+
+
+@recorded
+class InitializedByData(Two):
+    def __init__(self):
+        super().__init__()
+        self.ready = False
+
+    def forward(self, x):
+        if not self.ready:
+            self.a.bias.data.copy_(-self.a(x).mean(0))
+            self.ready = True
+        return self.b(self.a(x))
 
 
 @eager

@@ -30,8 +30,10 @@ class Constraint(NamedTuple):
 class Effects:
     """The reports of the models in one step on `params`, by position among its leaves."""
 
-    def __init__(self, params: Tree) -> None:
+    def __init__(self, params: Tree, reviews: list[Callable[[], None]] | None = None) -> None:
         self._params = params
+        self.reviews = [] if reviews is None else reviews
+        """What the learner calls when code of the user's has run between steps. It is kept."""
         self.given: list[Any] | None = None
         """The leaves that the loss function was handed, if the step differentiates it for us."""
         self.overwritten: dict[int, Array] = {}
@@ -40,7 +42,7 @@ class Effects:
         self.ran = False
         """Whether there was a model in the step."""
         self.unsaved: list[str] = []
-        """The names of what the models change at every step, and checkpoints cannot hold."""
+        """The names of what the models change as they train, and checkpoints cannot hold."""
         self.skips_unused = False
         """Whether a parameter that the loss does not reach is left alone, and so not decayed."""
 

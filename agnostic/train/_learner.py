@@ -17,7 +17,14 @@ from agnostic.optim import Rule
 from agnostic.optim._execution import Execution
 from agnostic.optim._hosts import keeps_average
 from agnostic.phase import DeterministicPhaseConfig, DeterministicTrainerStats
-from agnostic.train._callbacks import Callback, Run, checked_callbacks, monitored, stateful
+from agnostic.train._callbacks import (
+    Callback,
+    EarlyStopping,
+    Run,
+    checked_callbacks,
+    monitored,
+    stateful,
+)
 from agnostic.train._checks import flag, whole_number
 from agnostic.train._display import renderer_of
 from agnostic.train._evaluation import Evaluator
@@ -175,10 +182,15 @@ class Learner:
             self._keep(found[1])
             return {VALID + name: x for name, x in found[0].items()}
 
+        self._review()
+        meddles = callable(data) or any(type(x) is not EarlyStopping for x in callbacks)
+
         def on_epoch() -> None:
             self._warn_of_unsaved()
             self._model.observe(lambda: monitored(loop.position.history[-1], self._monitor))
             _call(callbacks, "on_epoch", run)
+            if meddles:
+                self._review()
 
         stepwise = [x for x in callbacks if type(x).on_step is not Callback.on_step]
         files = [loop.checkpoints.history_file] if loop.checkpoints else []
@@ -207,6 +219,7 @@ class Learner:
     def evaluate(self, data: Any, *, renderer: Renderer | str = "silent") -> dict[str, float]:
         """The metrics on `data` of the model that `fit` last returned, as weighted means."""
         shown, source = renderer_of(renderer), self._source(data, 1, training=False)
+        self._review()
         scores = self._scores(self._chosen or self._model.evaluated(), source, lambda: False)
         found = scores[0] if scores else {}
         shown.evaluated(found)
@@ -248,15 +261,19 @@ class Learner:
             buffers, params = with_changes((buffers, params), changes)
             self._model.load(self._model.copied(Held(params, buffers, state)))
 
+    def _review(self) -> None:
+        for review in self._model.setup.reviews:
+            review()
+
     def _warn_of_unsaved(self) -> None:
         unsaved = self._model.setup.unsaved
         if unsaved and self._loop.checkpoints is not None:
-            names = ", ".join(map(repr, sorted(unsaved)[:8]))
+            names = ", ".join(x if " " in x else repr(x) for x in sorted(unsaved)[:8])
             unsaved.clear()
             warnings.warn(
-                f"The model changes {names} at every step, and checkpoints hold only parameters "
-                "and buffers. If training depends on it, make it a buffer, or a resumed run will "
-                "differ.",
+                f"The model changes {names} as it trains, and checkpoints hold only parameters "
+                "and buffers. If training depends on that, a resumed run will differ. Keep state "
+                "in buffers, and draw from ctx.key.",
                 stacklevel=2,
             )
 

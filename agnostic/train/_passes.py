@@ -64,7 +64,8 @@ class Setup:
     constraints: list[Constraint] = field(default_factory=list)
     """Those of the models in the step, which are known once it has run."""
     unsaved: set[str] = field(default_factory=set)
-    """As in `Effects`."""
+    reviews: list[Callable[[], None]] = field(default_factory=list)
+    """Both as in `Effects`."""
 
     def compiled(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return self.place.backend.compile(_weak(fn)) if self.compile else _weak(fn)
@@ -101,7 +102,7 @@ class Setup:
 
     def outcome(self, step: TrainStep, params: Tree, batch: Tree, ctx: Context) -> Outcome:
         """Run `step` and check what it gives."""
-        backend, effects = self.place.backend, Effects(params)
+        backend, effects = self.place.backend, Effects(params, self.reviews)
         with effects.collecting():
             output = checked_output(step, step.step(params, batch, ctx))
         self.constraints[:] = effects.constraints

@@ -6,11 +6,12 @@ import torch
 
 from agnostic.backend._protocol import FlatFunction
 from agnostic.errors import BackendError
+from agnostic_torch._precomputed import as_root
 from agnostic_torch._recording import memory_of
 
 Tensors = list[torch.Tensor]
-ONE, UNREACHED = "_agnostic_one", "_agnostic_unreached"
-"""Attributes that mark the loss's own gradient, and the zeros that stand for no gradient."""
+UNREACHED = "_agnostic_unreached"
+"""The attribute that marks zeros which stand for no gradient."""
 
 
 def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
@@ -23,10 +24,10 @@ def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
         outputs = fn(inputs)
         connected = watched and _reaches_beyond(outputs, inputs)
         if inputs and outputs[0].requires_grad:
-            one = _marked(torch.ones_like(outputs[0]), ONE)
-            found = torch.autograd.grad(
-                outputs[0], inputs, one, create_graph=connected, allow_unused=True
-            )
+            with as_root(outputs[0]):
+                found = torch.autograd.grad(
+                    outputs[0], inputs, create_graph=connected, allow_unused=True
+                )
         else:
             found = [None] * len(inputs)
         if any(x.is_leaf and x.grad is not None for x in inputs):
@@ -36,11 +37,6 @@ def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
             )
         grads = _separate(found, inputs)
     return (outputs if connected else [x.detach() for x in outputs]), grads
-
-
-def _marked(x: torch.Tensor, mark: str) -> torch.Tensor:
-    setattr(x, mark, True)
-    return x
 
 
 def _functional(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
@@ -85,7 +81,8 @@ def _separate(found: list[torch.Tensor | None], inputs: Tensors) -> Tensors:
     grads, storages = [], set()
     for grad, x in zip(found, inputs, strict=True):
         if grad is None:
-            grad = _marked(torch.zeros_like(x), UNREACHED)
+            grad = torch.zeros_like(x)
+            setattr(grad, UNREACHED, True)
         else:
             grad = grad.to_dense().contiguous()
         storage = memory_of(grad)

@@ -6,6 +6,7 @@ A step is what PyTorch's own loop runs: the loss and `loss.backward()`, on the m
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -17,8 +18,6 @@ from agnostic import random
 from agnostic.backend import convert
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import DataError
-from agnostic.train._effects import current_effects
-from agnostic.train._fallback import model_fallback
 from agnostic.train._steps import Context, split_loss
 from agnostic.train._trainable import (
     Forward,
@@ -28,15 +27,16 @@ from agnostic.train._trainable import (
     is_probing,
     make_trainable,
 )
-from agnostic.tree._path import format_path
+from agnostic.tree._path import describe_all, format_path
 from agnostic.tree._structure import flatten
 from agnostic.tree._structure import map as tree_map
 from agnostic_torch._keyed_draws import KeyedDraws
 from agnostic_torch._lending import Loan, Tensors, named_tensors, slot_of, views_of
 from agnostic_torch._modes import Attributes, Modes, swap
 from agnostic_torch._precomputed import attach
-from agnostic_torch._python_state import PythonState, attributes, has_hooks
-from agnostic_torch._recording import Recording, current_recording, memory_of, tensors_in
+from agnostic_torch._python_state import PythonState, has_hooks
+from agnostic_torch._recording import current_recording, memory_of, tensors_in
+from agnostic_torch._watcher import Watcher
 
 _LOCK = threading.RLock()
 """A step borrows the module, and the label of the process's generator."""
@@ -61,9 +61,10 @@ class _Runner:
     def __init__(self, model: torch.nn.Module, loss: ModelLoss) -> None:
         self._model, self._loss, self._modes = model, loss, Modes(model)
         self._views = views_of(named_tensors(model), PythonState(model, None).tensors)
-        self._caches: set[str] = set()
-        """Buffers that have changed their shape, and are the module's own from then on."""
-        self._steps = 0
+        self._caches = {name for name, x in model.named_buffers() if x.layout is not torch.strided}
+        """Buffers that stay the module's own: sparse ones, and those that have changed shape."""
+        self._watcher = Watcher(model, loss, self._caches)
+        self._validates_with_gradients = False
 
     def start(self) -> tuple[Tensors, Tensors]:
         """The parameters and the buffers, as they are in training mode."""
@@ -71,6 +72,14 @@ class _Runner:
         trained = {name for name, p in named.items() if p.requires_grad}
         with _LOCK, self._modes.training():
             trained |= {name for name, p in named.items() if p.requires_grad}
+        if parts := self._modes.doubtful():
+            warnings.warn(
+                f"{describe_all(parts)} will be trained in evaluation mode, without dropout, "
+                "batch statistics or gradient checkpointing, since it is in that mode and the "
+                "module around it is not. That is how pretrained models are loaded: call "
+                "module.train() first. If it is meant, say so by overriding train().",
+                stacklevel=3,
+            )
         order = [*[name for name in values if name not in named], *named]
         params = {name: values[name] for name in named if name in trained}
         return params, {name: values[name] for name in order if name not in trained}
@@ -78,12 +87,17 @@ class _Runner:
     def write(self, params: Tensors, buffers: Tensors) -> None:
         values = convert({**params, **buffers}, "torch", donate=True)
         # Leaving evaluation mode may write to the model, which `values` may be views of.
-        own = set(map(memory_of, named_tensors(self._model).values()))
-        values = {k: x.clone() if memory_of(x) in own else x for k, x in values.items()}
+        shared = set(map(memory_of, named_tensors(self._model).values()))
+        values = {k: x.clone() if memory_of(x) in shared else x for k, x in values.items()}
         with _LOCK, self._modes.assigning(), torch.no_grad():
             targets = named_tensors(self._model)
             for name in values.keys() - self._caches:
-                targets[name].copy_(values[name])
+                own, x = targets[name], values[name]
+                if 0 in own.stride():  # an expanded tensor cannot be written to
+                    own.data = x.to(own.device, copy=True)
+                else:
+                    own.copy_(x)
+        self._watcher.accept()
 
     def _learn_modes(self) -> Tensors:
         with _LOCK:
@@ -99,9 +113,18 @@ class _Runner:
             if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
                 return self._functional(params, batch, ctx, lambda result: result)
             if recording := current_recording():
-                self._guard(recording)
-            with self._training(restore=is_probing()), self._watched(ctx, recording):
-                return self._step(params, batch, ctx)
+                self._watcher.guard(recording)
+            values = {k: x for k, x in {**params, **ctx.buffers}.items() if k not in self._caches}
+            try:
+                watched = self._watcher.step(recording, values, ctx.train)
+                with self._training(restore=is_probing()), watched:
+                    return self._step(params, values, batch, ctx)
+            except RuntimeError as error:
+                # Validation keeps no graph, unless the loss takes gradients itself, as MAML does.
+                if ctx.train or self._validates_with_gradients or "require grad" not in str(error):
+                    raise
+            self._validates_with_gradients = True
+            return self.run(params, batch, ctx)
 
     @contextmanager
     def _training(self, *, restore: bool) -> Iterator[None]:
@@ -119,34 +142,7 @@ class _Runner:
                 if restore:
                     before.restore()
 
-    def _guard(self, recording: Recording) -> None:
-        """Allow replays only while the model and the loss are as they are now."""
-        fallback, state = model_fallback(), PythonState(self._model, self._loss)
-        recording.report = fallback.run_eagerly if fallback else lambda reason: None
-        recording.guards.append(state.unchanged)
-        if state.hooked():
-            recording.give_up("it has hooks")
-        elif any(isinstance(x, torch.jit.ScriptModule) for x in self._model.modules()):
-            recording.give_up("it holds TorchScript")
-
-    @contextmanager
-    def _watched(self, ctx: Context, recording: Recording | None) -> Iterator[None]:
-        """Tell the recording and the learner of the Python state that a step changes."""
-        effects = current_effects()
-        counts = ctx.train and effects is not None and not is_probing()
-        # The first step may fill caches. What the second changes, every step does.
-        kept = attributes(self._model, ctx.buffers) if counts and self._steps == 1 else {}
-        state = recording and PythonState(self._model, self._loss)
-        yield
-        self._steps += counts
-        if recording and state and not state.unchanged():
-            recording.flaw = "each step changes a Python attribute or variable"
-        if kept and effects is not None:
-            now = attributes(self._model, ctx.buffers)
-            effects.unsaved += [name for name in now if kept.get(name, now[name]) != now[name]]
-
-    def _step(self, params: Tensors, batch: Any, ctx: Context) -> Forward:
-        values = {k: x for k, x in {**params, **ctx.buffers}.items() if k not in self._caches}
+    def _step(self, params: Tensors, values: Tensors, batch: Any, ctx: Context) -> Forward:
         leaves, structure = flatten(batch)
         aliases = list(map(_alias, leaves))
         with ExitStack() as stack:
@@ -155,7 +151,8 @@ class _Runner:
                 stack.enter_context(self._modes.evaluating())
                 # Folding a weight and unfolding it again would round it anew for every batch.
                 loan.ignore_changed_parameters()
-            stack.callback(swap, swap(_flags(params, values, loan.tensors, ctx.train)))
+            if ctx.train or not self._validates_with_gradients:
+                stack.callback(swap, swap(_flags(params, values, loan.tensors, ctx.train)))
             pairs = [(x, loan.tensors[name]) for name, x in values.items()]
             pairs = [x for x in (*pairs, *zip(leaves, aliases, strict=True)) if _is_watched(x[0])]
 

@@ -66,6 +66,7 @@ class Modes:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model, self._parts = model, list(model.modules())
         self._stays_off: set[torch.nn.Module] = set()
+        self._held_off: set[torch.nn.Module] = set()
         self._resting: list[bool] = []
         self._edits: list[Any] = []
 
@@ -84,6 +85,18 @@ class Modes:
                 self._train()
         finally:
             self._edits = before.restore()
+
+    def doubtful(self) -> list[str]:
+        """The blocks with weights to train that are kept from training mode by us, not by `train`.
+
+        A single layer in evaluation mode is surely meant to be so.
+        """
+        found: list[str] = []
+        for name, part in self._model.named_modules():
+            block = part in self._held_off and any(True for _ in part.children())
+            if block and not name.startswith(tuple(f"{x}." for x in found)):
+                found += [name] * any(p.requires_grad for p in part.parameters())
+        return found
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -114,6 +127,7 @@ class Modes:
 
     def _train(self) -> None:
         self._model.train()
+        self._held_off = {part for part in self._stays_off if part.training}
         self._set([part.training and part not in self._stays_off for part in self._parts])
 
     def _set(self, flags: list[bool]) -> None:

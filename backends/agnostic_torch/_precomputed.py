@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import torch
 from torch.autograd.function import once_differentiable
-
-from agnostic_torch._autograd import ONE
 
 Tensor: TypeAlias = torch.Tensor
 Gradients = Sequence[Tensor | None]
@@ -26,27 +25,39 @@ def attach(
     return list(_Outputs.apply((outputs, grads, again), *inputs))
 
 
+@contextmanager
+def as_root(loss: Tensor) -> Iterator[None]:
+    """Around a backward pass from `loss`. If that is attached, its gradients need no scaling."""
+    node = loss.grad_fn
+    if ours := isinstance(node, _Outputs._backward_cls) and loss.output_nr == 0:
+        node.is_root = True
+    try:
+        yield
+    finally:
+        if ours:
+            node.is_root = False
+
+
 class _Outputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, known: Any, *inputs: Tensor) -> Any:
         outputs, ctx.grads, ctx.again = known
-        ctx.inputs = inputs
+        ctx.inputs, ctx.is_root = inputs, False
         ctx.set_materialize_grads(False)
         return tuple([x.detach() for x in outputs])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        return None, *_Pullback.apply((ctx.grads, ctx.again), *ctx.inputs, *cotangents)
+        return None, *_Pullback.apply((ctx.grads, ctx.again, ctx.is_root), *ctx.inputs, *cotangents)
 
 
 class _Pullback(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, known: Any, *given: Any) -> Any:
-        (grads, ctx.again), ctx.given, ctx.count = known, given, len(known[0])
+        (grads, ctx.again, unit), ctx.given, ctx.count = known, given, len(known[0])
         ctx.set_materialize_grads(False)
         inputs, (first, *others) = given[: ctx.count], given[ctx.count :]
         if first is not None and all(x is None for x in others):
-            unit = hasattr(first, ONE)
             return tuple([g if g is None else g.detach() if unit else g * first for g in grads])
         fresh = _variables(inputs)
         with torch.enable_grad():

@@ -9,26 +9,37 @@ import pickle
 import random
 import sys
 import weakref
-from collections import deque
+from argparse import Namespace
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Container, Iterable
 from functools import partial
-from itertools import chain, islice
-from operator import attrgetter, is_
-from types import CodeType, FunctionType, MethodType, ModuleType
+from itertools import chain, count, islice
+from operator import attrgetter, is_, length_hint
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 import torch
 
 _BASE = torch.nn.modules.module
-_DEPTH = 4
+_DEPTH = 8
 """How many objects or functions are followed from a module or the loss."""
-_LENGTH = 1024
+_OWN_DEPTH = 3
+"""The same for the code of an installed package, which is seldom what a user changes."""
+_LENGTH = 4096
 """Of a longer container only the length is watched, and of a larger array nothing."""
 _PLAIN = (bool, int, float, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _LIBRARIES = {*sys.stdlib_module_names, "agnostic", "agnostic_torch", "numpy", "torch"}
-_RECORDS = {"types", "argparse"}  # SimpleNamespace and Namespace hold users' settings
+_RECORDS = (torch.nn.Module, torch.optim.Optimizer, SimpleNamespace, Namespace, UserDict, UserList)
+"""Classes of those libraries that hold what is the user's."""
 _FLAGS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -49,12 +60,15 @@ class PythonState:
                     self._seen[id(x)] = x
                     depth = 0 if isinstance(x, torch.nn.Module) else depth
                     inside = depth + (not isinstance(x, (dict, list, tuple)))
-                    pending.extend((part, inside) for part in self._watch(x, depth < _DEPTH))
+                    pending.extend((part, inside) for part in self._watch(x, depth))
             self._leaves = [x for x in self.tensors if isinstance(x, torch.nn.Parameter)]
             self._values = self._read()
 
-    def unchanged(self) -> bool:
+    def unchanged(self, *, but_for_results: bool = False) -> bool:
+        """A result is a tensor with a graph, which was put aside and no later step can use."""
         now, then = self._read(), self._values
+        if but_for_results:
+            now, then = ([x for x in xs if not _is_result(x)] for xs in (now, then))
         return len(now) == len(then) and (all(map(is_, now, then)) or all(map(_same, now, then)))
 
     def hooked(self) -> bool:
@@ -68,7 +82,7 @@ class PythonState:
         flags = map(_FLAGS, self._leaves)
         return [*chain(*self._views, *flags), *[get() for get in self._getters]]
 
-    def _watch(self, x: Any, follow: bool) -> Iterable[Any]:
+    def _watch(self, x: Any, depth: int) -> Iterable[Any]:
         """Start to watch `x` itself, and return what it holds."""
         if isinstance(x, torch.Tensor):
             self.tensors.append(x)
@@ -83,33 +97,46 @@ class PythonState:
             self._getters.append(x.tobytes)
         elif isinstance(x, _GENERATORS) and not isinstance(x, random.SystemRandom):
             self._getters.append(partial(pickle.dumps, x))
-        elif not follow or isinstance(x, ModuleType):
+        elif isinstance(x, count):
+            self._getters.append(x.__repr__)
+        elif hasattr(type(x), "__length_hint__"):  # an iterator
+            self._getters.append(partial(length_hint, x))
+        elif depth >= _DEPTH or isinstance(x, ModuleType):
             pass
         elif isinstance(x, MethodType):
             return x.__self__, x.__func__
         elif isinstance(x, partial):
             return x.func, x.args, x.keywords
         elif isinstance(x, FunctionType):
-            return () if _is_library(x) else self._watch_function(x)
+            installed = "site-packages" in x.__code__.co_filename and depth >= _OWN_DEPTH
+            return () if installed or _is_library(x) else self._watch_function(x)
         elif isinstance(x, type):
             if not _is_library(x):
                 own = {k: v for k, v in vars(x).items() if k == "__call__" or k[:2] != "__"}
                 self._getters += [partial(vars(x).get, k) for k in own if not callable(own[k])]
                 return *own.values(), *x.__bases__
-        elif hasattr(x, "__dict__"):
-            ours = isinstance(x, torch.nn.Module) or type(x).__module__ in _RECORDS
-            return (vars(x), type(x)) if ours or not _is_library(type(x)) else ()
+        elif isinstance(x, _RECORDS) or not _is_library(type(x)):
+            members = [item for cls in type(x).__mro__ for item in vars(cls).items()]
+            slots = [k for k, v in members if type(v) is MemberDescriptorType and k[:2] != "__"]
+            self._getters += [partial(getattr, x, name, None) for name in slots]
+            return getattr(x, "__dict__", None), type(x), *[getattr(x, k, None) for k in slots]
         return ()
 
     def _watch_function(self, fn: FunctionType) -> list[Any]:
         getters = [partial(_contents, cell) for cell in fn.__closure__ or ()]
-        names = [name for name in _names(fn.__code__) if name in fn.__globals__]
-        getters += [partial(fn.__globals__.get, name) for name in names]
+        names, done = _names(fn.__code__), set(_LIBRARIES)
+        getters += [partial(fn.__globals__.get, name) for name in names & fn.__globals__.keys()]
+        for get in getters:  # which grows by what the function names in a module of settings
+            if isinstance(x := get(), ModuleType) and done.isdisjoint(
+                (x.__name__, _root(x.__name__))
+            ):
+                done.add(x.__name__)
+                getters += [partial(vars(x).get, name) for name in names & vars(x).keys()]
         values = [get() for get in getters]
         for get, value in zip(getters, values, strict=True):
             if not isinstance(value, (ModuleType, type, FunctionType)):
                 self._getters.append(get)
-        return [*values, fn.__defaults__]
+        return [*values, fn.__defaults__, vars(fn) or None]
 
 
 def has_hooks(p: torch.Tensor) -> bool:
@@ -117,16 +144,13 @@ def has_hooks(p: torch.Tensor) -> bool:
 
 
 def attributes(model: torch.nn.Module, saved: Container[str]) -> dict[str, Any]:
-    """By name, something that changes with each number or tensor that a module keeps for itself.
-
-    A tensor with a graph is a result that was put aside, which no later step can use.
-    """
+    """By name, something that changes with each number or tensor that a module keeps for itself."""
     found: dict[str, Any] = {}
     known = {id(x) for name, x in model.named_buffers() if name in saved}
     for prefix, part in model.named_modules():
         for name, x in (*vars(part).items(), *part._buffers.items()):
             path = f"{prefix}.{name}".lstrip(".")
-            if type(x) in (int, float):
+            if type(x) in (bool, int, float):
                 found[path] = x
             elif isinstance(x, torch.Tensor) and x.grad_fn is None and id(x) not in known:
                 found[path] = id(x), weakref.ref(x), x.is_inference() or x._version
@@ -135,8 +159,16 @@ def attributes(model: torch.nn.Module, saved: Container[str]) -> dict[str, Any]:
     return found
 
 
+def _is_result(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.grad_fn is not None
+
+
 def _is_library(x: Any) -> bool:
-    return (getattr(x, "__module__", None) or "").partition(".")[0] in _LIBRARIES
+    return _root(getattr(x, "__module__", None) or "") in _LIBRARIES
+
+
+def _root(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _names(code: CodeType) -> set[str]:

@@ -5,7 +5,7 @@ tensors, so the first call is the recording. A value that reaches Python some ot
 an operation would be frozen in a replay, so a recording also looks out for those.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableSet
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -58,7 +58,19 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
+def hidden_from_dynamo(method: Any) -> Any:
+    """A `torch.compile`d module would otherwise try to compile the modes that it runs under."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(method.__code__, skip)
+    return method
+
+
 class DispatchMode(TorchDispatchMode):
+    def __init_subclass__(cls) -> None:
+        hidden_from_dynamo(cls.__torch_dispatch__)
+        super().__init_subclass__()
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operation would import torch._dynamo
@@ -80,6 +92,8 @@ class Recording(DispatchMode):
         """Conditions that must hold before each replay."""
         self.report: Callable[[str], None] | None = None
         """Set by a model, which may do anything. It is told why, if it has to run eagerly."""
+        self.replays: MutableSet[Any] = set()
+        """Where a model wants the replay to be entered, so that it can have it checked again."""
         self.stand_ins: dict[int, torch.Tensor] = {}
         """By the id of a tensor whose `data` was replaced, the tensor that it has the data of."""
         self.used: set[int] = set()
@@ -191,6 +205,7 @@ class ReadGuard(TorchFunctionMode):
         super().__init__()
         self._recording, self.varies = recording, recording.varies
 
+    @hidden_from_dynamo
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording, kwargs, name = self._recording, kwargs or {}, getattr(fn, "__name__", "")
         if recording.abandoned:

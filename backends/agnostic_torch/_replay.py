@@ -72,13 +72,13 @@ class Traced:
         return outputs
 
     def _check(self, program: "_Program", arrays: Tensors, captured: Tensors) -> Tensors:
-        """Try a model's replay on new values, in case that it read some in a way that is unseen."""
+        """Try a model's replay on new values, in case that it reads some where none can see."""
         copies = [x.clone() if at in program.written else x for at, x in enumerate(arrays)]
         replayed, outputs = program.run(*copies, *captured), self._fn(arrays)
         program.trusted = len(replayed) == len(outputs) and all(map(_equal, replayed, outputs))
         if not program.trusted:
             self._tries = 0
-            self._discard("a replay of its first step differs from its second")
+            self._discard("a replay differs from the step itself")
         return outputs
 
     def _discard(self, reason: str) -> None:
@@ -87,9 +87,13 @@ class Traced:
             self._report(reason)
 
 
+def host_random_state() -> Any:
+    """That of Python and of NumPy."""
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+
+
 def _random_state() -> Any:
-    state = torch.get_rng_state().numpy().tobytes()
-    return state, random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
+    return torch.get_rng_state().numpy().tobytes(), host_random_state()
 
 
 def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -120,7 +124,9 @@ class _Program:
         self.run: Callable[..., Tensors] = self._scope.pop("run")
 
         # Weakly: one that is gone was replaced, or was made during the call where none could see.
-        self._captured, self._guards = list(map(weakref.ref, captured)), recording.guards
+        self._captured = [(weakref.ref(x), x.shape, x.dtype) for x in captured]
+        self._guards = recording.guards
+        recording.replays.add(self)
         written = {memory_of(x) for call in calls for x in written_by(*call[:3])}
         self.written = {at for at, x in enumerate(recording.inputs) if memory_of(x) in written}
         self.trusted = recording.report is None
@@ -132,7 +138,11 @@ class _Program:
         for holds in self._guards:
             if not holds():
                 return None
-        found = [x for reference in self._captured if (x := reference()) is not None]
+        found = [
+            x
+            for reference, shape, dtype in self._captured
+            if (x := reference()) is not None and x.shape == shape and x.dtype is dtype
+        ]
         return found if len(found) == len(self._captured) else None
 
     def _line(self, call: Call) -> str:

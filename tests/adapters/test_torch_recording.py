@@ -137,6 +137,14 @@ def test_a_closed_over_tensor_may_be_replaced():
     assert len(calls) == 4
 
 
+def test_a_closed_over_tensor_may_be_resized():
+    w = torch.ones(2)
+    fn = be.compile(lambda x: x * w.sum() / len(w))
+    fn(torch.ones(()))
+    w.data = torch.ones(4)
+    assert fn(torch.ones(())) == 1
+
+
 def test_a_check_that_raises_is_replayed():
     fn = be.compile(torch.linalg.cholesky)
     fn(torch.eye(2))

@@ -1,6 +1,9 @@
 """A PyTorch module in the learner, where no native loop is there to compare with."""
 
+import collections
 import gc
+import threading
+import types
 import weakref
 
 import numpy as np
@@ -89,6 +92,71 @@ def test_what_a_callback_sets_takes_effect():
         return result.model, result.buffers
 
     assert_close(run(True), run(False))
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("kind", [Slotted, collections.UserDict, lambda: types.ModuleType("own")])
+def test_a_setting_is_followed_wherever_it_is_kept(kind, hidden):
+    """One that cannot be watched is found by its result, after the epoch's callbacks."""
+
+    def run(compile):
+        config = threading.local() if hidden else kind()
+        config.scale = 1.0
+
+        class Anneal(Callback):
+            def on_epoch(self, run):
+                config.scale /= 2
+
+            def on_step(self, run):
+                config.scale *= 1 if hidden or run.step != 3 else 3
+
+        def scaled(*args):
+            return config.scale * loss(*args)
+
+        learner = learner_of(built(styles.mlp), scaled, compile=compile)
+        return fit(learner, 3, callbacks=[Anneal()]).model
+
+    assert_close(run(True), run(False))
+
+
+def test_a_callbacks_write_to_the_module_is_warned_of():
+    model = styles.mlp()
+    wrapped = trainable(model, loss)
+
+    class Clamp(Callback):
+        def on_epoch(self, run):
+            wrapped.assign(run.params, run.buffers)
+            if run.epoch == 3:
+                model[0].weight.data.clamp_(-0.1, 0.1)
+
+    learner = Learner(wrapped.loss_fn, wrapped.params, ag.optim.SGD(0.1))
+    fit(learner, 2, callbacks=[Clamp()])
+    with pytest.warns(UserWarning, match=r"own '0\.weight' changed"):
+        fit(learner, 3, callbacks=[Clamp()])
+    donating = Learner(wrapped.loss_fn, wrapped.params, ag.optim.SGD(0.1), donate=True)
+    fit(donating, 2, callbacks=[Callback()])
+
+
+def test_a_pretrained_block_that_stays_in_evaluation_mode_is_warned_of():
+    model = nn.Sequential(styles.mlp(nn.Dropout()).eval(), nn.Linear(8, 8))
+    with pytest.warns(UserWarning, match="^'0' will be trained in evaluation mode"):
+        trainable(model, loss)
+    model[0].requires_grad_(False)
+    trainable(model, loss)
+
+
+def test_channels_last_resumes_to_the_bit(tmp_path):
+    def run(epochs, folder):
+        layers = nn.Unflatten(1, (2, 2, 2)), built(nn.Conv2d, 2, 2, 3, 1, 1), nn.Flatten()
+        model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+        return fit(learner_of(model, directory=tmp_path / folder), epochs, resume=True).model
+
+    run(1, "broken")
+    assert_close(run(3, "broken"), run(3, "whole"), rtol=0, atol=0)
 
 
 def test_a_read_that_nothing_can_see_is_found_by_its_result():
@@ -180,9 +248,15 @@ def test_second_derivatives_that_would_be_wrong_are_refused(name, cause):
 
 
 def test_state_that_checkpoints_cannot_hold_is_warned_of(tmp_path):
-    for make, name in ((styles.WarmingUp, "steps"), (styles.StateInPlace, "total")):
-        with pytest.warns(UserWarning, match=f"changes '{name}' at every step") as seen:
-            fit(learner_of(make(), directory=tmp_path / name))
+    for make, name in {
+        styles.WarmingUp: "'steps'",
+        styles.StateInPlace: "'total'",
+        styles.InitializedByData: "'ready'",
+        styles.StateInASetting: "a Python object",
+        styles.NumPyNoise: "the random state of NumPy or Python",
+    }.items():
+        with pytest.warns(UserWarning, match=f"changes {name} as it trains") as seen:
+            fit(learner_of(make(), directory=tmp_path / make.__name__))
         assert len(seen) == 1
     fit(learner_of(styles.hooked_reparametrizations(), directory=tmp_path / "none"))
 
