@@ -121,7 +121,8 @@ def _lasting(old: Any, new: Any) -> Any:
     """A collection after a call, less what `sow` appended to it."""
     if isinstance(old, Mapping):
         made = {name: x for name, x in new.items() if name not in old and jax.tree.leaves(x)}
-        return {name: _lasting(x, new[name]) for name, x in old.items()} | made
+        kind: Any = type(old)
+        return kind({name: _lasting(x, new[name]) for name, x in old.items()} | made)
     return old if _grew(old, new) else new
 
 

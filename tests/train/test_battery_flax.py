@@ -18,6 +18,7 @@ if "jax" in BACKENDS:
     import jax.numpy as jnp
     import optax
     from flax import linen, nnx
+    from flax.core import freeze
     from flax.training.train_state import TrainState
 
     from agnostic_jax import trainable
@@ -513,6 +514,17 @@ def test_linen_style(call):
     assert_close(flat(variables), flat(native))
     assert_moved(flat(variables), start)
     assert (jax.tree.structure(variables), learner.execution) == (structure, "compiled")
+
+
+def test_frozen_collections_are_carried_from_call_to_call():
+    def loss(model, batch, ctx):
+        return (model(batch[0], True) - model(batch[1], True)).mean()
+
+    module = linen_module(counting_and_sowing)
+    variables = {name: freeze(x) for name, x in module.init(jax.random.key(0), X).items()}
+    model = trainable(module, loss, variables)
+    learner = Learner(model.loss_fn, model.params, ag.optim.SGD(), model.buffers)
+    assert learner.fit(TRAIN, renderer="silent").buffers["counts"]["calls"] == 6
 
 
 def linen_losses(call, loss=lambda model, batch, ctx: mse(lambda x: model(x, True), batch, ctx)):
