@@ -6,8 +6,12 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.autograph.core import config
 from tensorflow.python.eager import record
-from tensorflow.python.framework import composite_tensor_gradient
+from tensorflow.python.framework import composite_tensor_gradient, op_callbacks
+from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.framework.ops import EagerTensor
+from tensorflow.python.ops import gradients_util
+
+__all__ = ["get_read_write_resource_inputs", "gradients_util", "op_callbacks", "record"]
 
 CompositeGradient: Any = composite_tensor_gradient.CompositeTensorGradient
 

@@ -12,12 +12,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
-from tensorflow.python.framework import op_callbacks
-from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
-from tensorflow.python.ops import gradients_util
 
 from agnostic_tensorflow._array import Tensor
+from agnostic_tensorflow._internals import (
+    get_read_write_resource_inputs,
+    gradients_util,
+    op_callbacks,
+    record,
+)
 
 LOSS_SCALE = 2.0**15
 """Where Keras's `LossScaleOptimizer` starts."""
