@@ -95,7 +95,7 @@ class IterableSource(Source):
                 )
         if type(data) in (list, tuple):
             return data
-        set_epoch(data, epoch)
+        set_epoch(data, epoch, made_by=self._data)
         if missed := out_of_reach(data):
             self._warn(
                 "workers",

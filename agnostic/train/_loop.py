@@ -280,7 +280,7 @@ class Loop:
         if self._unread.add(names, batch.rows, times):
             self._read()
         if plan.on_step is not None:
-            plan.on_step()
+            self._interruptions.call_back(plan.on_step)
         if every and position.step % every == 0:
             self._save()
         if monotonic() >= self._due:
@@ -289,7 +289,7 @@ class Loop:
     def _close_epoch(self, metrics: dict[str, float]) -> None:
         self.position.close_epoch(metrics)
         self._report("epoch")
-        self._plan.on_epoch()
+        self._interruptions.call_back(self._plan.on_epoch)
         every = self.checkpoints.every_epochs if self.checkpoints else None
         if every and self.position.epoch % every == 0:
             self._save()

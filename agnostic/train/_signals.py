@@ -11,15 +11,18 @@ import os
 import signal
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic, sleep
+from time import monotonic, process_time, sleep
 from typing import Any, Self
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 _SIGCHLD = getattr(signal, "SIGCHLD", None)
 _PATIENCE = 2.0
 """The seconds for which a run that is ending waits for its data."""
+_CALLBACK_PATIENCE = 5.0
+"""The same for a callback that is idle."""
 
 
 class LoaderAbandoned(BaseException):
@@ -102,7 +105,8 @@ class Interruptions:
         """Set while the main thread runs code that is safe to abandon."""
         self._watchdog: _Watchdog | None = None
         self._ending_since: float | None = None
-        self._overdue = False
+        self._overdue = self._in_callback = False
+        self._worked = 0.0
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -148,6 +152,24 @@ class Interruptions:
             self._stop("failed")
             return None
 
+    def call_back(self, callbacks: Callable[[], None]) -> None:
+        """Run the user's callbacks, which may have workers too. After a signal they may fail."""
+        try:
+            try:
+                self._in_callback, self.waiting_since = True, monotonic()
+                callbacks()
+            finally:
+                self._in_callback, self.waiting_since = False, None
+        except (Exception, LoaderAbandoned) as error:
+            if not self.signals:
+                raise
+            warnings.warn(
+                f"A signal cut a callback short ({error!r}). The run ends as usual, with the "
+                "callbacks' state as it is.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
     def hold_worker_errors(self) -> None:
         """Keep a SIGCHLD handler, which a loader installs when it starts, from cutting a step."""
         if self._handlers and _SIGCHLD is not None:
@@ -163,7 +185,7 @@ class Interruptions:
         if self._overdue and handler.number == signal.SIGTERM:
             self._overdue = False
             if self.waiting_since is not None:
-                raise LoaderAbandoned("The run is ending, and its data does not answer.")
+                raise LoaderAbandoned("The run is ending, and this does not answer.")
             return
         # Launchers and schedulers may repeat SIGTERM, which must not cut the save short.
         if handler.number == signal.SIGINT:
@@ -191,10 +213,15 @@ class Interruptions:
         ours = [handler.number for handler in self._handlers if handler.in_place()]
         if (since := self.waiting_since) is None or signal.SIGTERM not in ours:
             return
+        patience, worked, self._worked = _PATIENCE, self._worked, process_time()
+        if self._in_callback and self._ending_since is not None:
+            patience = _CALLBACK_PATIENCE
+            if self._worked - worked > _PATIENCE / 80:  # it is working, and not waiting
+                self._ending_since = monotonic()
         if self._ending_since is None:
             if not any(number in received and number in ours for number in _STOPS):
                 return
-        elif monotonic() - max(since, self._ending_since) > _PATIENCE:
+        elif monotonic() - max(since, self._ending_since) > patience:
             self._ending_since, self._overdue = monotonic(), True
         else:
             return

@@ -180,6 +180,10 @@ _LATE = (
     "Some of the step's noise had no effect at first, and its order among the rows has only now "
     "been observed. For the steps in between, " + _DIFFERS
 )
+_COUPLED = (
+    "The step draws noise whose shape does not follow the batch, and a row's result depends on its "
+    "position or on the other rows, so " + _DIFFERS + " Draw noise for rows in the batch's shape."
+)
 _NOT_ROWS = (
     "The batch is divided along its first axis, but the step's result depends on the order along "
     "that axis, so " + _DIFFERS + " If the batch is time-major, put the examples first, and "
@@ -225,7 +229,27 @@ class _Probe:
             if draw is None:
                 kind = "an array" if independent else "a permutation"
                 self._warn(_WHOLE.format(f"{kind} of shape {a} for {few} rows and {b} for {more}"))
-        return self._ordered(tuple(draws), few)
+        ordered, certain = self._ordered(tuple(draws), few)
+        if None not in ordered and any(x and x.axis is None for x in ordered):
+            self._check_halves(ordered, few)
+        return ordered, certain
+
+    def _check_halves(self, draws: Draws, size: int) -> None:
+        """A draw of a fixed shape may still be dealt out to the rows, as by slicing it."""
+        try:
+            whole, tolerance = self._result(range(2 * size), draws, train=True)
+            halves = [
+                self._result(range(at, at + size), draws, train=True, total=2 * size)[0]
+                for at in (0, size)
+            ]
+        except (Exception, UnforeseenDraw):  # the step is the user's, and may need other sizes
+            return
+        if np.isfinite([whole, *halves]).all():
+            # Whatever their weights, the whole is some sum of the two.
+            mix = np.stack(halves, axis=1)
+            gap = np.linalg.norm(mix @ np.linalg.lstsq(mix, whole)[0] - whole)
+            if gap > tolerance * np.linalg.norm(whole):
+                self._warn(_COUPLED)
 
     def check_rows(self, draws: Draws) -> None:
         """Warn if what the batch is divided into are not independent examples."""
@@ -297,11 +321,11 @@ class _Probe:
         return bool(gap <= tolerance * scale) if np.isfinite(gap) else None
 
     def _result(
-        self, rows: Sequence[int], draws: Draws, *, train: bool
+        self, rows: Sequence[int], draws: Draws, *, train: bool, total: int | None = None
     ) -> tuple[np.ndarray, float]:
         """Some entries of each gradient, and the relative error that rounding may give them."""
         params, batch, ctx = self._inputs(rows)
-        window = _quiet(rows, draws)
+        window = _quiet(rows, draws, total)
         with probing(), window.opened():
             outcome = self._setup.outcome(self._step, params, batch, ctx._replace(train=train))
         self._foreign |= window.foreign
@@ -318,8 +342,8 @@ def _traces(setup: Setup) -> bool:
     return setup.compile and setup.fallback.reason is None
 
 
-def _quiet(rows: Sequence[int], draws: Draws | None) -> Window:
-    window = Window(rows, len(rows), draws)
+def _quiet(rows: Sequence[int], draws: Draws | None, total: int | None = None) -> Window:
+    window = Window(rows, total or len(rows), draws)
     window.quiet = True
     return window
 

@@ -46,6 +46,14 @@ def test_a_step_without_draws_is_run_once_for_each_share():
     assert seen == [4, 4, 4, 4, 1, 2] * 2
 
 
+def test_noise_of_a_fixed_shape_that_is_dealt_out_to_rows_is_warned_of():
+    def loss(w, x, ctx):
+        return ag.array_namespace(w).mean(((x + normal(ctx.key, (64, 4))[: x.shape[0]]) @ w) ** 2)
+
+    with pytest.warns(UserWarning, match="depends on its position"):
+        trained(loss, W, Batches(X[:8, 0], 8), **TWO)
+
+
 def only_halves(key, rows):
     assert rows in (5, 10)
     return normal(key, rows)

@@ -115,6 +115,14 @@ def pool_in_validation(folder):
     return fit(folder, [BATCH] * 5, valid=pooled)
 
 
+def pool_in_a_callback(folder):
+    class Score(ag.train.Callback):
+        def on_epoch(self, run):
+            list(pooled(0))
+
+    return fit(folder, [BATCH] * 5, Score(), epochs=2)
+
+
 def to_another_thread(folder):
     """The system may hand a signal to any thread, and the main one then sleeps on."""
 
@@ -170,7 +178,7 @@ def run(name, folder):
 
 def main(folder, *names):
     multiprocessing.set_start_method("fork")
-    _signals._PATIENCE = 0.4
+    _signals._PATIENCE = _signals._CALLBACK_PATIENCE = 0.4
     # Everything is imported once for all cases, which each install the loader's SIGCHLD handler.
     fit(None, list(loader(1, workers=0)) if "in_a_step" in names else [BATCH])
     for name in names:

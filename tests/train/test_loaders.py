@@ -2,7 +2,7 @@
 
 import multiprocessing
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from functools import partial
 
@@ -215,3 +215,40 @@ def test_rows_in_doubt_give_one_warning_if_they_are_used(training):
     assert not found(GRAPHS, Aux(weight=2, metrics={"mean": 1.0}))
     assert not found(TIME_MAJOR, Aux(weight=3))
     assert not found(loading.DataLoader(np.ones((7, 3)), 3), Aux())
+
+
+def test_a_function_that_sets_the_epoch_itself_has_its_way():
+    loader = loading.DataLoader(rows := Told(), 2)
+    assert seen_in(lambda epoch: rows.set_epoch(epoch + 100) or loader, 2) == [
+        [100, 100],
+        [101, 101],
+    ]
+    assert seen_in(lambda epoch: loader, 2) == [[0, 0], [1, 1]]
+
+
+def test_the_search_for_parts_copes_with_whatever_a_data_set_holds():
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+    class Scheduled(Told):
+        def set_epoch(self, epoch, total):
+            raise AssertionError
+
+    class Example:
+        def __iter__(self):
+            return iter(())
+
+        @property
+        def set_epoch(self):
+            asked.append(self)
+            raise AttributeError
+
+    rows, chain, asked = Told(), None, []
+    for _ in range(1500):
+        chain = Delegate(chain)
+    held = [Told() for _ in range(202)]
+    rows.parts = Config(a=held[0]), deque(held[1:2]), held[2:], Scheduled(), Wrapper(chain)
+    rows.examples = [Example() for _ in range(5000)]
+    assert seen_in(loading.DataLoader(rows, 2), 2) == [[0, 0], [1, 1]]
+    assert [part.epochs for part in held] == [[0, 1]] * 202
+    assert len(set(asked)) == 100

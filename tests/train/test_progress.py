@@ -190,6 +190,7 @@ class TestLoaders:
             "pool_in_validation": ["interrupted", [5]],
             "to_another_thread": ["interrupted", [5]],
             "young_children": ["finished", [5]],
+            "pool_in_a_callback": ["interrupted", [5]],
             "orphan": ["finished", [5]],
         }
         if "torch" in BACKENDS:
