@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
 from agnostic.backend._arrays import Array, describe_array
 from agnostic.errors import DataError
 from agnostic.train._checkpoints import like
-from agnostic.train._effects import current_effects
+from agnostic.train._effects import Effects, current_effects
 from agnostic.train._fallback import model_fallback
 from agnostic.train._steps import Context, LossFunction, split_loss
-from agnostic.tree._path import describe_mismatch
+from agnostic.tree._path import describe_all, describe_mismatch
 from agnostic.tree._structure import Tree, leaves, to_paths
 
 ModelLoss = Callable[[Any, Tree, Context], Any]
@@ -85,6 +89,43 @@ def make_trainable(
 
     buffer_paths = to_paths(buffers)
     return Trainable(loss_fn, params, buffers, write)
+
+
+class OwnValues:
+    """Warns of a write to a model's own weights during a run, which the learner's copy misses.
+
+    `read` gives, by name, something that changes with each of them.
+    """
+
+    def __init__(self, read: Callable[[], dict[str, Any]]) -> None:
+        self._read = read
+        self._before: dict[str, Any] = {}
+
+    def watch(self, effects: Effects, ignored: Container[str] = ()) -> None:
+        """Start, unless that has been done for this learner. `ignored` were donated to it."""
+        if self.review not in effects.reviews:
+            effects.reviews.append(self.review)
+            self._before = {name: x for name, x in self._read().items() if name not in ignored}
+
+    def accept(self) -> list[str]:
+        """Take the values to be as they should be, and return the names of those that changed."""
+        before, now = self._before, self._read() if self._before else {}
+        self._before = {name: now[name] for name in before if name in now}
+        return [name for name, x in self._before.items() if x != before[name]]
+
+    def review(self) -> None:
+        if written := self.accept():
+            warnings.warn(
+                f"The model's own {describe_all(written)} changed during the run, which has no "
+                "effect: the learner trains a copy. Write to them in the model's call, or assign "
+                "the result so far, change it, and make a new trainable and learner.",
+                stacklevel=2,
+            )
+
+
+def digest(x: np.ndarray) -> int:
+    """A hash of an array's bits."""
+    return xxh3_64_intdigest(np.ravel(x).view(np.uint8))
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agnostic.backend import convert
 from agnostic.random._window import apart
@@ -27,7 +28,7 @@ def stored(value: Any) -> Any:
     def plain(x: Any) -> Any:
         if isinstance(x, jax.Ref):
             return x[...]
-        if isinstance(x, (bool, int, float)):
+        if isinstance(x, (bool, int, float, np.ndarray)):
             return jnp.asarray(x, jnp.result_type(x))
         return jax.random.key_data(x) if is_key(x) else x
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from flax import linen
 from flax.core import Scope, meta
+from flax.errors import ModifyScopeVariableError
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
 from agnostic.random._window import note_own_draws
@@ -28,11 +29,19 @@ class LinenModel:
         self._first = _unboxed(self._boxed)
         self.buffers = {name: stored(self._first[name]) for name in variables}
         self.params = self.buffers.pop("params")
+        self._writes_in_evaluation = False
+        """If not, collections are immutable there, by which a module may tell that it is."""
         self._streams: list[str] = []
         """The names of the random streams that the module has asked for in training."""
 
     def run(self, params: Tree, batch: Tree, ctx: Context) -> Forward:
-        result, buffers = self._pass(params, batch, ctx, ctx.buffers)
+        try:
+            result, buffers = self._pass(params, batch, ctx, ctx.buffers)
+        except ModifyScopeVariableError:
+            if ctx.train or self._writes_in_evaluation:
+                raise
+            self._writes_in_evaluation = True
+            return self.run(params, batch, ctx)
         if not ctx.train:  # an evaluation step returns no collections
             return Forward(result, ctx.buffers)
         if OVERWRITE_WITH_GRADIENT in buffers:
@@ -60,16 +69,18 @@ class LinenModel:
             key = jax.random.fold_in(step_key(ctx), next(calls))
             own = {} if rngs is None else rngs if isinstance(rngs, Mapping) else {"params": rngs}
             asked = kwargs.get("mutable", False)
-            mutable = kwargs.pop("mutable", list(buffers)) or []
+            usual = list(buffers) if ctx.train or self._writes_in_evaluation else []
+            mutable = kwargs.pop("mutable", usual) or []
             given = self._in_boxes({"params": params, **buffers})
+            deals = ctx.train and not (isinstance(rngs, Mapping) and not rngs)
             while True:
-                streams = list(self._streams) if ctx.train else []
+                streams = list(self._streams) if deals else []
                 keys = {**dict.fromkeys(["params", *streams], own.get("params", key)), **own}
                 with linen.intercept_methods(self._watch) if ctx.train else nullcontext():
                     result, changed = self._module.apply(
                         given, *args, rngs=keys, mutable=mutable, **kwargs
                     )
-                if not ctx.train or streams == self._streams:
+                if not deals or streams == self._streams:
                     break
             for name in buffers.keys() & changed.keys():
                 buffers[name] = stored(_lasting(_unboxed(given[name]), _unboxed(changed[name])))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +17,9 @@ from agnostic.backend._arrays import is_array
 from agnostic.errors import DataError
 from agnostic.random._window import note_own_draws
 from agnostic.train._effects import current_effects
-from agnostic.train._fallback import model_fallback
+from agnostic.train._fallback import Fallback, model_fallback
 from agnostic.train._steps import Context
-from agnostic.train._trainable import Forward, ModelLoss, is_probing
+from agnostic.train._trainable import Forward, ModelLoss, OwnValues, is_probing
 from agnostic.tree._path import format_path
 from agnostic.tree._structure import Tree, nest, to_paths
 from agnostic_jax._flax import is_key, placed, restored, step_key, stored
@@ -54,11 +56,18 @@ class NnxModel:
             (vars(owners[path]), name, getattr(owners[path], name), path)
             for path, name in _python_attributes(module).keys() - modal
         ]
+        self._modal, self._as_reviewed = modal, _python_attributes(module)
+        self._fallbacks: WeakSet[Fallback] = WeakSet()
+        self._own = OwnValues(partial(_identities, module))
 
     def run(self, params: Tree, batch: Tree, ctx: Context) -> Forward:
         self._follow_edits()
         if fallback := model_fallback():
             fallback.guards.add(_guard(self._followed))
+            self._fallbacks.add(fallback)
+        if ctx.train and (effects := current_effects()) and self._review not in effects.reviews:
+            effects.reviews.append(self._review)
+            self._own.watch(effects)
         given, fixed = self._by_path(params, ctx.buffers), set[Path]()
         while True:
             read: set[Path] = set()
@@ -93,6 +102,8 @@ class NnxModel:
         state = dict(nnx.to_flat_state(nnx.state(model)))
         nnx.update(self._module, nnx.from_flat_state({path: state[path] for path in values}))
         _set_attributes(self._module, self._python_state)
+        self._own.accept()
+        self._as_reviewed = _python_attributes(self._module)
 
     def _by_path(self, params: Tree, buffers: Tree) -> dict[Path, Any]:
         values = {}
@@ -163,6 +174,31 @@ class NnxModel:
             if owner.get(name, value) is not value:
                 self._python_state[path, name] = owner[name]
                 self._followed[at] = owner, name, owner[name], path
+
+    def _review(self) -> None:
+        """Between epochs there is time to look for new attributes too, and inside containers."""
+        before, self._as_reviewed = self._as_reviewed, _python_attributes(self._module)
+        for at, (leaves, structure) in _edited(before, self._as_reviewed).items():
+            if at not in self._modal:
+                self._python_state[at] = jax.tree.unflatten(structure, leaves)
+                for fallback in self._fallbacks:
+                    fallback.run_eagerly(f"its attribute {_name(at)!r} was set during training")
+
+
+class _Same:
+    """Equal to another that holds the very same arrays. JAX's are never written to."""
+
+    def __init__(self, leaves: list[Any]) -> None:
+        self._leaves = leaves
+
+    def __eq__(self, other: Any) -> bool:
+        return list(map(id, self._leaves)) == list(map(id, other._leaves))
+
+
+def _identities(module: Any) -> dict[str, _Same]:
+    flat = [x for x in nnx.to_flat_state(nnx.state(module)) if not isinstance(x[1], nnx.RngState)]
+    leaves = {path: jax.tree.leaves(_raw(x)) for path, x in flat if not _is_sown(x)}
+    return {format_path(_keys(k)): _Same(x) for k, x in leaves.items() if all(map(is_array, x))}
 
 
 class _Reading:

@@ -11,7 +11,8 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -26,8 +27,10 @@ from agnostic.train._steps import Aux, Context, split_loss
 from agnostic.train._trainable import (
     Forward,
     ModelLoss,
+    OwnValues,
     Trainable,
     check_arguments,
+    digest,
     is_probing,
     make_trainable,
 )
@@ -86,11 +89,13 @@ class _KerasModel:
         self._unseeded = keras.random.SeedGenerator(0, name="unseeded")
         self._scaled = any(layer.dtype_policy.name == "mixed_float16" for layer in layers)
         self._updated: set[str] = set()
-        self._lock = threading.RLock()
+        self._lock, self._own = threading.RLock(), OwnValues(partial(_digests, self.weights))
 
     def run(self, params: Any, batch: Any, ctx: Context) -> Forward:
         if getattr(self._model, "run_eagerly", False) and (fallback := model_fallback()):
             fallback.run_eagerly("the model was compiled with run_eagerly=True")
+        if ctx.train and (effects := current_effects()):
+            self._own.watch(effects)
         params, batch, plain = tree.map(self._backend.unwrap, (params, batch, ctx))
         values, seeds = {**params, **plain.buffers}, self._seeded(apart(plain.key))
         variables = {name: self.weights[name].value for name in values}
@@ -129,6 +134,7 @@ class _KerasModel:
         with self._lock:
             for name, x in convert({**params, **buffers}, self._backend, donate=True).items():
                 self.weights[name].assign(x)
+            self._own.accept()
 
     def _seeded(self, key: Tensor) -> list[tuple[Any, Tensor]]:
         """The state of each seed generator, with its value in this step."""
@@ -173,14 +179,13 @@ class _KerasModel:
         return (value, aux._replace(metrics=tree.map(guarded, aux.metrics))), replaced
 
     def _total_loss(self, batch: Any, ctx: Context) -> tuple[Tensor, Aux]:
-        """The user's loss, with `model.losses` counted once."""
+        """The user's loss, plus `model.losses` unless it adds those of the model or a part."""
         model, seen, computed = self._model, list[Tensor](), list[bool]()
-        regularize = model._get_regularization_losses
         compute = model.compute_loss if _overrides(model, "compute_loss") else None
 
-        def on_reading_losses() -> list[Tensor]:
-            terms = regularize()
-            added = [x for layer in model._flatten_layers() for x in layer._get_own_losses()]
+        def on_reading_losses(owner: Any) -> list[Tensor]:
+            terms = type(owner)._get_regularization_losses(owner)
+            added = [x for layer in owner._flatten_layers() for x in layer._get_own_losses()]
             seen.extend(x for x in (*terms, *added) if _is_floating(x))
             tape.watch(seen)
             return terms
@@ -189,9 +194,12 @@ class _KerasModel:
             computed.append(True)
             return compute(*args, **kwargs)  # type: ignore[misc]
 
-        spies = {"_get_regularization_losses": on_reading_losses}
-        spies |= {"compute_loss": on_compute_loss} if compute else {}
-        with tf.GradientTape(watch_accessed_variables=False) as tape, _attributes(model, spies):
+        with tf.GradientTape(watch_accessed_variables=False) as tape, ExitStack() as spying:
+            for layer in model._flatten_layers():
+                spies = {"_get_regularization_losses": partial(on_reading_losses, layer)}
+                if compute and layer is model:
+                    spies["compute_loss"] = partial(on_compute_loss)
+                spying.enter_context(_attributes(layer, spies))
             value, aux = split_loss(self._loss(model, batch, ctx))
             value = self._backend.unwrap(value)
         if compute and not computed:
@@ -256,6 +264,11 @@ def _attributes(target: Any, values: dict[str, Any]) -> Iterator[None]:
         for name in values:
             del own[name]
         own.update(before)
+
+
+def _digests(weights: dict[str, Any]) -> dict[str, int]:
+    with tf.init_scope():
+        return {name: digest(x.value.numpy()) for name, x in weights.items()}
 
 
 def _overrides(model: Any, name: str) -> bool:

@@ -97,7 +97,7 @@ class _Runner:
                     own.data = x.to(own.device, copy=True)
                 else:
                     own.copy_(x)
-        self._watcher.accept()
+        self._watcher.own.accept()
 
     def _learn_modes(self) -> Tensors:
         with _LOCK:

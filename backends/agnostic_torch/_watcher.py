@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
-from xxhash import xxh3_64_intdigest
 
 from agnostic.train._effects import Effects, current_effects
 from agnostic.train._fallback import model_fallback
-from agnostic.train._trainable import is_probing
-from agnostic.tree._path import describe_all
+from agnostic.train._trainable import OwnValues, digest, is_probing
 from agnostic_torch._host import to_numpy
 from agnostic_torch._lending import Tensors, named_tensors
 from agnostic_torch._python_state import PythonState, attributes
@@ -28,9 +25,9 @@ class Watcher:
     """Watches `model` and `loss`. The buffers in `caches` are the module's own to change."""
 
     def __init__(self, model: torch.nn.Module, loss: Any, caches: Container[str]) -> None:
-        self._model, self._loss, self._caches = model, loss, caches
+        self._model, self._loss = model, loss
         self._replays: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._digests: dict[str, int] = {}
+        self.own = OwnValues(partial(_digests, model, caches))
         self._steps = 0
 
     def guard(self, recording: Recording) -> None:
@@ -52,9 +49,11 @@ class Watcher:
             if recording is not None:
                 stack.enter_context(self._recorded(recording, train))
             if effects is not None and train:
-                if self.review not in effects.reviews:  # another learner
-                    effects.reviews.append(self.review)
-                    self._steps, self._digests = 0, self._digest(values, values)
+                if self._distrust not in effects.reviews:  # another learner
+                    effects.reviews.append(self._distrust)
+                    trained, own = set(map(memory_of, values.values())), named_tensors(self._model)
+                    self.own.watch(effects, [k for k, x in own.items() if memory_of(x) in trained])
+                    self._steps = 0
                 if self._steps < 2:
                     stack.enter_context(self._noting_unsaved(effects, values))
             yield
@@ -88,31 +87,14 @@ class Watcher:
             names.append("the random state of NumPy or Python")
         effects.unsaved += names
 
-    def review(self) -> None:
+    def _distrust(self) -> None:
         """Code of the user's has run between steps. It may have changed anything."""
         for replay in self._replays:
             replay.trusted = False
-        before = self._digests
-        self.accept()
-        if written := [name for name, x in self._digests.items() if before[name] != x]:
-            warnings.warn(
-                f"The module's own {describe_all(written)} changed during the run, which has no "
-                "effect: the learner trains a copy. Write to them in forward or in a hook, or "
-                "assign the result so far, change it, and make a new trainable and learner.",
-                stacklevel=2,
-            )
 
-    def accept(self) -> None:
-        """Take the module's own tensors to be as they should be."""
-        self._digests = self._digest(self._digests, {})
 
-    def _digest(self, names: Container[str], trained: Tensors) -> dict[str, int]:
-        """Of the values, since a write through `data` leaves no other trace."""
-        donated = set(map(memory_of, trained.values()))
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            return {
-                name: xxh3_64_intdigest(np.ravel(to_numpy(x)).view(np.uint8))
-                for name, x in named_tensors(self._model).items()
-                if name in names and name not in self._caches
-                if memory_of(x) not in donated and not is_subclass(x)
-            }
+def _digests(model: torch.nn.Module, caches: Container[str]) -> dict[str, int]:
+    """Of the values, since a write through `data` leaves no other trace."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        named = named_tensors(model).items()
+        return {k: digest(to_numpy(x)) for k, x in named if k not in caches and not is_subclass(x)}

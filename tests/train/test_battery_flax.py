@@ -392,6 +392,24 @@ def test_an_attribute_that_a_callback_sets_takes_effect(compile):
     assert [(x["loss"], x["valid_loss"]) for x in history] == [(2, 3), (3, 3)]
 
 
+def test_a_new_attribute_takes_effect_and_a_write_to_a_variable_is_warned_of():
+    def call(self, x):
+        return getattr(self, "gain", 2.0) * self.w[...] * self.table[1]
+
+    def edit(run):
+        module.gain = 3.0
+        module.w.set_value(jnp.asarray(5.0))
+
+    module = module_of(call, w=nnx.Param(jnp.ones(())), table=np.arange(2))
+    model = trainable(module, lambda m, batch, ctx: m(batch))
+    learner = Learner(model.loss_fn, model.params, ag.optim.SGD(0.0), model.buffers)
+    with pytest.warns(UserWarning, match="own 'w' changed"):
+        result = learner.fit(VALID, 2, callbacks=[At(1, edit)], renderer="silent")
+    assert [x["loss"] for x in result.history] == [2, 3]
+    model.assign(result.model, result.buffers)
+    assert module(None) == 3
+
+
 def test_a_variable_that_is_made_in_the_call_is_refused():
     def call(self, x):
         self.late = nnx.data(nnx.BatchStat(x.mean()))
@@ -556,6 +574,22 @@ def test_a_linen_stream_is_there_when_asked_for_and_is_split_by_scan():
 
     losses = linen_losses(call, lambda model, batch, ctx: (model(batch[0]) ** 2).mean())
     assert losses == pytest.approx([2, 2, 2], abs=0.9)
+
+
+def test_a_linen_module_may_ask_what_is_mutable_and_which_streams_there_are():
+    def call(self, x, train):
+        frozen = not self.is_mutable_collection("batch_stats")
+        return linen.BatchNorm(use_running_average=frozen)(x) + self.has_rng("noise")
+
+    module = linen_module(call)
+    variables = module.init(jax.random.key(0), X)
+    model = trainable(module, lambda m, x, ctx: (m(x, rngs={}) ** 2).mean(), variables)
+    learner = Learner(model.loss_fn, model.params, ag.optim.SGD(0.0), model.buffers)
+    result = learner.fit([X + 3], valid=[X + 3], renderer="silent")
+    model.assign(result.model, result.buffers)
+    expected = 1, (module.apply(variables, X + 3) ** 2).mean()
+    got = [result.history[0][name] for name in ("loss", "valid_loss")]
+    np.testing.assert_allclose(got, expected, rtol=1e-3)
 
 
 def test_a_linen_loss_may_give_keys_and_capture():

@@ -9,6 +9,7 @@ import pytest
 import agnostic as ag
 from agnostic.train import Aux, Learner
 from agnostic.train._trainable import probing
+from learner_run import At
 from support import BACKENDS
 
 if "tensorflow" in BACKENDS:
@@ -421,6 +422,9 @@ def test_a_loss_that_adds_the_models_losses_counts_them_once():
     def adding(model, batch, ctx):
         return mse(model, batch, ctx) + sum(model.losses)
 
+    def by_layer(model, batch, ctx):
+        return mse(model, batch, ctx) + sum(sum(layer.losses) for layer in model.layers)
+
     def reporting(model, batch, ctx):
         return mse(model, batch, ctx), Aux(metrics={"penalty": sum(model.losses)})
 
@@ -429,11 +433,22 @@ def test_a_loss_that_adds_the_models_losses_counts_them_once():
 
     native = built(regularized)
     by_fit(native, valid=False)
-    for loss in (adding, reporting, compiled):
+    for loss in (adding, by_layer, reporting, compiled):
         model = built(regularized)
         model.compile(loss="mse")
         by_learner(model, X, "eager", loss, valid=False)
         assert_same_weights(model, native)
+
+
+def test_a_callbacks_write_to_a_weight_is_warned_of():
+    model = built(shared_layer)
+    adapted = trainable(model, mse)
+    learner = ag.train.Learner(adapted.loss_fn, adapted.params, ag.optim.SGD(), adapted.buffers)
+    assign = At(1, lambda run: adapted.assign(run.params, run.buffers))
+    learner.fit(batches(X)[:1], callbacks=[assign], renderer="silent")
+    write = At(2, lambda run: model.weights[0].assign(model.weights[0] * 2))
+    with pytest.warns(UserWarning, match=r"own '\S+kernel' changed"):
+        learner.fit(batches(X)[:1], 2, callbacks=[write], renderer="silent")
 
 
 def test_overridden_steps_and_losses():
