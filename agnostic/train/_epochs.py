@@ -68,7 +68,8 @@ def _parts(root: Any) -> list[Any]:
     seen, pending = {id(root)}, [(root, inside(root))]
     while pending:
         for x in pending[-1][1]:
-            if id(x) not in seen and _is_part(type(x)):
+            kind: Any = type(x)
+            if id(x) not in seen and _is_part(kind):
                 seen.add(id(x))
                 pending.append((x, inside(x)))
                 break
@@ -84,7 +85,7 @@ def _attributes(x: Any) -> dict[str, Any]:
 
 
 @lru_cache(256)
-def _is_part(kind: type) -> bool:
+def _is_part(kind: Any) -> bool:
     if issubclass(kind, (str, bytes, type, FunctionType, ModuleType)):
         return False
     array = hasattr(kind, "shape") and hasattr(kind, "dtype") and not hasattr(kind, "set_epoch")

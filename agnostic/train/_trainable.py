@@ -125,7 +125,7 @@ class OwnValues:
 
 def digest(x: np.ndarray) -> int:
     """A hash of an array's bits."""
-    return xxh3_64_intdigest(np.ravel(x).view(np.uint8))
+    return xxh3_64_intdigest(np.ravel(x).view(np.uint8).data)
 
 
 @contextmanager

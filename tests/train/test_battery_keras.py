@@ -374,7 +374,7 @@ def test_style(name):
 def test_a_variable_that_is_no_weight_is_missing_from_checkpoints(tmp_path):
     model = trainable(plain_tf_variable(), mse)
     learner = Learner(model.loss_fn, model.params, ag.optim.SGD(), directory=tmp_path)
-    with pytest.warns(match="changes 'plain:0' at every step"):
+    with pytest.warns(match="changes 'plain:0' as it trains"):
         learner.fit([(X, Y)], renderer="silent")
 
 
@@ -445,10 +445,10 @@ def test_a_callbacks_write_to_a_weight_is_warned_of():
     adapted = trainable(model, mse)
     learner = ag.train.Learner(adapted.loss_fn, adapted.params, ag.optim.SGD(), adapted.buffers)
     assign = At(1, lambda run: adapted.assign(run.params, run.buffers))
-    learner.fit(batches(X)[:1], callbacks=[assign], renderer="silent")
-    write = At(2, lambda run: model.weights[0].assign(model.weights[0] * 2))
+    learner.fit(batches(X)[0], callbacks=[assign], renderer="silent")
+    write = At(4, lambda run: model.weights[0].assign(model.weights[0] * 2))
     with pytest.warns(UserWarning, match=r"own '\S+kernel' changed"):
-        learner.fit(batches(X)[:1], 2, callbacks=[write], renderer="silent")
+        learner.fit(batches(X)[0], 2, callbacks=[write], renderer="silent")
 
 
 def test_overridden_steps_and_losses():
