@@ -130,7 +130,7 @@ def _check_names(names: list[str]) -> None:
 def appended(backend: Backend, log: Array, skipped: Array, metrics: Mapping[str, Array]) -> Array:
     """`log` with one step's numbers at its end, and as many dropped from its start."""
     xp = backend.xp
-    row = xp.stack([xp.astype(skipped, log.dtype), *metrics.values()])
+    row = xp.stack([xp.astype(skipped, log.dtype, copy=False), *metrics.values()])
     return xp.concat([log[1 + len(metrics) :], row])
 
 

@@ -9,6 +9,7 @@ from agnostic_torch._recording import Call, DispatchMode
 _aten = torch.ops.aten
 _HOMES = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn)
 _ARITHMETIC = {_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.lt, _aten.le, _aten.gt, _aten.ge}
+_FLOATS, _INTEGERS = (torch.float32, torch.float64), (torch.int32, torch.int64)
 
 
 class _Reached(Exception):
@@ -41,7 +42,8 @@ def _with_tensor_operand(call: Call) -> tuple[Any, tuple[Any, ...], dict[str, An
     if op.overloadpacket in _ARITHMETIC and len(args) == 2 and not kwargs:
         x, number = args
         plain = isinstance(x, torch.Tensor) and x.is_cpu and type(number) in (int, float)
-        if plain and x.dtype in (torch.float32, torch.float64):
+        small = type(number) is int and abs(number) < 2**24  # exact in a quotient's float32 too
+        if plain and (x.dtype in _FLOATS or (small and x.dtype in _INTEGERS)):
             return op.overloadpacket.Tensor, (x, x.new_tensor(number)), kwargs
     return op, args, kwargs
 

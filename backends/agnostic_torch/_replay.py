@@ -16,10 +16,19 @@ import torch
 
 from agnostic.backend._protocol import FlatFunction
 from agnostic_torch._bindings import quickest
-from agnostic_torch._recording import Call, ReadGuard, Recording, memory_of, tensors_in, written_by
+from agnostic_torch._recording import (
+    Call,
+    ReadGuard,
+    Recording,
+    is_subclass,
+    memory_of,
+    tensors_in,
+    written_by,
+)
 
 Tensors = list[torch.Tensor]
-_DETACH = torch.ops.aten.detach.default
+_aten = torch.ops.aten
+_DETACH = _aten.detach.default
 _TRIES = 2
 """Recordings in a row that may be of no use. A first call often fills caches."""
 
@@ -107,9 +116,10 @@ class _Program:
         self._names: dict[int, str] = {}
         needed = _needed(recording.calls, outputs)
         captured, calls = _captured(recording, needed, outputs), _without_constants(needed, outputs)
+        reshapes = any(torch.Tag.inplace_view in call.op.tags for call in recording.calls)
+        calls = calls if reshapes else _without_copies(calls, outputs)
         last_use = {id(x): at for at, call in enumerate(calls) for x in tensors_in(call[1:])}
         returned = {id(x) for x in outputs}
-        reshapes = any(torch.Tag.inplace_view in call.op.tags for call in calls)
         lines = [f"def run({', '.join(map(self._target, [*recording.inputs, *captured]))}):"]
         for at, call in enumerate(calls):
             # Nothing requires gradients in a replay, so a tensor will do for its detached twin.
@@ -208,3 +218,37 @@ def _without_constants(calls: list[Call], outputs: Tensors) -> list[Call]:
         else:
             kept.append(call)
     return kept
+
+
+def _without_copies(calls: list[Call], outputs: Tensors) -> list[Call]:
+    """Lets a tensor that was made here, and is not needed again, stand in for an exact copy of it.
+
+    `backward` copies every gradient while it is recorded, since the recording refers to it too.
+    """
+    last_use = {memory_of(x): at for at, call in enumerate(calls) for x in tensors_in(call[1:])}
+    last_use |= dict.fromkeys(map(memory_of, outputs), len(calls))
+    made: set[int] = set()
+    kept: list[Call] = []
+    for at, call in enumerate(calls):
+        empty = at and kept[-1].op is _aten.new_empty_strided.default
+        fills = call.op is _aten.copy_.default and empty and kept[-1].result is call.args[0]
+        copies = call.op in (_aten.clone.default, _aten._to_copy.default)
+        given = set(map(memory_of, tensors_in((call.args, call.kwargs))))
+        made |= set(map(memory_of, tensors_in(call.result))) - given
+        if (fills or copies) and not call.kwargs.get("pin_memory"):
+            source = call.args[1 if fills else 0]
+            spare = memory_of(source) in made and last_use[memory_of(source)] == at
+            if spare and _laid_out_alike(source, call.result):
+                if fills:
+                    kept.pop()
+                call = Call(_DETACH, (source,), {}, call.result)
+        kept.append(call)
+    return kept
+
+
+def _laid_out_alike(*tensors: torch.Tensor) -> bool:
+    if any(is_subclass(x) or x.layout is not torch.strided or x.is_nested for x in tensors):
+        return False
+    kinds = {(x.dtype, x.device, x.is_conj(), x.is_neg()) for x in tensors}
+    places = {(x.shape, x.stride(), x.untyped_storage().nbytes()) for x in tensors}
+    return len(kinds) == len(places) == 1

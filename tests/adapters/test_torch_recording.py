@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import agnostic as ag
+import agnostic_torch
 
 be = ag.get_backend("torch")
 INPUTS = torch.tensor([[1.0, 2.0, 3.0], [3.0, 0.0, 1.0], [2.0, 1.0, 0.0], [0.0, 0.0, 2.0]] * 2)
@@ -150,3 +151,65 @@ def test_a_check_that_raises_is_replayed():
     fn(torch.eye(2))
     with pytest.raises(torch.linalg.LinAlgError):
         fn(-torch.eye(2))
+
+
+def copy_of_a_result_that_is_used_again(x):
+    y = x * 2
+    return y.clone().add_(1) * y
+
+
+def copy_of_a_view_whose_base_is_returned(x):
+    y = x * 2
+    return y, y.view(3).clone().add_(1)
+
+
+def two_copies(x):
+    y = x * 2
+    return y.clone().add_(1), y.clone().add_(2)
+
+
+COPIES = [
+    copy_of_a_result_that_is_used_again,
+    copy_of_a_view_whose_base_is_returned,
+    two_copies,
+    lambda x: x.clone().add_(1),
+    lambda x: (x * 2).clone().add_(1),
+    lambda x: torch.ones(3).clone().add_(x),
+    lambda x: (x * 2).expand(2, 3).clone().add_(1),
+    lambda x: torch.outer(x, x + 1).t().contiguous().view(9),
+    lambda x: (x / 3).to(torch.int32),
+    lambda x: torch.view_as_real(torch.complex(x, x).conj().clone()),
+]
+
+
+@pytest.mark.parametrize("fn", COPIES)
+def test_a_copy_is_replayed_wherever_it_matters(fn):
+    compiled, inputs = be.compile(fn), INPUTS.clone()
+    assert_close([compiled(x) for x in inputs], [fn(x) for x in INPUTS], rtol=0, atol=0)
+    assert_close(inputs, INPUTS, rtol=0, atol=0)
+
+
+def test_a_replay_copies_no_gradient_of_a_module():
+    model = agnostic_torch.trainable(torch.nn.Linear(3, 2), lambda m, x, ctx: m(x).square().sum())
+    ctx = ag.train.Context(ag.random.key(0, "torch"), True, torch.tensor(0), model.buffers)
+    gradient = be.value_and_grad(lambda p, x: model.loss_fn(p, x, ctx)[0])
+    compiled = be.compile(gradient)
+    for _ in range(2):
+        compiled(model.params, INPUTS)
+    with torch.autograd.profiler.profile() as profile:
+        found = compiled(model.params, INPUTS)
+    assert_close(found, gradient(model.params, INPUTS), rtol=0, atol=0)
+    names = {event.name for event in profile.function_events}
+    assert "aten::mm" in names
+    assert "aten::new_empty_strided" not in names
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("number", [3, -7, 2**24 + 1, 2**40, 0.5])
+def test_integers_and_a_number_are_replayed_to_the_same_bits(dtype, number):
+    def fn(x):
+        return x + number, x * number, x / number, x < number, x[0] - number
+
+    compiled = be.compile(fn)
+    for x in (INPUTS * 2**23).to(dtype):
+        assert_close(compiled(x), fn(x), rtol=0, atol=0)
