@@ -247,7 +247,9 @@ class Loop:
                 "that it can be gone through more than once."
             )
         if position.epoch + 1 < self._plan.epochs:
-            level.source.prepare(self._keys(position.level, position.epoch + 1)[0])
+            rows_key, noise_key = self._keys(position.level, position.epoch + 1)
+            level.source.prepare(rows_key)
+            model.prepare(position.step, noise_key)
         self._read()
         self._reporter.lengths[position.level] = position.batch
         position.level, position.batch, position.rows = position.level + 1, 0, 0

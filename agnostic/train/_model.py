@@ -81,6 +81,7 @@ class Model:
         log_dtype = "float64" if wide else "float32"
         setup = Setup(self.place, guarded, metrics or {}, flag("compile", compile), log_dtype)
         self.setup = setup
+        self._prepared: dict[tuple[int, ...], Any] = {}
         _check_buffers(buffers)
         params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
         if world.world_size > 1:
@@ -113,7 +114,12 @@ class Model:
 
     def begin(self, step: int, index: int, key: np.ndarray) -> None:
         """Start a pass at its batch `index`. `key` is the root of its batches' keys."""
-        self._engine.begin(self.setup.new_clock(step, index, key))
+        clock = self._prepared.pop((step, index, *key.tolist()), None)
+        self._engine.begin(self.setup.new_clock(step, index, key) if clock is None else clock)
+
+    def prepare(self, step: int, key: np.ndarray) -> None:
+        """Do some of the work of beginning the next pass, while the device is busy with this."""
+        self._prepared = {(step, 0, *key.tolist()): self.setup.new_clock(step, 0, key)}
 
     def steps(self, step: TrainStep, batch: Batch, most: int, room: int) -> tuple[Names, int]:
         """See `Engine.steps`."""
