@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,12 @@ from agnostic.backend._interrupts import Commit, Commits
 from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total, Tuning
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
-from agnostic.optim._execution import Assign, Execution, choose
+from agnostic.optim._execution import Assign, CallStepper, Execution, choose
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._rates import split_rates, with_rates
 from agnostic.optim._restoring import fitting, migrated, overwritten, placed
 from agnostic.optim._rule import Rule
-from agnostic.optim._state import layout, state_tree
+from agnostic.optim._state import layout, split_state, state_tree
 from agnostic.optim._step import Outcome
 from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Structure, Tree, flatten
@@ -176,16 +177,31 @@ class Binding:
             self._start(self.rule, arrays, *placed(self.backend, arrays, given, copy=True))
 
     def take_over(self, params: Tree, state: Tree) -> None:
-        """Go on from these, whose arrays are donated. It allocates none of its own.
+        """Go on from these, which fit and whose arrays are donated. It allocates none of its own.
 
         The present parameters' memory is reused or freed, since whoever donated it may hold on.
         """
         with self.lock:
             values, reframe = self._taken(params, donate=True)
-            arrays, given = self._arrays(), fitting(self.rule, self.tree, state, self.state())
+            arrays, given = self._arrays(), split_state(self.rule, self.tree, state)
             states, shared = placed(self.backend, arrays, given, copy=False)
             self._start(self.rule, arrays, states, shared, partial(self._write, values, reframe))
             self._stepper.discard(arrays)
+
+    @contextmanager
+    def without_state(self) -> Iterator[None]:
+        """Free the state, to make room for `take_over`. Failing that, the state is reset."""
+        with self.lock:
+            pairs = zip(self.tree.paths, self._arrays(), strict=True)
+            leaves = [Leaf(path, p, None, {}) for path, p in pairs]
+            spec = StepSpec(self._function(self._skeleton), leaves, {}, self._kinds, 0)
+            bare = CallStepper(self.backend, spec, self._assign)
+            try:
+                self._stepper, self._skeleton = bare, Rule()
+                yield
+            finally:
+                if self._stepper is bare:
+                    self.reset_state()
 
     def reset_state(self) -> None:
         """Go on as if no step had been taken."""

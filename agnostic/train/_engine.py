@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,10 @@ class Engine(ABC):
     """The parameters, buffers and optimizer of a run."""
 
     execution: Execution
+
+    def without_state(self) -> AbstractContextManager[None]:
+        """Around `load`. It may free the optimizer's state, and resets that if `load` fails."""
+        return nullcontext()
 
     @abstractmethod
     def load(self, held: Held) -> None:
@@ -85,6 +90,10 @@ class StagedEngine(Engine):
         self._settled = setup.compiled(setup.settled)
         self._buffers, self._structure = flatten(held.buffers)
         self.execution = self._update.execution
+
+    def without_state(self) -> AbstractContextManager[None]:
+        update = self._update
+        return update.without_state() if isinstance(update, BoundUpdate) else nullcontext()
 
     def load(self, held: Held) -> None:
         self._update.load(held.params, held.state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,8 @@ class Model:
         log_dtype = "float64" if wide else "float32"
         setup = Setup(self.place, guarded, metrics or {}, flag("compile", compile), log_dtype)
         self.setup = setup
+        self._untouched = True
+        """Whether the optimizer's state is the first one, which can be made again."""
         self._prepared: dict[tuple[int, ...], Any] = {}
         _check_buffers(buffers)
         params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
@@ -124,6 +127,7 @@ class Model:
     def steps(self, step: TrainStep, batch: Batch, most: int, room: int) -> tuple[Names, int]:
         """See `Engine.steps`."""
         inputs = {"weight": batch.rows, "last": batch.last} if self.setup.accumulates else {}
+        self._untouched = False
         return self._engine.steps(step, batch, inputs, most, room)
 
     def log(self) -> np.ndarray:
@@ -155,13 +159,15 @@ class Model:
         held = self._checked(structure.unflatten(leaves))
         (arrays, structure), seen = flatten(held), set[int]()
         del held, leaves[:]
-        for at, path in enumerate(structure.paths()):
-            if is_array(x := arrays[at]):
-                # Two paths are two arrays, even if they were saved as one.
-                arrays[at] = self._taken({path: x}, copy=id(x) in seen)[path]
-                seen.add(id(x))
-                self.place.backend.wait(arrays[at])
-        self._engine.load(structure.unflatten(arrays))
+        with self._engine.without_state() if self._untouched else nullcontext():
+            for at, path in enumerate(structure.paths()):
+                if is_array(x := arrays[at]):
+                    # Two paths are two arrays, even if they were saved as one.
+                    arrays[at] = self._taken({path: x}, copy=id(x) in seen)[path]
+                    seen.add(id(x))
+                    self.place.backend.wait(arrays[at])
+            self._engine.load(structure.unflatten(arrays))
+            self._untouched = False
 
     def _checked(self, saved: Held) -> Held:
         """`saved` in the containers of this model, with the frozen arrays that are the same."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,10 @@ class BoundUpdate:
         grads = sets[0] if len(sets) == 1 else self._mean(sets)
         unwrap = self._backend.unwrap
         self._binding.step_leaves([None if g is None else unwrap(g) for g in grads], inputs)
+
+    def without_state(self) -> AbstractContextManager[None]:
+        # The other paths hold two states during a step anyway, and would compile again.
+        return self._binding.without_state() if self.execution == "fused" else nullcontext()
 
     def load(self, params: Tree, state: Tree) -> None:
         """Take over these arrays."""

@@ -102,3 +102,43 @@ def test_a_bound_optimizer_reuses_or_frees_the_parameters_that_it_was_donated(be
         assert params["w"].is_deleted()
     elif be.name != "tensorflow":  # whose tensors never change
         np.testing.assert_equal(be.to_numpy(params["w"]), other.params["w"])
+
+
+def test_the_first_state_is_freed_before_a_saved_one_is_converted(monkeypatch):
+    model, be = Model(draw(SHAPES, 0), RULE), ag.get_backend("numpy")
+    saved, slot = checkpoint(model), model.held().state["leaves"]["w"]["m"]
+    first, alive = weakref.ref(slot if slot.base is None else slot.base), []
+    del slot
+    monkeypatch.setattr(be, "wait", lambda x: alive.append(first() is not None))
+    model.adopt(*flatten(saved))
+    assert set(alive) == {False}
+    assert_holds(model, saved)
+
+
+@pytest.mark.parametrize("start", ["first", "loaded", "trained"])
+def test_running_out_of_memory_while_converting_changes_nothing(be, start, monkeypatch):
+    def loss(params, batch, ctx):
+        return sum(be.xp.sum(w * w) for w in params.values())
+
+    def exhausted(x):
+        raise MemoryError
+
+    params = ag.convert(draw({"w": (600, 600)}, 0), be)
+    rule = ag.optim.Lookahead(ag.optim.AdamW())
+    learners = [ag.train.Learner(loss, params, rule) for _ in range(2)]
+    data = [np.ones((2, 1), "float32")]
+    for learner in learners:
+        if start == "loaded":
+            learner._model.load(checkpoint(learner._model))
+        elif start == "trained":
+            learner.fit(data, 1, renderer="silent")
+    failing, intact = (learner._model for learner in learners)
+    saved = checkpoint(failing)
+    with monkeypatch.context() as patch:
+        patch.setattr(be, "wait", exhausted)
+        with pytest.raises(MemoryError):
+            failing.adopt(*flatten(saved))
+    for learner in learners:
+        learner.fit(data, 3, renderer="silent")
+    assert_holds(failing, ag.convert(intact.held(), "numpy"))
+    assert failing.execution == "fused"
