@@ -291,9 +291,10 @@ def _refuse_metric(upstream: Tensor) -> NoReturn:
 
 
 def _named(model: Any) -> dict[str, Any]:
-    """The weights by dotted path, the same whichever models the process has built before.
+    """The weights by dotted path.
 
     Keras numbers the names that it gives to layers across the process. These count within `model`.
+    Unnamed weights and the halves of a `Bidirectional` keep theirs, as in released checkpoints.
     """
     layers, renamed, counts = model._flatten_layers(), dict[str, str](), Counter[str]()
     for layer in sorted(layers, key=lambda layer: (len(layer.name), layer.name)):

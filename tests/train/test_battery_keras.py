@@ -378,6 +378,23 @@ def test_a_variable_that_is_no_weight_is_missing_from_checkpoints(tmp_path):
         learner.fit([(X, Y)], renderer="silent")
 
 
+def test_numbers_that_keras_counts_across_the_process_are_refused_until_it_is_cleared(tmp_path):
+    def fit(epochs, **options):
+        both_ways = layers.Bidirectional(layers.SimpleRNN(2))
+        both_ways.build((None, 1, X.shape[1]))
+        model = trainable(both_ways, lambda m, x, ctx: ops.mean(m(x[:, None]) ** 2))
+        params = ag.tree.map(lambda x: x * 0 + 0.1, model.params)
+        learner = Learner(model.loss_fn, params, ag.optim.Adam(), compile=False, **options)
+        return learner.fit([X], epochs, resume=bool(options), renderer="silent").history
+
+    keras.backend.clear_session()
+    fit(1, directory=tmp_path)
+    with pytest.raises(ag.DataError, match="forward_simple_rnn_1"):
+        fit(3, directory=tmp_path)
+    keras.backend.clear_session()
+    assert fit(3, directory=tmp_path) == fit(3)
+
+
 def test_a_probe_leaves_no_trace():
     model = built(metric_inside)
     adapted, be = trainable(model, mse), ag.get_backend("tensorflow")
