@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,28 +32,71 @@ class Context(NamedTuple):
     """State that is not trained, such as running statistics."""
 
 
-class Aux(NamedTuple):
-    """What a loss function may return beside its loss."""
+class _AuxFields(NamedTuple):
+    buffers: Tree
+    metrics: Mapping[str, Any] | None
 
-    buffers: Tree = None
+
+class _OutputFields(NamedTuple):
+    grads: Tree
+    item: Any
+    buffers: Tree
+
+
+class Aux(_AuxFields):
+    """What a loss function may return beside its loss: a tuple of two, or three with `weight`."""
+
+    __slots__ = ()
+    buffers: Tree
     """The new buffers, if they change. They are ignored in evaluation."""
-    metrics: Mapping[str, Any] | None = None
+    metrics: Mapping[str, Any] | None
     """By name, the mean over the batch's rows, or one value for each row."""
     weight: Any = None
     """What the loss is a mean over, such as the number of tokens, if that is not the rows."""
 
+    def __new__(
+        cls, buffers: Tree = None, metrics: Mapping[str, Any] | None = None, weight: Any = None
+    ) -> Aux:
+        if weight is None:
+            return super().__new__(cls, buffers, metrics)
+        return _WeightedAux(buffers, metrics, weight)
 
-class TrainOutput(NamedTuple):
-    """The result of a forward and backward pass."""
+    def _replace(self, **changes: Any) -> Aux:
+        return type(self)(**self._asdict() | changes)
 
+
+class TrainOutput(_OutputFields):
+    """The result of a forward and backward pass: a tuple of three, or four with `weight`."""
+
+    __slots__ = ()
     grads: Tree
     """A tree like the parameters, or a dict by path. `None` leaves a parameter alone."""
     item: Any
     """The loss, or a dict of whatever the metrics need. Its scalars are reported as they are."""
-    buffers: Tree = None
+    buffers: Tree
     """The new buffers, if they change."""
     weight: Any = None
     """What the gradients and the item's scalars are means over, if that is not the rows."""
+
+    def __new__(
+        cls, grads: Tree, item: Any, buffers: Tree = None, weight: Any = None
+    ) -> TrainOutput:
+        if weight is None:
+            return super().__new__(cls, grads, item, buffers)
+        return _WeightedOutput(grads, item, buffers, weight)
+
+    def _replace(self, **changes: Any) -> TrainOutput:
+        return type(self)(**self._asdict() | changes)
+
+
+# Released programs unpack these tuples, so a weight is an entry only where one is given. It has to
+# be an entry then: frameworks rebuild a named tuple from its entries, and would drop an attribute.
+class _WeightedAux(namedtuple("_WeightedAux", "buffers metrics weight"), Aux):  # type: ignore[misc]
+    __slots__ = ()
+
+
+class _WeightedOutput(namedtuple("_WeightedOutput", "grads item buffers weight"), TrainOutput):  # type: ignore[misc]
+    __slots__ = ()
 
 
 class TrainStep(ABC):

@@ -1,5 +1,7 @@
 """Steps that say what their loss is a mean over, against the same sums in NumPy."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -90,3 +92,20 @@ def test_bad_weights(be):
         fit_with(lambda batch: batch, be)
     result = fit_with(lambda batch: batch[0, 0] / 0, be)
     assert (result.history[0]["skipped"], be.to_numpy(result.model)) == (2, 0)
+
+
+def test_without_a_weight_the_outputs_unpack_as_in_released_programs():
+    buffers, metrics = Aux(1, {"m": 2})
+    grads, item, kept = TrainOutput(3, 4, buffers)
+    assert (metrics, grads, item, kept) == ({"m": 2}, 3, 4, 1)
+    assert ag.tree.map(lambda x: x + 1, Aux._make([1, 2])) == (2, 3)
+    assert (Aux().weight, TrainOutput(3, 4).weight) == (None, None)
+
+
+@pytest.mark.parametrize("plain", [Aux(1, 2), TrainOutput(1, 2, 3)], ids=["aux", "output"])
+def test_a_weight_survives_rebuilding(plain, be):
+    given = plain._replace(weight=7)
+    compiled = be.compile(lambda x: x)(ag.tree.map(be.asarray, given))
+    for x in (compiled, given._replace(buffers=5), pickle.loads(pickle.dumps(given))):
+        assert isinstance(x, type(plain))
+        assert int(x.weight) == 7
