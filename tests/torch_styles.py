@@ -454,6 +454,70 @@ class Queue(Two):
         return self.b(h) + self.queue.mean(0)
 
 
+class Pair(Two):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("old", torch.zeros(8))
+        self.register_buffer("new", torch.ones(8))
+
+    def forward(self, x):
+        h = self.a(x + self.old) - self.new
+        self.update(h.detach().mean(0).cos())
+        return self.b(h)
+
+
+@recorded
+class BuffersShifted(Pair):
+    def update(self, value):
+        self.old, self.new = self.new, value
+
+
+@recorded
+class BuffersSwapped(Pair):
+    def update(self, value):
+        self.old, self.new = self.new, self.old.copy_(value)
+
+
+@recorded
+class BuffersFromOneTensor(Pair):
+    def update(self, value):
+        self.old, self.new = torch.stack([self.old.mul_(0.5) + value, value], 1).unbind(1)
+
+
+@eager
+class BufferShiftedToAttribute(BuffersShifted):
+    def __init__(self):
+        super().__init__()
+        del self.old
+        self.old = torch.zeros(8)
+
+
+@recorded
+class FirstBufferKept(Pair):
+    """Under a second name, in a list and as a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.new = self.old
+        self.kept = [self.old, self.old[2]]
+
+    def update(self, value):
+        self.old = value + self.kept[0] + self.kept[1]
+
+    def forward(self, x):
+        return super().forward(x) + self.old
+
+
+@eager
+class ViewOfReplacedData(Pair):
+    def __init__(self):
+        super().__init__()
+        self.first = self.new[2]
+
+    def update(self, value):
+        self.new.data = value * self.first
+
+
 @recorded
 class GrowingCache(Two):
     def __init__(self):

@@ -7,7 +7,9 @@ them, such as a hook, a list or a closure, works on what is being trained.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Container
 from contextlib import ExitStack, nullcontext
+from itertools import combinations
 from typing import Any, TypeAlias
 
 import torch
@@ -20,8 +22,9 @@ Tensor: TypeAlias = torch.Tensor
 Tensors = dict[str, Tensor]
 
 
-def named_tensors(model: torch.nn.Module) -> Tensors:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+def named_tensors(model: torch.nn.Module, *, every_name: bool = False) -> Tensors:
+    buffers = model.named_buffers(remove_duplicate=not every_name)
+    return {**dict(model.named_parameters()), **dict(buffers)}
 
 
 class Loan(KeyedDraws):
@@ -35,13 +38,18 @@ class Loan(KeyedDraws):
     ) -> None:
         super().__init__(key)
         self._model, self._values, self._views = model, values, views
-        self.tensors = named_tensors(model)
+        self.tensors = named_tensors(model, every_name=True)
         if missing := [name for name in values if name not in self.tensors]:
             raise DataError(f"The module no longer has {missing[0]!r}. Call trainable on it again.")
         self.changed: Tensors = {}
         """Afterwards, what the model wrote or assigned, by name. It may also have set `None`."""
         self.copies: Tensors = {}
         """The buffers are copied outright, since some code writes to them without saying so."""
+        self.replaced: set[str] = set()
+        """Afterwards, the names that the model gave another tensor, or other `data`."""
+        self.shared: set[tuple[str, str]] = set()
+        """Afterwards, the pairs of names that this left on the same memory."""
+        self._rebound: Tensors = {}
         self._written: set[int] = set()
         self._ignored: set[str] = set()
         self._lent = set(map(memory_of, values.values()))
@@ -58,7 +66,7 @@ class Loan(KeyedDraws):
                     self._lend(undo, view, _same_view(view, self.tensors[name], lent[name]))
             for name, x in lent.items():
                 self._lend(undo, self.tensors[name], x)
-                undo.callback(self._collect, name, slot_of(self._model, name), x)
+            undo.callback(self._collect, {name: slot_of(self._model, name) for name in lent})
             super().__enter__()
             self._undo = undo.pop_all()
         return self
@@ -92,20 +100,64 @@ class Loan(KeyedDraws):
             k for k, x in self._values.items() if k not in self.copies and self._differs(k, x)
         }
 
-    def _differs(self, name: str, value: Tensor) -> bool:
-        return memory_of(value) in self._written or _place(self.tensors[name]) != _place(value)
+    def wrote_to(self, name: str) -> bool:
+        """Whether the model changed in place the value that it was lent."""
+        lent = self.copies.get(name, self._values.get(name))
+        return lent is not None and memory_of(lent) in self._written
 
-    def _collect(self, name: str, slot: tuple[Any, str], value: Tensor) -> None:
-        (table, key), own = slot, self.tensors[name]
-        now = table[key] if key in table else None  # noqa: SIM401 (a script module's has no get)
-        if now is not own:
-            table[key] = own
-        if now is None:
-            self.changed[name] = None
-        elif name not in self._ignored and (now is not own or self._differs(name, value)):
-            self.changed[name] = now.detach().clone() if self._before else now.detach()
-        if id(value) in self._before:
-            value.data.copy_(self._before[id(value)])
+    def leave_old_values(self, reachable: Callable[[], list[Tensor]]) -> list[str]:
+        """Afterwards, part a replaced buffer from what still refers to its old tensor.
+
+        That keeps the value it had in the loan, and no later loan reaches it. `reachable` lists
+        the tensors that the model can get at. Returns the names that were parted.
+        """
+        views = [(x, name) for x, name in self._views if name in self.replaced]
+        if not views and not self._rebound:
+            return []
+        parted, lent = {name for _, name in views}, self._values | self.copies
+        self._views[:] = [pair for pair in self._views if pair[1] not in parted]
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for x, name in views:
+                x.data = _same_view(x, self.tensors[name], lent[name]).clone()
+            for name in self._rebound:
+                (table, key), own = slot_of(self._model, name), self.tensors[name]
+                table[key] = own.detach().requires_grad_(own.requires_grad)
+            held = set(map(id, reachable()))
+            for name, last in self._rebound.items():
+                (table, key), own = slot_of(self._model, name), self.tensors[name]
+                if name in parted or id(own) in held:
+                    own.data = last.clone()
+                    parted.add(name)
+                else:
+                    table[key] = own
+        return sorted(parted)
+
+    def _differs(self, name: str, value: Tensor) -> bool:
+        return self.wrote_to(name) or _place(self.tensors[name]) != _place(value)
+
+    def _collect(self, slots: dict[str, tuple[Any, str]]) -> None:
+        """Read all names before any value is put back, since one may now hold another's tensor."""
+        found: Tensors = {}
+        for name, value in (self._values | self.copies).items():
+            (table, key), own = slots[name], self.tensors[name]
+            now = table[key] if key in table else None  # noqa: SIM401 (a script module's has no get)
+            if now is not own:
+                table[key] = own
+                if name in self.copies:
+                    self._rebound[name] = own.detach()
+            if now is not own or _place(own) != _place(value):
+                self.replaced.add(name)
+            if now is None:
+                self.changed[name] = None
+                continue
+            found[name] = now
+            if name not in self._ignored and (name in self.replaced or self.wrote_to(name)):
+                self.changed[name] = now.detach().clone() if self._before else now.detach()
+        if buffers := self.replaced & self.copies.keys():
+            self.shared = sharing_memory(found, buffers)
+        for value in self._values.values():
+            if id(value) in self._before:
+                value.data.copy_(self._before[id(value)])
 
 
 def _put_back(own: Tensor, data: Tensor, graph: Any, grad: Tensor | None) -> None:
@@ -145,19 +197,13 @@ def views_of(named: Tensors, others: list[Tensor]) -> list[tuple[Tensor, str]]:
 
     Two named tensors on the same memory would be trained apart, so they are refused.
     """
-    groups, known = defaultdict(list), set(map(id, named.values()))
-    for name, x in named.items():
-        groups[memory_of(x)].append(name)
-    for names in groups.values():
-        for at, name in enumerate(names):
-            for other in names[:at]:
-                trained = named[name].requires_grad or named[other].requires_grad
-                if trained and _overlap(named[name], named[other]):
-                    raise DataError(
-                        f"{other!r} and {name!r} are two tensors on the same memory, and would be "
-                        "trained apart. Tie weights by using one Parameter in both places, or "
-                        "clone one of them."
-                    )
+    if pairs := sharing_memory(named, {name for name, x in named.items() if x.requires_grad}):
+        name, other = min(pairs)
+        raise DataError(
+            f"{name!r} and {other!r} are two tensors on the same memory, and would be trained "
+            "apart. Tie weights by using one Parameter in both places, or clone one of them."
+        )
+    groups, known = _by_memory(named), set(map(id, named.values()))
     return [
         (x, name)
         for x in others
@@ -167,10 +213,35 @@ def views_of(named: Tensors, others: list[Tensor]) -> list[tuple[Tensor, str]]:
     ]
 
 
+def sharing_memory(named: Tensors, among: Container[str]) -> set[tuple[str, str]]:
+    """The pairs of names whose tensors have an element in common, and of which one is `among`."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return {
+            (a, b)
+            for names in _by_memory(named).values()
+            for a, b in combinations(names, 2)
+            if (a in among or b in among) and _overlap(named[a], named[b])
+        }
+
+
+def _by_memory(named: Tensors) -> dict[int, list[str]]:
+    groups = defaultdict(list)
+    for name, x in named.items():
+        groups[memory_of(x)].append(name)
+    return groups
+
+
 def _overlap(a: Tensor, b: Tensor) -> int:
     """How many elements of `a` are in `b`, which has the same storage."""
-    if a.dtype != b.dtype:
+    if a.dtype != b.dtype or _last(a) < b.storage_offset() or _last(b) < a.storage_offset():
         return 0
+    if _place(a) == _place(b):
+        return a.numel()
     marks = torch.zeros(a.untyped_storage().nbytes() // a.element_size(), dtype=torch.bool)
     marks.as_strided(b.shape, b.stride(), b.storage_offset()).fill_(True)
     return int(marks.as_strided(a.shape, a.stride(), a.storage_offset()).sum())
+
+
+def _last(x: Tensor) -> int:
+    """The position in its storage of the last element of `x`."""
+    return x.storage_offset() + sum((n - 1) * k for n, k in zip(x.shape, x.stride(), strict=True))

@@ -18,6 +18,7 @@ from agnostic import random
 from agnostic.backend import convert
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import DataError
+from agnostic.train._effects import current_effects
 from agnostic.train._steps import Context, split_loss
 from agnostic.train._trainable import (
     Forward,
@@ -31,7 +32,7 @@ from agnostic.tree._path import describe_all, format_path
 from agnostic.tree._structure import flatten
 from agnostic.tree._structure import map as tree_map
 from agnostic_torch._keyed_draws import KeyedDraws
-from agnostic_torch._lending import Loan, Tensors, named_tensors, slot_of, views_of
+from agnostic_torch._lending import Loan, Tensors, named_tensors, sharing_memory, slot_of, views_of
 from agnostic_torch._modes import Attributes, Modes, swap
 from agnostic_torch._precomputed import attach
 from agnostic_torch._python_state import PythonState, has_hooks
@@ -60,7 +61,10 @@ def trainable(model: torch.nn.Module, loss: ModelLoss) -> Trainable:
 class _Runner:
     def __init__(self, model: torch.nn.Module, loss: ModelLoss) -> None:
         self._model, self._loss, self._modes = model, loss, Modes(model)
-        self._views = views_of(named_tensors(model), PythonState(model, None).tensors)
+        named = named_tensors(model)
+        self._views = views_of(named, PythonState(model, None).tensors)
+        self._shared = sharing_memory(named, named)
+        """The pairs of names that PyTorch's own loop would now have on the same memory."""
         self._caches = {name for name, x in model.named_buffers() if x.layout is not torch.strided}
         """Buffers that stay the module's own: sparse ones, and those that have changed shape."""
         self._watcher = Watcher(model, loss, self._caches)
@@ -90,7 +94,7 @@ class _Runner:
         shared = set(map(memory_of, named_tensors(self._model).values()))
         values = {k: x.clone() if memory_of(x) in shared else x for k, x in values.items()}
         with _LOCK, self._modes.assigning(), torch.no_grad():
-            targets = named_tensors(self._model)
+            targets = named_tensors(self._model, every_name=True)
             for name in values.keys() - self._caches:
                 own, x = targets[name], values[name]
                 if 0 in own.stride():  # an expanded tensor cannot be written to
@@ -168,6 +172,7 @@ class _Runner:
 
         if live:
             result = self._attached(result, live, [x for x, _ in pairs], grads, params, batch, ctx)
+        self._follow_aliases(loan, params)
         self._release_caches(loan, values)
         changed = (loan.copies if ctx.train else {}) | loan.changed
         buffers = {k: x if k in self._caches else changed.get(k, x) for k, x in ctx.buffers.items()}
@@ -192,6 +197,21 @@ class _Runner:
         for at, x in zip(live, outputs, strict=True):
             leaves[at] = x
         return structure.unflatten(leaves)
+
+    def _follow_aliases(self, loan: Loan, params: Tensors) -> None:
+        """The learner has one value for each name, so a write cannot show through a second."""
+        for pair in sorted(self._shared | loan.shared):
+            if any(name in params or loan.wrote_to(name) for name in pair):
+                raise DataError(
+                    f"The module has {pair[0]!r} and {pair[1]!r} on the same memory, and one of "
+                    "them changes in place, which the learner would not pass on to the other. "
+                    "Assign a clone() to keep a value."
+                )
+        if not is_probing():
+            self._shared = {x for x in self._shared if loan.replaced.isdisjoint(x)} | loan.shared
+            parted = loan.leave_old_values(lambda: PythonState(self._model, self._loss).tensors)
+            if effects := current_effects():
+                effects.unsaved += [f"a reference to {name}" for name in parted]
 
     def _release_caches(self, loan: Loan, values: Tensors) -> None:
         """Leave to the module a buffer that it has resized, if that is no part of its state."""

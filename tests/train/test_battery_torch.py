@@ -145,3 +145,20 @@ def test_a_transformer(family, options):
     )
     if "masks" in options:
         assert execution == "eager" and "eagerly" in execution.reason
+
+
+@pytest.mark.parametrize("compile", [True, False] if "torch" in BACKENDS else [])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_rotary_frequencies_that_follow_the_length(dtype, compile):
+    """One buffer is bound to another at each short batch, and to float32 values at a long one."""
+    import transformers
+
+    def make():
+        rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+        config = transformer("llama")[0].config
+        config.update({"max_position_embeddings": 6, "rope_parameters": rope, "use_cache": False})
+        return transformers.LlamaForCausalLM(config).to(getattr(torch, dtype))
+
+    generator = torch.Generator().manual_seed(1)
+    batches = [torch.randint(1, 32, (4, n), generator=generator) for n in (4, 9, 12, 5, 8)]
+    compare(make, lambda m, x, ctx: m(x, labels=x).loss, batches[:4], batches[4:], compile)

@@ -253,12 +253,34 @@ def test_state_that_checkpoints_cannot_hold_is_warned_of(tmp_path):
         styles.StateInPlace: "'total'",
         styles.InitializedByData: "'ready'",
         styles.StateInASetting: "a Python object",
+        styles.FirstBufferKept: "a reference to old",
         styles.NumPyNoise: "the random state of NumPy or Python",
     }.items():
         with pytest.warns(UserWarning, match=f"changes {name} as it trains") as seen:
             fit(learner_of(make(), directory=tmp_path / make.__name__))
         assert len(seen) == 1
     fit(learner_of(styles.hooked_reparametrizations(), directory=tmp_path / "none"))
+
+
+@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize("how", ["weight", "at once", "later", "from the start"])
+def test_a_write_that_would_show_through_another_name_is_refused(how, compile):
+    class Aliased(styles.Pair):
+        def update(self, value):
+            if how == "weight":
+                self.old = self.a.bias.detach()
+            elif how == "later" and self.old.sum() == 0:
+                self.old = self.new
+            else:
+                self.new.copy_(value)
+                if how == "at once":
+                    self.old = self.new
+
+    model = Aliased()
+    if how == "from the start":
+        model.old = model.new.detach()
+    with pytest.raises(ag.DataError, match=r"'old'.* on the same memory"):
+        fit(learner_of(model, compile=compile))
 
 
 def test_what_cannot_be_done_is_refused():
