@@ -78,12 +78,14 @@ class NnxModel:
                 before = _raw_state(model)
             attributes = _python_attributes(model)
             result = self._loss(model, batch, ctx)
-            changed = _changed(before, _raw_state(model))
+            after = _raw_state(model)
+            changed = _changed(before, after)
             # A key that is used but never advanced gives the same draws at every step.
             constant = {p for p in read if changed.isdisjoint((p, (*p[:-1], "count")))}
             if not constant:
                 break
             fixed |= constant
+        self._refuse_removed(before.keys() - after.keys())
         if ctx.train and read:
             note_own_draws("Flax")
         self._keep_attributes(attributes, _python_attributes(model))
@@ -149,12 +151,20 @@ class NnxModel:
                 continue
             if path in self._variables:
                 written[path] = stored(_raw(x))
-            elif not (isinstance(x, _OUTPUTS) or type(_raw(x)) is tuple):
+            elif not _is_output(x):
                 raise DataError(
                     f"The module creates the variable {format_path(_keys(path))!r} when it is "
                     "called. Call it on one batch before trainable, or nnx.pop the variable."
                 )
         return written
+
+    def _refuse_removed(self, gone: set[Path]) -> None:
+        for path in (*self._trained, *self._kept):
+            if path in gone and not _is_output(self._variables[path]):
+                raise DataError(
+                    f"The module removes the variable {format_path(_keys(path))!r} when it is "
+                    "called, or makes it one with another. Assign values, as in a[...] = b[...]."
+                )
 
     def _keep_attributes(self, before: dict[Any, Any], after: dict[Any, Any]) -> None:
         """Carry Python values from call to call, as `nnx.jit` does by tracing each time."""
@@ -315,6 +325,10 @@ def _changed(before: dict[Path, Any], after: dict[Path, Any], references: bool =
 
 def _name(attribute: Attribute) -> str:
     return format_path((*_keys(attribute[0]), attribute[1]))
+
+
+def _is_output(x: Any) -> bool:
+    return isinstance(x, _OUTPUTS) or type(_raw(x)) is tuple
 
 
 def _is_sown(x: Any) -> bool:

@@ -107,7 +107,8 @@ def train_and_eval_overridden(rngs):
         self.gain = 3.0  # and the norm goes on using the batch's statistics
 
     def call(self, x):
-        return self.norm(self.gain * jnp.tanh(self.a(x))) * self.gain
+        # The norm comes first: on saturated values its variance would be mostly rounding.
+        return self.gain * jnp.tanh(self.a(self.norm(self.gain * x)))
 
     methods, frozen = {"train": train, "eval": evaluate}, norm(rngs, use_running_average=True)
     return module_of(call, methods, a=linear(rngs), norm=frozen, gain=1.0)
@@ -417,6 +418,16 @@ def test_a_variable_that_is_made_in_the_call_is_refused():
 
     with pytest.raises(ag.DataError, match="creates the variable 'late'"):
         by_learner(trainable(module_of(call, a=linear(nnx.Rngs(0))), mse))
+
+
+def test_variables_that_a_call_makes_one_are_refused():
+    def call(self, x):
+        self.old = self.new
+        return self.a(x)
+
+    old, new = nnx.BatchStat(jnp.zeros(2)), nnx.BatchStat(jnp.ones(2))
+    with pytest.raises(ag.DataError, match="removes the variable 'old'"):
+        by_learner(trainable(module_of(call, a=linear(nnx.Rngs(0)), old=old, new=new), mse))
 
 
 def losses_at_rate_zero(adapted):
