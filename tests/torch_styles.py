@@ -518,6 +518,28 @@ class ViewOfReplacedData(Pair):
         self.new.data = value * self.first
 
 
+@eager
+class ViewTakenAtEachStep(Pair):
+    view = 0
+
+    def forward(self, x):
+        self.new.add_(0.1)
+        y, self.view = self.b(self.a(x) + self.view), self.new[2]
+        return y
+
+
+@recorded
+class ViewsTakenOnce(Pair):
+    views = None
+
+    def forward(self, x):
+        if self.views is None:
+            self.old = x[0].clone()
+            self.views = {"weight": self.a.weight.detach()[1], "new": self.new[2], "old": self.old}
+        self.new.add_(0.1), self.old.mul_(0.9)
+        return self.b(self.a(x) + sum(self.views.values()))
+
+
 @recorded
 class GrowingCache(Two):
     def __init__(self):

@@ -7,19 +7,28 @@ them, such as a hook, a list or a closure, works on what is being trained.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import ExitStack, nullcontext
 from itertools import combinations
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
 from agnostic.errors import DataError
 from agnostic_torch._keyed_draws import KeyedDraws
+from agnostic_torch._python_state import PythonState
 from agnostic_torch._recording import current_recording, is_subclass, memory_of, written_by
 
 Tensor: TypeAlias = torch.Tensor
 Tensors = dict[str, Tensor]
+
+
+class View(NamedTuple):
+    """A tensor that is part of one of the model's, and `base`, which has that one's layout."""
+
+    tensor: Tensor
+    name: str
+    base: Tensor
 
 
 def named_tensors(model: torch.nn.Module, *, every_name: bool = False) -> Tensors:
@@ -30,11 +39,11 @@ def named_tensors(model: torch.nn.Module, *, every_name: bool = False) -> Tensor
 class Loan(KeyedDraws):
     """Inside it, `model` holds `values`. Afterwards both are as they were.
 
-    `views` are the other tensors that share the memory of one of the model's, with its name.
+    `views` are the other tensors that share the memory of one of the model's.
     """
 
     def __init__(
-        self, model: torch.nn.Module, values: Tensors, views: list[tuple[Tensor, str]], key: Tensor
+        self, model: torch.nn.Module, values: Tensors, views: list[View], key: Tensor
     ) -> None:
         super().__init__(key)
         self._model, self._values, self._views = model, values, views
@@ -50,6 +59,8 @@ class Loan(KeyedDraws):
         self.shared: set[tuple[str, str]] = set()
         """Afterwards, the pairs of names that this left on the same memory."""
         self._rebound: Tensors = {}
+        self._final: Tensors = {}
+        self._uses: dict[str, int] = {}
         self._written: set[int] = set()
         self._ignored: set[str] = set()
         self._lent = set(map(memory_of, values.values()))
@@ -61,9 +72,10 @@ class Loan(KeyedDraws):
                 if not isinstance(self.tensors[name], torch.nn.Parameter):
                     self.copies[name] = x.detach().clone()
             lent = self._values | self.copies
-            for view, name in self._views:
+            self._uses = {name: _uses(x) for name, x in lent.items()}
+            for view, name, base in self._views:
                 if name in lent:
-                    self._lend(undo, view, _same_view(view, self.tensors[name], lent[name]))
+                    self._lend(undo, view, _same_view(view, base, lent[name]))
             for name, x in lent.items():
                 self._lend(undo, self.tensors[name], x)
             undo.callback(self._collect, {name: slot_of(self._model, name) for name in lent})
@@ -105,31 +117,39 @@ class Loan(KeyedDraws):
         lent = self.copies.get(name, self._values.get(name))
         return lent is not None and memory_of(lent) in self._written
 
-    def leave_old_values(self, reachable: Callable[[], list[Tensor]]) -> list[str]:
-        """Afterwards, part a replaced buffer from what still refers to its old tensor.
+    def update_views(self, loss: Any) -> list[str]:
+        """Afterwards, add the views that the model has kept, and drop those of replaced tensors.
 
-        That keeps the value it had in the loan, and no later loan reaches it. `reachable` lists
-        the tensors that the model can get at. Returns the names that were parted.
+        What still refers to a replaced tensor keeps the value that it had in the loan, and no later
+        loan reaches it. Returns the names of those. Searching the model is slow, so that is done
+        only if something new may hold a value's memory.
         """
-        views = [(x, name) for x, name in self._views if name in self.replaced]
-        if not views and not self._rebound:
+        lent = self._values | self.copies
+        ours = {k: k in self.changed and not self._before for k in lent}
+        if not self.replaced and all(_uses(x) <= self._uses[k] + ours[k] for k, x in lent.items()):
             return []
-        parted, lent = {name for _, name in views}, self._values | self.copies
-        self._views[:] = [pair for pair in self._views if pair[1] not in parted]
+        parted = {view.name for view in self._views if view.name in self.replaced}
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            for x, name in views:
-                x.data = _same_view(x, self.tensors[name], lent[name]).clone()
+            for x, name, base in self._views:
+                if name in parted:
+                    x.data = _same_view(x, base, lent[name]).clone()
             for name in self._rebound:
                 (table, key), own = slot_of(self._model, name), self.tensors[name]
                 table[key] = own.detach().requires_grad_(own.requires_grad)
-            held = set(map(id, reachable()))
+            # New views count only in the model: the loss may close over the caller's own values.
+            held = {id(x): x for x in PythonState(self._model, None).tensors}
+            reachable = PythonState(self._model, loss).tensors if self._rebound else []
             for name, last in self._rebound.items():
                 (table, key), own = slot_of(self._model, name), self.tensors[name]
-                if name in parted or id(own) in held:
+                if name in parted or any(x is own for x in reachable):
                     own.data = last.clone()
                     parted.add(name)
                 else:
                     table[key] = own
+            kept = [x for x in self._views if x.name not in parted and id(x.tensor) in held]
+            known = {id(x) for x in (*self.tensors.values(), *[view.tensor for view in kept])}
+            others = [x for x in held.values() if id(x) not in known]
+            self._views[:] = kept + _views_among(self._final, others)
         return sorted(parted)
 
     def _differs(self, name: str, value: Tensor) -> bool:
@@ -151,6 +171,10 @@ class Loan(KeyedDraws):
                 self.changed[name] = None
                 continue
             found[name] = now
+            if name not in self.replaced:
+                self._final[name] = value
+            elif _place(now)[2] and now.is_contiguous():  # or the next loan has other strides
+                self._final[name] = now.detach()
             if name not in self._ignored and (name in self.replaced or self.wrote_to(name)):
                 self.changed[name] = now.detach().clone() if self._before else now.detach()
         if buffers := self.replaced & self.copies.keys():
@@ -192,8 +216,8 @@ def _same_view(view: Tensor, base: Tensor, value: Tensor) -> Tensor:
     return value.detach().as_strided(view.shape, view.stride(), offset)
 
 
-def views_of(named: Tensors, others: list[Tensor]) -> list[tuple[Tensor, str]]:
-    """Those of `others` that are views of a named tensor, with its name.
+def views_of(named: Tensors, others: list[Tensor]) -> list[View]:
+    """Those of `others` that are views of a named tensor.
 
     Two named tensors on the same memory would be trained apart, so they are refused.
     """
@@ -203,14 +227,23 @@ def views_of(named: Tensors, others: list[Tensor]) -> list[tuple[Tensor, str]]:
             f"{name!r} and {other!r} are two tensors on the same memory, and would be trained "
             "apart. Tie weights by using one Parameter in both places, or clone one of them."
         )
-    groups, known = _by_memory(named), set(map(id, named.values()))
+    known = set(map(id, named.values()))
+    return _views_among(named, [x for x in others if id(x) not in known])
+
+
+def _views_among(named: Tensors, others: list[Tensor]) -> list[View]:
+    groups = _by_memory(named)
     return [
-        (x, name)
+        View(x, name, named[name].detach())
         for x in others
-        if id(x) not in known
         for name in groups.get(memory_of(x), ())
-        if _overlap(x, named[name]) == x.numel() > 0
+        if x is not named[name] and _overlap(x, named[name]) == x.numel() > 0
     ]
+
+
+def _uses(x: Tensor) -> int:
+    """How many tensors have the memory of `x`."""
+    return torch._C._storage_Use_Count(memory_of(x)) if torch._C._has_storage(x) else 0
 
 
 def sharing_memory(named: Tensors, among: Container[str]) -> set[tuple[str, str]]:

@@ -209,7 +209,7 @@ class _Runner:
                 )
         if not is_probing():
             self._shared = {x for x in self._shared if loan.replaced.isdisjoint(x)} | loan.shared
-            parted = loan.leave_old_values(lambda: PythonState(self._model, self._loss).tensors)
+            parted = loan.update_views(self._loss)
             if effects := current_effects():
                 effects.unsaved += [f"a reference to {name}" for name in parted]
 

@@ -283,6 +283,19 @@ def test_a_write_that_would_show_through_another_name_is_refused(how, compile):
         fit(learner_of(model, compile=compile))
 
 
+def test_parameters_that_the_loss_closes_over_are_not_taken_for_a_view():
+    def distance(model, x, ctx):
+        model(x)
+        return (model.a.bias - anchor["a.bias"]).sum()
+
+    wrapped = trainable(styles.BufferAssigned(), distance)
+    anchor = {name: x.clone() for name, x in wrapped.params.items()}
+    ctx = ag.train.Context(ag.random.key(0, be), True, 0, wrapped.buffers)
+    for shift in 0, 1:
+        params = {name: x + shift if shift else x.detach() for name, x in anchor.items()}
+        assert float(wrapped.loss_fn(params, X[0], ctx)[0]) == pytest.approx(8 * shift)
+
+
 def test_what_cannot_be_done_is_refused():
     model = styles.mlp()
     model[2].weight = nn.Parameter(model[0].weight.T)
