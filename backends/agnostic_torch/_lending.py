@@ -58,8 +58,9 @@ class Loan(KeyedDraws):
         """Afterwards, the names that the model gave another tensor, or other `data`."""
         self.shared: set[tuple[str, str]] = set()
         """Afterwards, the pairs of names that this left on the same memory."""
-        self._rebound: Tensors = {}
-        self._final: Tensors = {}
+        self._given: Tensors = {}  # the values, with the copies in place of the buffers
+        self._rebound: Tensors = {}  # the last data of each buffer that lost its name to another
+        self._final: Tensors = {}  # what a view that the model has kept may be a view of
         self._uses: dict[str, int] = {}
         self._written: set[int] = set()
         self._ignored: set[str] = set()
@@ -71,7 +72,7 @@ class Loan(KeyedDraws):
             for name, x in self._values.items():
                 if not isinstance(self.tensors[name], torch.nn.Parameter):
                     self.copies[name] = x.detach().clone()
-            lent = self._values | self.copies
+            self._given = lent = self._values | self.copies
             self._uses = {name: _uses(x) for name, x in lent.items()}
             for view, name, base in self._views:
                 if name in lent:
@@ -109,13 +110,14 @@ class Loan(KeyedDraws):
     def ignore_changed_parameters(self) -> None:
         """Leave out of `changed` the parameters that have been changed by now."""
         self._ignored = {
-            k for k, x in self._values.items() if k not in self.copies and self._differs(k, x)
+            k
+            for k, x in self._values.items()
+            if k not in self.copies and (self.wrote_to(k) or _place(self.tensors[k]) != _place(x))
         }
 
     def wrote_to(self, name: str) -> bool:
         """Whether the model changed in place the value that it was lent."""
-        lent = self.copies.get(name, self._values.get(name))
-        return lent is not None and memory_of(lent) in self._written
+        return name in self._given and memory_of(self._given[name]) in self._written
 
     def update_views(self, loss: Any) -> list[str]:
         """Afterwards, add the views that the model has kept, and drop those of replaced tensors.
@@ -124,7 +126,7 @@ class Loan(KeyedDraws):
         loan reaches it. Returns the names of those. Searching the model is slow, so that is done
         only if something new may hold a value's memory.
         """
-        lent = self._values | self.copies
+        lent = self._given
         ours = {k: k in self.changed and not self._before for k in lent}
         if not self.replaced and all(_uses(x) <= self._uses[k] + ours[k] for k, x in lent.items()):
             return []
@@ -138,10 +140,12 @@ class Loan(KeyedDraws):
                 table[key] = own.detach().requires_grad_(own.requires_grad)
             # New views count only in the model: the loss may close over the caller's own values.
             held = {id(x): x for x in PythonState(self._model, None).tensors}
-            reachable = PythonState(self._model, loss).tensors if self._rebound else []
+            reachable = set(
+                map(id, PythonState(self._model, loss).tensors if self._rebound else ())
+            )
             for name, last in self._rebound.items():
                 (table, key), own = slot_of(self._model, name), self.tensors[name]
-                if name in parted or any(x is own for x in reachable):
+                if name in parted or id(own) in reachable:
                     own.data = last.clone()
                     parted.add(name)
                 else:
@@ -149,16 +153,13 @@ class Loan(KeyedDraws):
             kept = [x for x in self._views if x.name not in parted and id(x.tensor) in held]
             known = {id(x) for x in (*self.tensors.values(), *[view.tensor for view in kept])}
             others = [x for x in held.values() if id(x) not in known]
-            self._views[:] = kept + _views_among(self._final, others)
+            self._views[:] = kept + views_of(self._final, others)
         return sorted(parted)
-
-    def _differs(self, name: str, value: Tensor) -> bool:
-        return self.wrote_to(name) or _place(self.tensors[name]) != _place(value)
 
     def _collect(self, slots: dict[str, tuple[Any, str]]) -> None:
         """Read all names before any value is put back, since one may now hold another's tensor."""
         found: Tensors = {}
-        for name, value in (self._values | self.copies).items():
+        for name, value in self._given.items():
             (table, key), own = slots[name], self.tensors[name]
             now = table[key] if key in table else None  # noqa: SIM401 (a script module's has no get)
             if now is not own:
@@ -173,7 +174,7 @@ class Loan(KeyedDraws):
             found[name] = now
             if name not in self.replaced:
                 self._final[name] = value
-            elif _place(now)[2] and now.is_contiguous():  # or the next loan has other strides
+            elif now.layout is torch.strided and now.is_contiguous():  # as in the next loan
                 self._final[name] = now.detach()
             if name not in self._ignored and (name in self.replaced or self.wrote_to(name)):
                 self.changed[name] = now.detach().clone() if self._before else now.detach()
@@ -217,27 +218,14 @@ def _same_view(view: Tensor, base: Tensor, value: Tensor) -> Tensor:
 
 
 def views_of(named: Tensors, others: list[Tensor]) -> list[View]:
-    """Those of `others` that are views of a named tensor.
-
-    Two named tensors on the same memory would be trained apart, so they are refused.
-    """
-    if pairs := sharing_memory(named, {name for name, x in named.items() if x.requires_grad}):
-        name, other = min(pairs)
-        raise DataError(
-            f"{name!r} and {other!r} are two tensors on the same memory, and would be trained "
-            "apart. Tie weights by using one Parameter in both places, or clone one of them."
-        )
-    known = set(map(id, named.values()))
-    return _views_among(named, [x for x in others if id(x) not in known])
-
-
-def _views_among(named: Tensors, others: list[Tensor]) -> list[View]:
-    groups = _by_memory(named)
+    """Those of `others` that are views of a named tensor."""
+    groups, known = _by_memory(named), set(map(id, named.values()))
     return [
         View(x, name, named[name].detach())
         for x in others
+        if id(x) not in known
         for name in groups.get(memory_of(x), ())
-        if x is not named[name] and _overlap(x, named[name]) == x.numel() > 0
+        if _overlap(x, named[name]) == x.numel() > 0
     ]
 
 

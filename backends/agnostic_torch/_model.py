@@ -62,9 +62,16 @@ class _Runner:
     def __init__(self, model: torch.nn.Module, loss: ModelLoss) -> None:
         self._model, self._loss, self._modes = model, loss, Modes(model)
         named = named_tensors(model)
-        self._views = views_of(named, PythonState(model, None).tensors)
         self._shared = sharing_memory(named, named)
         """The pairs of names that PyTorch's own loop would now have on the same memory."""
+        for name, other in sorted(self._shared):
+            if named[name].requires_grad or named[other].requires_grad:
+                raise DataError(
+                    f"{name!r} and {other!r} are two tensors on the same memory, and would be "
+                    "trained apart. Tie weights by using one Parameter in both places, or clone "
+                    "one of them."
+                )
+        self._views = views_of(named, PythonState(model, None).tensors)
         self._caches = {name for name, x in model.named_buffers() if x.layout is not torch.strided}
         """Buffers that stay the module's own: sparse ones, and those that have changed shape."""
         self._watcher = Watcher(model, loss, self._caches)
