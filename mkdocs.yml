@@ -102,6 +102,7 @@ nav:
       - api/vae.md
       - api/port.md
       - api/adapters.md
+      - api/extend.md
       - api/tools.md
   - Reference:
       - formats.md

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from agnostic import (
         data,
         distributed,
+        extend,
         hardware,
         optim,
         phase,
@@ -44,6 +45,7 @@ __all__ = [
     "convert",
     "data",
     "distributed",
+    "extend",
     "get_backend",
     "hardware",
     "optim",

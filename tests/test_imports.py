@@ -20,6 +20,7 @@ ROWS = [
     ["agnostic.phase", "agnostic.distributed", "agnostic.hardware", "agnostic.port"],
     ["agnostic.train"],
     ["agnostic.vae"],
+    ["agnostic.extend"],
     ["agnostic.cli"],
     ["agnostic_trace"],
     [f"agnostic_{name}" for name in ("numpy", "torch", "jax", "tensorflow", "cupy")],
