@@ -53,7 +53,7 @@ class Binding:
         assign: Assign | None = None,
     ) -> None:
         self.tree = tree = Parameters(rule, params)
-        self.backend = tree.backend
+        self.backend, self._bool = tree.backend, tree.backend.xp.bool
         tree.introduce(rule)
         self._compile, self._assign = compile, assign
         self.lock, self._commits = threading.RLock(), Commits()
@@ -93,12 +93,18 @@ class Binding:
                 self._checked_step(grads, dials)
 
     def _dials(self, inputs: dict[str, Any]) -> list[Any]:
-        if not inputs:
-            return [*self.rates, *self._defaults.values()]
-        given = {
-            k: self.backend.to_numpy(x).tolist() if is_array(x) else x for k, x in inputs.items()
-        }
-        return [*self.rates, *_pure.step_inputs(self._skeleton, given).values()]
+        """The rates and the step's inputs. Arrays are read back and checked, except for flags."""
+        backend, values = self.backend, self._defaults.copy()
+        for name, x in inputs.items():
+            flag = type(values.get(name)) is bool
+            if flag and type(x) is bool:
+                values[name] = x
+            elif flag and backend.owns(x) and x.dtype == self._bool and x.shape == ():
+                values[name] = backend.unwrap(x) if backend._wraps else x
+            else:
+                given = {name: backend.to_numpy(x).tolist() if is_array(x) else x}
+                values[name] = _pure.step_inputs(self._skeleton, given)[name]
+        return [*self.rates, *values.values()]
 
     def _checked_step(self, grads: Sequence[Array | None], dials: list[Any]) -> None:
         if self.backend._tracing():  # traced values would take the place of the state for good
@@ -163,6 +169,10 @@ class Binding:
     def shared_slot(self, name: str) -> Array:
         """One entry of the shared state."""
         return self._stepper.shared_slot(name)
+
+    def skip_state(self) -> Slots:
+        """The part of the shared state that `Clip._applied` reads, if the rule is a `Clip`."""
+        return {self._skip_slot: self._stepper.shared_slot(self._skip_slot)}
 
     def _settled(self) -> Stepper:
         """The stepper, between two steps even for a signal's handler that runs within one."""
@@ -305,6 +315,7 @@ class Binding:
             also()
             self._rule, self._skeleton = rule, skeleton
             self._kinds, self._defaults = kinds, defaults
+            self._skip_slot: str = getattr(rule, "_skip_slot", "")
             self.rates, self._rule_rates = rates, list(rates)
             return True
 

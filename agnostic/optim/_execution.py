@@ -68,8 +68,9 @@ class CallStepper(Stepper):
         self._function = function
 
     def _run(self, leaves: list[Leaf], shared: Slots, dials: Any) -> tuple[list[Leaf], Slots]:
-        xp = self._backend.xp
-        return self._function(xp, plain_total(xp), leaves, shared, list(dials))
+        backend = self._backend
+        given = [backend.wrap(x) if backend.owns(x) else x for x in dials]
+        return self._function(backend.xp, plain_total(backend.xp), leaves, shared, given)
 
     def step(self, grads: Sequence[Array | None], dials: Sequence[Any], checked: bool) -> bool:
         if not checked:
@@ -140,5 +141,8 @@ class CompiledStepper(CallStepper):
 
     def _run(self, leaves: list[Leaf], shared: Slots, dials: Any) -> tuple[list[Leaf], Slots]:
         backend = self._backend
-        arrays = [backend.asarray(self._dtype(x), device=self._device) for x in dials]
+        arrays = [
+            x if backend.owns(x) else backend.asarray(self._dtype(x), device=self._device)
+            for x in dials
+        ]
         return self._compiled(leaves, shared, [backend.wrap(x) for x in arrays])

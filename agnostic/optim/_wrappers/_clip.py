@@ -1,7 +1,7 @@
 """Gradient clipping, and the guard against steps that are not finite."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -25,7 +25,9 @@ class Clip(Wrapper):
     `global_norm` for the L2 norm of all tensors together. Gradients are scaled by
     `min(1, limit / (norm + 1e-6))`; optax and Keras leave out the 1e-6.
 
-    A skipped step changes only the shared counters ``skipped`` and ``skipped_in_a_row``.
+    A step that is given ``finite=False``, as for a loss that is not finite, is skipped too. The
+    flag may be a boolean array, which is not read back from its device. A skipped step changes only
+    the shared counters ``skipped`` and ``skipped_in_a_row``.
 
     >>> import numpy as np
     >>> from agnostic.optim import SGD
@@ -51,6 +53,21 @@ class Clip(Wrapper):
                 "one Clip in another; the outer one acts first."
             )
 
+    def _inputs(self) -> dict[str, Any]:
+        return {"finite": True}
+
+    @property
+    def _skip_slot(self) -> str:
+        return self._name("skipped_in_a_row")
+
+    def _skips(self, shared: Slots) -> Array:
+        """How many steps in a row have been skipped, by the shared state after the last."""
+        return shared[self._skip_slot]
+
+    def _applied(self, shared: Slots) -> Array:
+        """Whether the last step was applied, by the shared state after it."""
+        return self._skips(shared) == 0
+
     def _spoils_search(self) -> str:
         return "clipping would not reach the gradients that it uses"
 
@@ -66,6 +83,8 @@ class Clip(Wrapper):
         sums = {leaf.path: _squares(xp, leaf.g) for leaf in leaves if leaf.g is not None}
         large = step.total([pair[1] for pair in sums.values()])
         finite = xp.isfinite(large)
+        if step.inputs["finite"] is not True:
+            finite = finite & (step.scalar(step.inputs["finite"]) > 0)
         scale: Array = None
         if self.global_norm is not None:
             squares = step.total([pair[0] for pair in sums.values()])
@@ -79,8 +98,8 @@ class Clip(Wrapper):
             return g if self.value is None else xp.clip(g, -self.value, self.value)
 
         given = [x if x.g is None else with_gradient(x, clipped(x.path, x.g)) for x in leaves]
-        stepped, new = self.rule._apply(step, given, shared)
-        skipped, in_a_row = self._name("skipped"), self._name("skipped_in_a_row")
+        stepped, new = self.rule._apply(step.with_inputs(finite=True), given, shared)
+        skipped, in_a_row = self._name("skipped"), self._skip_slot
         new = select(xp, finite, new, shared)
         kept = {skipped: shared[skipped], in_a_row: xp.zeros_like(shared[in_a_row])}
         for name, x in kept.items():

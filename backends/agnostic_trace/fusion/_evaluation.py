@@ -35,7 +35,7 @@ class Blocks(NamedTuple):
 
 
 def evaluate(
-    backend: Backend, recipe: Recipe, held: Blocks, grads: dict[int, Array], numbers: Array
+    backend: Backend, recipe: Recipe, held: Blocks, grads: dict[int, Array], numbers: list[Array]
 ) -> None:
     """Replace the parameters and buffers of `held` by those after the step."""
     batch_of = {leaf: number for number, batch in enumerate(recipe.batches) for leaf in batch}
@@ -76,7 +76,7 @@ class _Evaluation:
         recipe: Recipe,
         held: Blocks,
         grads: dict[int, Array],
-        numbers: Array,
+        numbers: list[Array],
     ) -> None:
         self.backend, self.xp, self.recipe, self.held = backend, backend.xp, recipe, held
         self.grads, self.numbers = grads, numbers

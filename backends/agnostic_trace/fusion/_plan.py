@@ -176,6 +176,8 @@ class Plan:
         if value.op == "literal":
             return lambda: xp.asarray(np.asarray(detail).astype(dtype))
         if value.op == "number":
+            if xp is np:  # a flag may be an array of the framework
+                return lambda: np.asarray(float(dials[detail]), dtype)
             return lambda: xp.asarray(dials[detail], dtype=dtype)
         if value.op == "astype":
             return lambda x: x.astype(dtype)

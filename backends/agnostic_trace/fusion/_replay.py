@@ -26,6 +26,7 @@ SMALL = 1 << 12
 """The most elements that a tensor may have to be stacked with others."""
 
 MAX_PROGRAMS = 64
+_NUMBERS = (float, int, np.generic)
 
 Program = Callable[[list[Array], list[Array], list[Array], Array], tuple[list[Array], list[Array]]]
 """From parameters, state buffers, gradients and numbers to new parameters and state buffers."""
@@ -77,26 +78,31 @@ class ReplayStepper(Stepper):
     def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
         if self.backend._tracing():
             return False
+        # A flag that is an array is passed like a gradient, so that it need not be waited for.
+        flags = {at: x for at, x in enumerate(dials) if not isinstance(x, _NUMBERS)}
         try:
-            key = tuple([None if g is None else g.dtype for g in grads])
+            key = tuple([None if g is None else g.dtype for g in grads]), tuple(flags)
             compiled = self._programs.get(key)
         except (AttributeError, TypeError):
             return False
         if compiled is None:
             if not checked:
                 return False
-            compiled = self._compile(key)
+            compiled = self._compile(*key)
         self._latest = compiled.recipe
         numbers = [*dials, *compiled.constants]
+        for at in flags:
+            numbers[at] = 0.0
         if numbers != self._numbers[0] or self._numbers[1] is None:
             values = np.array(numbers, self._recorder.dtype)
             self._numbers = numbers, self.backend.from_host(values, self.device, copy=False)
-        return compiled.run([grads[index] for index in compiled.present], self._numbers[1])
+        given = [grads[index] for index in compiled.present]
+        return compiled.run([*given, *flags.values()], self._numbers[1])
 
     def retune(self, function: StepFunction) -> None:
         programs = {}
         for key, compiled in self._programs.items():
-            recipe, constants = self._recorder.record(function, _names(key))
+            recipe, constants = self._recorder.record(function, _names(key[0]))
             if recipe == compiled.recipe:
                 programs[key] = compiled._replace(constants=constants)
         if not programs:
@@ -135,20 +141,24 @@ class ReplayStepper(Stepper):
     def shared_slot(self, name: str) -> Array:
         return self.buffers([list(self._recorder.shared).index(name)])[0]
 
-    def _compile(self, key: tuple[Any, ...]) -> _Compiled:
-        names, leaves, backend = _names(key), self._recorder.leaves, self.backend
+    def _compile(self, dtypes: tuple[Any, ...], flags: tuple[int, ...]) -> _Compiled:
+        names, leaves, backend = _names(dtypes), self._recorder.leaves, self.backend
         recipe, constants = self._recorder.record(self._function, names)
         present = [index for index, name in enumerate(names) if name is not None]
         blocks, keys = self._blocks, self._keys
 
         def program(
-            params: list[Array], buffers: list[Array], grads: list[Array], numbers: Array
+            params: list[Array], buffers: list[Array], given: list[Array], numbers: Array
         ) -> Any:
             held = Blocks(leaves, blocks, params, dict(zip(keys, buffers, strict=True)))
-            evaluate(backend, recipe, held, dict(zip(present, grads, strict=True)), numbers)
+            scalars = list(backend.xp.unstack(numbers)) if numbers.shape[0] else []
+            for at, flag in zip(flags, given[len(present) :], strict=True):
+                scalars[at] = backend.xp.astype(flag, numbers.dtype)
+            evaluate(backend, recipe, held, dict(zip(present, given, strict=False)), scalars)
             return held.params, [held.buffers[key] for key in keys]
 
-        run = self.build(program, [(leaves[index].shape, str(names[index])) for index in present])
+        specs = [(leaves[index].shape, str(names[index])) for index in present]
+        run, key = self.build(program, specs + [((), "bool")] * len(flags)), (dtypes, flags)
         if len(self._programs) == MAX_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         self._programs[key] = _Compiled(recipe, constants, present, run)
