@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import from its own row's package and from the rows before it.
 ROWS = [
-    ["agnostic.errors", "agnostic._text"],
+    ["agnostic.errors"],
+    ["agnostic._text", "agnostic._html", "agnostic._formats", "agnostic._fingerprint"],
     ["agnostic.tree"],
     ["agnostic.backend"],
     ["agnostic.random", "agnostic.special"],

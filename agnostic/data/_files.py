@@ -8,33 +8,18 @@ import lzma
 import re
 import stat
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from agnostic._formats import describe_kind, file_kind
 from agnostic.errors import DataError
 
 MAX_LINE = 2**26
 FORMATS = "h5ad, 10x HDF5, a 10x folder, Matrix Market, SciPy .npz, CSV or TSV"
 
-_COMPRESSED: dict[bytes, Callable[..., Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
-_FOREIGN = {
-    rb"\x93NUMPY": "a dense NumPy array. Load it with numpy.load and pass the array",
-    rb"\x80[\x02-\x05]": "a pickle, and those are never loaded",
-    rb"(RD[ABX]\d\n)?X\n\x00\x00\x00": "an R object. Export its counts with Matrix::writeMM",
-    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    rb"PAR1\x15": "a Parquet file. Load it with pandas and pass the DataFrame",
-    rb"(?s).{257}ustar[\x00 ]": "a tar archive. Unpack it and give the folder",
-    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it first",
-    rb"version https://git-lfs": "a Git LFS pointer. Fetch the file with git lfs pull",
-    rb'\s*(\{\s*"|\[\s*[\[{])': "JSON. Load it and pass the matrix",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML, as a failed download often is",
-}
+_COMPRESSED: dict[str | None, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -58,7 +43,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     if not stat.S_ISREG(path.stat().st_mode):
         raise DataError("It is not a regular file. Save what a pipe gives to a file first.")
     with path.open("rb") as file:
-        unpack = next((v for k, v in _COMPRESSED.items() if re.match(k, file.peek(8))), None)
+        unpack = _COMPRESSED.get(file_kind(file.peek(8)))
         if unpack is None:
             yield file
             return
@@ -100,14 +85,13 @@ def detect_format(path: Path) -> str:
         head, packed = stream.read(1024), not isinstance(stream, io.BufferedReader)
     if not head:
         raise DataError("The file is empty.")
-    for mark, kind in ((b"\x89HDF", "hdf5"), (b"PK\x03\x04", "npz")):
-        if head.startswith(mark):
-            if packed:
-                raise DataError("HDF5 and .npz files cannot be read compressed. Unpack it first.")
-            return kind
-    for pattern, what in _FOREIGN.items():
-        if re.match(pattern, head):
-            raise DataError(f"Expected {FORMATS}, but it is {what}.")
+    kind = file_kind(head)
+    if kind in ("hdf5", "zip"):
+        if packed:
+            raise DataError("HDF5 and .npz files cannot be read compressed. Unpack it first.")
+        return "npz" if kind == "zip" else kind
+    if kind is not None:
+        raise DataError(f"Expected {FORMATS}, but it is {describe_kind(kind)}.")
     text = head.decode(_encoding(head), "replace").lstrip()
     if re.search(r"[\x00-\x08\x0e-\x19]", text):
         raise DataError(f"Expected {FORMATS}, but it is binary, or text with NUL or control bytes.")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from agnostic._formats import check_version
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import AgnosticError, SnapshotError
 from agnostic.tree._structure import Tree
@@ -23,11 +24,7 @@ def check_state(state: Tree, owner: str, section: str | None) -> None:
             f"{describe_array(state)} that is not that. The state of a plain optimizer goes "
             "to base_optimizer.load_state_dict."
         )
-    if type(version := state.get("version")) is not int or not 1 <= version <= VERSION:
-        raise SnapshotError(
-            f"This state has version {version!r}, and this release reads versions up to "
-            f"{VERSION}. Upgrade agnostic-train."
-        )
+    check_version("This state", state.get("version"), VERSION, SnapshotError)
     wanted = {"format", "version", "optimizer", section or "optimizer"}
     if set(state) != wanted:
         raise SnapshotError(

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_digest
 
+from agnostic._formats import check_version
 from agnostic.backend._arrays import describe_array
 from agnostic.distributed._buckets import Layout, wide
 from agnostic.distributed._codecs import BY_CODE, Codec, Shape
@@ -104,11 +105,7 @@ class Wire:
         if len(view) < _HEAD.size + _CHECKSUM or view[:4] != MAGIC:
             raise _refused("are cut short, or are something else")
         _, version, digest = _HEAD.unpack_from(view)
-        if version != VERSION:
-            raise DataError(
-                f"These compressed gradients have version {version}, and this release reads "
-                f"version {VERSION}. Upgrade agnostic-train, or have them sent again."
-            )
+        check_version("This message of compressed gradients", version, VERSION, DataError)
         if xxh3_64_digest(view[:-_CHECKSUM]) != view[-_CHECKSUM:]:
             raise _refused("are damaged or cut short: their checksum is wrong")
         if digest != self._digest:

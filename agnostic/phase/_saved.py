@@ -16,16 +16,6 @@ def unfit(fault: str) -> OptimError:
     )
 
 
-def check_version(state: Any, version: int) -> None:
-    """Refuse a state in another layout, before any of its parts is looked at."""
-    found = state.get("version", version) if isinstance(state, Mapping) else version
-    if type(found) is not int or found != version:
-        raise OptimError(
-            f"The phase trainer's state has version {found!r}, and this release reads version "
-            f"{version}. Upgrade agnostic-train."
-        )
-
-
 def fields(what: str, saved: Any, names: Collection[str]) -> list[Any]:
     """The values of `saved` in the order of `names`, which must be exactly its keys."""
     if not isinstance(saved, Mapping):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from agnostic._formats import check_version
 from agnostic.backend import get_backend
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import OptimError
@@ -19,7 +21,7 @@ from agnostic.phase._mean import MeanPredictor
 from agnostic.phase._predictor import REFUSED
 from agnostic.phase._reports import DeterministicPhase as Phase
 from agnostic.phase._reports import DeterministicStepInfo, DeterministicTrainerStats
-from agnostic.phase._saved import check_same, check_version, fields, unfit
+from agnostic.phase._saved import check_same, fields, unfit
 from agnostic.phase._shapes import Gradients, checked_gradients, checked_shapes
 from agnostic.tree._structure import Tree
 
@@ -217,7 +219,8 @@ class DeterministicPhaseTrainer:
 
     def load_state_dict(self, state: Tree) -> None:
         """Go on from a copy of `state`, whose arrays may be of any backend."""
-        check_version(state, _VERSION)
+        if isinstance(state, Mapping) and "version" in state:
+            check_version("The phase trainer's state", state["version"], _VERSION, OptimError)
         _, config, shapes, counts, phase, recorded, losses, history = fields(
             "the state", state, _PARTS
         )

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from agnostic._text import match_stars
 from agnostic.errors import PortError
 
 MOST_STARS = 4
@@ -33,9 +34,9 @@ def matches(pattern: str, name: str, *, subtree: bool = True) -> tuple[list[str]
     """What each star stands for, and the rest of `name` if `pattern` is only a prefix of it."""
     if not pattern:
         return ([], name) if subtree or not name else None
-    stars = "(.*?)".join(map(re.escape, pattern.split("*")))
-    found = re.fullmatch(stars + (r"(?:\.(.*))?" if subtree else "()"), name, re.DOTALL)
-    return None if found is None else (list(found.groups()[:-1]), found.groups()[-1] or "")
+    if subtree and (stars := match_stars(pattern + ".*", name)) is not None:
+        return stars[:-1], stars[-1]
+    return None if (stars := match_stars(pattern, name)) is None else (stars, "")
 
 
 def filled(pattern: str, stars: list[str]) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
+from agnostic._formats import check_version
 from agnostic.backend._arrays import describe_array, dtype_name, is_array
 from agnostic.errors import AgnosticError, PortError, SnapshotError
 from agnostic.optim._config import from_config, to_config
@@ -131,15 +132,6 @@ def _group(group: Group) -> Tree:
     return {"rule": to_config(rule), "count": group.count, "rates": rates, "shared": group.shared}
 
 
-def check_version(what: str, tree: Mapping[str, Any], version: int) -> None:
-    """Refuse a saved tree whose format is not at `version`."""
-    if str(tree.get("version")) != str(version):
-        raise PortError(
-            f"{what} has format version {tree.get('version')!r}, and this release reads "
-            f"{version}. Upgrade agnostic-train."
-        )
-
-
 def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
     """Check a run, or the snapshot file of one. Its rules may be of the unregistered `classes`."""
     try:
@@ -154,7 +146,7 @@ def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
             f"Expected a run, as export_run gives it, or the path of its snapshot, but got {got}. "
             "Load a framework's own checkpoint with that framework, and export it from there."
         )
-    check_version("The run", tree, VERSION)
+    check_version("The run", tree.get("version"), VERSION, PortError)
     try:
         return _parsed(tree, classes)
     except DAMAGE as error:

@@ -5,19 +5,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from agnostic._formats import describe_kind, file_kind
 from agnostic.errors import BackendError, SnapshotError
 
-_PICKLED = "which can run code when it is read. If you trust it, load it with its own library"
-_SIGNATURES = {
-    rb"PK\x03\x04|PK\x05\x06": "a zip archive, as torch.save, numpy.savez and Keras write. "
-    "Load it with its own library and save the arrays again",
-    rb"\x80[\x02-\x05]": f"a Python pickle, {_PICKLED}",
-    rb"\x89HDF\r\n": "an HDF5 file. Read it with h5py",
-    rb"\x93NUMPY": "a NumPy .npy file. Read it with numpy.load",
-    rb"GGUF": "a GGUF file",
-    rb"\x1f\x8b|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh[1-9]1AY": "compressed. Unpack it first",
-    rb"version https://git-lfs": "a Git LFS pointer. Fetch the real file with: git lfs pull",
-    rb"(?i)\s*<(!doctype|html)": "a web page, perhaps from a download that failed",
+_UNMARKED = {
     rb"\x00+\Z": "filled with zeros at its start, so it is damaged",
     rb"[^\x00-\x08\x0e-\x1f]+\Z": "a text file",
     rb"(?s).{1,8}\Z": "cut off within its first bytes",
@@ -39,7 +30,9 @@ class DamagedError(SnapshotError):
 
 def describe_file(start: bytes) -> str:
     """What a file that begins with `start` is, for one that is no safetensors file."""
-    known = (what for pattern, what in _SIGNATURES.items() if re.match(pattern, start))
+    if kind := file_kind(start):
+        return f"this is {describe_kind(kind)}"
+    known = (what for pattern, what in _UNMARKED.items() if re.match(pattern, start))
     return f"this is {next(known, 'of an unknown kind, or damaged at its start')}"
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64
 
+from agnostic._formats import check_version
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._dtypes import WIDTHS, Shape
 from agnostic.snapshot._faults import DamagedError, brief, describe_file
@@ -84,9 +85,9 @@ class Draft:
 
 def read_header(file: io.BufferedIOBase, file_size: int) -> Header:
     """The checked header of a snapshot or of an ordinary safetensors file."""
-    start = file.read(256)
+    start = file.read(512)
     length = int.from_bytes(start[:8], "little")
-    if not re.match(rb'\s*\{\s*(["}]|$)', start[8:]) or length >= 1 << 40:
+    if not re.match(rb'\s*\{\s*(["}]|$)', start[8:256]) or length >= 1 << 40:
         raise DamagedError(f"Expected a safetensors file, but {describe_file(start)}.")
     if length > file_size - 8:
         raise _wrong_size(file_size, f"at least {length + 8:,}")
@@ -144,15 +145,13 @@ def _check_preamble(text: bytes, file_size: int) -> int | None:
     if preamble is None:
         return None
     version = int(preamble[2])
-    newer = f"format version {version}, and this release reads up to version {VERSION}"
     if preamble[1] != _checksum(text):
-        claim = f" It claims the newer {newer}." if version > VERSION else ""
+        claim = f" It claims the newer format version {version}." if version > VERSION else ""
         raise DamagedError(
             "Its header is damaged, or was rewritten by another program: the checksum does not "
             f"match.{claim}"
         )
-    if version > VERSION:
-        raise SnapshotError(f"It has the newer {newer}. Upgrade agnostic-train.")
+    check_version("It", version, VERSION, SnapshotError)
     if preamble[3] is None:
         raise DamagedError("It is damaged: its header does not give the file's size.")
     if int(preamble[3]) != file_size:

@@ -14,7 +14,6 @@ from agnostic.backend._arrays import Array, describe_array, is_array, numpy_dtyp
 from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError
 from agnostic.train._checks import flag, whole_number
-from agnostic.train._fingerprint import summary
 from agnostic.train._source import (
     Batch,
     Fingerprint,
@@ -22,6 +21,7 @@ from agnostic.train._source import (
     Pass,
     Place,
     Source,
+    summarize,
     take_apart,
     take_rows,
 )
@@ -137,7 +137,7 @@ class ArraySource(Source):
 
     def fingerprint(self) -> Fingerprint:
         arrays = to_paths(self._batches.data)
-        found = {path: summary(x) for path, x in arrays.items() if x is not None}
+        found = {path: summarize(x) for path, x in arrays.items() if x is not None}
         return {path: numbers for path, numbers in found.items() if numbers is not None}
 
     def prepare(self, key: Array) -> None:

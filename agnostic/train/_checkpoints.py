@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any, NamedTuple
 
+from agnostic._formats import check_version
 from agnostic.backend._arrays import describe_array, dtype_name, is_array, numpy_dtype
 from agnostic.errors import DataError, SnapshotError
 from agnostic.snapshot import Repository
@@ -83,11 +84,7 @@ class Checkpoint(NamedTuple):
             raise SnapshotError(
                 f"{where} is not a checkpoint of a training run. Use another folder."
             )
-        if tree.get("version") not in range(1, VERSION + 1):
-            raise SnapshotError(
-                f"{where} has version {tree.get('version')!r} of the checkpoint layout, and this "
-                f"release reads versions up to {VERSION}. Upgrade agnostic-train."
-            )
+        check_version(str(where), tree.get("version"), VERSION, SnapshotError)
         try:
             totals = [Totals(**entry) for entry in json.loads(tree["totals"])]
             history = read(tree["history"])

@@ -19,14 +19,13 @@ from agnostic.errors import DataError, OptimError
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
 from agnostic.train._checks import whole_number
 from agnostic.train._divergence import StateWatch
-from agnostic.train._fingerprint import check_same_data
 from agnostic.train._metrics import Totals, Unread, means
 from agnostic.train._model import Model
 from agnostic.train._position import Position
 from agnostic.train._renderers import Renderer
 from agnostic.train._reporter import Reporter
 from agnostic.train._signals import Interruptions
-from agnostic.train._source import Batch, Pass, Source
+from agnostic.train._source import Batch, Pass, Source, check_same_data
 from agnostic.train._steps import TrainStep
 from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Structure, Tree, flatten

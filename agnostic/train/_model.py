@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
+from agnostic._fingerprint import digest
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
 from agnostic.backend._registry import backend_of
@@ -229,8 +229,7 @@ def _guarded(rule: Any, accumulate: int) -> Clip:
 
 def _same(backend: Backend, ours: Array, saved: Array) -> bool:
     """Whether two arrays of one shape and dtype hold the same bits."""
-    hosts = backend.to_host(ours), backend_of(saved).to_host(saved)
-    return len({xxh3_128_digest(np.ravel(x).view(np.uint8).data) for x in hosts}) == 1
+    return digest(backend.to_host(ours)) == digest(backend_of(saved).to_host(saved))
 
 
 def _check_buffers(buffers: Tree) -> None:

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64
 
+from agnostic._fingerprint import digest_values
 from agnostic.backend import Backend
 from agnostic.backend._arrays import FLOATING, Array, dtype_name
 from agnostic.distributed import Communicator
@@ -222,12 +222,9 @@ class RanksEngine(SharingEngine):
 
     def _check_alike(self, batch: Batch) -> None:
         """Data that was divided among the ranks beforehand would be divided again, unnoticed."""
-        digest = xxh3_64()
-        for _, x in sorted(to_paths(self._whole(self._clock, batch.arrays, batch.layout)).items()):
-            if self._backend.owns(x):
-                values = self._backend.to_host(x).real
-                digest.update(np.ascontiguousarray(values, np.float64).tobytes())
-        digests = self._communicator.all_gather(digest.hexdigest())
+        arrays = sorted(to_paths(self._whole(self._clock, batch.arrays, batch.layout)).items())
+        hosts = (self._backend.to_host(x) for _, x in arrays if self._backend.owns(x))
+        digests = self._communicator.all_gather(digest_values((x.real, "f8") for x in hosts))
         if odd := [rank for rank, x in enumerate(digests) if x != digests[0]]:
             raise DataError(
                 f"Every rank must be given the same batches, of which each takes its share, but "

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from agnostic._fingerprint import summaries_match, summary
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, is_array
 from agnostic.backend._registry import backend_of
-from agnostic.errors import BackendError
+from agnostic.errors import BackendError, DataError
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Structure, Tree, flatten
 
@@ -64,6 +65,29 @@ def take_rows(x: Array, rows: np.ndarray) -> Array:
     owner = backend_of(x)
     indices = owner.wrap(owner.asarray(rows, device=owner.device_of(x)))
     return owner.xp.take(owner.wrap(x), indices, axis=0)
+
+
+def summarize(x: Array) -> list[float] | None:
+    """The entry of a `Fingerprint` for one array."""
+
+    def take(rows: np.ndarray) -> np.ndarray:
+        taken = take_rows(x, rows)
+        return backend_of(taken).to_host(taken)
+
+    return summary(x.shape, take)
+
+
+def check_same_data(saved: Sequence[Fingerprint], given: Sequence[Fingerprint]) -> None:
+    """Refuse to resume on other values. What only one side has a summary of passes."""
+    for before, now in zip(saved, given, strict=False):
+        for path in sorted(before.keys() & now.keys()):
+            if not summaries_match(before[path], now[path]):
+                raise DataError(
+                    f"The run cannot go on with other data: the array at {describe(path)} has "
+                    "other values, or its rows another order, than the run started with. Prepare "
+                    "the data as before (seed any random split), or start a new run, in another "
+                    "folder."
+                )
 
 
 class Share(NamedTuple):

@@ -9,9 +9,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-from xxhash import xxh3_64_intdigest
-
 from agnostic.backend._arrays import Array, describe_array
 from agnostic.errors import DataError
 from agnostic.train._checkpoints import like
@@ -121,11 +118,6 @@ class OwnValues:
                 "the result so far, change it, and make a new trainable and learner.",
                 stacklevel=2,
             )
-
-
-def digest(x: np.ndarray) -> int:
-    """A hash of an array's bits."""
-    return xxh3_64_intdigest(np.ravel(x).view(np.uint8).data)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
+from agnostic._formats import check_version
 from agnostic.errors import AgnosticError, DataError, SnapshotError
 from agnostic.optim._settings import NON_NEGATIVE
 from agnostic.tree._path import describe
@@ -86,11 +87,7 @@ def load(path: Any) -> tuple[Fitted, dict[str, Any]]:
             f"{path} is a snapshot, but not of a topic model. Give a file that TopicModel.save "
             "wrote, such as model.safetensors in the folder of `agnostic topics fit`."
         )
-    if (version := repr(tree.pop("version", None))) != repr(VERSION):
-        raise SnapshotError(
-            f"{path} has version {version} of the topic model's layout, and this release reads "
-            f"version {VERSION}. Upgrade agnostic-train."
-        )
+    check_version(str(path), tree.pop("version", None), VERSION, SnapshotError)
     try:
         settings = dict(tree.pop("settings"))
         tree["modalities"] = [

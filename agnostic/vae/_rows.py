@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from agnostic._fingerprint import digest_values
 from agnostic.backend import array_namespace
 from agnostic.backend._arrays import Array
 from agnostic.backend._primitives import device_near
-from agnostic.data._buffers import INT32_MAX, blocks
+from agnostic.data._buffers import INT32_MAX
 from agnostic.train._source import Place
 from agnostic.vae._batch import BatchNull, SparseBatch
 
@@ -57,11 +58,8 @@ class Rows(ABC):
 
     def fingerprint(self) -> str:
         """A short text that differs for other data."""
-        digest = hashlib.sha256()
-        for array, dtype in self._contents():
-            for block in blocks(array):
-                digest.update(np.ascontiguousarray(block, dtype).data)
-        return f"{self.shape[0]}x{self.shape[1]}:{digest.hexdigest()[:16]}"
+        digest = digest_values(self._contents(), hashlib.sha256())
+        return f"{self.shape[0]}x{self.shape[1]}:{digest[:16]}"
 
 
 class SparseRows(Rows):

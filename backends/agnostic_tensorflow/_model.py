@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from agnostic import random, tree
+from agnostic._fingerprint import digest
 from agnostic.backend import convert, get_backend
 from agnostic.errors import BackendError, DataError
 from agnostic.random._window import apart, note_own_draws
@@ -30,7 +31,6 @@ from agnostic.train._trainable import (
     OwnValues,
     Trainable,
     check_arguments,
-    digest,
     is_probing,
     make_trainable,
 )
@@ -266,7 +266,7 @@ def _attributes(target: Any, values: dict[str, Any]) -> Iterator[None]:
         own.update(before)
 
 
-def _digests(weights: dict[str, Any]) -> dict[str, int]:
+def _digests(weights: dict[str, Any]) -> dict[str, str]:
     with tf.init_scope():
         return {name: digest(x.value.numpy()) for name, x in weights.items()}
 

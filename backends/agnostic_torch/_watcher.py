@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
+from agnostic._fingerprint import digest
 from agnostic.train._effects import Effects, current_effects
 from agnostic.train._fallback import model_fallback
-from agnostic.train._trainable import OwnValues, digest, is_probing
+from agnostic.train._trainable import OwnValues, is_probing
 from agnostic_torch._host import to_numpy
 from agnostic_torch._lending import Tensors, named_tensors
 from agnostic_torch._python_state import PythonState, attributes
@@ -93,7 +94,7 @@ class Watcher:
             replay.trusted = False
 
 
-def _digests(model: torch.nn.Module, caches: Container[str]) -> dict[str, int]:
+def _digests(model: torch.nn.Module, caches: Container[str]) -> dict[str, str]:
     """Of the values, since a write through `data` leaves no other trace."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         named = named_tensors(model).items()

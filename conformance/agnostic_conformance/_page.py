@@ -1,9 +1,9 @@
 """The results as one self-contained HTML page."""
 
 from collections.abc import Sequence
-from html import escape
 
 from agnostic import __version__
+from agnostic._html import Markup, document, preformatted, tag
 from agnostic_conformance._report import (
     BackendReport,
     Table,
@@ -13,12 +13,7 @@ from agnostic_conformance._report import (
     omissions,
 )
 
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>agnostic conformance</title>
-<style>
+_STYLE = """
 :root { color-scheme: light dark; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
@@ -27,34 +22,30 @@ pre { white-space: pre-wrap; overflow-wrap: anywhere; background: #8882; padding
 .failed { background: #e5484d44; font-weight: 600; }
 .skip { background: #f5a62344; }
 .not { color: #888; }
-</style>
 """
 
 
 def as_html(reports: Sequence[BackendReport]) -> str:
     parts = [
-        f"<h1>Conformance to agnostic {escape(__version__)}</h1>",
+        tag("h1", f"Conformance to agnostic {__version__}"),
         _table(backend_table(reports)),
-        *(f"<p>{escape(line)}</p>" for line in omissions(reports)),
-        "<h2>Runs passed, by area</h2>",
+        *(tag("p", line) for line in omissions(reports)),
+        tag("h2", "Runs passed, by area"),
         _table(area_table(reports)),
     ]
     if failed := failures(reports):
-        parts.append("<h2>Failures</h2>")
+        parts.append(tag("h2", "Failures"))
     for result in failed:
-        parts.append(f"<pre>{escape(str(result))}</pre>")
-        if result.traceback:
-            details = f"<summary>Traceback</summary><pre>{escape(result.traceback)}</pre>"
-            parts.append(f"<details>{details}</details>")
-    return _HEAD + "\n".join(parts) + "\n</html>\n"
+        parts.append(preformatted(str(result)))
+        if text := result.traceback:
+            parts.append(tag("details", tag("summary", "Traceback"), preformatted(text)))
+    return document("agnostic conformance", _STYLE, *parts)
 
 
-def _table(table: Table) -> str:
-    head = "".join(f"<th>{escape(name)}</th>" for name in table[0])
-    rows = [f"<th>{escape(name)}</th>" + "".join(map(_cell, cells)) for name, *cells in table[1:]]
-    return "<table>\n" + "".join(f"<tr>{row}</tr>\n" for row in [head, *rows]) + "</table>"
+def _table(table: Table) -> Markup:
+    rows = [tag("tr", tag("th", name), *map(_cell, cells)) for name, *cells in table[1:]]
+    return tag("table", tag("tr", *(tag("th", name) for name in table[0])), *rows)
 
 
-def _cell(text: str) -> str:
-    mood = next((f' class="{word}"' for word in ("failed", "skip", "not") if word in text), "")
-    return f"<td{mood}>{escape(text)}</td>"
+def _cell(text: str) -> Markup:
+    return tag("td", text, class_=next((x for x in ("failed", "skip", "not") if x in text), None))

@@ -152,7 +152,7 @@ def test_a_newer_record_is_refused_and_kept(refused):
     Path("run/run.json").write_text('{"format": "agnostic.topics.run", "version": 2}')
     before = contents(Path("run"))
     for command in (RESUME, ("score", "run", "counts.csv")):
-        assert re.search(r"run.json' has version 2.*Upgrade", refused(*command))
+        assert re.search(r"run.json' has format version 2.*Upgrade", refused(*command))
     assert contents(Path("run")) == before
 
 

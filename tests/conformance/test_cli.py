@@ -98,7 +98,7 @@ def test_an_error_fails_one_run_and_its_text_stays_text(monkeypatch, capsys, tmp
     Page().feed(file.read_text())
     assert "table" in tags
     assert not tags & {"script", "link", "img"}
-    assert any(HOSTILE in text for text in texts)
+    assert any(r"<script>alert(1)</script>\x1b[2J" in text for text in texts)
 
     assert main([*ONLY_NUMPY, "--case", "random/bits", "--mode", "compiled"]) == 1
     assert "Traceback" in capsys.readouterr().out

@@ -116,11 +116,11 @@ def entry(shape, size, dtype="U8"):
     [
         ("a zip archive", written(lambda file: np.savez(file, w=np.ones(2)))),
         (".npy file", written(lambda file: np.save(file, np.ones(2)))),
-        ("a Python pickle", pickle.dumps({"w": [1.0] * 9})),
+        ("a pickle", pickle.dumps({"w": [1.0] * 9})),
         ("compressed", gzip.compress(DATA)),
         ("an HDF5 file", b"\x89HDF\r\n\x1a\n" + bytes(99)),
         ("a text file", "epoch,loss\n1,0.5é\n".encode()),
-        ("a text file", b'{"abcd":{"b": 1}}'),
+        ("JSON", b'{"abcd":{"b": 1}}'),
         ("Git LFS", b"version https://git-lfs.github.com/spec/v1\n"),
         ("a web page", b"<!DOCTYPE html><html>"),
         ("zeros", bytes(999)),

@@ -13,6 +13,7 @@ from typing import Any
 
 import xxhash
 
+from agnostic._formats import check_version
 from agnostic.errors import DataError
 from agnostic.snapshot._atomic import atomic_write, make_folder, sync_folder
 from agnostic.snapshot._lock import FolderLock
@@ -60,11 +61,8 @@ def read_record(folder: Path) -> Record | None:
             return Record(**content)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         pass
-    if isinstance(version, int) and version > _VERSION:
-        raise DataError(
-            f"{str(path)!r} has version {version} of a run's record, and this release reads "
-            f"version {_VERSION}. Upgrade agnostic-train."
-        )
+    if isinstance(version, int):
+        check_version(repr(str(path)), version, _VERSION, DataError)
     raise DataError(
         f"{str(path)!r} is damaged or edited, or is not the record of a run. "
         "Remove it, and the model can still be used on DATA that you name."

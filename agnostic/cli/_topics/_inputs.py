@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from agnostic._fingerprint import digest_values
 from agnostic.cli._topics._settings import READING_ALL, READING_EACH, Settings
 from agnostic.data import Counts, read_counts
 from agnostic.data._files import read_lines
@@ -19,7 +20,6 @@ Data = dict[str, Counts]
 """The counts of each modality. One matrix alone has a name too, which the model never sees."""
 
 _SUFFIXES = re.compile(r"(?i)(\.(gz|bz2|xz|h5ad|h5|hdf5|mtx|npz|csv|tsv|txt))+$")
-_HASHED_AT_ONCE = 2**20
 
 
 def named_paths(arguments: Sequence[str], expected: Sequence[str] = ()) -> dict[str, str]:
@@ -79,11 +79,9 @@ def first_of(data: Data) -> Counts:
 
 def fingerprint(counts: Counts) -> str:
     """A hash of the values and the features' names, the same from any file format."""
-    matrix, digest = counts.matrix, xxhash.xxh3_128(ascii(counts.features).encode())
-    for array in (matrix.indptr, matrix.indices, matrix.data):
-        for start in range(0, len(array), _HASHED_AT_ONCE):
-            digest.update(array[start : start + _HASHED_AT_ONCE].astype("<f8").tobytes())
-    return digest.hexdigest()
+    arrays = counts.matrix.indptr, counts.matrix.indices, counts.matrix.data
+    names = xxhash.xxh3_128(ascii(counts.features).encode())
+    return digest_values(((x, "<f8") for x in arrays), names)
 
 
 def _split(argument: str) -> tuple[str | None, str]:

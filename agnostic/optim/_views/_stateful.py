@@ -6,6 +6,7 @@ import json
 import math
 from typing import Any, ClassVar
 
+from agnostic._formats import check_version
 from agnostic.backend._arrays import dtype_name, numpy_dtype
 from agnostic.backend._convert import convert
 from agnostic.errors import OptimError, SnapshotError
@@ -172,12 +173,7 @@ class SerializableOptimizer(Optimizer):
                 "These bytes are a snapshot, but not one that opt.serialize() wrote. "
                 "Read it with ag.snapshot.load."
             )
-        version = saved.get("version")
-        if type(version) is not int or not 1 <= version <= cls.version:
-            raise SnapshotError(
-                f"This optimizer was serialized in version {version!r}, and this release reads "
-                f"versions up to {cls.version}. Upgrade agnostic-train."
-            )
+        check_version("This optimizer", saved.get("version"), cls.version, SnapshotError)
         try:
             if {"params", "state"} <= saved.keys():
                 return json.loads(saved["rule"])

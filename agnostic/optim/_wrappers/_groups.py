@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from agnostic._text import match_stars
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
@@ -162,22 +163,9 @@ def matches(pattern: str, path: str) -> bool:
     """Whether `pattern` names the leaf at `path` or a subtree that holds it."""
     # A flat dict with dotted keys, as PyTorch's are, is matched as if it were nested.
     for text in (path, path.replace('["', ".").replace('"]', "").removeprefix(".")):
-        if True in [_glob(pattern + ending, text) for ending in ("", ".*", "[*")]:
+        if True in [match_stars(pattern + end, text) is not None for end in ("", ".*", "[*")]:
             return True
     return False
-
-
-def _glob(pattern: str, text: str) -> bool:
-    if "*" not in pattern:
-        return pattern == text
-    first, *middle, last = pattern.split("*")
-    position = len(first)
-    for piece in middle:
-        found = text.find(piece, position)
-        if found < 0:
-            return False
-        position = found + len(piece)
-    return text.startswith(first) and text[position:].endswith(last)
 
 
 def _are_pairs(items: Any) -> bool:

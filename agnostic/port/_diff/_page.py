@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import html
 import math
-from collections.abc import Iterable
 from importlib import resources
 
-from agnostic._text import printable
+from agnostic._html import Markup, document, tag
 from agnostic.port._diff._result import STAGES, Diff, Measure, telling
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "keras": "Keras"}
 _MAPS = {
     "Forward pass": (("forward",), "Each layer's input and output, in the order of A's calls."),
@@ -21,41 +18,44 @@ _MAPS = {
     ),
 }
 _SHADES = 4
+_STAGES_NOTE = (
+    "Each cell is the relative error of one tensor: the first beyond its limit, or else the "
+    "nearest to it. Point at a cell for its name."
+)
 
 
 def page(diff: Diff) -> str:
     """The whole document."""
-    a, b = (_text(_FRAMEWORKS.get(x, x)) for x in diff.frameworks)
-    style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    a, b = (_FRAMEWORKS.get(x, x) for x in diff.frameworks)
     stages = _table(diff, "Stage", {x: [m for m in diff.measures if m.stage == x] for x in STAGES})
-    notes = "".join(f"<li>{_text(note)}</li>" for note in diff.notes)
-    shades = "".join(f'<i class="off{n + 1}"></i>' for n in range(_SHADES))
-    maps = "".join(_map(diff, title, *about) for title, about in _MAPS.items())
-    return f"""<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
-<title>Port diff: {a} and {b}</title><style>{style}</style></head><body><main>
-<p class="kicker">Port diff · A is {a}, B is {b}</p>{_headline(diff)}
-<div class="maps"><section><h2>Stages</h2><p class="note">Each cell is the relative error of one
-tensor: the first beyond its limit, or else the nearest to it. Point at a cell for its name.</p>
-{stages}<p class="legend"><i class="same"></i>within rounding
-{shades}over 1, 10, 100 and 1,000 times the limit
-<i class="first"></i>first difference</p></section>{maps}</div>
-{f"<section><h2>Notes</h2><ul>{notes}</ul></section>" if notes else ""}
-</main></body></html>
-"""
-
-
-def _headline(diff: Diff) -> str:
-    if (first := diff.first) is None:
-        return f"<h1>No divergence</h1><p>{_text(diff._verdict())}</p>"
-    when = f"in step {first.step}" if first.step else "from the start"
-    cause = f"<b>Likely cause:</b> {_text(diff.cause)}" if diff.cause else "No known cause fits."
-    return (
-        f"<h1>The runs differ {when}</h1><p>{_text(diff._verdict())} The error is "
-        f'{first.error:.1e}, where rounding allows {first.limit:.1e}.</p><p id="cause">{cause}</p>'
+    key = [tag("i", class_="same"), "within rounding "]
+    key += [tag("i", class_=f"off{n + 1}") for n in range(_SHADES)]
+    key += ["over 1, 10, 100 and 1,000 times the limit ", tag("i", class_="first")]
+    legend = tag("p", *key, "first difference", class_="legend")
+    maps = [_map(diff, title, *about) for title, about in _MAPS.items()]
+    notes = tag("ul", *(tag("li", note) for note in diff.notes))
+    return document(
+        f"Port diff: {a} and {b}",
+        resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"),
+        tag("p", f"Port diff · A is {a}, B is {b}", class_="kicker"),
+        *_headline(diff),
+        tag("div", _section("Stages", _STAGES_NOTE, stages, legend), *maps, class_="maps"),
+        tag("section", tag("h2", "Notes"), notes) if diff.notes else "",
     )
+
+
+def _headline(diff: Diff) -> list[Markup]:
+    if (first := diff.first) is None:
+        return [tag("h1", "No divergence"), tag("p", diff._verdict())]
+    when = f"in step {first.step}" if first.step else "from the start"
+    error = f" The error is {first.error:.1e}, where rounding allows {first.limit:.1e}."
+    cause = [tag("b", "Likely cause:"), " ", diff.cause] if diff.cause else ["No known cause fits."]
+    title = tag("h1", f"The runs differ {when}")
+    return [title, tag("p", diff._verdict(), error), tag("p", *cause, id="cause")]
+
+
+def _section(title: str, note: str, *content: Markup) -> Markup:
+    return tag("section", tag("h2", title), tag("p", note, class_="note"), *content)
 
 
 def _map(diff: Diff, title: str, stages: tuple[str, ...], about: str) -> str:
@@ -63,36 +63,28 @@ def _map(diff: Diff, title: str, stages: tuple[str, ...], about: str) -> str:
     for x in diff.measures:
         if x.stage in stages and x.layer is not None:
             rows[x.layer].append(x)
-    if not any(rows.values()):
-        return ""
-    table = _table(diff, "Layer", rows)
-    return f'<section><h2>{title}</h2><p class="note">{about}</p>{table}</section>'
+    return _section(title, about, _table(diff, "Layer", rows)) if any(rows.values()) else ""
 
 
-def _table(diff: Diff, heading: str, rows: dict[str, list[Measure]]) -> str:
+def _table(diff: Diff, heading: str, rows: dict[str, list[Measure]]) -> Markup:
     steps = sorted({x.step for row in rows.values() for x in row})
-    head = "".join(f"<th>{f'Step {step}' if step else 'Start'}</th>" for step in steps)
-    body = []
+    titles = [heading, *(f"Step {step}" if step else "Start" for step in steps)]
+    lines = [tag("tr", *(tag("th", title) for title in titles))]
     for name, measures in rows.items():
         other = diff.names[name] if heading == "Layer" else name
-        label = _text(name or "(the model)") + f"<small>{_text(other)}</small>" * (other != name)
-        cells = [_cell(diff, (x for x in measures if x.step == step)) for step in steps]
-        body += [f'<tr><th scope="row">{label}</th>{"".join(cells)}</tr>'] * bool(measures)
-    return (
-        f'<div class="card"><table><tr><th>{heading}</th>{head}</tr>{"".join(body)}</table></div>'
-    )
+        alias = tag("small", other) if other != name else ""
+        cells = [_cell(diff, [x for x in measures if x.step == step]) for step in steps]
+        if measures:
+            lines.append(tag("tr", tag("th", name or "(the model)", alias, scope="row"), *cells))
+    return tag("div", tag("table", *lines), class_="card")
 
 
-def _cell(diff: Diff, measures: Iterable[Measure]) -> str:
-    if not (given := list(measures)):
-        return "<td></td>"
-    x = diff.first if diff.first is not None and diff.first in given else telling(given)
+def _cell(diff: Diff, measures: list[Measure]) -> Markup:
+    if not measures:
+        return tag("td")
+    x = diff.first if diff.first is not None and diff.first in measures else telling(measures)
     times = x.error / x.limit if math.isfinite(x.error) else 10.0**_SHADES
     shade = f"off{min(_SHADES, math.ceil(math.log10(times)))}" if x.differs else "same"
-    about = _text(f"{x.stage}: {x.tensor}, limit {x.limit:.1e}")
+    about = f"{x.stage}: {x.tensor}, limit {x.limit:.1e}"
     shown = f"{x.error:.1e}" if x.error else "0"
-    return f'<td class="{shade}{" first" * (x is diff.first)}" title="{about}">{shown}</td>'
-
-
-def _text(text: str) -> str:
-    return html.escape(printable(text))
+    return tag("td", shown, class_=shade + " first" * (x is diff.first), title=about)

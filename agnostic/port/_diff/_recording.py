@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
+from agnostic._formats import check_version
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import PortError
 from agnostic.port._model import host
-from agnostic.port._run import DAMAGE, Run, check_version, read_run
+from agnostic.port._run import DAMAGE, Run, read_run
 from agnostic.tree._structure import Tree
 
 FORMAT, VERSION = "agnostic.recording", 1
@@ -60,7 +61,7 @@ def read_recording(source: Any, label: str) -> list[Step]:
             f"Expected a recording, but {name} holds {got}. Make one with the Recorder of "
             "agnostic_torch, agnostic_jax or agnostic_tensorflow."
         )
-    check_version(f"The recording {name}", tree, VERSION)
+    check_version(f"The recording {name}", tree.get("version"), VERSION, PortError)
     try:
         runs = [read_run(dict(x)) for x in (tree["start"], *[x["run"] for x in tree["steps"]])]
         if len(runs) == 1:

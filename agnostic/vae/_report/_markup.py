@@ -1,30 +1,8 @@
-"""Building HTML in which every plain string is text, so that no name can become markup."""
+"""Names, shares and colours as the page shows them."""
 
-import html
-import re
+from agnostic._html import Markup, tag
 
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-"""Control characters, those that reorder the text after them, and what UTF-8 cannot hold."""
 _LONGEST_NAME = 80
-
-
-class Markup(str):
-    """A string that is HTML already."""
-
-
-def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    """An element. Attributes are spelled with ``_`` for ``-``, as in `aria_label` or `class_`."""
-    pairs = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{_escape(str(value))}"'
-        for key, value in attributes.items()
-        if value is not None
-    )
-    if name in ("input", "link", "meta"):
-        return Markup(f"<{name}{pairs}>")
-    if name in ("circle", "line", "path") and not children:
-        return Markup(f"<{name}{pairs}/>")
-    inside = "".join(x if isinstance(x, Markup) else _escape(x) for x in children)
-    return Markup(f"<{name}{pairs}>{inside}</{name}>")
 
 
 def short(name: str) -> str:
@@ -42,7 +20,3 @@ def percent(share: float) -> str:
 def swatch(topic: int) -> Markup:
     """A dot in a topic's colour."""
     return tag("i", class_=f"swatch t{topic}")
-
-
-def _escape(text: str) -> str:
-    return html.escape(_UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text))

@@ -8,14 +8,14 @@ from importlib import resources
 import numpy as np
 
 from agnostic import __version__
+from agnostic._html import Markup, document, tag
 from agnostic.vae._report._curves import curve
 from agnostic.vae._report._groups import Group, grouped
-from agnostic.vae._report._markup import Markup, short, swatch, tag
+from agnostic.vae._report._markup import short, swatch
 from agnostic.vae._report._palette import palette
 from agnostic.vae._report._structure import structure_plot, topics_drawn
 from agnostic.vae._report._topics import Features, topic_card
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _MOST_WARNINGS, _MOST_HINTS, _SHORT_NAME = 6, 60, 16
 
 
@@ -42,34 +42,26 @@ class Report:
 def render(report: Report) -> str:
     """The page as HTML."""
     groups = grouped(report.proportions, report.labels)
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("link", rel="icon", href="data:,"),
-        tag("title", f"Topics of {short(report.title)}"),
-        tag("style", _style(len(report.features))),
-    )
-    main = tag(
-        "main",
+    return document(
+        f"Topics of {short(report.title)}",
+        _style(len(report.features)),
         _title(report),
         *_warnings(report.warnings),
         _structure(report, groups),
         _topics(report, groups),
         _training(report),
         tag("footer", f"Made by agnostic {__version__}."),
+        head=tag("link", rel="icon", href="data:,"),  # or a browser would ask for an icon
     )
-    return f"<!doctype html>\n{tag('html', head, tag('body', main), lang='en')}\n"
 
 
-def _style(topics: int) -> Markup:
+def _style(topics: int) -> str:
     rules = [
         f".t{topic}{{--c:{colour}}}#pick-{topic}:checked~.structure .t{topic}{{fill:var(--c)}}"
         for topic, colour in enumerate(palette(topics))
     ]
     sheet = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
-    return Markup(sheet + "\n".join(rules))
+    return sheet + "\n".join(rules)
 
 
 def _title(report: Report) -> Markup:

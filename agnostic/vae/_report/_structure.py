@@ -5,8 +5,9 @@ from itertools import groupby
 
 import numpy as np
 
+from agnostic._html import Markup, tag
 from agnostic.vae._report._groups import Group
-from agnostic.vae._report._markup import Markup, percent, short, swatch, tag
+from agnostic.vae._report._markup import percent, short, swatch
 
 _HEIGHT = 200
 _CELLS = 20_000

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from agnostic._html import Markup, tag
 from agnostic.vae._report._groups import Group
-from agnostic.vae._report._markup import Markup, percent, short, swatch, tag
+from agnostic.vae._report._markup import percent, short, swatch
 
 
 class Features(NamedTuple):
