@@ -125,6 +125,13 @@ class Binding:
         with self.lock:
             return self.tree.rebuild(self._settled().params())
 
+    def param_leaves(self) -> list[Any]:
+        """The leaves of `params()`, for the thread that steps."""
+        leaves = self.tree.frame.copy()
+        for position, p in zip(self.tree.positions, self._stepper.params(), strict=True):
+            leaves[position] = p
+        return leaves
+
     def holds(self, params: Tree) -> bool:
         """Whether `params` are the very arrays that `params()` gives."""
         (given, structure), (own, expected) = flatten(params), flatten(self.params())

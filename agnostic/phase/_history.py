@@ -49,8 +49,8 @@ class History:
 
     # Gradients
 
-    def record(self, grads: Gradients, *, elapsed: int, correcting: bool) -> None:
-        """Take in checked gradients, reading nothing back."""
+    def record(self, grads: Gradients, **inputs: Any) -> None:
+        """Take in checked gradients with the predictor's `inputs`, reading nothing back."""
         backend, binding, dtype = self._backend, self._binding, self._dtype
         latest = {name: dtype_name(g.dtype) for name, g in grads.items() if g is not None}
         # NumPy would warn of the very values that the predictor is about to refuse.
@@ -62,9 +62,7 @@ class History:
             for name, own in latest.items():
                 g = grads[name] if own == dtype else backend.asarray(grads[name], dtype)
                 given[self._paths[name]] = backend.unwrap(g)
-            binding.step_leaves(
-                list(given.values()), {"elapsed": elapsed, "correcting": correcting}
-            )
+            binding.step_leaves(list(given.values()), inputs)
         self._hold(binding, dtype, latest)
 
     def predict(self, elapsed: int) -> Gradients:

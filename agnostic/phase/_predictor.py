@@ -87,7 +87,7 @@ class Predictor(Rule):
         return {**dict.fromkeys(measures, 0.0), **refusals}
 
     def _inputs(self) -> dict[str, Any]:
-        return {"elapsed": 1.0, "correcting": False}
+        return {"elapsed": 1.0, "correcting": False, "finite": True}
 
     def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp, given = step.xp, [leaf for leaf in leaves if leaf.g is not None]
@@ -96,7 +96,7 @@ class Predictor(Rule):
         counted = [with_state(x, {"count": below_limit(xp, x.state["count"]) + 1}) for x in given]
         fits = [self._fit(step, x, xp.astype(x.state["count"], x.p.dtype)) for x in counted]
         size, measures = _measured(step, fits, shared)
-        good = size < _HUGE
+        good = (size < _HUGE) & (step.scalar(step.inputs["finite"]) > 0)
         new = select(xp, good, measures, shared)
         rejected = shared["rejected"]
         new["rejected"] = xp.where(good, rejected, below_limit(xp, rejected) + 1)

@@ -146,10 +146,11 @@ class DeterministicPhaseTrainer:
             raise OptimError(f"{call} was called outside a step. Call begin_step() first.")
         return self._open
 
-    def _record(self, grads: Tree) -> None:
+    def _record(self, grads: Tree, *, finite: Any = True) -> None:
         checked = checked_gradients(self._backend, self._device, self._shapes, grads)
         correcting = self._open is Phase.CORRECT
-        self._history.record(checked, elapsed=self._cycle.since_gradient, correcting=correcting)
+        elapsed = self._cycle.since_gradient
+        self._history.record(checked, elapsed=elapsed, correcting=correcting, finite=finite)
         self._cycle.since_gradient, self._recorded = 0, True
 
     def _add_loss(self, loss: Any) -> None:

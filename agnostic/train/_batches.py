@@ -14,15 +14,14 @@ from agnostic.backend._arrays import Array, describe_array, is_array, numpy_dtyp
 from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError
 from agnostic.train._checks import flag, whole_number
+from agnostic.train._compiling import Layout
 from agnostic.train._source import (
     Batch,
     Fingerprint,
-    Layout,
     Pass,
     Place,
     Source,
     summarize,
-    take_apart,
     take_rows,
 )
 from agnostic.tree._path import describe
@@ -98,8 +97,8 @@ class _Gather(Layout):
 
     repeats = True
 
-    def __init__(self, structure: Any, frame: Any, size: int, stride: int, *fixed: Any) -> None:
-        super().__init__(structure, frame, size, stride, *fixed)
+    def __init__(self, data: Layout, size: int, stride: int) -> None:
+        super().__init__(data.structure, data.frame, data, size, stride)
         self._size, self._stride = size, stride
 
     def batch(self, backend: Backend, arrays: Sequence[Array], index: Array) -> Tree:
@@ -123,13 +122,8 @@ class ArraySource(Source):
         self._order_key: list[int] | None = None
         self._moved = _fits_on(place, batches.data)
         if self._moved:
-            moved = place.put(batches.data, "the data")
-            self._arrays, structure, frame = take_apart(place.backend, moved)
-            fixed = [place.backend.signature(x) for x in self._arrays]
-            self._layouts = [
-                _Gather(structure, frame, size, self._size, *fixed)
-                for size in (self._size, self._last_size)
-            ]
+            data, self._arrays = Layout.of(place.backend, place.put(batches.data, "the data"))
+            self._layouts = [_Gather(data, n, self._size) for n in (self._size, self._last_size)]
 
     def settings(self) -> dict[str, Any]:
         names = ("rows", "batch_size", "shuffle", "drop_last")

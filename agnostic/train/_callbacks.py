@@ -45,7 +45,7 @@ class Run:
     @property
     def buffers(self) -> Tree:
         """A copy of the buffers."""
-        return self._loop.model.copied(self._loop.model.held().buffers)
+        return self._loop.model.copied(self._loop.model.state().buffers)
 
     def stop(self) -> None:
         """End training after this step."""

@@ -26,10 +26,10 @@ from agnostic.train._checks import whole_number
 from agnostic.train._divergence import Suspicion, diverged_steps
 from agnostic.train._history import LINES_FILE, HistoryStore
 from agnostic.train._metrics import Totals
-from agnostic.train._passes import Held
 from agnostic.train._position import Position, Record
 from agnostic.train._renderers import JsonRenderer
 from agnostic.train._source import Fingerprint
+from agnostic.train._train_step import TrainState
 from agnostic.tree._path import describe, describe_mismatch
 from agnostic.tree._structure import Tree, flatten, to_paths
 
@@ -40,7 +40,7 @@ KEEP_LAST = 3
 class Checkpoint(NamedTuple):
     """A run, between two steps."""
 
-    held: Held
+    state: TrainState
     position: Position
     settings: dict[str, Any]
     """Plain values that a resumed run must share, such as the seed."""
@@ -52,7 +52,7 @@ class Checkpoint(NamedTuple):
     """Of the data of each level."""
 
     def without_arrays(self) -> Checkpoint:
-        return self._replace(held=Held(None, None, None))
+        return self._replace(state=TrainState(None, None, None))
 
     def tree(self, history: str | dict[str, Any] | None = None) -> Tree:
         """`history` is the entry from a `HistoryStore`. If that is text, this is version 1."""
@@ -62,9 +62,9 @@ class Checkpoint(NamedTuple):
         return {
             "format": FORMAT,
             "version": 1 if isinstance(history, str) else VERSION,
-            "params": self.held.params,
-            "buffers": self.held.buffers,
-            "optimizer": self.held.state,
+            "params": self.state.params,
+            "buffers": self.state.buffers,
+            "optimizer": self.state.opt_state,
             "position": counters,
             # As text, so that a metric that is NaN does not make the model look diverged.
             "totals": json.dumps([vars(totals) for totals in position.totals]),
@@ -89,7 +89,7 @@ class Checkpoint(NamedTuple):
             totals = [Totals(**entry) for entry in json.loads(tree["totals"])]
             history = read(tree["history"])
             return cls(
-                Held(tree["params"], tree["buffers"], tree["optimizer"]),
+                TrainState(tree["params"], tree["buffers"], tree["optimizer"]),
                 Position(**tree["position"], totals=totals, history=history),
                 dict(tree["settings"]),
                 dict(tree["extras"]),
@@ -163,7 +163,7 @@ class Checkpoints:
         if step != steps[-1]:
             message = (
                 f"Resuming from step {step}: the later ones have diverged or are damaged, or the "
-                "run was wound back."
+                "run was rolled back."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         if self._overtaken and not self.ours:
@@ -195,7 +195,7 @@ class Checkpoints:
         if position.skipped_in_a_row > (0 if self.every_steps == 1 else 1):
             metrics["loss"] = math.nan
         self.repository.wait()
-        history = self._history.entry(position.history, lambda: _bytes_of(checkpoint.held))
+        history = self._history.entry(position.history, lambda: _bytes_of(checkpoint.state))
         self.repository.save(position.step, checkpoint.tree(history), metrics, background=True)
         self.ours = True
 

@@ -1,7 +1,7 @@
-"""Engines hold what is on the device and take steps, reading nothing back.
+"""Engines hold a `TrainState` on the device, and run the training step without reading back.
 
-`StagedEngine` makes three calls for a step: the compiled gradient, the optimizer in place, and a
-small compiled one that keeps the books. `WholeEngine`, for small models under XLA, makes one.
+`PureEngine` runs the step as it is written, in one compiled call where it can. `FusedEngine` puts
+the fused optimizer, which writes in place, where the step has `apply_gradients`.
 """
 
 from __future__ import annotations
@@ -9,185 +9,320 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array
+from agnostic.backend import Backend
+from agnostic.backend._arrays import Array, is_array
+from agnostic.optim._binding import Binding
 from agnostic.optim._execution import Execution
-from agnostic.train._metrics import WEIGHT, Names, appended
-from agnostic.train._passes import (
-    Held,
-    Outcome,
-    PerStep,
-    Setup,
-    context,
-    split_changes,
-    with_changes,
-)
+from agnostic.optim._parameters import Parameters
+from agnostic.optim._pure import rule_compiles
+from agnostic.optim._state import split_state, state_tree
+from agnostic.train._compiling import Layout
+from agnostic.train._metrics import Names
+from agnostic.train._parallel import DataParallel
 from agnostic.train._phases import Phases
-from agnostic.train._source import Batch, Layout
-from agnostic.train._steps import Context, TrainStep, mean_of
-from agnostic.train._updates import BoundUpdate, PureUpdate, Sets
-from agnostic.tree._structure import Tree, flatten
+from agnostic.train._source import Batch
+from agnostic.train._steps import TrainStep
+from agnostic.train._train_step import (
+    Gradients,
+    Setup,
+    TrainState,
+    apply_gradients,
+    constrained,
+    gradients,
+    if_finite,
+    logged,
+    train_step,
+    unpacked,
+    with_writes,
+)
+from agnostic.tree._structure import Tree, align, flatten
 from agnostic.tree._structure import map as tree_map
 
 
+def engine_for(
+    setup: Setup,
+    state: TrainState,
+    parallel: DataParallel | None,
+    phases: Phases | None,
+    *,
+    custom: bool,
+) -> Engine:
+    """The fastest engine. `custom` says that steps have an `optimize`, which cannot be fused."""
+    one_call = setup.compile and setup.backend.compiles_to_kernels and rule_compiles(setup.rule)
+    whole = one_call and parallel is None and phases is None
+    if custom or (whole and _is_small(setup.backend, state)):
+        return PureEngine(setup, state, parallel, phases, whole=whole)
+    return FusedEngine(setup, state, parallel, phases)
+
+
+def _is_small(backend: Backend, state: TrainState) -> bool:
+    """Whether writing new arrays at each call costs less than the calls that it saves."""
+    arrays = filter(is_array, flatten(state[:2])[0])
+    return sum(math.prod(x.shape) for x in arrays) <= backend._call_cost
+
+
 class Engine(ABC):
-    """The parameters, buffers and optimizer of a run."""
+    """Runs the step split in two: the gradients, reduced if they are shared, then the update."""
 
     execution: Execution
+    _model: Layout
+    """Of `(params, buffers)`."""
+    _clock: Array
 
-    def without_state(self) -> AbstractContextManager[None]:
-        """Around `load`. It may free the optimizer's state, and resets that if `load` fails."""
-        return nullcontext()
+    def __init__(self, setup: Setup, parallel: DataParallel | None, phases: Phases | None) -> None:
+        self._setup, self._backend = setup, setup.backend
+        self._parallel, self._phases = parallel, phases
+        self._gradients = setup.compiled(_gradients, setup.fallback)
+        self._log = setup.new_log()
+        self._prepared: dict[tuple[int, ...], Array] = {}
 
-    @abstractmethod
-    def load(self, held: Held) -> None:
-        """Take over the arrays of `held`, which is known to fit. An error changes nothing."""
+    def begin(self, step: int, index: int, key: np.ndarray) -> None:
+        """Start a pass at its batch `index`. `key` is the root of its batches' keys."""
+        clock = self._prepared.pop((step, index, *key.tolist()), None)
+        self._clock = self._setup.new_clock(step, index, key) if clock is None else clock
+        if self._parallel is not None:
+            self._parallel.begin()
 
-    @abstractmethod
-    def load_state(self, state: Tree) -> None:
-        """Go on from a copy of another state of the optimizer."""
+    def prepare(self, step: int, key: np.ndarray) -> None:
+        """Do some of the work of beginning the next pass, while the device is busy with this."""
+        self._prepared = {(step, 0, *key.tolist()): self._setup.new_clock(step, 0, key)}
 
-    @abstractmethod
-    def held(self) -> Held:
-        """Everything, valid until the next step."""
-
-    @abstractmethod
-    def begin(self, clock: Array) -> None:
-        """Start a pass, or go on with one."""
-
-    @abstractmethod
-    def steps(
-        self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
-    ) -> tuple[Names, int]:
+    def steps(self, step: TrainStep, batch: Batch, most: int, room: int) -> tuple[Names, int]:
         """Train on `batch` from 1 to `most` times, appending at most `room` numbers to the log.
 
         Returns the names of each step's metrics, and how many steps there were.
         """
+        inputs = {"weight": batch.rows, "last": batch.last} if self._setup.accumulates else {}
+        names, times = self._run(step, batch, inputs, most, room)
+        if batch.doubt is not None:  # shares go by rows, whatever the step weighs the batch by
+            batch.doubt(names if self._parallel is None else ())
+        return names, times
 
-    @abstractmethod
-    def log(self) -> np.ndarray:
-        """The log, read from the device."""
-
-
-class StagedEngine(Engine):
-    """The gradient and the update as calls of their own."""
-
-    def __init__(
-        self,
-        setup: Setup,
-        held: Held,
-        update: type[BoundUpdate | PureUpdate],
-        phases: Phases | None,
-    ) -> None:
-        self._setup, self._backend = setup, setup.place.backend
-        self._update, self._phases = update(setup, held.params, held.state), phases
-        self._log = setup.new_log()
-        self._outcome = PerStep(setup, self._outcome_of)
-        self._books = setup.compiled(self._books_after)
-        self._settled = setup.compiled(setup.settled)
-        self._buffers, self._structure = flatten(held.buffers)
-        self.execution = self._update.execution
-
-    def without_state(self) -> AbstractContextManager[None]:
-        update = self._update
-        return update.without_state() if isinstance(update, BoundUpdate) else nullcontext()
-
-    def load(self, held: Held) -> None:
-        self._update.load(held.params, held.state)
-        self._buffers, self._structure = flatten(held.buffers)
-        self.execution = self._update.execution
-
-    def load_state(self, state: Tree) -> None:
-        self._update.load_state(state)
-
-    def held(self) -> Held:
-        buffers = self._structure.unflatten(self._buffers)
-        return Held(self._update.params(), buffers, self._update.state())
-
-    def begin(self, clock: Array) -> None:
-        self._clock = clock
-
-    def log(self) -> np.ndarray:
-        return self._backend.to_host(self._log)
-
-    def steps(
+    def _run(
         self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
     ) -> tuple[Names, int]:
         if self._phases is not None:
             for predicted, during in self._phases.predictions(inputs):
-                self._apply(step, [predicted], during, {})
-        sets, changes, metrics = self._gradients(step, batch)
+                self._apply(step, Gradients(predicted, {}, {}, {}, {}), during)
+        arrays, varying = self._model_arrays()
+        if self._parallel is not None:
+            found = self._parallel.gradients(step, batch, self._model, arrays, self._clock)
+        else:
+            arrays = [self._clock, *arrays, *batch.arrays]
+            found = Gradients(*self._gradients(step, arrays, (self._model, batch.layout), varying))
+        del arrays, varying  # TensorFlow would copy the parameters that are still referred to
         if self._phases is not None:
-            grads = sets[0] if len(sets) == 1 else mean_of(sets)
-            self._phases.observe(grads, metrics.get("loss"), last=batch.last)
-        if inputs and WEIGHT in metrics:
-            weight = float(self._backend.to_host(metrics[WEIGHT]))
-            # The guard skips a step with any other weight.
-            inputs = {**inputs, "weight": weight if 0 <= weight < math.inf else 0.0}
-        overwritten: dict[int, Array] = {}
-        if changes:
-            changes, overwritten = split_changes(changes, len(self._buffers))
-        self._apply(step, sets, inputs, overwritten)
-        old = {at: self._buffers[at] for at in changes}
-        counter = self._update.shared_slot(self._setup.counter)
-        self._clock, self._log, changes = self._books(
-            self._clock, self._log, counter, metrics, changes, old
+            self._phases.observe(found, last=batch.last)
+        self._apply(step, found, inputs)
+        return tuple(found.metrics), 1
+
+    def log(self) -> np.ndarray:
+        """The log, read from the device."""
+        return self._backend.to_host(self._log)
+
+    def making_room(self) -> AbstractContextManager[None]:
+        """Around `load`. It may free an optimizer's state that can be made again, if `load` fails."""
+        return nullcontext()
+
+    @abstractmethod
+    def state(self) -> TrainState:
+        """Everything, valid until the next step."""
+
+    @abstractmethod
+    def load(self, state: TrainState) -> None:
+        """Take over the arrays of `state`, which is known to fit. An error changes nothing."""
+
+    @abstractmethod
+    def load_opt_state(self, opt_state: Tree) -> None:
+        """Load a copy of another state of the optimizer."""
+
+    @abstractmethod
+    def _model_arrays(self) -> tuple[list[Array], list[Array]]:
+        """The arrays of `_model`, and those of them whose strides a step may have changed."""
+
+    @abstractmethod
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
+        """Update the state, and log the step unless it is a predicted one."""
+
+
+def _gradients(setup: Setup, step: TrainStep, arrays: list[Array], *layouts: Layout) -> Any:
+    return tuple(gradients(setup, step, *unpacked(setup, arrays, *layouts)))
+
+
+class PureEngine(Engine):
+    """Carries the state from call to call as a flat list, and writes new arrays at every step."""
+
+    def __init__(self, setup: Setup, state: TrainState, *others: Any, whole: bool) -> None:
+        super().__init__(setup, *others)
+        self._whole = setup.compiled(_whole_step, setup.fallback) if whole else None
+        self._update = setup.compiled(_second_half)
+        # A loop inside compiled code starts by copying what it carries.
+        self._loops = _is_small(self._backend, state)
+        self._widths: dict[tuple[Any, ...], int] = {}
+        """How many numbers each kind of step appends to the log."""
+        self.execution = Execution("compiled" if setup.compile else "plain")
+        self.execution.engine = self._backend.name
+        self.execution.reason = (
+            "it is part of the compiled training step"
+            if whole
+            else "the step has an optimize of its own"
         )
-        for at, x in changes.items():
-            self._buffers[at] = x
-        if batch.doubt is not None:
-            batch.doubt(tuple(metrics))
-        return tuple(metrics), 1
+        self.load(state._replace(opt_state=setup.rule.init(state.params)))
 
-    def _apply(
-        self, step: TrainStep, sets: Sets, inputs: dict[str, Any], overwritten: dict[int, Array]
-    ) -> None:
-        """Update from what the forward pass left in the parameters, and then constrain them."""
-        update, backend = self._update, self._backend
-        if not (overwritten or self._setup.constraints):
-            return update.apply(step, sets, inputs)
-        leaves = flatten(update.params())[0]
-        before = self._setup.place.put({at: leaves[at] for at in overwritten}, "a step", copy=True)
-        if overwritten:
-            update.set_params(with_changes(update.params(), overwritten))
-        update.apply(step, sets, inputs)
-        skipped = backend.wrap(update.shared_slot(self._setup.counter)) > 0
-        update.set_params(self._settled(skipped, update.params(), before))
+    def state(self) -> TrainState:
+        return self._layout.fill(self._arrays)
 
-    def _gradients(self, step: TrainStep, batch: Batch) -> tuple[list[Any], Any, Any]:
-        """The sets of gradients, the buffers that change, and the metrics."""
-        grads, changes, metrics = self._outcome[step](
-            self._update.params(), self._buffers, self._clock, batch.arrays, batch.layout
+    def load(self, state: TrainState) -> None:
+        rule = self._setup.rule
+        tree = Parameters(rule, state.params)
+        ordered = state_tree(tree, *split_state(rule, tree, state.opt_state), lambda x: x)
+        # Committed to the device from the start, as every later result is, or JAX compiles twice.
+        state = self._setup.place.put(state._replace(opt_state=ordered), "the state")
+        self._layout, self._arrays = Layout.of(self._backend, state)
+        self._model = Layout.of(self._backend, state[:2])[0]
+
+    def load_opt_state(self, opt_state: Tree) -> None:
+        self.load(self.state()._replace(opt_state=opt_state))
+
+    def _run(
+        self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
+    ) -> tuple[Names, int]:
+        if self._whole is None:
+            return super()._run(step, batch, inputs, most, room)
+        arrays = [self._clock, self._log, *self._arrays, *batch.arrays]
+        static, times, repeat = (self._layout, batch.layout, *inputs.items()), 1, None
+        if self._loops and batch.layout.repeats:
+            kind = id(step), batch.layout
+            times = min(most, room // self._widths.get(kind, room))
+            repeat = times, 2 + len(self._arrays)
+        self._clock, self._log, self._arrays, names = self._whole(step, arrays, static, (), repeat)
+        if repeat is not None:
+            self._widths[kind] = 1 + len(names)
+        return names, times
+
+    def _model_arrays(self) -> tuple[list[Array], list[Array]]:
+        arrays = self._arrays[: self._model.count]
+        return arrays, arrays
+
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
+        layout, given = Layout.of(self._backend, found)
+        arrays, static = [self._clock, self._log, *self._arrays, *given], (self._layout, layout)
+        self._clock, self._log, self._arrays = self._update(
+            step, arrays, (*static, *inputs.items()), self._arrays
         )
-        return [grads], changes, metrics
 
-    def _outcome_of(
-        self,
-        step: TrainStep,
-        params: Tree,
-        buffers: list[Any],
-        clock: Array,
-        arrays: list[Array],
-        layout: Layout,
-        window: Any = None,
-    ) -> Outcome:
-        backend = self._backend
-        params = tree_map(lambda x: backend.wrap(x) if backend.owns(x) else x, params)
-        ctx = context(clock, self._structure.unflatten(buffers), train=True)
-        return self._outcome_on(step, params, layout.batch(backend, arrays, clock[1]), ctx, window)
 
-    def _outcome_on(
-        self, step: TrainStep, params: Tree, batch: Tree, ctx: Context, window: Any
-    ) -> Outcome:
-        """The step on a batch. A subclass may take only the rows that its `window` describes."""
-        return self._setup.outcome(step, params, batch, ctx)
+def _whole_step(
+    setup: Setup, step: TrainStep, arrays: list[Array], own: Layout, data: Layout, *inputs: Any
+) -> Any:
+    clock, log, *rest = arrays
+    batch = data.batch(setup.backend, rest[own.count :], clock[1])
+    state, metrics, finite = train_step(setup, step, own.fill(rest), batch, clock, **dict(inputs))
+    return *logged(setup, clock, log, metrics, finite), _flat(setup, own, state), tuple(metrics)
 
-    def _books_after(
-        self, clock: Array, log: Array, counter: Array, metrics: Any, new: Any, old: Any
-    ) -> tuple[Array, Array, dict[int, Array]]:
-        setup, counter = self._setup, self._backend.wrap(counter)
-        log = appended(self._backend, log, counter, metrics)
-        return setup.ticked(clock), log, setup.unless_skipped(counter > 0, new, old)
+
+def _second_half(
+    setup: Setup, step: TrainStep, arrays: list[Array], own: Layout, given: Layout, *inputs: Any
+) -> Any:
+    clock, log, *rest = arrays
+    found = given.fill(rest[own.count :])
+    state, finite = apply_gradients(setup, step, own.fill(rest), found, **dict(inputs))
+    if "predicted" not in dict(inputs):
+        clock, log = logged(setup, clock, log, found.metrics, finite)
+    return clock, log, _flat(setup, own, state)
+
+
+def _flat(setup: Setup, layout: Layout, state: TrainState) -> list[Array]:
+    return [*map(setup.backend.wrap, compress(align(layout.structure, state), layout.is_array))]
+
+
+class FusedEngine(Engine):
+    """Holds the parameters and the optimizer's state in a `Binding`, and so never copies them."""
+
+    def __init__(self, setup: Setup, state: TrainState, *others: Any) -> None:
+        super().__init__(setup, *others)
+        params = tree_map(self._backend.unwrap, state.params)
+        self._binding = Binding(setup.rule, params, donate=True, compile=setup.compile)
+        # Most backends' arrays need neither, and a step has many.
+        self._wraps = self._backend.is_wrapped(self._log)
+        self._unwraps = type(self._backend).unwrap is not Backend.unwrap
+        self._finish = setup.compiled(_finish)
+        self._constrained = setup.compiled_on_trees(_constrained)
+        self._untouched = True
+        self._hold(state.buffers)
+
+    def _hold(self, buffers: Tree) -> None:
+        self._buffers, self._structure = flatten(buffers)
+        self._model = Layout.of(self._backend, (self._binding.params(), buffers))[0]
+        self.execution = self._binding.execution
+
+    def state(self) -> TrainState:
+        buffers = self._structure.unflatten(self._buffers)
+        return TrainState(self._binding.params(), buffers, self._binding.state())
+
+    def making_room(self) -> AbstractContextManager[None]:
+        # The other paths hold two states during a step anyway, and would compile again.
+        frees = self._untouched and self.execution == "fused"
+        return self._binding.without_state() if frees else nullcontext()
+
+    def load(self, state: TrainState) -> None:
+        self._binding.take_over(tree_map(self._backend.unwrap, state.params), state.opt_state)
+        self._untouched = False
+        self._hold(state.buffers)
+
+    def load_opt_state(self, opt_state: Tree) -> None:
+        self._binding.load_state(opt_state)
+        self._hold(self._structure.unflatten(self._buffers))
+
+    def _model_arrays(self) -> tuple[list[Array], list[Array]]:
+        params = self._binding.param_leaves()
+        arrays = list(compress(params + self._buffers, self._model.is_array))
+        if self._wraps:
+            arrays = list(map(self._backend.wrap, arrays))
+        if self.execution != "fused":
+            return arrays, arrays
+        return arrays, arrays[sum(self._model.is_array[: len(params)]) :]
+
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
+        backend, binding, grads = self._backend, self._binding, found.grads
+        self._untouched, unwritten = False, {}
+        if found.params:
+            leaves = binding.param_leaves()
+            unwritten = {at: leaves[at] for at in found.params}
+            unwritten = self._setup.place.put(unwritten, "a step", copy=True)
+            self._set_params(with_writes(binding.params(), found.params))
+        if self._unwraps:
+            grads = [None if g is None else backend.unwrap(g) for g in grads]
+        binding.step_leaves(grads, inputs | found.inputs)
+        skips = binding.skip_state()
+        if self._wraps:
+            skips = {name: backend.wrap(x) for name, x in skips.items()}
+        if unwritten or self._setup.constraints:
+            self._set_params(self._constrained(skips, binding.params(), unwritten))
+        if "predicted" not in inputs:
+            changes = [*found.buffers.values(), *map(self._buffers.__getitem__, found.buffers)]
+            arrays = [self._clock, self._log, *skips.values(), *found.metrics.values(), *changes]
+            keys = tuple(skips), tuple(found.metrics), tuple(found.buffers), tuple(found.buffers)
+            self._clock, self._log, buffers = self._finish(None, arrays, keys, changes)
+            for at, x in buffers.items():
+                self._buffers[at] = x
+
+    def _set_params(self, params: Tree) -> None:
+        self._binding.set_params(tree_map(self._backend.unwrap, params))
+
+
+def _constrained(setup: Setup, skips: Any, params: Tree, unwritten: dict[int, Array]) -> Tree:
+    return constrained(setup, setup.rule._applied(skips), params, unwritten)
+
+
+def _finish(setup: Setup, _: None, arrays: list[Array], *keys: Any) -> Any:
+    """What `apply_gradients` does after the optimizer, and the log."""
+    clock, log, rest = arrays[0], arrays[1], iter(arrays[2:])
+    skips, metrics, new, old = (dict(zip(own, rest, strict=False)) for own in keys)
+    finite = setup.rule._applied(skips)
+    return *logged(setup, clock, log, metrics, finite), if_finite(setup, finite, new, old)

@@ -6,12 +6,20 @@ from collections.abc import Callable
 
 from agnostic.backend._arrays import Array
 from agnostic.errors import DataError
+from agnostic.train._compiling import Fallback, Layout
 from agnostic.train._effects import Effects
-from agnostic.train._fallback import Fallback
-from agnostic.train._metrics import Names, Totals, Unread, appended
-from agnostic.train._passes import PerStep, Setup, context, with_changes
-from agnostic.train._source import Layout, Pass, Source
+from agnostic.train._metrics import Names, Totals, Unread
+from agnostic.train._source import Pass, Source
 from agnostic.train._steps import InferenceStep, TrainOutput
+from agnostic.train._train_step import (
+    Setup,
+    Writes,
+    logged,
+    measured,
+    unpacked,
+    with_writes,
+    writes,
+)
 from agnostic.tree._structure import Tree, flatten
 
 
@@ -19,9 +27,9 @@ class Evaluator:
     """Keeps the compiled steps from one pass to the next."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, self._backend = setup, setup.place.backend
+        self._setup, self._backend = setup, setup.backend
         self._fallback = Fallback()
-        self._steps = PerStep(setup, self._step, self._fallback)
+        self._step = setup.compiled(_evaluation_step, self._fallback)
 
     def totals(
         self,
@@ -32,15 +40,16 @@ class Evaluator:
         *,
         trained: int = 0,
         stopping: Callable[[], bool] = lambda: False,
-    ) -> tuple[Totals, dict[int, Array]] | None:
+    ) -> tuple[Totals, list[Writes]] | None:
         """The sums for these parameters and buffers; `None` if `stopping` cut the pass short.
 
-        With them comes what a framework's model wrote to its own state on the way, as in `Outcome`.
+        With them comes what a framework's model wrote on the way to its parameters and buffers.
         """
-        setup, run, unread, totals = self._setup, self._steps[step], Unread(), Totals()
+        setup, unread, totals = self._setup, Unread(), Totals()
         if setup.fallback.reason is not None:  # the model may keep state that a trace would freeze
             self._fallback.run_eagerly(setup.fallback.reason)
-        (params, buffers), changes = setup.place.put(model, "the model"), dict[int, Array]()
+        model, changes = setup.place.put(model, "the model"), list[Writes]([{}, {}])
+        layout, arrays = Layout.of(self._backend, model)
         clock, log, seen = setup.new_clock(trained, 0, visit.key), setup.new_log(), False
 
         def read() -> None:
@@ -50,10 +59,11 @@ class Evaluator:
         for batch in (x for x in source.batches(visit) for _ in range(x.times)):
             if stopping():
                 return None
-            clock, log, names, new = run(params, buffers, clock, log, batch.arrays, batch.layout)
-            if new:
-                buffers, params = with_changes((buffers, params), new)
-            changes, seen = changes | new, True
+            given, seen = [log, clock, *arrays, *batch.arrays], True
+            clock, log, names, (buffers, params) = self._step(step, given, (layout, batch.layout))
+            if buffers or params:
+                changes = [changes[0] | params, changes[1] | buffers]
+                layout, arrays = Layout.of(self._backend, tuple(map(with_writes, model, changes)))
             if batch.doubt is not None:
                 batch.doubt(names)
             if unread.add(names, batch.rows):
@@ -66,23 +76,18 @@ class Evaluator:
         read()
         return totals, changes
 
-    def _step(
-        self,
-        step: InferenceStep,
-        params: Tree,
-        buffers: Tree,
-        clock: Array,
-        log: Array,
-        arrays: list[Array],
-        layout: Layout,
-    ) -> tuple[Array, Array, Names, dict[int, Array]]:
-        setup, backend, ctx = self._setup, self._backend, context(clock, buffers, train=False)
-        effects = Effects(params)
-        effects.given = flatten(params)[0]
-        with effects.collecting():
-            item = step.step(params, layout.batch(backend, arrays, clock[1]), ctx)
-        output = item if isinstance(item, TrainOutput) else TrainOutput(None, item)
-        metrics = setup.measure(output, ctx)
-        log = appended(backend, log, backend.xp.zeros_like(ctx.step), metrics)
-        changes = setup.changes(ctx, output, effects) if effects.ran else {}
-        return setup.ticked(clock, train=False), log, tuple(metrics), changes
+
+def _evaluation_step(
+    setup: Setup, step: InferenceStep, arrays: list[Array], *layouts: Layout
+) -> tuple[Array, Array, Names, tuple[Writes, Writes]]:
+    """The log comes before the arrays that `unpacked` takes."""
+    params, batch, ctx = unpacked(setup, arrays[1:], *layouts, train=False)
+    effects = Effects(params)
+    effects.given = flatten(params)[0]
+    with effects.collecting():
+        item = step.step(params, batch, ctx)
+    output = item if isinstance(item, TrainOutput) else TrainOutput(None, item)
+    metrics, counted = measured(setup, output, ctx), setup.backend.xp.ones_like(ctx.step)
+    clock, log = logged(setup, arrays[1], arrays[0], metrics, counted, train=False)
+    changes = writes(setup, ctx, output, effects) if effects.ran else ({}, {})
+    return clock, log, tuple(metrics), changes

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agnostic import random
-from agnostic.backend._arrays import Array, describe_array
+from agnostic.backend._arrays import describe_array
 from agnostic.distributed import Communicator
 from agnostic.distributed._launch import communicator_of
 from agnostic.errors import DataError
@@ -32,7 +32,6 @@ from agnostic.train._iterables import source_of
 from agnostic.train._loop import MAX_SKIPPED, Level, Plan
 from agnostic.train._metrics import VALID, MetricFunctions, means
 from agnostic.train._model import Model
-from agnostic.train._passes import Held, split_changes, with_changes
 from agnostic.train._position import Record
 from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import Renderer
@@ -45,7 +44,8 @@ from agnostic.train._steps import (
     customizes_update,
     inference_of,
 )
-from agnostic.tree._structure import Tree, flatten
+from agnostic.train._train_step import TrainState, Writes, with_writes
+from agnostic.tree._structure import Tree
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,7 +179,7 @@ class Learner:
             found = self._scores(self._model.evaluated(), validation, loop.stopping)
             if found is None:
                 return None
-            self._keep(found[1])
+            self._keep(*found[1])
             return {VALID + name: x for name, x in found[0].items()}
 
         self._review()
@@ -228,10 +228,10 @@ class Learner:
     # The protocol `Continuing`, through which `ag.port` imports a run
 
     def _standing(self) -> tuple[Rule, Tree, Tree, Tree]:
-        return self._model.setup.rule, *self._model.held()
+        return self._model.setup.rule, *self._model.state()
 
     def _continue_from(self, params: Tree, buffers: Tree, state: Tree, updates: int) -> None:
-        self._model.load(Held(params, buffers, state))
+        self._model.load(TrainState(params, buffers, state))
         self._loop.position.step = updates * self._model.settings["accumulate"]
         self._chosen = None
 
@@ -243,7 +243,7 @@ class Learner:
 
     def _scores(
         self, model: tuple[Tree, Tree], source: Source, stopping: Callable[[], bool]
-    ) -> tuple[dict[str, float], dict[int, Array]] | None:
+    ) -> tuple[dict[str, float], list[Writes]] | None:
         # Every evaluation has the same keys, so that scores differ only through the model.
         loop = self._loop
         visit = Pass(self._model.place, random.fold(loop.key, "evaluation"), loop.position.epoch)
@@ -252,14 +252,14 @@ class Learner:
         )
         return None if found is None else (means([found[0]]), found[1])
 
-    def _keep(self, changes: dict[int, Array]) -> None:
+    def _keep(self, params: Writes, buffers: Writes) -> None:
         """What a framework's model writes to itself in validation stays, as in its own loop."""
-        if changes:
-            params, buffers, state = self._model.held()
-            if keeps_average(self._model.setup.rule):  # it was given other parameters to write to
-                changes = split_changes(changes, len(flatten(buffers)[0]))[0]
-            buffers, params = with_changes((buffers, params), changes)
-            self._model.load(self._model.copied(Held(params, buffers, state)))
+        if keeps_average(self._model.setup.rule):  # it was given other parameters to write to
+            params = {}
+        if params or buffers:
+            old = self._model.state()
+            new = with_writes(old.params, params), with_writes(old.buffers, buffers)
+            self._model.load(self._model.copied(TrainState(*new, old.opt_state)))
 
     def _review(self) -> None:
         for review in self._model.setup.reviews:

@@ -157,7 +157,7 @@ class Loop:
             check_settings({"rule": settings["rule"], **saved.settings}, settings)
             with together(self.model.communicator):
                 check_same_data(saved.fingerprints, self._fingerprints)
-            arrays = flatten(saved.held)  # the only hold on them, so that each can be let go
+            arrays = flatten(saved.state)  # the only hold on them, so that each can be let go
             saved = saved.without_arrays()
             self._restore(saved, arrays, plan.extras)
             self.checkpoints.ours = True
@@ -220,7 +220,7 @@ class Loop:
             interruptions.attempt(interruptions.faults.clear)
         elif interruptions.faults:
             raise interruptions.faults[0]
-        self._state_watch.look(self.model.held().state, self.position.step)
+        self._state_watch.look(self.model.state().opt_state, self.position.step)
 
     def _visit(self, level: Level) -> None:
         """Go through what is left of one level's pass, or stop on the way."""
@@ -229,7 +229,7 @@ class Loop:
         visit = Pass(model.place, rows_key, position.epoch, position.batch, position.rows)
         if len(position.totals) == position.level:
             position.totals.append(Totals())
-        model.begin(position.step, position.batch, noise_key)
+        model.engine.begin(position.step, position.batch, noise_key)
         self._read_at = monotonic()
         self._batches, last = self._batches_of(level.source, visit), False
         while (batch := self._next_batch()) is not None:
@@ -248,7 +248,7 @@ class Loop:
         if position.epoch + 1 < self._plan.epochs:
             rows_key, noise_key = self._keys(position.level, position.epoch + 1)
             level.source.prepare(rows_key)
-            model.prepare(position.step, noise_key)
+            model.engine.prepare(position.step, noise_key)
         self._read()
         self._reporter.lengths[position.level] = position.batch
         position.level, position.batch, position.rows = position.level + 1, 0, 0
@@ -274,7 +274,7 @@ class Loop:
         most = min(most, self._at_once) if plan.on_step is None and plan.stop is None else 1
         if every:
             most = min(most, every - position.step % every)
-        names, times = self.model.steps(step, batch, most, self._unread.room)
+        names, times = self.model.engine.steps(step, batch, most, self._unread.room)
         position.step += times
         position.batch += times
         position.rows += times * batch.rows
@@ -299,7 +299,7 @@ class Loop:
         """Bring the sums up to date with the device."""
         if not self._unread:
             return
-        log, before, self._read_at = self.model.log(), self._read_at, monotonic()
+        log, before, self._read_at = self.model.engine.log(), self._read_at, monotonic()
         seconds = max(self._read_at - before, 1e-6) / len(self._unread)
         self._at_once = max(int(_CALL_SECONDS / seconds), 1)
         in_a_row = self.position.count(self._unread.read(log), self._reporter.losses)
@@ -310,7 +310,7 @@ class Loop:
                 "lower the learning rate, or clip the gradients."
             )
         if self._read_at >= self._state_watch.due and self._status is None:
-            self._state_watch.look(self.model.held().state, self.position.step)
+            self._state_watch.look(self.model.state().opt_state, self.position.step)
 
     def _place(self) -> tuple[int, int]:
         return self.position.step, self.position.epoch
@@ -318,11 +318,11 @@ class Loop:
     def _save(self) -> None:
         if self.checkpoints is not None and self._saved_at != self._place():
             self._read()
-            plan, held = self._plan, self.model.held()
+            plan, state = self._plan, self.model.state()
             extras = {name: extra.state_dict() for name, extra in plan.extras.items()}
             self.checkpoints.save(
                 Checkpoint(
-                    held, self.position, self._settings, extras, plan.metadata, self._fingerprints
+                    state, self.position, self._settings, extras, plan.metadata, self._fingerprints
                 )
             )
             self._saved_at = self._place()

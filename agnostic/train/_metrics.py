@@ -17,7 +17,7 @@ from agnostic.tree._structure import children_of
 
 MAX_METRICS = 127
 LOG_LENGTH = 512
-"""How many numbers the log on the device holds. Each step appends a flag and its metrics."""
+"""How many numbers the log on the device holds. Each step appends its finite flag and its metrics."""
 VALID = "valid_"
 WEIGHT = "\0weight"
 """A step's weight, among its metrics. It weighs those before it, and rows weigh those after."""
@@ -127,11 +127,11 @@ def _check_names(names: list[str]) -> None:
             )
 
 
-def appended(backend: Backend, log: Array, skipped: Array, metrics: Mapping[str, Array]) -> Array:
-    """`log` with one step's numbers at its end, and as many dropped from its start."""
-    xp = backend.xp
-    row = xp.stack([xp.astype(skipped, log.dtype, copy=False), *metrics.values()])
-    return xp.concat([log[1 + len(metrics) :], row])
+def negative_weight(weight: float) -> DataError:
+    return DataError(
+        f"A step's weight must not be negative, but it was {weight:g}. Give the count that the "
+        "loss is a mean over."
+    )
 
 
 class Unread:
@@ -156,17 +156,14 @@ class Unread:
         return self._length >= LOG_LENGTH - MAX_METRICS
 
     def read(self, log: np.ndarray) -> Iterator[tuple[bool, Names, list[float], int]]:
-        """For each step: whether it was skipped, its metrics' names and values, and its rows."""
+        """For each step: whether it was finite, its metrics' names and values, and its rows."""
         numbers, steps = log[LOG_LENGTH - self._length :].tolist(), self._steps
         self._steps, self._length, at = [], 0, 0
         for names, rows in steps:
             end = at + 1 + len(names)
             if WEIGHT in names and (weight := numbers[at + 1 + names.index(WEIGHT)]) < 0:
-                raise DataError(
-                    f"A step's weight must not be negative, but it was {weight:g}. Give the count "
-                    "that the loss is a mean over."
-                )
-            yield numbers[at] > 0, names, numbers[at + 1 : end], rows
+                raise negative_weight(weight)
+            yield bool(numbers[at]), names, numbers[at + 1 : end], rows
             at = end
 
 

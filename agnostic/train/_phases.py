@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from agnostic.optim._wrappers._wrapper import Wrapper
 from agnostic.phase import DeterministicPhaseConfig, DeterministicPhaseTrainer
 from agnostic.phase._saved import fields
 from agnostic.train._source import Place
+from agnostic.train._train_step import Gradients
 from agnostic.tree._structure import Tree
 
 
@@ -67,12 +68,13 @@ class Phases:
             trainer.end_step()
             yield [grads[path] for path in self._paths], inputs
 
-    def observe(self, grads: Sequence[Array | None], loss: Array | None, *, last: bool) -> None:
+    def observe(self, found: Gradients, *, last: bool) -> None:
         """Take in a batch's gradients and loss, which may not be finite."""
         if self.trainer._open is None:
             self.trainer.begin_step()
-        self.trainer._record(dict(zip(self._paths, grads, strict=True)))
-        self.trainer._add_loss(loss)
+        grads = dict(zip(self._paths, found.grads, strict=True))
+        self.trainer._record(grads, finite=found.inputs.get("finite", True))
+        self.trainer._add_loss(found.metrics.get("loss"))
         self._batches += 1
         if last or self._batches >= self._group:
             self.trainer.end_step()

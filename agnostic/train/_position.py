@@ -42,8 +42,8 @@ class Position:
     ) -> int:
         """Add steps of the current pass to the sums. Returns the longest run of skipped ones."""
         totals, longest = self.totals[-1], 0
-        for skipped, names, values, rows in steps:
-            if skipped:
+        for finite, names, values, rows in steps:
+            if not finite:
                 self.skipped += 1
                 self.skipped_in_a_row += 1
                 longest = max(longest, self.skipped_in_a_row)

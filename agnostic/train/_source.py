@@ -13,49 +13,12 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, is_array
 from agnostic.backend._registry import backend_of
 from agnostic.errors import BackendError, DataError
+from agnostic.train._compiling import Layout
 from agnostic.tree._path import describe
-from agnostic.tree._structure import Structure, Tree, flatten
+from agnostic.tree._structure import Tree, flatten
 
 Fingerprint = dict[str, list[float]]
 """A few numbers for each array of a source, by path, that other values would not share."""
-
-_ARRAY = object()
-
-
-class Layout:
-    """A tree without its arrays. Equal layouts share one compiled step."""
-
-    repeats = False
-    """Whether one `Batch` may stand for several, because `batch` chooses rows by its index."""
-
-    def __init__(self, structure: Structure, frame: Sequence[Any], *fixed: Any) -> None:
-        self._structure, self._frame = structure, frame
-        self._identity = (type(self), structure, *[(type(x), x) for x in frame], *fixed)
-        self._hash: int | None = None
-
-    def __hash__(self) -> int:
-        if self._hash is None:
-            self._hash = hash(self._identity)
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self._identity == other._identity
-
-    def fill(self, arrays: Sequence[Array]) -> Tree:
-        """The tree that holds `arrays`."""
-        source = iter(arrays)
-        return self._structure.unflatten([next(source) if x is _ARRAY else x for x in self._frame])
-
-    def batch(self, backend: Backend, arrays: Sequence[Array], index: Array) -> Tree:
-        """What the step is given as batch number `index` of its pass. This is compiled."""
-        return self.fill(arrays)
-
-
-def take_apart(backend: Backend, tree: Tree) -> tuple[list[Array], Structure, list[Any]]:
-    """The wrapped arrays of `tree`, and what a `Layout` needs to put them back."""
-    leaves, structure = flatten(tree)
-    arrays = [backend.wrap(x) for x in leaves if backend.owns(x)]
-    return arrays, structure, [_ARRAY if backend.owns(x) else x for x in leaves]
 
 
 def take_rows(x: Array, rows: np.ndarray) -> Array:
@@ -145,8 +108,7 @@ class Place(NamedTuple):
 
     def batch(self, tree: Tree, rows: int, last: bool = False, *, copy: bool = False) -> Batch:
         """A batch from a tree. Its shapes, and its leaves that are not arrays, select a trace."""
-        arrays, structure, frame = take_apart(self.backend, self.put(tree, "a batch", copy=copy))
-        layout = Layout(structure, frame, *map(self.backend.signature, arrays))
+        layout, arrays = Layout.of(self.backend, self.put(tree, "a batch", copy=copy))
         return Batch(arrays, layout, rows, last)
 
 
@@ -182,7 +144,7 @@ class Source(ABC):
         return {}
 
     def shared(self, rank: int, ranks: int) -> Source:
-        """This source for one of several ranks. The engine cuts batches that have no `share`."""
+        """This source for one of several ranks. `Ranks` cuts batches that have no `share`."""
         return self
 
     def prepare(self, key: Array) -> None:  # noqa: B027

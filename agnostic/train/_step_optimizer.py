@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
+from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
 from agnostic.optim import Composite, Groups, Rule, Schedule
@@ -14,10 +14,8 @@ from agnostic.optim._parameters import Parameters
 from agnostic.optim._schedule import rate_at
 from agnostic.optim._settings import RATE, with_values
 from agnostic.optim._step import Step, scoped
-from agnostic.train._passes import Setup
-from agnostic.train._steps import TrainStep, customizes_update
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, align, flatten
+from agnostic.tree._path import describe_mismatch
+from agnostic.tree._structure import Tree
 
 DEFAULT = "default"
 
@@ -29,16 +27,15 @@ class StepOptimizer:
     for this step only.
     """
 
-    def __init__(self, setup: Setup, params: Tree, state: Tree, inputs: dict[str, Any]) -> None:
+    def __init__(self, rule: Rule, params: Tree, state: Tree, inputs: dict[str, Any]) -> None:
         self.params = params
-        self._rule, self._state, self._inputs = setup.rule, state, inputs
-        tree = Parameters(setup.rule, params)
+        self._rule, self._state, self._inputs = rule, state, inputs
+        tree = Parameters(rule, params)
         xp, shared = tree.backend.xp, state["shared"]
         wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
         step = Step(xp, sum, shared[min(shared)], xp.float64 if wide else xp.float32, inputs)
         self._rates = {
-            name: rate_at(step, lr, scoped(prefix, shared))
-            for name, prefix, lr in rated(setup.rule)
+            name: rate_at(step, lr, scoped(prefix, shared)) for name, prefix, lr in rated(rule)
         }
         self.lr: Any = dict(self._rates) if len(self._rates) > 1 else self._rates.get(DEFAULT)
 
@@ -100,35 +97,3 @@ def _with_rates(rule: Rule, rates: Iterator[Any]) -> Rule:
     lr = getattr(rule, "lr", None)
     rate = None if lr is None else next(rates)
     return rule if rate is None else with_values(rule, lr=_Given(rate, lr))
-
-
-def updated(
-    setup: Setup,
-    step: TrainStep,
-    params: Tree,
-    state: Tree,
-    sets: Sequence[Sequence[Array | None]],
-    inputs: dict[str, Any],
-) -> tuple[Tree, Tree]:
-    """The parameters and state after `step` has optimized with one or more sets of gradients."""
-    tree = Parameters(setup.rule, params)
-    old, tree.frame = tree.frame, [None] * len(tree.frame)
-    grads = [tree.rebuild(one) for one in sets]
-    if len(grads) == 1 and not customizes_update(step):
-        return setup.rule.update(params, grads[0], state, **inputs)
-    optimizer = StepOptimizer(setup, params, state, inputs)
-    if len(grads) == 1:
-        step.optimize(optimizer, optimizer.lr, grads[0])
-    else:
-        step.optimize_multi(optimizer, optimizer.lr, grads)
-    backend, skipped = tree.backend, optimizer._state["shared"][setup.counter] > 0
-    new = align(flatten(params)[1], optimizer.params)
-    for at, (path, before, after) in enumerate(zip(tree.all_paths, old, new, strict=True)):
-        if describe_array(after) != describe_array(before):
-            raise OptimError(
-                f"{type(step).__name__}.optimize must leave {describe(path)} as "
-                f"{describe_array(before)}, but made it {describe_array(after)}."
-            )
-        if after is not before:
-            new[at] = backend.xp.where(skipped, before, backend.wrap(after))
-    return tree.structure.unflatten(new), optimizer._state

@@ -5,18 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, is_array
 from agnostic.backend._registry import get_backend
 from agnostic.errors import DataError
 from agnostic.train._effects import Effects, current_effects
 from agnostic.train._metrics import PerRow, mean_over_rows
+from agnostic.train._step_optimizer import StepOptimizer
 from agnostic.tree._structure import Tree, flatten
 from agnostic.tree._structure import map as tree_map
-
-if TYPE_CHECKING:
-    from agnostic.train._step_optimizer import StepOptimizer
 
 
 class Context(NamedTuple):
@@ -116,7 +114,12 @@ class TrainStep(ABC):
 
     def optimize_multi(self, optimizer: StepOptimizer, lr: Any, grads: Sequence[Tree]) -> None:
         """Update with one set of gradients from each device. Their mean is the whole batch's."""
-        self.optimize(optimizer, lr, mean_of(grads))
+
+        def mean(*each: Array | None) -> Array | None:
+            given = [g for g in each if g is not None]
+            return sum(given[1:], given[0]) / len(each) if given else None
+
+        self.optimize(optimizer, lr, tree_map(mean, *grads))
 
 
 class InferenceStep(ABC):
@@ -125,16 +128,6 @@ class InferenceStep(ABC):
     @abstractmethod
     def step(self, params: Tree, batch: Tree, ctx: Context) -> Any:
         """An item, as in `TrainOutput`, or `TrainOutput(None, item, weight=...)`."""
-
-
-def mean_of(sets: Sequence[Tree]) -> Tree:
-    """The mean of several trees of gradients, in which `None` counts as zero."""
-
-    def mean(*grads: Array | None) -> Array | None:
-        given = [g for g in grads if g is not None]
-        return sum(given[1:], given[0]) / len(grads) if given else None
-
-    return tree_map(mean, *sets)
 
 
 def customizes_update(step: TrainStep) -> bool:

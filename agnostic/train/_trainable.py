@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from agnostic.backend._arrays import Array, describe_array
 from agnostic.errors import DataError
 from agnostic.train._checkpoints import like
+from agnostic.train._compiling import model_fallback
 from agnostic.train._effects import Effects, current_effects
-from agnostic.train._fallback import model_fallback
 from agnostic.train._steps import Context, LossFunction, split_loss
 from agnostic.tree._path import describe_all, describe_mismatch
 from agnostic.tree._structure import Tree, leaves, to_paths

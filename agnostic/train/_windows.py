@@ -20,9 +20,9 @@ import numpy as np
 from agnostic import random
 from agnostic.backend._arrays import HALF, Array, dtype_name
 from agnostic.random._window import Draw, Lengths, UnforeseenDraw, Window
-from agnostic.train._passes import Outcome, Setup
 from agnostic.train._source import Batch, Share
 from agnostic.train._steps import Context, TrainStep
+from agnostic.train._train_step import Gradients, Setup, gradients
 from agnostic.train._trainable import probing
 from agnostic.tree._structure import Tree
 
@@ -48,23 +48,23 @@ class View:
     def __init__(self, share: Share, draws: Draws | None, *, reused: bool = False) -> None:
         self.share, self._draws, self._reused = share, draws, reused
 
-    def outcome(
+    def gradients(
         self, setup: Setup, step: TrainStep, params: Tree, batch: Tree, ctx: Context
-    ) -> Outcome:
+    ) -> Gradients:
         start, length, rows, total, _ = self.share
         if not rows or length == total:  # nothing counts, or nothing is shared
-            return setup.outcome(step, params, batch, ctx)
+            return gradients(setup, step, params, batch, ctx)
         if self._draws is None:
             ctx = ctx._replace(key=random.fold(ctx.key, "share", start))
         window = Window(range(start, start + length), total, self._draws)
         with window.opened():
-            outcome = setup.outcome(step, params, batch, ctx)
+            found = gradients(setup, step, params, batch, ctx)
         # A function that the step compiles by itself keeps the rows of the share that it first saw.
         if self._reused and len(window.seen) < len(draws := self._draws or ()):
             by_rows = any(x is None or x.axis is not None for x in draws)
             if by_rows and (_traces(setup) or not window.seen):
                 raise _StaleDraws
-        return outcome
+        return found
 
 
 class _StaleDraws(UnforeseenDraw):
@@ -96,14 +96,14 @@ class Windows:
         self._known: dict[int, _Known] = {}
         self._warned: set[str] = set()
 
-    def outcome(
+    def gradients(
         self,
         step: TrainStep,
         batch: Batch,
         share: Share,
         inputs: Inputs,
-        run: Callable[[list[Array], View], Outcome],
-    ) -> Outcome:
+        run: Callable[[list[Array], View], Gradients],
+    ) -> Gradients:
         """`run(batch.arrays, view)`, with the view that fits `step` on this share of `batch`."""
         known = self._known.get(id(step)) or self._known.setdefault(id(step), _Known())
         if not share.rows or share.length == share.total:
@@ -121,7 +121,7 @@ class Windows:
                 # The first run may write to its batch, and then have to start again.
                 arrays = self._setup.place.put(arrays, "a batch", copy=True)
             try:
-                outcome = run(arrays, self._view(known, share, draws))
+                found = run(arrays, self._view(known, share, draws))
                 break
             except UnforeseenDraw as error:
                 stale = isinstance(error, _StaleDraws)
@@ -136,7 +136,7 @@ class Windows:
             known.rows_checked = True
             if all(form) and len({shape[0] for shape in form}) == 1:  # the second axis could be it
                 probe.check_rows(draws)
-        return outcome
+        return found
 
     def _observe(self, known: _Known, form: Any, probe: _Probe, share: Share) -> None:
         draws, certain = probe.draws([x for x in _SIZES if x != share.length])
@@ -272,10 +272,10 @@ class _Probe:
         def run(params: Tree, batch: Tree, ctx: Context) -> None:
             window.seen.clear()
             with probing(), window.opened():
-                self._setup.outcome(self._step, params, batch, ctx)
+                gradients(self._setup, self._step, params, batch, ctx)
             raise _Observed
 
-        backend = self._setup.place.backend
+        backend = self._setup.backend
         with suppress(_Observed):
             if _traces(self._setup) and backend.compiles_to_kernels:
                 with suppress(Exception):  # the model may be one that has to run eagerly
@@ -327,14 +327,14 @@ class _Probe:
         params, batch, ctx = self._inputs(rows)
         window = _quiet(rows, draws, total)
         with probing(), window.opened():
-            outcome = self._setup.outcome(self._step, params, batch, ctx._replace(train=train))
+            found = gradients(self._setup, self._step, params, batch, ctx._replace(train=train))
         self._foreign |= window.foreign
-        grads = [g for g in outcome.grads if g is not None]
+        grads = [g for g in found.grads if g is not None]
         coarse = any(dtype_name(g.dtype) in HALF for g in grads)
         return np.concatenate([[], *map(self._sampled, grads)]), 3e-2 if coarse else 2e-4
 
     def _sampled(self, x: Array) -> np.ndarray:
-        values = self._setup.place.backend.to_host(x).reshape(-1)
+        values = self._setup.backend.to_host(x).reshape(-1)
         return values[:: values.size // _SAMPLED | 1].real.astype(np.float64)
 
 

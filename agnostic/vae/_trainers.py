@@ -137,7 +137,7 @@ class Run:
         )
         feeds = feeds_on(place, levels)
         if "minibatch_size" not in self.notes:
-            size = _minibatch_size(place, network, model.held().params, feeds, config)
+            size = _minibatch_size(place, network, model.state().params, feeds, config)
             self.notes["minibatch_size"] = min(self._world.all_gather(size))
         size = self.notes["minibatch_size"]
         samplers = [

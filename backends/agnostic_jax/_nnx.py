@@ -16,8 +16,8 @@ from flax import nnx
 from agnostic.backend._arrays import is_array
 from agnostic.errors import DataError
 from agnostic.random._window import note_own_draws
+from agnostic.train._compiling import Fallback, model_fallback
 from agnostic.train._effects import current_effects
-from agnostic.train._fallback import Fallback, model_fallback
 from agnostic.train._steps import Context
 from agnostic.train._trainable import Forward, ModelLoss, OwnValues, is_probing
 from agnostic.tree._path import format_path

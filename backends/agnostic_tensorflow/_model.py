@@ -22,8 +22,8 @@ from agnostic._fingerprint import digest
 from agnostic.backend import convert, get_backend
 from agnostic.errors import BackendError, DataError
 from agnostic.random._window import apart, note_own_draws
+from agnostic.train._compiling import model_fallback
 from agnostic.train._effects import current_effects
-from agnostic.train._fallback import model_fallback
 from agnostic.train._steps import Aux, Context, split_loss
 from agnostic.train._trainable import (
     Forward,

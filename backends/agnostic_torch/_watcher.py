@@ -12,8 +12,8 @@ import torch
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from agnostic._fingerprint import digest
+from agnostic.train._compiling import model_fallback
 from agnostic.train._effects import Effects, current_effects
-from agnostic.train._fallback import model_fallback
 from agnostic.train._trainable import OwnValues, is_probing
 from agnostic_torch._host import to_numpy
 from agnostic_torch._lending import Tensors, named_tensors

@@ -238,13 +238,13 @@ def rows_counted_for_tokens(real, *args):
 
 @fault(Model, "adopt", "learner/resume")
 def optimizer_state_not_resumed(real, model, leaves, structure):
-    saved = structure.unflatten(leaves)._replace(state=model.held().state)
+    saved = structure.unflatten(leaves)._replace(opt_state=model.state().opt_state)
     return real(model, *ag.tree.flatten(saved))
 
 
 @fault(Model, "adopt", "learner/carry", mode="compiled")
 def buffers_not_resumed(real, model, leaves, structure):
-    saved = structure.unflatten(leaves)._replace(buffers=model.held().buffers)
+    saved = structure.unflatten(leaves)._replace(buffers=model.state().buffers)
     return real(model, *ag.tree.flatten(saved))
 
 

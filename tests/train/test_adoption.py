@@ -7,7 +7,7 @@ import pytest
 
 import agnostic as ag
 from agnostic.train._model import Model
-from agnostic.train._passes import Held
+from agnostic.train._train_step import TrainState
 from agnostic.tree._structure import flatten
 from optim_support import draw
 
@@ -18,12 +18,12 @@ KINDS = pytest.mark.parametrize("custom", [False, True], ids=["bound", "pure"])
 
 def checkpoint(model):
     """Other values for all that `model` holds."""
-    held = ag.convert(model.held(), "numpy")
+    held = ag.convert(model.state(), "numpy")
     return ag.tree.map(lambda x: None if x is None else np.asarray(x + 1), held)
 
 
 def assert_holds(model, held):
-    np.testing.assert_equal(tuple(ag.convert(model.held(), "numpy")), tuple(held))
+    np.testing.assert_equal(tuple(ag.convert(model.state(), "numpy")), tuple(held))
 
 
 @KINDS
@@ -33,9 +33,9 @@ def test_the_state_is_the_very_arrays_that_were_adopted_but_a_copy_of_those_load
         saved = checkpoint(model)
         take(saved)
         assert_holds(model, saved)
-        ours, theirs = (held.state["leaves"]["w"]["m"] for held in (model.held(), saved))
+        ours, theirs = (held.opt_state["leaves"]["w"]["m"] for held in (model.state(), saved))
         assert np.shares_memory(ours, theirs) == shares
-        assert shares or not np.shares_memory(model.held().params["w"], saved.params["w"])
+        assert shares or not np.shares_memory(model.state().params["w"], saved.params["w"])
 
 
 @KINDS
@@ -62,8 +62,8 @@ def test_an_array_that_is_converted_is_let_go_before_the_next(be, custom, monkey
 def test_a_checkpoint_that_does_not_fit_changes_nothing(be, custom, part):
     params, buffers = ag.convert([draw(SHAPES, 0), draw({"w": (2,)}, 1)], be)
     model = Model(params, RULE, buffers=buffers, custom=custom, donate=True)
-    before, saved = ag.convert(model.held(), "numpy"), checkpoint(model)
-    holder, name = (saved.state["leaves"]["w"], "v") if part == "state" else (None, "w")
+    before, saved = ag.convert(model.state(), "numpy"), checkpoint(model)
+    holder, name = (saved.opt_state["leaves"]["w"], "v") if part == "state" else (None, "w")
     (holder or getattr(saved, part))[name] = np.zeros(5, "float32")
     with pytest.raises(ag.AgnosticError, match=r"float32\[5\]"):
         model.adopt(*flatten(saved))
@@ -73,7 +73,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(be, custom, part):
 def test_slots_that_were_saved_as_one_array_get_memory_of_their_own():
     model = Model(draw(SHAPES, 0), RULE)
     saved = checkpoint(model)
-    slots = saved.state["leaves"]["w"]
+    slots = saved.opt_state["leaves"]["w"]
     slots["v"] = slots["m"]
     model.adopt(*flatten(saved))
     assert model.execution == "fused"
@@ -84,9 +84,9 @@ def test_a_frozen_array_stays_if_the_saved_one_has_the_same_bits():
     model = Model(params, RULE, donate=True)
     for saved, stays in [([np.nan, 0.0], True), ([np.nan, -0.0], False)]:
         held = checkpoint(model)
-        held = Held({**held.params, "frozen": np.array(saved, "float32")}, *held[1:])
+        held = TrainState({**held.params, "frozen": np.array(saved, "float32")}, *held[1:])
         model.adopt(*flatten(held))
-        assert np.shares_memory(model.held().params["frozen"], params["frozen"]) == stays
+        assert np.shares_memory(model.state().params["frozen"], params["frozen"]) == stays
 
 
 def test_a_bound_optimizer_reuses_or_frees_the_parameters_that_it_was_donated(be):
@@ -106,7 +106,7 @@ def test_a_bound_optimizer_reuses_or_frees_the_parameters_that_it_was_donated(be
 
 def test_the_first_state_is_freed_before_a_saved_one_is_converted(monkeypatch):
     model, be = Model(draw(SHAPES, 0), RULE), ag.get_backend("numpy")
-    saved, slot = checkpoint(model), model.held().state["leaves"]["w"]["m"]
+    saved, slot = checkpoint(model), model.state().opt_state["leaves"]["w"]["m"]
     first, alive = weakref.ref(slot if slot.base is None else slot.base), []
     del slot
     monkeypatch.setattr(be, "wait", lambda x: alive.append(first() is not None))
@@ -140,5 +140,5 @@ def test_running_out_of_memory_while_converting_changes_nothing(be, start, monke
             failing.adopt(*flatten(saved))
     for learner in learners:
         learner.fit(data, 3, renderer="silent")
-    assert_holds(failing, ag.convert(intact.held(), "numpy"))
+    assert_holds(failing, ag.convert(intact.state(), "numpy"))
     assert failing.execution == "fused"

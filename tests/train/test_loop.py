@@ -51,8 +51,8 @@ def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):
 
     levels, loop, stop = [level("a"), level("b")], new_loop(be), threading.Event()
     assert loop.run(plan()) == "finished"
-    expected = ag.convert(loop.model.held(), "numpy")
-    steps = {path: slots["step"] for path, slots in expected.state["leaves"].items()}
+    expected = ag.convert(loop.model.state(), "numpy")
+    steps = {path: slots["step"] for path, slots in expected.opt_state["leaves"].items()}
     assert steps == {"shared": 12, "a": 6, "b": 6}
 
     broken = new_loop(be, tmp_path)
@@ -64,4 +64,4 @@ def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):
     assert broken.run(plan(resume=True)) == "finished"
     assert broken.position.history == loop.position.history
     assert broken.checkpoints.latest().metadata == {"topics": 3}
-    ag.tree.map(np.testing.assert_array_equal, ag.convert(broken.model.held(), "numpy"), expected)
+    ag.tree.map(np.testing.assert_array_equal, ag.convert(broken.model.state(), "numpy"), expected)
