@@ -1,11 +1,12 @@
 """What counts as an array, and dtypes by name. Nothing here imports a framework."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from agnostic.errors import BackendError
+from agnostic.tree._structure import Structure, filtered
 
 Array = Any
 Namespace = Any
@@ -67,3 +68,14 @@ def describe_array(x: Any) -> str:
     if isinstance(x, np.ndarray):
         return f"an array of {x.dtype}"
     return "None" if x is None else f"a {type(x).__name__}"
+
+
+def non_parameters(leaves: Sequence[Any], structure: Structure) -> list[int]:
+    """The positions of the leaves that Equinox would filter out: functions, numbers, counters."""
+    odd = [at for at, x in enumerate(leaves) if x is not None and not _is_inexact(x)]
+    inside = filtered(structure) if odd else []
+    return [at for at in odd if inside[at]]
+
+
+def _is_inexact(x: Any) -> bool:
+    return is_array(x) and dtype_name(x.dtype).startswith(("float", "bfloat", "complex"))

@@ -17,6 +17,7 @@ from agnostic.backend._arrays import Array, Namespace, dtype_name, numpy_dtype
 from agnostic.backend._casting import host_array, narrow
 from agnostic.backend._memory import MemoryInfo, host_memory
 from agnostic.errors import BackendError
+from agnostic.tree._static import Splitter
 from agnostic.tree._structure import Tree
 
 if TYPE_CHECKING:
@@ -189,6 +190,10 @@ class Backend(ABC):
         array's value is an error.
         """
         return _compile.compile(self, fn)
+
+    def _splitter(self, kind: type) -> Splitter | None:
+        """What takes apart an instance of `kind`, if the framework knows that as a container."""
+        return None
 
     def _unreached(self, gradient: Array) -> bool:
         """Whether `differentiate` made up these zeros, for an input that the loss does not use."""

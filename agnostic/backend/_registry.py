@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +13,14 @@ import numpy as np
 from agnostic.backend._arrays import Namespace, describe_array, is_array, trace_time_constant
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
-from agnostic.tree._structure import Structure, flatten
+from agnostic.tree._static import Splitter
+from agnostic.tree._structure import SPLITTER_SOURCES, Structure, flatten
 
 if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend
 
 BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "cupy")
+_WITH_PYTREES = ("jax",)
 _PACKAGES = {"cupy": "cupy-cuda13x"}
 _BY_MODULE = {name: name for name in BUILT_IN} | {
     "agnostic_tensorflow": "tensorflow",
@@ -173,3 +177,24 @@ def _unknown(name: str) -> BackendError:
     near = get_close_matches(short.get(name.lower(), name.lower()), known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return BackendError(f"Unknown backend {name!r}.{hint} Choose one of: {', '.join(known)}.")
+
+
+@trace_time_constant
+def _find_splitter(kind: type) -> Splitter | None:
+    """What takes apart a framework's own container. `agnostic.tree` asks this of unknown classes.
+
+    Only a framework that has been imported can know the class. The answer is not cached, since a
+    class may be registered after we first saw it.
+    """
+    for name in _WITH_PYTREES:
+        if sys.modules.get(name) and _runs(name) and (found := get_backend(name)._splitter(kind)):
+            return found
+    return None
+
+
+@functools.cache
+def _runs(name: str) -> bool:
+    return why_unavailable(name) is None
+
+
+SPLITTER_SOURCES.append(_find_splitter)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name
+from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, non_parameters
 from agnostic.backend._split import GAP, Split
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
@@ -25,16 +25,21 @@ def branch_error() -> BackendError:
     )
 
 
-def _parameters(backend: Backend, params: Tree) -> Split:
+def _parameters(backend: Backend, params: Tree) -> tuple[Split, dict[int, Any]]:
+    """The parameters, with `None` for the leaves that get no gradient, and those by position."""
     split = Split(backend, params, "the parameters")
     for position, leaf in enumerate(split.leaves):
         floating = split.frame[position] is GAP and dtype_name(leaf.dtype) in FLOATING
         if not floating and leaf is not None:
-            raise BackendError(
-                f"Gradients need real floating-point arrays, but {split.path(position)} is "
-                f"{describe_array(leaf)}. Make it one, or pass it as a later argument."
-            )
-    return split
+            others = {at: split.leaves[at] for at in non_parameters(split.leaves, split.structure)}
+            if position not in others:
+                raise BackendError(
+                    f"Gradients need real floating-point arrays, but {split.path(position)} is "
+                    f"{describe_array(leaf)}. Make it one, or pass it as a later argument."
+                )
+            rest = [None if at in others else x for at, x in enumerate(split.leaves)]
+            return _parameters(backend, split.structure.unflatten(rest))[0], others
+    return split, {}
 
 
 def _loss_and_aux(backend: Backend, result: Any, has_aux: bool) -> tuple[Array, Tree]:
@@ -55,12 +60,12 @@ def _loss_and_aux(backend: Backend, result: Any, has_aux: bool) -> tuple[Array, 
 def value_and_grad(backend: Backend, fn: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:
     @functools.wraps(fn, updated=())
     def with_gradient(params: Tree, *args: Any, **kwargs: Any) -> Any:
-        inputs = _parameters(backend, params)
+        inputs, others = _parameters(backend, params)
         args, kwargs = _wrap_arguments(backend, args, kwargs)
         seen: list[Split] = []
 
         def flat(arrays: list[Array]) -> list[Array]:
-            result = fn(inputs.fill(arrays), *args, **kwargs)
+            result = fn(_with_leaves(backend, inputs.fill(arrays), others), *args, **kwargs)
             seen.append(Split(backend, _loss_and_aux(backend, result, has_aux), "the result"))
             return seen[-1].arrays
 
@@ -71,6 +76,15 @@ def value_and_grad(backend: Backend, fn: Callable[..., Any], has_aux: bool) -> C
         return ((loss, aux) if has_aux else loss), inputs.fill(grads)
 
     return with_gradient
+
+
+def _with_leaves(backend: Backend, tree: Tree, others: dict[int, Any]) -> Tree:
+    if not others:
+        return tree
+    leaves, structure = flatten(tree)
+    for position, x in others.items():
+        leaves[position] = backend.wrap(x) if backend.owns(x) else x
+    return structure.unflatten(leaves)
 
 
 def _wrap_arguments(backend: Backend, args: Any, kwargs: Any) -> Any:
@@ -88,6 +102,8 @@ def _wrap_arguments(backend: Backend, args: Any, kwargs: Any) -> Any:
 def hvp(backend: Backend, fn: Callable[..., Any], params: Tree, vector: Tree, args: Any) -> Tree:
     leaves, structure = flatten(params)
     aligned = align(structure, vector)
+    for position in non_parameters(leaves, structure):
+        leaves[position] = aligned[position] = None
     for path, p, v in zip(structure.paths(), leaves, aligned, strict=True):
         if describe_array(p) != describe_array(v):
             raise BackendError(

@@ -5,11 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agnostic.backend._arrays import FLOATING, HALF, Array, describe_array, dtype_name, is_array
+from agnostic.backend._arrays import (
+    FLOATING,
+    HALF,
+    Array,
+    describe_array,
+    dtype_name,
+    is_array,
+    non_parameters,
+)
 from agnostic.backend._registry import backend_of, common_backend
 from agnostic.errors import BackendError, OptimError
 from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Structure, Tree, flatten
+from agnostic.tree._structure import Structure, Tree, flatten, static_paths
 
 if TYPE_CHECKING:
     from agnostic.optim._rule import Rule
@@ -25,6 +33,8 @@ class Parameters:
         self.frame, self.structure = flatten(params)
         self.all_paths = self.structure.paths()
         position = {path: i for i, path in enumerate(self.all_paths) if self.frame[i] is not None}
+        for index in non_parameters(self.frame, self.structure):
+            del position[self.all_paths[index]]
         self.paths = sorted([path for path in position if rule._trains(path)])
         if not self.paths:
             raise OptimError("There are no parameters to train: the tree is empty, or all frozen.")
@@ -47,7 +57,7 @@ class Parameters:
 
     def introduce(self, rule: Rule) -> None:
         """Let `rule` refuse these parameters, or warn about them, before it makes their state."""
-        rule._check_paths(self.all_paths)
+        rule._check_paths(self.all_paths + static_paths(self.structure))
         rule._check_shapes({path: x[0] for path, x in zip(self.paths, self.expected, strict=True)})
 
     def take(self, *, donate: bool) -> list[Array]:

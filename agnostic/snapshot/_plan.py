@@ -14,7 +14,7 @@ from agnostic.snapshot._nodes import checked_key, is_list, is_tensor, not_a_node
 from agnostic.snapshot._scalars import is_scalar, scalar_to_json, text_size
 from agnostic.snapshot._tensors import Tensor, Ties
 from agnostic.tree._path import Key, describe, extend
-from agnostic.tree._structure import Tree, children_of
+from agnostic.tree._structure import Tree, children_of, is_box, is_filtered
 
 
 class Plan:
@@ -48,7 +48,7 @@ class Plan:
         except SnapshotError as error:
             raise _unstorable(name, error) from error
 
-    def _node(self, node: Tree, path: str) -> Any:
+    def _node(self, node: Tree, path: str, filtered: bool = False) -> Any:
         try:
             if is_scalar(node):
                 if isinstance(node, (float, complex)):
@@ -58,21 +58,27 @@ class Plan:
                 return self._tensor(node, path)
             parts = children_of(node)
             if parts is None:
+                if filtered:  # such as an activation function, which a template gives back
+                    return None
                 raise SnapshotError(not_a_node(node))
             keys = parts[0] if is_list(node) else [checked_key(key) for key in parts[0]]
         except AgnosticError as error:
             raise _unstorable(path, error) from error
-        children = [self._child(x, path, key) for key, x in zip(keys, parts[1], strict=True)]
+        if is_box(parts[0]):
+            return self._node(next(iter(parts[1])), path, filtered)
+        filtered = filtered or is_filtered(parts[0])
+        pairs = zip(keys, parts[1], strict=True)
+        children = [self._child(x, path, key, filtered) for key, x in pairs]
         if is_list(node):
             return ["list" if isinstance(node, list) else "tuple", children]
         kind = "ordered" if isinstance(node, OrderedDict) else "dict"
         return [kind, [scalar_to_json(key) for key in keys], children]
 
-    def _child(self, node: Tree, parent: str, key: Key) -> Any:
+    def _child(self, node: Tree, parent: str, key: Key, filtered: bool) -> Any:
         path = extend(parent, key)
         self._text_bytes += len(path) + text_size(node)
         check_header_size(self._text_bytes)
-        return self._node(node, path)
+        return self._node(node, path, filtered)
 
     def _tensor(self, array: Any, path: str) -> list[Any]:
         tensor = Tensor(array)

@@ -1,5 +1,6 @@
 """From an outline to the caller's tree: choosing a part, fitting a template, placing tensors."""
 
+import dataclasses
 from contextlib import closing
 from typing import Any
 
@@ -21,9 +22,11 @@ from agnostic.snapshot._limits import check_tree
 from agnostic.snapshot._nodes import checked_key, is_tensor
 from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._read import Reader
+from agnostic.snapshot._scalars import is_scalar
 from agnostic.snapshot._tensors import Tensor
 from agnostic.tree._path import Key, describe, describe_all, extend, format_path, parse_path
-from agnostic.tree._structure import Tree, children_of, flatten, rebuild
+from agnostic.tree._static import fields_of
+from agnostic.tree._structure import Structure, Tree, children_of, flatten, is_box, is_filtered
 
 
 class Restorer:
@@ -53,11 +56,9 @@ class Restorer:
         tree, flat = reader.tree, reader.header.version is None
         if self.subtree:
             tree = _with_prefix(tree, self.subtree) if flat else _descend(tree, self.subtree)
-        if self.like is not None:
-            fitting = _Fitting(self.dtype)
-            tree = fitting.fit(_nest(tree, self.like) if flat else tree, self.like, "")
-            fitting.check()
-        leaves, structure = flatten(tree)
+        fitting = _Fitting(self.dtype)
+        structure = fitting.fit(_nest(tree, self.like) if flat else tree, self.like, "")
+        leaves = fitting.checked_leaves()
         positions: dict[tuple[Stored, Backend | None, str | None], list[int]] = {}
         for position, leaf in enumerate(leaves):
             if isinstance(leaf, (Stored, _Fitted)):
@@ -106,35 +107,50 @@ class _Fitted:
 
 
 class _Fitting:
-    """Puts an outline into the containers of a template, and gathers all that does not fit."""
+    """Orders an outline's leaves as a template's, and gathers all that does not fit."""
 
     def __init__(self, cast: str | None) -> None:
         self.cast = cast
+        self.leaves: list[Any] = []
         self.missing: list[str] = []
         self.unexpected: list[str] = []
         self.different: list[str] = []
 
-    def fit(self, node: Tree, like: Tree, path: str) -> Tree:
+    def fit(self, node: Tree, like: Tree, path: str, filtered: bool = False) -> Structure:
+        """Add the leaves of `node`, and return the structure that they are to be put in."""
         wanted, found = children_of(like), children_of(node)
+        if wanted is not None and is_box(wanted[0]):
+            content = self.fit(node, next(iter(wanted[1])), path, filtered)
+            return Structure(type(like), wanted[0], (content,))
         if wanted is not None and found is not None:
-            fields, known = dict(zip(*found, strict=True)), set(wanted[0])
+            fields, filtered = dict(zip(*found, strict=True)), filtered or is_filtered(wanted[0])
+            if dataclasses.is_dataclass(like) and set(wanted[0]) < fields.keys():
+                wanted = fields_of(like)  # release 0.1.0 stored the static fields too
+            known = set(wanted[0])
             self.missing += [extend(path, key) for key in wanted[0] if key not in fields]
             self.unexpected += [extend(path, key) for key in fields if key not in known]
-            values = [
-                self.fit(fields[key], child, extend(path, key)) if key in fields else None
+            children = [
+                self.fit(fields[key], child, extend(path, key), filtered)
                 for key, child in zip(*wanted, strict=True)
+                if key in fields
             ]
-            return rebuild(type(like), wanted[0], values)
+            return Structure(type(like), wanted[0], tuple(children))
         if is_tensor(like):
-            if isinstance(node, Stored) and self._agrees(node, like):
-                return _Fitted(node, like)
-        elif like is None or (wanted is None and found is None):
-            return node
-        stored = str(node) if isinstance(node, Stored) else describe_array(node)
-        self.different.append(f"{describe(path)} is {stored}, not {describe_array(like)}")
-        return None
+            fits = isinstance(node, Stored) and self._agrees(node, like)
+        else:
+            fits = like is None or (wanted is None and found is None)
+        if not fits:
+            stored = str(node) if isinstance(node, Stored) else describe_array(node)
+            self.different.append(f"{describe(path)} is {stored}, not {describe_array(like)}")
+        elif is_tensor(like):
+            node = _Fitted(node, like)
+        elif filtered and node is None and not is_scalar(like):  # what a file cannot hold
+            node = like
+        leaves, structure = flatten(node)
+        self.leaves += leaves
+        return structure
 
-    def check(self) -> None:
+    def checked_leaves(self) -> list[Any]:
         faults = [f"missing {describe_all(self.missing)}"] if self.missing else []
         faults += [f"unexpected {describe_all(self.unexpected)}"] if self.unexpected else []
         faults += self.different[:8]
@@ -144,6 +160,7 @@ class _Fitting:
                 f"It does not fit the template: {'; '.join(faults)}. Change the template, or load "
                 "without like= to see what is stored."
             )
+        return self.leaves
 
     def _agrees(self, stored: Stored, like: Array) -> bool:
         if not is_array(like):  # text, whose width and length say nothing about the model
@@ -201,6 +218,8 @@ def _nest(tensors: Tree, like: Tree) -> Tree:
         parts = children_of(node)
         if parts is None:
             return left.pop(".".join(map(str, keys)), None) or left.pop(format_path(keys), None)
+        if is_box(parts[0]):
+            return gather(next(iter(parts[1])), keys)
         pairs = zip(*parts, strict=True)
         found = {key: gather(child, (*keys, checked_key(key))) for key, child in pairs}
         return {key: child for key, child in found.items() if child is not None}

@@ -9,7 +9,7 @@ from agnostic.errors import DataError, SnapshotError
 from agnostic.snapshot._nodes import is_tensor, not_a_node
 from agnostic.snapshot._scalars import Scalar, is_scalar
 from agnostic.tree._path import describe
-from agnostic.tree._structure import Structure, Tree, flatten
+from agnostic.tree._structure import Structure, Tree, filtered, flatten
 
 T = TypeVar("T")
 
@@ -23,14 +23,14 @@ def walk(
 ) -> None:
     """Call `on_tensor(path, tensor)` or `on_scalar(path, scalar)` for each leaf."""
     for path, leaf in _take_apart(tree, prefix)[0].items():
-        visit = on_scalar if is_scalar(leaf) else on_tensor
+        visit = on_scalar if is_scalar(leaf) else on_tensor if is_tensor(leaf) else None
         if visit is not None:
             visit(path, leaf)
 
 
 def flatten_tensors(tree: Tree, prefix: str = "") -> dict[str, Array]:
     """The tensors of `tree` by path, as if `tree` lay at the path `prefix`."""
-    return {path: x for path, x in _take_apart(tree, prefix)[0].items() if not is_scalar(x)}
+    return {path: x for path, x in _take_apart(tree, prefix)[0].items() if is_tensor(x)}
 
 
 def flatten_scalars(tree: Tree, prefix: str = "") -> dict[str, Scalar]:
@@ -45,7 +45,7 @@ def flatten_scalars(tree: Tree, prefix: str = "") -> dict[str, Scalar]:
 def map_tensors(fn: Callable[[Array], Any], tree: Tree) -> Tree:
     """A tree like `tree` with `fn(tensor)` in place of each tensor."""
     leaves, structure = _take_apart(tree)
-    return structure.unflatten([x if is_scalar(x) else fn(x) for x in leaves.values()])
+    return structure.unflatten([fn(x) if is_tensor(x) else x for x in leaves.values()])
 
 
 def map_scalars(fn: Callable[[Any], Any], tree: Tree) -> Tree:
@@ -91,7 +91,7 @@ def _take_apart(tree: Tree, prefix: str = "") -> tuple[dict[str, Any], Structure
         leaves = dict(zip(structure.paths(prefix), found, strict=True))
     except DataError as error:
         raise SnapshotError(str(error)) from None
-    for path, leaf in leaves.items():
-        if not (is_scalar(leaf) or is_tensor(leaf)):
+    for (path, leaf), passed in zip(leaves.items(), filtered(structure), strict=True):
+        if not (passed or is_scalar(leaf) or is_tensor(leaf)):
             raise SnapshotError(f"Cannot visit {describe(path)}. {not_a_node(leaf)}")
     return leaves, structure

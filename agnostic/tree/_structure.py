@@ -1,7 +1,8 @@
 """Taking a tree apart into leaves and putting it together again.
 
-Mappings, lists, tuples, named tuples and dataclasses are containers. Everything else is a leaf,
-`None` included. This code runs inside `torch.compile`, so it keeps to plain Python.
+Mappings, lists, tuples, named tuples, dataclasses and a framework's registered pytrees are
+containers. Everything else is a leaf, `None` included. This code runs inside `torch.compile`, so it
+keeps to plain Python.
 """
 
 from __future__ import annotations
@@ -13,10 +14,21 @@ from typing import Any, NamedTuple
 
 from agnostic.errors import DataError
 from agnostic.tree._path import Key, describe, describe_mismatch, extend
+from agnostic.tree._static import (
+    Children,
+    Splitter,
+    StaticKeys,
+    fields_of,
+    from_fields,
+    split_fields,
+)
 
 MAX_DEPTH = 64
 
 Tree = Any
+
+SPLITTER_SOURCES: list[Callable[[type], Splitter | None]] = []
+"""Where to ask about a class. `agnostic.backend` adds the adapters, which this cannot import."""
 
 
 class Structure(NamedTuple):
@@ -31,6 +43,8 @@ class Structure(NamedTuple):
         """The path of each leaf, in the order of `flatten`."""
         if self.kind is None:
             return [prefix]
+        if is_box(self.keys):
+            return self.children[0].paths(prefix)
         found = []
         for key, child in zip(self.keys, self.children, strict=True):
             if not isinstance(key, (str, int)) or isinstance(key, bool):
@@ -49,16 +63,29 @@ class Structure(NamedTuple):
 _LEAF = Structure(None, (), ())
 
 
-def children_of(node: Any) -> tuple[tuple[Key, ...], Iterable[Any]] | None:
+def children_of(node: Any) -> Children | None:
     """The keys and values of a container, or `None` for a leaf."""
-    # Most nodes are leaves, and a missing attribute of an instance is the cheapest way to say so.
-    if hasattr(node, "keys") and isinstance(node, (dict, Mapping)):
-        return tuple(node.keys()), node.values()
+    kind = type(node)
+    if kind is dict:
+        return tuple(node), node.values()
+    if kind is list or kind is tuple:
+        return tuple(range(len(node))), node
+    if node is None:
+        return None
+    # Most other nodes are arrays, and these two attributes are the cheapest way to say so.
+    if hasattr(kind, "__dlpack__") and not hasattr(node, "__dataclass_fields__"):
+        return None
     if isinstance(node, (list, tuple)):
         return getattr(node, "_fields", None) or tuple(range(len(node))), node
-    if hasattr(node, "__dataclass_fields__") and hasattr(type(node), "__dataclass_fields__"):
-        names = tuple([field.name for field in dataclasses.fields(node)])
-        return names, [getattr(node, name) for name in names]
+    if kind.__module__ not in ("builtins", "collections"):
+        for source in SPLITTER_SOURCES:
+            if (split := source(kind)) is not None and (parts := split(node)) is not None:
+                return parts
+    if isinstance(node, (dict, Mapping)):
+        return tuple(node.keys()), node.values()
+    if hasattr(kind, "__dataclass_fields__"):
+        static = [x.name for x in dataclasses.fields(node) if x.metadata.get("static") is True]
+        return split_fields(static, node) if static else fields_of(node)
     return None
 
 
@@ -68,14 +95,42 @@ def rebuild(kind: type, keys: tuple[Key, ...], values: list[Any]) -> Any:
         return dict(zip(keys, values, strict=True))
     if kind is list or kind is tuple:
         return kind(values)
+    if isinstance(keys, StaticKeys):
+        return keys.build(values)
     if issubclass(kind, (list, tuple)):
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     if issubclass(kind, Mapping):
         return kind(dict(zip(keys, values, strict=True)))  # type: ignore[call-arg]
-    node: Any = object.__new__(kind)  # leaves may be tracers or None, which __init__ might refuse
-    for key, value in zip(keys, values, strict=True):
-        object.__setattr__(node, str(key), value)
-    return node
+    return from_fields(kind, zip(keys, values, strict=True))
+
+
+def is_box(keys: tuple[Key, ...]) -> bool:
+    """Whether these are the keys of a container that adds nothing to the path of its one value."""
+    return type(keys) is StaticKeys and keys.box
+
+
+def is_filtered(keys: tuple[Key, ...]) -> bool:
+    """Whether these are the keys of a container that holds other leaves among its parameters."""
+    return type(keys) is StaticKeys and keys.filtered
+
+
+def filtered(structure: Structure, inside: bool = False) -> list[bool]:
+    """For each leaf, whether it lies inside a container that `is_filtered`."""
+    if structure.kind is None:
+        return [inside]
+    inside = inside or is_filtered(structure.keys)
+    return [flag for child in structure.children for flag in filtered(child, inside)]
+
+
+def static_paths(structure: Structure, prefix: str = "") -> list[str]:
+    """The paths of the static fields of dataclasses, which release 0.1.0 took for leaves."""
+    kind, keys, children = structure
+    fields = getattr(kind, "__dataclass_fields__", ()) if type(keys) is StaticKeys else ()
+    found = [extend(prefix, name) for name in fields if name not in keys]
+    for key, child in zip(keys, children, strict=True):
+        if child.kind is not None:
+            found += static_paths(child, prefix if is_box(keys) else extend(prefix, key))
+    return found
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Structure]:

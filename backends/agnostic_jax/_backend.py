@@ -15,9 +15,11 @@ from agnostic.backend._arrays import Array, describe_array, numpy_dtype
 from agnostic.backend._protocol import FlatFunction
 from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError
+from agnostic.tree._static import Splitter
 from agnostic.tree._structure import Tree, flatten
 from agnostic_jax import _namespace
 from agnostic_jax._primitives import PRIMITIVES
+from agnostic_jax._pytrees import splitter
 
 if TYPE_CHECKING:
     from agnostic.backend._stepper import Stepper, StepSpec
@@ -106,6 +108,9 @@ class JaxBackend(Backend):
             return jax.lax.fori_loop(0, count, lambda _, held: once(held + fixed), arrays[:carried])
 
         return jax.jit(run)
+
+    def _splitter(self, kind: type) -> Splitter | None:
+        return splitter(kind)
 
     def _tracing(self) -> bool:
         return type(find_top_trace(())).__name__ != "EvalTrace"

@@ -19,6 +19,7 @@ from agnostic.optim._pure import rule_compiles, step_inputs
 from agnostic.tree import to_paths
 from agnostic.tree._path import Key, describe_all, format_path
 from agnostic.tree._structure import nest
+from agnostic_jax._pytrees import key_of
 
 
 def as_optax(rule: Rule) -> Any:
@@ -226,9 +227,4 @@ def _keyed(tree: Any) -> list[tuple[tuple[Key, ...], Any]]:
     # Flax NNX gives `init` each array in a box whose one attribute is `value`, and `update` bare.
     box = (jax.tree_util.GetAttrKey("value"),)
     bare = [x[:-1] if x[-1:] == box and siblings[x[:-1]] == 1 else x for x, _ in pairs]
-    return [(tuple(map(_key, path)), x) for path, (_, x) in zip(bare, pairs, strict=True)]
-
-
-def _key(entry: Any) -> Key:
-    key = next(getattr(entry, name) for name in ("key", "idx", "name") if hasattr(entry, name))
-    return key if type(key) in (str, int) else str(key)
+    return [(tuple(map(key_of, path)), x) for path, (_, x) in zip(bare, pairs, strict=True)]
