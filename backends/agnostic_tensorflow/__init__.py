@@ -4,7 +4,6 @@
 from agnostic_tensorflow import _backend  # noqa: F401
 from agnostic_tensorflow._keras import KerasOptimizer
 from agnostic_tensorflow._model import trainable
-from agnostic_tensorflow._port._moving import export_run, import_run
-from agnostic_tensorflow._port._recorder import Recorder
+from agnostic_tensorflow._port._runs import Recorder, export_run, import_run
 
 __all__ = ["KerasOptimizer", "Recorder", "export_run", "import_run", "trainable"]

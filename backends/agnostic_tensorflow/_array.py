@@ -24,6 +24,14 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 differentiating = ContextVar("differentiating", default=False)
 """Whether `value_and_grad` is running its function."""
+compiling = ContextVar("compiling", default=False)
+"""Whether `compile` is tracing its function."""
+
+
+def refuse_if_compiling() -> None:
+    """For results whose shape depends on values, which no backend compiles."""
+    if compiling.get():
+        raise branch_error()
 
 
 def shape_of(tensor: Tensor) -> tuple[Any, ...]:

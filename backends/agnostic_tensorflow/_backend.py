@@ -10,9 +10,10 @@ import tensorflow as tf
 
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._protocol import FlatFunction
-from agnostic_tensorflow import _devices, _namespace, _tracing
-from agnostic_tensorflow._array import Array, Tensor, differentiating, host_values
-from agnostic_tensorflow._internals import exempt_from_autograph
+from agnostic.extend import branch_error
+from agnostic_tensorflow import _devices, _namespace
+from agnostic_tensorflow._array import Array, Tensor, compiling, differentiating, host_values
+from agnostic_tensorflow._internals import exempt_from_autograph, flat_call
 from agnostic_tensorflow._operands import ARRAYS, cast, tensor
 from agnostic_tensorflow._operators import install_operators
 from agnostic_tensorflow._primitives import PRIMITIVES
@@ -77,7 +78,19 @@ class TensorFlowBackend(Backend):
         return type(gradient) is Array and gradient.unreached
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
-        return _tracing.trace(fn, arrays)
+        def on_tensors(*tensors: Tensor) -> list[Tensor]:
+            token = compiling.set(True)
+            try:
+                return [x.tensor for x in fn([Array(x) for x in tensors])]
+            except tf.errors.OperatorNotAllowedInGraphError as error:
+                raise branch_error() from error
+            finally:
+                compiling.reset(token)
+
+        function = tf.function(on_tensors, autograph=False, jit_compile=True)
+        specs = [tf.TensorSpec(x.tensor.shape, x.dtype) for x in arrays]
+        call = flat_call(function.get_concrete_function(*specs))
+        return lambda arrays: [Array(x) for x in call([x.tensor for x in arrays])]
 
     # These results take the module name of the caller's function, so AutoGraph needs telling.
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agnostic_tensorflow._array import Array, Tensor, shape_of
+from agnostic_tensorflow._array import Array, Tensor, refuse_if_compiling, shape_of
 from agnostic_tensorflow._operands import (
     cast,
     integers,
@@ -17,7 +17,6 @@ from agnostic_tensorflow._operands import (
     tensor,
     vector,
 )
-from agnostic_tensorflow._tracing import refuse_if_compiling
 
 _ALL = slice(None)
 _LIMIT = 2**31 - 1

@@ -1,17 +1,28 @@
-"""Gradients as values, by `torch.autograd.grad`. No tensor's flags or `.grad` are touched."""
+"""Gradients as values, by `torch.autograd.grad`. No tensor's flags or `.grad` are touched.
+
+A module's loss runs its own backward pass, and `attach` makes that one node of the caller's graph.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
 import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from agnostic.backend._protocol import FlatFunction
 from agnostic.errors import BackendError
-from agnostic_torch._precomputed import as_root
 from agnostic_torch._recording import memory_of
 
-Tensors = list[torch.Tensor]
+Tensors = list[Tensor]
 UNREACHED = "_agnostic_unreached"
 """The attribute that marks zeros which stand for no gradient."""
+Gradients = Sequence[Tensor | None]
+Again = Callable[[Tensors, Callable[[Tensors], Gradients]], Gradients]
+"""`again(inputs, then)` computes the outputs anew, with a graph, and returns `then(outputs)`."""
 
 
 def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
@@ -24,7 +35,7 @@ def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
         outputs = fn(inputs)
         connected = watched and _reaches_beyond(outputs, inputs)
         if inputs and outputs[0].requires_grad:
-            with as_root(outputs[0]):
+            with _as_root(outputs[0]):
                 found = torch.autograd.grad(
                     outputs[0], inputs, create_graph=connected, allow_unused=True
                 )
@@ -42,7 +53,7 @@ def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
 def _functional(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
     """The form that `torch.compile` and `torch.vmap` can see through."""
 
-    def first_and_all(arrays: Tensors) -> tuple[torch.Tensor, Tensors]:
+    def first_and_all(arrays: Tensors) -> tuple[Tensor, Tensors]:
         outputs = fn(arrays)
         return outputs[0], outputs
 
@@ -50,7 +61,7 @@ def _functional(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
     return outputs, grads
 
 
-def _variable(x: torch.Tensor, watched: bool) -> torch.Tensor:
+def _variable(x: Tensor, watched: bool) -> Tensor:
     """A node of its own, so that a tensor passed twice gets two gradients."""
     if watched and x.requires_grad:
         return x.view_as(x)
@@ -76,7 +87,7 @@ def _reaches_beyond(outputs: Tensors, inputs: Tensors) -> bool:
     return False
 
 
-def _separate(found: list[torch.Tensor | None], inputs: Tensors) -> Tensors:
+def _separate(found: list[Tensor | None], inputs: Tensors) -> Tensors:
     """Dense gradients that can be written to: autograd hands out broadcast and shared ones."""
     grads, storages = [], set()
     for grad, x in zip(found, inputs, strict=True):
@@ -89,3 +100,83 @@ def _separate(found: list[torch.Tensor | None], inputs: Tensors) -> Tensors:
         grads.append(grad.clone() if storage in storages else grad)
         storages.add(storage)
     return grads
+
+
+def attach(outputs: Tensors, inputs: Tensors, grads: Gradients, again: Again) -> Tensors:
+    """`outputs` as functions of `inputs`, given the gradients of the first.
+
+    `again` is called only for second derivatives, and for the gradients of other outputs.
+    """
+    return list(_Outputs.apply((outputs, grads, again), *inputs))
+
+
+@contextmanager
+def _as_root(loss: Tensor) -> Iterator[None]:
+    """Around a backward pass from `loss`. If that is attached, its gradients need no scaling."""
+    node = loss.grad_fn
+    if ours := hasattr(node, "agnostic_root") and loss.output_nr == 0:
+        node.agnostic_root = True
+    try:
+        yield
+    finally:
+        if ours:
+            node.agnostic_root = False
+
+
+class _Outputs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, known: Any, *inputs: Tensor) -> Any:
+        outputs, ctx.grads, ctx.again = known
+        ctx.inputs, ctx.agnostic_root = inputs, False
+        ctx.set_materialize_grads(False)
+        return tuple([x.detach() for x in outputs])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        return None, *_Pullback.apply(
+            (ctx.grads, ctx.again, ctx.agnostic_root), *ctx.inputs, *cotangents
+        )
+
+
+class _Pullback(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, known: Any, *given: Any) -> Any:
+        (grads, ctx.again, unit), ctx.given, ctx.count = known, given, len(known[0])
+        ctx.set_materialize_grads(False)
+        inputs, (first, *others) = given[: ctx.count], given[ctx.count :]
+        if first is not None and all(x is None for x in others):
+            return tuple([g if g is None else g.detach() if unit else g * first for g in grads])
+        fresh = _variables(inputs)
+        with torch.enable_grad():
+            return tuple(ctx.again(fresh, lambda out: _pulled(out, fresh, [first, *others])))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        fresh = _variables(ctx.given)
+        inputs = fresh[: ctx.count]
+
+        def second(outputs: Tensors) -> Gradients:
+            grads = _pulled(outputs, inputs, fresh[ctx.count :], create_graph=True)
+            return _pulled(grads, fresh, cotangents)
+
+        with torch.enable_grad():
+            return None, *ctx.again(inputs, second)
+
+
+def _variables(tensors: Gradients) -> list[Any]:
+    return [None if x is None else x.detach().requires_grad_() for x in tensors]
+
+
+def _pulled(
+    outputs: Gradients, inputs: Gradients, cotangents: Gradients, create_graph: bool = False
+) -> Gradients:
+    """`torch.autograd.grad`, with `None` allowed anywhere."""
+    pairs = zip(outputs, cotangents, strict=True)
+    live = [(y, v) for y, v in pairs if y is not None and v is not None and y.requires_grad]
+    if not live:
+        return [None] * len(inputs)
+    ys, vs = zip(*live, strict=True)
+    wanted = [x for x in inputs if x is not None]
+    found = iter(torch.autograd.grad(ys, wanted, vs, create_graph=create_graph, allow_unused=True))
+    return [None if x is None else next(found) for x in inputs]

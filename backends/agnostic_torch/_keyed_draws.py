@@ -2,17 +2,15 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from agnostic import random
 from agnostic_torch._recording import DispatchMode, arguments_of, draws
 
 _aten = torch.ops.aten
-Tensor: TypeAlias = torch.Tensor
-
-
 _MARK, _MAX_DRAWS = 0x5EED_A6_05 << 32, 2**32
 
 

@@ -10,30 +10,23 @@ from collections import defaultdict
 from collections.abc import Container
 from contextlib import ExitStack, nullcontext
 from itertools import combinations
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from agnostic.errors import DataError
 from agnostic_torch._keyed_draws import KeyedDraws
-from agnostic_torch._python_state import PythonState
 from agnostic_torch._recording import current_recording, is_subclass, memory_of, written_by
-
-Tensor: TypeAlias = torch.Tensor
-Tensors = dict[str, Tensor]
+from agnostic_torch._watcher import PythonState, Tensors, named_tensors
 
 
-class View(NamedTuple):
+class TensorView(NamedTuple):
     """A tensor that is part of one of the model's, and `base`, which has that one's layout."""
 
     tensor: Tensor
     name: str
     base: Tensor
-
-
-def named_tensors(model: torch.nn.Module, *, every_name: bool = False) -> Tensors:
-    buffers = model.named_buffers(remove_duplicate=not every_name)
-    return {**dict(model.named_parameters()), **dict(buffers)}
 
 
 class Loan(KeyedDraws):
@@ -43,7 +36,7 @@ class Loan(KeyedDraws):
     """
 
     def __init__(
-        self, model: torch.nn.Module, values: Tensors, views: list[View], key: Tensor
+        self, model: torch.nn.Module, values: Tensors, views: list[TensorView], key: Tensor
     ) -> None:
         super().__init__(key)
         self._model, self._values, self._views = model, values, views
@@ -217,11 +210,11 @@ def _same_view(view: Tensor, base: Tensor, value: Tensor) -> Tensor:
     return value.detach().as_strided(view.shape, view.stride(), offset)
 
 
-def views_of(named: Tensors, others: list[Tensor]) -> list[View]:
+def views_of(named: Tensors, others: list[Tensor]) -> list[TensorView]:
     """Those of `others` that are views of a named tensor."""
     groups, known = _by_memory(named), set(map(id, named.values()))
     return [
-        View(x, name, named[name].detach())
+        TensorView(x, name, named[name].detach())
         for x in others
         if id(x) not in known
         for name in groups.get(memory_of(x), ())

@@ -31,13 +31,12 @@ from agnostic.train._trainable import (
 from agnostic.tree._path import describe_all, format_path
 from agnostic.tree._structure import flatten
 from agnostic.tree._structure import map as tree_map
+from agnostic_torch._autograd import attach
 from agnostic_torch._keyed_draws import KeyedDraws
-from agnostic_torch._lending import Loan, Tensors, named_tensors, sharing_memory, slot_of, views_of
+from agnostic_torch._lending import Loan, sharing_memory, slot_of, views_of
 from agnostic_torch._modes import Attributes, Modes, swap
-from agnostic_torch._precomputed import attach
-from agnostic_torch._python_state import PythonState, has_hooks
 from agnostic_torch._recording import current_recording, memory_of, tensors_in
-from agnostic_torch._watcher import Watcher
+from agnostic_torch._watcher import PythonState, Tensors, Watcher, has_hooks, named_tensors
 
 _LOCK = threading.RLock()
 """A step borrows the module, and the label of the process's generator."""

@@ -86,6 +86,7 @@ from agnostic_tensorflow._namespace._dtypes import (
     isdtype,
     result_type,
 )
+from agnostic_tensorflow._namespace._linalg import matmul, matrix_transpose, tensordot, vecdot
 from agnostic_tensorflow._namespace._manipulation import (
     broadcast_arrays,
     broadcast_shapes,
@@ -105,7 +106,6 @@ from agnostic_tensorflow._namespace._manipulation import (
     tile,
     unstack,
 )
-from agnostic_tensorflow._namespace._products import matmul, matrix_transpose, tensordot, vecdot
 from agnostic_tensorflow._namespace._reductions import (
     all,
     any,

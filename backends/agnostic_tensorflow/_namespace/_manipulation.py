@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from agnostic.errors import DataError
-from agnostic_tensorflow._array import Array
+from agnostic_tensorflow._array import Array, refuse_if_compiling
 from agnostic_tensorflow._indexing import broadcast, from_the_front, getitem
 from agnostic_tensorflow._namespace._kernels import in_int64
 from agnostic_tensorflow._operands import (
@@ -24,7 +24,6 @@ from agnostic_tensorflow._operands import (
     tensor,
     vector,
 )
-from agnostic_tensorflow._tracing import refuse_if_compiling
 
 
 def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:

@@ -12,9 +12,11 @@ from agnostic_tensorflow._namespace._linalg import (
     eigvals,
     eigvalsh,
     inv,
+    matmul,
     matrix_norm,
     matrix_power,
     matrix_rank,
+    matrix_transpose,
     outer,
     pinv,
     qr,
@@ -22,7 +24,8 @@ from agnostic_tensorflow._namespace._linalg import (
     solve,
     svd,
     svdvals,
+    tensordot,
     trace,
+    vecdot,
     vector_norm,
 )
-from agnostic_tensorflow._namespace._products import matmul, matrix_transpose, tensordot, vecdot

@@ -35,7 +35,7 @@ _SLOTS: dict[str, dict[str, str]] = {
 }
 
 
-class Training:
+class TorchOptimizerState:
     """An optimizer and its scheduler, for a model with these `tensors`."""
 
     def __init__(

@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 import agnostic as ag
-from agnostic_tensorflow import _primitives, _sparse
+from agnostic_tensorflow import _primitives
 
 be = ag.get_backend("tensorflow")
 xp = be.xp
@@ -56,7 +56,7 @@ def expected(params, rows, cols):
     ],
 )
 def test_values_and_two_derivatives(mode, entries, width, monkeypatch):
-    monkeypatch.setattr(_sparse, "CHUNK_TERMS", 200)
+    monkeypatch.setattr(_primitives, "CHUNK_TERMS", 200)
     rows, cols, params = problem(entries, width)
     index = tf.TensorSpec([None], tf.int32)
     specs = [[tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in params], index, index]
