@@ -15,7 +15,7 @@ from agnostic.hardware._rehearsal import Rehearsal, can_rehearse, optimize
 from agnostic.optim import Rule, SerializableOptimizer, StatefulOptimizer
 from agnostic.optim._binding import Binding
 from agnostic.optim._optimizer import _OMITTED, view
-from agnostic.optim._views._place import Place
+from agnostic.optim._subrule import Subrule
 from agnostic.tree._structure import Tree
 
 
@@ -55,7 +55,7 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
         self._hold(Binding(rule, params, donate=donate, compile=compile))
 
     def _hold(self, binding: Binding) -> None:
-        super().__init__(Place(binding))
+        super().__init__(Subrule(binding))
         self._metered: tuple[Any, Any, Meter] = None, None, Meter()
 
     @classmethod

@@ -1,10 +1,11 @@
 """Optimizers: immutable rules, their pure `init` and `update`, and the stateful form `bind`."""
 
 from agnostic.optim import schedules
+from agnostic.optim._config import OptimizerFactory, add_built_in, available, create
 from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._execution import Execution
-from agnostic.optim._factory import OptimizerFactory, available, create
 from agnostic.optim._optimizer import Optimizer
+from agnostic.optim._rates import Schedule
 from agnostic.optim._rule import Rule
 from agnostic.optim._rules._adabelief import AdaBelief
 from agnostic.optim._rules._adadelta import Adadelta
@@ -31,7 +32,6 @@ from agnostic.optim._rules._rprop import Rprop
 from agnostic.optim._rules._schedule_free import ScheduleFreeAdamW
 from agnostic.optim._rules._sgd import SGD
 from agnostic.optim._rules._yogi import Yogi
-from agnostic.optim._schedule import Schedule
 from agnostic.optim._views._meta import (
     CompositeOptimizer,
     GroupedOptimizer,
@@ -108,3 +108,5 @@ __all__ = [
     "create",
     "schedules",
 ]
+
+add_built_in([*globals().values(), *vars(schedules).values()])

@@ -13,12 +13,19 @@ from agnostic.backend._interrupts import Commit, Commits
 from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total, Tuning
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
+from agnostic.optim._base import BaseRule
 from agnostic.optim._execution import Assign, CallStepper, Execution, choose
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._rates import split_rates, with_rates
-from agnostic.optim._restoring import fitting, migrated, overwritten, placed
-from agnostic.optim._rule import Rule
-from agnostic.optim._state import layout, split_state, state_tree
+from agnostic.optim._state import (
+    fitting,
+    layout,
+    migrated,
+    overwritten,
+    placed,
+    split_state,
+    state_tree,
+)
 from agnostic.optim._step import Outcome
 from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Structure, Tree, flatten
@@ -35,17 +42,17 @@ class Binding:
 
     rates: list[float]
     """The learning rates that are numbers, in the order of `Rule._walk`. They may be set."""
-    _rule: Rule
+    _rule: BaseRule
     _rule_rates: list[float]
     execution: Execution
     _stepper: Stepper
-    _skeleton: Rule = Rule()
+    _skeleton: BaseRule = BaseRule()
     """The rule without its rates, which is what the stepper runs."""
     tuning: Tuning | None = None
 
     def __init__(
         self,
-        rule: Rule,
+        rule: BaseRule,
         params: Tree,
         *,
         donate: bool = False,
@@ -214,7 +221,7 @@ class Binding:
             spec = StepSpec(self._function(self._skeleton), leaves, {}, self._kinds, 0)
             bare = CallStepper(self.backend, spec, self._assign)
             try:
-                self._stepper, self._skeleton = bare, Rule()
+                self._stepper, self._skeleton = bare, BaseRule()
                 yield
             finally:
                 if self._stepper is bare:
@@ -235,7 +242,7 @@ class Binding:
             for path, p, slots in zip(self.tree.paths, arrays, states, strict=True)
         ], self._wrapped(shared)
 
-    def restart(self, edit: Callable[[], tuple[Rule, list[Leaf], Slots]]) -> None:
+    def restart(self, edit: Callable[[], tuple[BaseRule, list[Leaf], Slots]]) -> None:
         """Go on from the rule, leaves and shared state that `edit` makes from `leaves()`."""
         with self.lock:
             rule, leaves, shared = edit()
@@ -249,7 +256,7 @@ class Binding:
     # Settings
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> Any:
         """The rule, with the learning rates that are in force."""
         if self._rule_rates != self.rates:
             with self.lock:
@@ -257,7 +264,7 @@ class Binding:
                 self._rule, self._rule_rates = with_rates(self._rule, rates), rates
         return self._rule
 
-    def set_rule(self, rule: Rule) -> None:
+    def set_rule(self, rule: BaseRule) -> None:
         """Go on with other settings. Slots that come with them start afresh."""
         with self.lock:
             skeleton, rates = split_rates(rule)
@@ -268,7 +275,7 @@ class Binding:
                 fresh, old = self._first_state(rule, arrays), self._stepper.state()
                 self._start(rule, arrays, *migrated(self.backend, arrays, fresh, old))
 
-    def _retuned(self, rule: Rule, skeleton: Rule, rates: list[float]) -> bool:
+    def _retuned(self, rule: BaseRule, skeleton: BaseRule, rates: list[float]) -> bool:
         """Whether the running stepper has taken `rule` on, as it can if only numbers differ."""
         if skeleton != self._skeleton:
             paths = dict(zip(self._kinds, self.tree.paths, strict=True)).values()  # one of a kind
@@ -300,7 +307,7 @@ class Binding:
 
     def _start(
         self,
-        rule: Rule,
+        rule: BaseRule,
         arrays: list[Array],
         states: list[Slots],
         shared: Slots,
@@ -335,7 +342,7 @@ class Binding:
                 chosen[0].tune(self.tuning)
             finish(partial(commit, *chosen))
 
-    def _function(self, skeleton: Rule) -> StepFunction:
+    def _function(self, skeleton: BaseRule) -> StepFunction:
         names, tree = list(_pure.step_inputs(skeleton, {})), self.tree
 
         def function(
@@ -349,7 +356,7 @@ class Binding:
 
         return function
 
-    def _first_state(self, rule: Rule, arrays: list[Array]) -> tuple[list[Slots], Slots]:
+    def _first_state(self, rule: BaseRule, arrays: list[Array]) -> tuple[list[Slots], Slots]:
         detached = [self.backend.stop_gradient(p) for p in arrays]
         return _pure.first_state(rule, self.backend.xp, self.tree.paths, detached)
 

@@ -17,7 +17,7 @@ from agnostic.backend import _blocks
 from agnostic.backend._arrays import Array, Namespace, dtype_name
 from agnostic.backend._blocks import BLOCK, CODE_BITS, SCALE
 from agnostic.backend._stepper import Slots
-from agnostic.optim._counts import step_slot
+from agnostic.optim._step import step_slot
 
 SIGNED, NONZERO, POSITIVE = "signed", "nonzero", "positive"
 """The kinds of code. The last two never round a value to zero; the last has no sign."""

@@ -1,4 +1,4 @@
-"""Rules as plain JSON data, and back. A config only names classes: nothing is imported or run.
+"""Rules by name and as plain JSON data. A config only names classes: nothing is imported or run.
 
 A rule is ``{"name": ..., setting: value}``, a schedule is ``{"schedule": ..., setting: value}``,
 and a number that JSON lacks is ``{"float": "inf"}``.
@@ -9,23 +9,26 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from agnostic.backend._arrays import describe_array, is_array
 from agnostic.backend._registry import backend_of
 from agnostic.errors import OptimError
-from agnostic.optim._registry import find, name_of
+from agnostic.optim._rates import Schedule
 from agnostic.optim._rule import Rule
-from agnostic.optim._schedule import Schedule
 from agnostic.optim._settings import suggest
 from agnostic.optim._wrappers._groups import Groups
+from agnostic.optim._wrappers._wrapper import Nest
 
 MAX_DEPTH = 100
 MAX_VALUES = 1_000_000
 
 _TAGS: dict[str, type] = {"name": Rule, "schedule": Schedule}
+_BUILT_IN: dict[str, type] = {}
+_REGISTERED: dict[str, type] = {}
 
 Config = dict[str, Any]
+Class = TypeVar("Class", bound=type)
 
 
 def to_config(rule: Rule) -> Config:
@@ -134,3 +137,124 @@ class _Builder:
         if issubclass(cls, Groups) and isinstance(settings.get("groups"), Mapping):
             settings["groups"] = list(settings["groups"].items())  # a pattern may be "name"
         return cls(**{name: self.value(x, depth + 1) for name, x in settings.items()})
+
+
+def _key(name: str) -> str:
+    """The spelling that is looked up: ``"Newton-CG"`` and ``"newton_cg"`` are ``"newtoncg"``."""
+    return name.lower().replace("_", "").replace("-", "")
+
+
+def _qualified(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def add_built_in(names: Iterable[Any]) -> None:
+    """Know the rules and schedules among the package's names. A base class has no settings."""
+    _BUILT_IN.update(
+        {_key(x.__name__): x for x in names if _is_recipe(x) and dataclasses.fields(x)}
+    )
+
+
+def _is_recipe(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, (Rule, Schedule))
+
+
+def known(base: type | tuple[type, ...] = (Rule, Schedule)) -> dict[str, type]:
+    """The subclasses of `base` that have a name."""
+    classes = {**_BUILT_IN, **_REGISTERED}
+    return {name: classes[name] for name in sorted(classes) if issubclass(classes[name], base)}
+
+
+def name_of(cls: type) -> str:
+    """The name that `find` gives `cls` for, at the latest once it is registered."""
+    classes = known()
+    for name, holder in classes.items():
+        if holder is cls:
+            return name
+    holder = classes.get(_key(cls.__name__), cls)
+    return _key(cls.__name__) if _qualified(holder) == _qualified(cls) else _qualified(cls)
+
+
+def find(name: Any, base: type, extra: Iterable[type] = ()) -> type:
+    """The subclass of `base` with this name. Those in `extra` need not be registered."""
+    what = base.__name__.lower()
+    if not isinstance(name, str):
+        raise OptimError(f"The name of a {what} must be text, but got a {type(name).__name__}.")
+    classes = known(base)
+    unnamed = {name_of(cls): cls for cls in extra if issubclass(cls, base)}
+    for spelling, cls in [*unnamed.items(), *classes.items()]:
+        if _key(spelling) == _key(name) or _qualified(cls) == name:
+            return cls
+    raise OptimError(
+        f"There is no {what} named {name[:100]!r}. {suggest(name[:100], classes)} A {what} of "
+        "your own must first be given to ag.optim.OptimizerFactory.register."
+    )
+
+
+def create(name: str, /, **settings: Any) -> Rule:
+    """The rule or wrapper with this name, whatever its case, hyphens and underscores.
+
+    A setting that is a rule or a schedule may be given as the object or as its config.
+
+    >>> create("adamw", lr=0.01).lr
+    0.01
+    """
+    if "name" in settings:
+        raise OptimError("Give the rule's name once, as the first argument: create('adamw').")
+    return from_config({"name": name, **settings})
+
+
+def available() -> list[str]:
+    """The names of the rules, registered ones included. `create` also knows the wrappers."""
+    return [name for name, cls in known(Rule).items() if not issubclass(cls, Nest)]
+
+
+class OptimizerFactory:
+    """Makes rules from plain data. All factories in a process know the same names.
+
+    >>> factory = OptimizerFactory()
+    >>> rule = factory.create({"name": "clip", "global_norm": 1.0, "rule": {"name": "adam"}})
+    >>> type(rule.rule).__name__, "adam" in factory.available_variants
+    ('Adam', True)
+    """
+
+    @staticmethod
+    def create(config: Mapping[str, Any]) -> Rule:
+        """The rule that `config` describes, as the `config` of a bound optimizer does."""
+        return from_config(config)
+
+    @staticmethod
+    def create_by_name(name: str, /, **settings: Any) -> Rule:
+        """The same as `ag.optim.create`."""
+        return create(name, **settings)
+
+    @property
+    def available_variants(self) -> list[str]:
+        """The same as `ag.optim.available`."""
+        return available()
+
+    @staticmethod
+    def register(recipe: Class, name: str | None = None) -> Class:
+        """Let configs and serialized optimizers name a rule or a schedule of your own.
+
+        The name is that of the class unless one is given. This also works as a decorator.
+        Defining a class again, as a notebook does, replaces it.
+        """
+        if not _is_recipe(recipe):
+            raise OptimError(
+                f"Only a subclass of ag.optim.Rule or Schedule can be registered, but got "
+                f"{recipe!r}. Pass the class first, then its name if it needs another."
+            )
+        name = recipe.__name__ if name is None else name
+        if not isinstance(name, str) or not _key(name):
+            raise OptimError(
+                f"The name of a rule must be text that is not empty, but got {name!r}."
+            )
+        holder = known().get(_key(name), recipe)
+        if _qualified(holder) != _qualified(recipe):
+            raise OptimError(
+                f"The name {name!r} belongs to {_qualified(holder)}. Choose another, as in "
+                f"register({recipe.__name__}, name='my_{name}')."
+            )
+        _REGISTERED[_key(name)] = recipe
+        return recipe

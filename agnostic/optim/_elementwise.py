@@ -3,29 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._counts import below_limit
 from agnostic.optim._parameters import RESIDUAL
+from agnostic.optim._rates import Schedule, rate_at
 from agnostic.optim._rule import Rule
-from agnostic.optim._schedule import Schedule, rate_at
 from agnostic.optim._settings import with_values
-from agnostic.optim._step import Outcome, Step, scalar_beside, with_state
+from agnostic.optim._step import Outcome, StepContext, below_limit, scalar_beside, with_state
 from agnostic.tree._path import describe
-
-
-class Moment(NamedTuple):
-    """Where a rule keeps a moment, for the stateful classes to show."""
-
-    slots: tuple[str, ...]
-    """The moment's slot, then any that are cleared with it."""
-    setting: str
-    """The setting that holds its decay."""
-    position: int | None = None
-    """The decay's position in that setting, if the setting is a tuple."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +29,6 @@ class TensorRule(Rule):
         slots = ()
 
     _elementwise: ClassVar[bool] = False
-    _first_moment: ClassVar[Moment | None] = None
-    _second_moment: ClassVar[Moment | None] = None
 
     @property
     def _codes(self) -> dict[str, str] | None:
@@ -85,7 +71,7 @@ class TensorRule(Rule):
         lr = getattr(self, "lr", None)
         return {"count": 0, **(lr._slots() if isinstance(lr, Schedule) else {})}
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp, lr = step.xp, getattr(self, "lr", None)
         rate = None if lr is None else rate_at(step, lr, shared)
         by_dtype: dict[str, TensorRule] = {}

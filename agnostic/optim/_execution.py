@@ -11,8 +11,8 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, dtype_name
 from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec
 from agnostic.errors import BackendError
+from agnostic.optim._base import BaseRule
 from agnostic.optim._pure import plain_total, rule_compiles
-from agnostic.optim._rule import Rule
 
 Assign = Callable[[list[Array], list[Array]], None]
 """Writes new values into parameters. If interrupted, it is called again with the same two lists."""
@@ -28,7 +28,7 @@ class Execution(str):
 
 
 def choose(
-    backend: Backend, rule: Rule, spec: StepSpec, *, compile: bool, assign: Assign | None
+    backend: Backend, rule: BaseRule, spec: StepSpec, *, compile: bool, assign: Assign | None
 ) -> tuple[Stepper, Execution]:
     """The fastest stepper for `spec`, which is a step of `rule`."""
     if not compile:

@@ -1,4 +1,6 @@
-"""Pieces of mathematics that several rules share."""
+"""Pieces of mathematics that several rules or schedules share."""
+
+from __future__ import annotations
 
 import math
 from typing import Any
@@ -6,8 +8,7 @@ from typing import Any
 from agnostic.backend._arrays import Array, Namespace, dtype_name
 from agnostic.backend._registry import array_namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._counts import CLEARED_AT
-from agnostic.optim._step import scalar_beside
+from agnostic.optim._step import CLEARED_AT, scalar_beside
 
 
 def age(state: Slots, slot: str, step: Array) -> Array:
@@ -74,3 +75,25 @@ def decayed(rule: Any, p: Array, g: Array, *, decoupled: bool = False) -> tuple[
         # The factor 1 − lr × decay would round to 1 in float32 at common settings.
         return p - (rule.lr * rule.weight_decay) * p, g
     return p, g + rule.weight_decay * p
+
+
+def remaining(xp: Namespace, t: Array, steps: Any) -> Array:
+    """The share of `steps` that is left at `t`: from 1 down to exactly 0, where it stays."""
+    return xp.clip((steps - t) / steps, 0.0, 1.0)
+
+
+def half_cosine(xp: Namespace, left: Array) -> Array:
+    """`(1 + cos πx) / 2` at `x = 1 − left`, in a form that keeps its digits near 0."""
+    sine = xp.sin(math.pi / 2 * left)
+    return sine * sine
+
+
+def between(start: Any, end: Any, weight: Array) -> Array:
+    """`start` at a weight of 1, and `end` at 0."""
+    return weight * start + (1 - weight) * end
+
+
+def periods(xp: Namespace, t: Array, length: int) -> Array:
+    """`t // length`, which stays right when a compiler multiplies by the reciprocal."""
+    nearest = xp.round(t / length)
+    return xp.where(nearest * length > t, nearest - 1, nearest)

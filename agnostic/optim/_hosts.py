@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from agnostic.backend._stepper import Leaf, Slots
+from agnostic.optim._rates import metric_followers
 from agnostic.optim._rule import Rule
-from agnostic.optim._schedule import Schedule
 from agnostic.optim._settings import with_values
-from agnostic.optim._step import Outcome, Step
+from agnostic.optim._step import Outcome, StepContext
 from agnostic.optim._wrappers._averages import Average
 from agnostic.optim._wrappers._groups import Groups
 from agnostic.optim._wrappers._quantized import Quantized
@@ -48,7 +48,7 @@ def without_decay(rule: Rule, paths: frozenset[str]) -> Rule:
 class _Undecayed(Wrapper):
     paths: frozenset[str] = frozenset()
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         core = with_values(innermost(self.rule), weight_decay=0.0, adam_weight_decay=0.0)
         bare = self.rule._with_parts((core,)) if self.rule._parts() else core
         excluded, _ = bare._apply(step, [x for x in leaves if x.path in self.paths], shared)
@@ -101,8 +101,7 @@ def warn_of_own_settings(name: str, paths: list[str]) -> None:
 
 def warn_of_plateau(rule: Rule, instead: str) -> None:
     """Say that a schedule which follows a metric will be given none."""
-    rates = [getattr(part, "lr", None) for part in rule._walk()]
-    if any(isinstance(lr, Schedule) and lr._slots() for lr in rates):
+    if metric_followers(rule):
         warnings.warn(
             "A drop-in reports no metric to ReduceOnPlateau, so that schedule will never lower the "
             f"rate. Give the rule a number as lr, and use {instead}.",

@@ -1,22 +1,30 @@
-"""`Optimizer`: the base of the stateful classes that `Rule.bind` returns."""
+"""`Optimizer`: the base of the stateful classes that `Rule.bind` returns, and the choice of one."""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from agnostic.backend._convert import convert
 from agnostic.errors import OptimError
 from agnostic.optim._binding import Binding
 from agnostic.optim._execution import Execution
 from agnostic.optim._pure import needs_no_gradients
-from agnostic.optim._rule import Rule
+from agnostic.optim._rates import Route, as_number
 from agnostic.optim._settings import unknown_setting
-from agnostic.optim._views._place import Place
-from agnostic.optim._views._rate import current_rate, set_rate
+from agnostic.optim._subrule import Subrule
 from agnostic.tree._structure import Tree
 
+if TYPE_CHECKING:
+    from agnostic.optim._rule import Rule
+
+Value = TypeVar("Value")
+Class = TypeVar("Class", bound=type)
+
 _OMITTED: Any = object()
+_VIEWS: list[tuple[int, type, Callable[[Any, bool], object]]] = []
 
 
 class Optimizer:
@@ -26,11 +34,11 @@ class Optimizer:
     Its `step`, `params`, `eval_params` and `execution` are those of the whole optimizer.
     """
 
-    def __init__(self, place: Place, *, bare: bool = False) -> None:
-        if not isinstance(place, Place):
+    def __init__(self, subrule: Subrule, *, bare: bool = False) -> None:
+        if not isinstance(subrule, Subrule):
             raise OptimError("Make an optimizer with rule.bind(params), which chooses its class.")
-        self._place, self._binding, self._bare = place, place.binding, bare
-        self._one_rate = len(Place(place.binding).cores()) == 1
+        self._subrule, self._binding, self._bare = subrule, subrule.binding, bare
+        self._one_rate = len(Subrule(subrule.binding).cores()) == 1
 
     def step(self, grads: Tree = _OMITTED, **inputs: Any) -> None:
         """Take one step. `grads` and `inputs` are as for `Rule.update`."""
@@ -64,7 +72,7 @@ class Optimizer:
     @property
     def rule(self) -> Rule:
         """The rule, with the settings that are in force."""
-        return self._place.rule
+        return self._subrule.rule
 
     @property
     def lr(self) -> float | None:
@@ -75,14 +83,14 @@ class Optimizer:
         """
         if self._one_rate and self._binding.rates:
             return self._binding.rates[0]
-        return current_rate(self._place.cores()[0])
+        return self._subrule.cores()[0].current_rate()
 
     @lr.setter
     def lr(self, lr: Any) -> None:
         if self._one_rate and self._binding.rates and type(lr) is float and 0 < lr < math.inf:
             self._binding.rates = [lr]
         else:
-            set_rate(self._place, lr)
+            self._subrule.set_rate(lr)
             self._refit()
 
     @property
@@ -92,7 +100,7 @@ class Optimizer:
 
     def _refit(self) -> None:
         """Take the class that fits now that a schedule may have come or gone."""
-        self.__class__ = type(view(self._binding, self._place.route, self._bare))
+        self.__class__ = type(view(self._binding, self._subrule.route, self._bare))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and not hasattr(type(self), name):
@@ -104,27 +112,60 @@ class Optimizer:
         binding = self._binding
         with binding.lock:  # the arrays are read only after this call, so they must be copies
             whole = binding.rule, *convert((binding.params(), binding.state()), binding.backend)
-        return _rebuilt, (*whole, binding._compile, self._place.route, self._bare)
+        return _rebuilt, (*whole, binding._compile, self._subrule.route, self._bare)
 
     def __repr__(self) -> str:
-        sizes, backend = self._place.sizes(), self._binding.backend
+        sizes, backend = self._subrule.sizes(), self._binding.backend
         return (
             f"<{type(self).__name__} {self.rule!r}: {sum(sizes):,} parameters in {len(sizes)} "
             f"{backend.name} array{'' if len(sizes) == 1 else 's'}, {self.execution}>"
         )
 
 
-def view(binding: Binding, route: tuple[int, ...] = (), bare: bool = False) -> Any:
+def view(binding: Binding, route: Route = (), bare: bool = False) -> Any:
     """The optimizer of the class that fits a rule in `binding`; if `bare`, its schedule aside."""
-    from agnostic.optim._views._classes import class_for
+    subrule = Subrule(binding, route)
+    classes = tuple([cls for _, cls, fits in _VIEWS if fits(subrule.rule, bare)])
+    return _combined(classes)(subrule, bare=bare)
 
-    place = Place(binding, route)
-    return class_for(place.rule, bare)(place, bare=bare)
+
+def view_of(fits: Callable[[Any, bool], object], rank: int) -> Callable[[Class], Class]:
+    """Make a class a base of each optimizer for which `fits(rule, bare)`.
+
+    The class of the highest `rank` comes first and gives the name, so a subclass outranks its base.
+    """
+
+    def offer(cls: Class) -> Class:
+        _VIEWS.append((rank, cls, fits))
+        _VIEWS.sort(key=lambda entry: -entry[0])
+        return cls
+
+    return offer
+
+
+@functools.cache
+def _combined(classes: tuple[type, ...]) -> type:
+    """A class with no members of its own that derives from all of `classes`, named as the first."""
+    return type(classes[0].__name__, classes, {"__doc__": classes[0].__doc__})
 
 
 def _rebuilt(
-    rule: Rule, params: Tree, state: Tree, compile: bool, route: tuple[int, ...], bare: bool
+    rule: Rule, params: Tree, state: Tree, compile: bool, route: Route, bare: bool
 ) -> Optimizer:
     binding = Binding(rule, params, compile=compile)
     binding.load_state(state)
     return view(binding, route, bare)
+
+
+class Setting(property, Generic[Value]):
+    """Reads the rule's setting `name`, or `absent` if it has none. The rule checks new values."""
+
+    def __init__(self, name: str, doc: str, absent: Value | None = None) -> None:
+        def read(opt: Optimizer) -> Any:
+            return getattr(opt.rule, name, absent)
+
+        def write(opt: Optimizer, value: Value) -> None:
+            opt._subrule.replace(**{name: as_number(value)})
+
+        super().__init__(read, write)
+        self.__doc__ = doc

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agnostic.backend._arrays import (
     FLOATING,
@@ -16,11 +16,9 @@ from agnostic.backend._arrays import (
 )
 from agnostic.backend._registry import backend_of, common_backend
 from agnostic.errors import BackendError, OptimError
+from agnostic.optim._base import BaseRule
 from agnostic.tree._path import describe, describe_mismatch
 from agnostic.tree._structure import Structure, Tree, flatten, static_paths
-
-if TYPE_CHECKING:
-    from agnostic.optim._rule import Rule
 
 RESIDUAL = "residual"
 """The slot for what is lost when a float32 result is rounded into a half-precision parameter."""
@@ -29,7 +27,7 @@ RESIDUAL = "residual"
 class Parameters:
     """The trained leaves of a tree, sorted by path, so that no result depends on a dict's order."""
 
-    def __init__(self, rule: Rule, params: Tree) -> None:
+    def __init__(self, rule: BaseRule, params: Tree) -> None:
         self.frame, self.structure = flatten(params)
         self.all_paths = self.structure.paths()
         position = {path: i for i, path in enumerate(self.all_paths) if self.frame[i] is not None}
@@ -55,7 +53,7 @@ class Parameters:
             self.frame[index] = p
         self.expected = [(tuple(p.shape), dtype_name(p.dtype)) for p in self.arrays]
 
-    def introduce(self, rule: Rule) -> None:
+    def introduce(self, rule: BaseRule) -> None:
         """Let `rule` refuse these parameters, or warn about them, before it makes their state."""
         rule._check_paths(self.all_paths + static_paths(self.structure))
         rule._check_shapes({path: x[0] for path, x in zip(self.paths, self.expected, strict=True)})

@@ -5,23 +5,20 @@ This code runs inside `jax.jit`, `tf.function` and `torch.compile`, so it keeps 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agnostic.backend._arrays import HALF, Array, Namespace, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots, Total
 from agnostic.errors import OptimError
-from agnostic.optim._counts import LIMIT, with_room
+from agnostic.optim._base import BaseRule
 from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.optim._settings import suggest
 from agnostic.optim._state import read_state, state_tree
-from agnostic.optim._step import Outcome, Step, scalar_beside
+from agnostic.optim._step import LIMIT, Outcome, StepContext, scalar_beside, with_room
 from agnostic.tree._structure import Tree
 
-if TYPE_CHECKING:
-    from agnostic.optim._rule import Rule
 
-
-def init(rule: Rule, params: Tree) -> Tree:
+def init(rule: BaseRule, params: Tree) -> Tree:
     tree = Parameters(rule, params)
     tree.introduce(rule)
     arrays = [tree.backend.stop_gradient(p) for p in tree.arrays]
@@ -29,7 +26,7 @@ def init(rule: Rule, params: Tree) -> Tree:
 
 
 def update(
-    rule: Rule, params: Tree, grads: Tree, state: Tree, inputs: dict[str, Any]
+    rule: BaseRule, params: Tree, grads: Tree, state: Tree, inputs: dict[str, Any]
 ) -> tuple[Tree, Tree]:
     tree = Parameters(rule, params)
     backend = tree.backend
@@ -51,7 +48,7 @@ def update(
     return tree.rebuild([tree.returned(leaf.p) for leaf in leaves]), new_state
 
 
-def eval_params(rule: Rule, params: Tree, state: Tree) -> Tree:
+def eval_params(rule: BaseRule, params: Tree, state: Tree) -> Tree:
     tree = Parameters(rule, params)
     xp, arrays = tree.backend.xp, []
     for path, p, slots in zip(
@@ -63,21 +60,21 @@ def eval_params(rule: Rule, params: Tree, state: Tree) -> Tree:
 
 
 def first_state(
-    rule: Rule, xp: Namespace, paths: list[str], arrays: list[Array]
+    rule: BaseRule, xp: Namespace, paths: list[str], arrays: list[Array]
 ) -> tuple[list[Slots], Slots]:
     """The first state of each leaf, and the first shared state."""
     states = [first_leaf(rule, xp, path, p) for path, p in zip(paths, arrays, strict=True)]
     return states, first_shared(rule, xp, arrays)
 
 
-def first_leaf(rule: Rule, xp: Namespace, path: str, p: Array) -> Slots:
+def first_leaf(rule: BaseRule, xp: Namespace, path: str, p: Array) -> Slots:
     if dtype_name(p.dtype) not in HALF:
         return rule._init_leaf(xp, path, p)
     wide = xp.astype(p, xp.float32)
     return {**rule._init_leaf(xp, path, wide), RESIDUAL: xp.zeros_like(wide)}
 
 
-def first_shared(rule: Rule, xp: Namespace, arrays: list[Array]) -> Slots:
+def first_shared(rule: BaseRule, xp: Namespace, arrays: list[Array]) -> Slots:
     dtype = _widest(xp, arrays)
     return {
         name: scalar_beside(xp, arrays[0], value, xp.int32 if isinstance(value, int) else dtype)
@@ -86,7 +83,7 @@ def first_shared(rule: Rule, xp: Namespace, arrays: list[Array]) -> Slots:
 
 
 def advance(
-    rule: Rule,
+    rule: BaseRule,
     xp: Namespace,
     total: Total,
     leaves: list[Leaf],
@@ -94,7 +91,9 @@ def advance(
     inputs: dict[str, Any],
 ) -> Outcome:
     """One step on leaves of any floating dtype. Every way of running a rule comes through here."""
-    step = Step(xp, total, shared[min(shared)], _widest(xp, [leaf.p for leaf in leaves]), inputs)
+    step = StepContext(
+        xp, total, shared[min(shared)], _widest(xp, [leaf.p for leaf in leaves]), inputs
+    )
     before = [_widened(xp, leaf) for leaf in leaves]
     if rule._counts:
         period = min(rule._period(), LIMIT // 2)
@@ -108,17 +107,17 @@ def plain_total(xp: Namespace) -> Total:
     return lambda values: xp.sum(xp.stack(values))
 
 
-def rule_compiles(rule: Rule) -> bool:
+def rule_compiles(rule: BaseRule) -> bool:
     """Whether a step reads no value back, so that it can be traced."""
     return all([part._compiles for part in rule._walk()])  # noqa: C419 (for torch.compile)
 
 
-def needs_no_gradients(rule: Rule) -> bool:
+def needs_no_gradients(rule: BaseRule) -> bool:
     """Whether a step takes the loss function, from which it can find the gradients itself."""
     return True in ["fn" in part._inputs() for part in rule._walk()]
 
 
-def step_inputs(rule: Rule, given: dict[str, Any]) -> dict[str, Any]:
+def step_inputs(rule: BaseRule, given: dict[str, Any]) -> dict[str, Any]:
     """The keyword arguments of a step, with defaults for those not given."""
     inputs = {name: x for part in rule._walk() for name, x in part._inputs().items()}
     for name, value in given.items():

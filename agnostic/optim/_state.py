@@ -1,21 +1,21 @@
-"""The state tree that users hold: writing it, and checking it against a rule."""
+"""The state tree that users hold: writing it, checking it, and fitting it to a bound optimizer."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name
+from agnostic.backend import Backend
+from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
 from agnostic.backend._blocks import blocked_shape
-from agnostic.backend._stepper import Slots
+from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._counts import CLEARED_AT
+from agnostic.optim._base import BaseRule
+from agnostic.optim._codes import decoded, encoded
 from agnostic.optim._parameters import RESIDUAL, Parameters
+from agnostic.optim._step import CLEARED_AT, step_slot
 from agnostic.tree._path import describe, describe_mismatch
 from agnostic.tree._structure import Tree
-
-if TYPE_CHECKING:
-    from agnostic.optim._rule import Rule
 
 
 def state_tree(
@@ -31,7 +31,7 @@ def state_tree(
     }
 
 
-def split_state(rule: Rule, tree: Parameters, state: Tree) -> tuple[list[Slots], Slots]:
+def split_state(rule: BaseRule, tree: Parameters, state: Tree) -> tuple[list[Slots], Slots]:
     """The slots of each leaf and the shared ones, once their paths and names are right."""
     check_names(rule, "the state", ("shared", "leaves"), state)
     check_names(rule, "the shared state", rule._shared_slots(), state["shared"])
@@ -45,7 +45,7 @@ def split_state(rule: Rule, tree: Parameters, state: Tree) -> tuple[list[Slots],
     return states, state["shared"]
 
 
-def read_state(rule: Rule, tree: Parameters, state: Tree) -> tuple[list[Slots], Slots]:
+def read_state(rule: BaseRule, tree: Parameters, state: Tree) -> tuple[list[Slots], Slots]:
     """`split_state`, with each array checked against its parameter and wrapped."""
     states, shared = split_state(rule, tree, state)
     any_shape = False in [part._elementwise for part in rule._walk()]
@@ -72,7 +72,7 @@ def read_state(rule: Rule, tree: Parameters, state: Tree) -> tuple[list[Slots], 
     return states, read("the shared state", shared, (), ("float32", "float64"))
 
 
-def layout(rule: Rule, paths: Iterable[str]) -> Any:
+def layout(rule: BaseRule, paths: Iterable[str]) -> Any:
     """Something that is equal for two rules if they keep the same state for `paths`, alike."""
     leaves = [(rule._kind(path), rule._leaf_slots(path)) for path in paths]
     return [part._form() for part in rule._walk()], list(rule._shared_slots()), leaves
@@ -90,7 +90,7 @@ def _wide(dtype: str) -> str:
     return "float32" if dtype in HALF else dtype
 
 
-def check_names(rule: Rule, what: str, names: Iterable[str], given: Any) -> None:
+def check_names(rule: BaseRule, what: str, names: Iterable[str], given: Any) -> None:
     if not isinstance(given, Mapping):
         mismatch = f"expected a dict, but got {describe_array(given)}"
     elif set(names) == set(given):
@@ -101,3 +101,70 @@ def check_names(rule: Rule, what: str, names: Iterable[str], given: Any) -> None
         f"In {what}: {mismatch}. Use a state that the same kind of rule "
         f"({type(rule).__name__}) made for these parameters."
     )
+
+
+State = tuple[list[Slots], Slots]
+
+
+def fitting(rule: BaseRule, tree: Parameters, state: Tree, current: Tree) -> State:
+    """The slots of `state`, if each is like that in `current`, which `rule` made for `tree`."""
+    states, shared = split_state(rule, tree, state)
+
+    def check(where: str, slots: Slots, like: Slots, dtype: str) -> None:
+        for name, x in slots.items():
+            if name.endswith(CLEARED_AT):
+                wanted = ["int32[]", f"{'float32' if dtype in HALF else dtype}[]"]
+            else:
+                wanted = [describe_array(like[name])]
+            if not is_array(x) or describe_array(x) not in wanted:
+                raise slot_error(where, name, wanted[0], x)
+
+    for path, slots, (_, dtype) in zip(tree.paths, states, tree.expected, strict=True):
+        check(describe(path), slots, current["leaves"][path], dtype)
+    check("the shared state", shared, current["shared"], "")
+    return states, shared
+
+
+def placed(backend: Backend, arrays: list[Array], state: State, *, copy: bool) -> State:
+    """`state`, wrapped and beside the parameters `arrays`."""
+
+    def beside(slots: Slots, p: Array) -> Slots:
+        device = backend.device_of(p)
+        return {
+            name: backend.stop_gradient(backend.wrap(backend.asarray(x, device=device, copy=copy)))
+            for name, x in slots.items()
+        }
+
+    states = [beside(*pair) for pair in zip(state[0], arrays, strict=True)]
+    return states, beside(state[1], arrays[0])
+
+
+def migrated(backend: Backend, arrays: list[Array], fresh: State, old: State) -> State:
+    """The slots of `fresh`, with their values in `old` where it has them."""
+    xp = backend.xp
+
+    def kept(p: Array, like: Slots, slots: Slots) -> Slots:
+        slots = decoded(xp, p, {name: backend.wrap(x) for name, x in slots.items()})
+        new = decoded(xp, p, like)
+        result = dict(new)
+        for name, x in new.items():
+            step = step_slot(name)
+            if name in slots and describe_array(slots[name]) == describe_array(x):
+                result.update({k: slots[k] for k in (name, name + CLEARED_AT) if k in slots})
+            elif step in slots and name != RESIDUAL and dtype_name(x.dtype) != "int32":
+                result[name + CLEARED_AT] = xp.astype(slots[step], xp.int32, copy=True)
+        return encoded(xp, result, like, new)
+
+    leaves = [kept(*row) for row in zip(arrays, fresh[0], old[0], strict=True)]
+    return leaves, kept(None, fresh[1], old[1])
+
+
+def overwritten(backend: Backend, leaves: list[Leaf], arrays: list[Array]) -> list[Slots]:
+    """The state once the parameters are `arrays`. A changed entry loses its residual."""
+
+    def state(leaf: Leaf, p: Array) -> Slots:
+        if RESIDUAL not in leaf.state:
+            return leaf.state
+        return {**leaf.state, RESIDUAL: backend.xp.where(leaf.p == p, leaf.state[RESIDUAL], 0.0)}
+
+    return [state(*pair) for pair in zip(leaves, arrays, strict=True)]

@@ -1,16 +1,16 @@
-"""What a rule is given for one step, and operations on whole steps that wrappers share."""
+"""What a rule is given for one step, operations on its leaves, and its step counts."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace, is_array
+from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array
 from agnostic.backend._stepper import Leaf, Slots, Total
 
 Outcome = tuple[list[Leaf], Slots]
 
 
-class Step:
+class StepContext:
     """The surroundings of one optimizer step."""
 
     def __init__(
@@ -23,9 +23,11 @@ class Step:
         """The step's keyword arguments, defaults included, and the tree as ``"parameters"``."""
         self._total, self._anchor = total, anchor
 
-    def with_inputs(self, **inputs: Any) -> Step:
+    def with_inputs(self, **inputs: Any) -> StepContext:
         """This step with other values for some of its inputs."""
-        return Step(self.xp, self._total, self._anchor, self.dtype, {**self.inputs, **inputs})
+        return StepContext(
+            self.xp, self._total, self._anchor, self.dtype, {**self.inputs, **inputs}
+        )
 
     def scalar(self, value: Any, dtype: Any = None) -> Array:
         """A number or a zero-dimensional array, as an array on the step's device."""
@@ -46,6 +48,12 @@ def scalar_beside(xp: Namespace, p: Array, value: float, dtype: Any) -> Array:
     # A traced array may have no device, and a sharded one gives a layout that fits only its shape.
     device = getattr(p, "device", None)
     return xp.full((), value, dtype=dtype, device=None if hasattr(device, "mesh") else device)
+
+
+def with_numbers(xp: Namespace, slots: Slots, numbers: dict[str, Any]) -> Slots:
+    """`slots` with Python numbers for some of its scalars."""
+    new = {k: scalar_beside(xp, slots[k], x, slots[k].dtype) for k, x in numbers.items()}
+    return {**slots, **new}
 
 
 def select(xp: Namespace, condition: Array, new: Slots, old: Slots) -> Slots:
@@ -77,3 +85,41 @@ def scoped(prefix: str, slots: dict[str, Any]) -> dict[str, Any]:
 def prefixed(prefix: str, slots: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `scoped`."""
     return {prefix + name: x for name, x in slots.items()}
+
+
+LIMIT = 2**31 - 1
+"""Step counts are int32. They stop at its largest value, and never wrap."""
+
+CLEARED_AT = "_cleared_at"
+"""A slot's name with this ending holds the step at which it was last cleared, if it ever was.
+
+It is an int32, or in a state from release 0.1.0 a float.
+"""
+
+
+def below_limit(xp: Namespace, count: Array) -> Array:
+    """`count`, or one less if 1 could not be added to it."""
+    return xp.minimum(count, xp.full_like(count, LIMIT - 1))
+
+
+def step_slot(name: str) -> str:
+    """The count of updates that belongs to the slot `name` of a leaf."""
+    return name[: name.rfind("/") + 1] + "step"
+
+
+def with_room(xp: Namespace, state: Slots, period: int) -> Slots:
+    """The state of a leaf, with each step count that is at the limit set back by `period`.
+
+    Wrappers tell from that count whether the rule has moved and when their turn has come, so it
+    must go on changing. The steps at which slots were cleared move with it, which keeps their ages.
+    """
+    changes = {
+        name: below_limit(xp, x) if period == 1 else xp.where(x == LIMIT, x - period, x)
+        for name, x in state.items()
+        if name == "step" or name.endswith("/step")
+    }
+    for name, x in state.items():
+        if name.endswith(CLEARED_AT) and dtype_name(x.dtype) == "int32":
+            step = step_slot(name)
+            changes[name] = xp.maximum(x - (state[step] - changes[step]), xp.zeros_like(x))
+    return {**state, **changes}

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
-from agnostic.optim._step import Step, with_state
+from agnostic.optim._step import StepContext, with_state
 from agnostic.phase._predictor import TINY, Fit, Predictor
 
 _RESIDUAL_DECAY = 0.95
@@ -35,7 +35,7 @@ class LinearPredictor(Predictor):
     def _scalar_slots(self) -> list[str]:
         return self._window("age")
 
-    def _fit(self, step: Step, leaf: Leaf, count: Array) -> Fit:
+    def _fit(self, step: StepContext, leaf: Leaf, count: Array) -> Fit:
         xp, state, elapsed = step.xp, leaf.state, step.inputs["elapsed"]
         fitted, expected = _extended(xp, leaf, elapsed)
         rate = (1 - _RESIDUAL_DECAY) * step.scalar(step.inputs["correcting"])

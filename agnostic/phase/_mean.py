@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
-from agnostic.optim._step import Outcome, Step, with_state
+from agnostic.optim._step import Outcome, StepContext, with_state
 from agnostic.phase._predictor import TINY, Fit, Predictor
 
 
@@ -29,7 +29,7 @@ class MeanPredictor(Predictor):
     def _tensor_slots(self) -> list[str]:
         return ["mean_square"]
 
-    def _fit(self, step: Step, leaf: Leaf, count: Array) -> Fit:
+    def _fit(self, step: StepContext, leaf: Leaf, count: Array) -> Fit:
         xp, decay, g = step.xp, self.config.mean_decay, leaf.g
         share = (decay - 1) / xp.expm1(count * math.log(max(decay, TINY)))
         mean = leaf.p + share * (g - leaf.p)
@@ -37,7 +37,7 @@ class MeanPredictor(Predictor):
         weighted = leaf.p / (xp.abs(square) + TINY)
         return Fit(with_state(leaf, {"mean_square": square}, mean), leaf.p, weighted, mean)
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         leaves, new = super()._apply(step, leaves, shared)
         return leaves, {**new, "scale": self._scale(step.xp, new["standing"], new["watched_norm"])}
 

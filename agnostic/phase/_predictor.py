@@ -12,9 +12,16 @@ from typing import Any, ClassVar, NamedTuple
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
-from agnostic.optim._counts import below_limit
 from agnostic.optim._rule import Rule
-from agnostic.optim._step import Outcome, Step, scalar_beside, select, select_leaf, with_state
+from agnostic.optim._step import (
+    Outcome,
+    StepContext,
+    below_limit,
+    scalar_beside,
+    select,
+    select_leaf,
+    with_state,
+)
 from agnostic.phase._config import DeterministicPhaseConfig
 
 TINY = 1e-30
@@ -55,7 +62,7 @@ class Predictor(Rule):
     def _scalar_slots(self) -> list[str]:
         return []
 
-    def _fit(self, step: Step, leaf: Leaf, count: Array) -> Fit:
+    def _fit(self, step: StepContext, leaf: Leaf, count: Array) -> Fit:
         """Take in the `count`-th gradient of a tensor."""
         raise NotImplementedError
 
@@ -89,7 +96,7 @@ class Predictor(Rule):
     def _inputs(self) -> dict[str, Any]:
         return {"elapsed": 1.0, "correcting": False, "finite": True}
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp, given = step.xp, [leaf for leaf in leaves if leaf.g is not None]
         elapsed = shared["steps_missed"] + step.scalar(step.inputs["elapsed"])
         step = step.with_inputs(elapsed=elapsed)
@@ -107,7 +114,7 @@ class Predictor(Rule):
         return [select_leaf(xp, good, after.get(x.path, x), x) for x in leaves], new
 
 
-def _measured(step: Step, fits: list[Fit], shared: Slots) -> tuple[Array, Slots]:
+def _measured(step: StepContext, fits: list[Fit], shared: Slots) -> tuple[Array, Slots]:
     """The gradient's squared norm, and the shared measures after it."""
     xp = step.xp
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.optim import Groups, Rule, Schedule
-from agnostic.optim._counts import CLEARED_AT
+from agnostic.optim._step import CLEARED_AT
 from agnostic.optim._wrappers._wrapper import Wrapper, innermost
 from agnostic.port import _traits
 from agnostic.port._findings import Findings

@@ -15,12 +15,12 @@ from agnostic.distributed import Communicator
 from agnostic.distributed._agreement import agree, layout_of
 from agnostic.distributed._replica import first_ranks
 from agnostic.errors import DataError, OptimError
-from agnostic.optim import Accumulate, Clip, Rule, Schedule
+from agnostic.optim import Accumulate, Clip, Rule
 from agnostic.optim._execution import Execution
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import needs_no_gradients
-from agnostic.optim._restoring import fitting
-from agnostic.optim._step import scoped
+from agnostic.optim._rates import metric_followers, observed
+from agnostic.optim._state import fitting
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
 from agnostic.train._checks import flag, whole_number
@@ -29,7 +29,6 @@ from agnostic.train._metrics import MetricFunctions
 from agnostic.train._parallel import DataParallel, Devices, Ranks
 from agnostic.train._phases import Phases
 from agnostic.train._source import Place
-from agnostic.train._step_optimizer import rated
 from agnostic.train._train_step import Setup, TrainState
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Structure, Tree, flatten, to_paths
@@ -165,18 +164,12 @@ class Model:
 
     def observe(self, metric: Callable[[], float]) -> None:
         """Report an epoch's metric to the schedules that follow one, if there are any."""
-        followers = [
-            (prefix, lr)
-            for _, prefix, lr in rated(self.setup.rule)
-            if isinstance(lr, Schedule) and lr._slots()
-        ]
-        if followers:
+        if metric_followers(self.setup.rule):
             state, value = self.engine.state().opt_state, metric()
             shared = {name: self.place.backend.to_numpy(x) for name, x in state["shared"].items()}
-            for prefix, schedule in followers:
-                numbers = {name: x.item() for name, x in scoped(prefix, shared).items()}
-                for name, x in schedule._observe(numbers, value).items():
-                    shared[prefix + name] = np.asarray(x, shared[prefix + name].dtype)
+            numbers = {name: x.item() for name, x in shared.items()}
+            for name, x in observed(self.setup.rule, numbers, value).items():
+                shared[name] = np.asarray(x, shared[name].dtype)
             self.engine.load_opt_state({**state, "shared": shared})
 
     def _taken(self, tree: Tree, *, copy: bool) -> Tree:

@@ -11,7 +11,7 @@ from agnostic.backend._arrays import Array
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim import Accumulate, Clip
 from agnostic.optim._parameters import Parameters
-from agnostic.optim._step import Outcome, Step
+from agnostic.optim._step import Outcome, StepContext
 from agnostic.optim._wrappers._wrapper import Wrapper
 from agnostic.phase import DeterministicPhaseConfig, DeterministicPhaseTrainer
 from agnostic.phase._saved import fields
@@ -27,7 +27,7 @@ class PauseSchedules(Wrapper):
     def _inputs(self) -> dict[str, Any]:
         return {"predicted": False}
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         leaves, new = self.rule._apply(step, leaves, shared)
         paused = step.scalar(step.inputs["predicted"]) > 0
         counts = [name for name in shared if name.rpartition("/")[2] == "count"]

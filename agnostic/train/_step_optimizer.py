@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
-from agnostic.optim import Composite, Groups, Rule, Schedule
+from agnostic.optim import Rule, Schedule
 from agnostic.optim._parameters import Parameters
-from agnostic.optim._schedule import rate_at
-from agnostic.optim._settings import RATE, with_values
-from agnostic.optim._step import Step, scoped
+from agnostic.optim._rates import DEFAULT, map_rates, named_rates, rate_at
+from agnostic.optim._settings import RATE
+from agnostic.optim._step import StepContext, scoped
 from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Tree
-
-DEFAULT = "default"
 
 
 class StepOptimizer:
@@ -33,15 +31,17 @@ class StepOptimizer:
         tree = Parameters(rule, params)
         xp, shared = tree.backend.xp, state["shared"]
         wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
-        step = Step(xp, sum, shared[min(shared)], xp.float64 if wide else xp.float32, inputs)
+        step = StepContext(xp, sum, shared[min(shared)], xp.float64 if wide else xp.float32, inputs)
         self._rates = {
-            name: rate_at(step, lr, scoped(prefix, shared)) for name, prefix, lr in rated(rule)
+            name: rate_at(step, lr, scoped(prefix, shared))
+            for name, prefix, lr in named_rates(rule)
         }
         self.lr: Any = dict(self._rates) if len(self._rates) > 1 else self._rates.get(DEFAULT)
 
     def step(self, grads: Tree) -> None:
         """Apply the rule to `params`, at the rate `lr`."""
-        rule = _with_rates(self._rule, iter(self._new_rates()))
+        rates = iter(self._new_rates())
+        rule = map_rates(self._rule, lambda lr: lr if (x := next(rates)) is None else _Given(x, lr))
         self.params, self._state = rule.update(self.params, grads, self._state, **self._inputs)
 
     def _new_rates(self) -> list[Any]:
@@ -55,26 +55,6 @@ class StepOptimizer:
                     f"The rate for {name!r} must be a scalar that is not negative, not {rate!r}."
                 )
         return [None if given[name] is old else given[name] for name, old in self._rates.items()]
-
-
-def rated(rule: Rule, name: str = DEFAULT, prefix: str = "") -> Iterator[tuple[str, str, Any]]:
-    """Each part that has a rate: its name, what its shared slots start with, and the rate."""
-
-    def within(label: str) -> str:
-        return label if name == DEFAULT else f"{name}/{label}"
-
-    if isinstance(rule, Groups):
-        labels = [name, *[within(patterns[0]) for patterns, _ in rule.groups]]
-        for index, member in enumerate(rule._members):
-            if member is not None:
-                yield from rated(member, labels[index], prefix + rule._prefix(index))
-    elif isinstance(rule, Composite):
-        for scope, part in rule._scopes():
-            yield from rated(part, within(scope.rstrip("/")), prefix + scope)
-    elif rule._parts():
-        yield from rated(rule._parts()[0], name, prefix)
-    elif (lr := getattr(rule, "lr", None)) is not None:
-        yield name, prefix, lr
 
 
 @dataclass(frozen=True)
@@ -91,9 +71,3 @@ class _Given(Schedule):
         return self.replaced._slots() if isinstance(self.replaced, Schedule) else {}
 
 
-def _with_rates(rule: Rule, rates: Iterator[Any]) -> Rule:
-    if parts := rule._parts():
-        return rule._with_parts(tuple([_with_rates(part, rates) for part in parts]))
-    lr = getattr(rule, "lr", None)
-    rate = None if lr is None else next(rates)
-    return rule if rate is None else with_values(rule, lr=_Given(rate, lr))

@@ -21,7 +21,7 @@ from agnostic.backend._arrays import Array, describe_array
 from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Clip
-from agnostic.optim._counts import LIMIT
+from agnostic.optim._step import LIMIT
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import step_inputs
 from agnostic.train._compiling import Compiled, Fallback, Layout

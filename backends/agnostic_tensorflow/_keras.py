@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from agnostic import tree
 from agnostic.errors import BackendError, OptimError
-from agnostic.optim import SGD, Composite, Lion, Rule, ScheduleFreeAdamW
+from agnostic.optim import SGD, Lion, Rule, ScheduleFreeAdamW
 from agnostic.optim._config import from_config, to_config
 from agnostic.optim._hosts import (
     cores,
@@ -24,6 +24,7 @@ from agnostic.optim._hosts import (
     without_decay,
 )
 from agnostic.optim._pure import rule_compiles
+from agnostic.optim._rates import named_rates
 from agnostic.optim._settings import NON_NEGATIVE, require
 from agnostic.optim._wrappers._wrapper import innermost
 from agnostic.tree._structure import nest
@@ -274,11 +275,8 @@ class _OwnRate(keras.optimizers.schedules.LearningRateSchedule):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, iterations: Any) -> tf.Tensor:
         optimizer = self._optimizer.value
-        core, prefix = innermost(optimizer.rule), ""
         # `ReduceLROnPlateau` would pass over a NaN in silence, so show the first component's rate.
-        while isinstance(core, Composite):
-            core, prefix = innermost(core.rules[0]), prefix + core._prefixes(0)[1]
-        lr = getattr(core, "lr", None)
+        _, prefix, lr = next(iter(named_rates(optimizer.rule)), ("", "", None))
         if not callable(lr):
             return tf.constant(float("nan" if lr is None else lr))
         count = optimizer._state.value["shared"][prefix + "count"] if optimizer.built else 0

@@ -13,8 +13,7 @@ from agnostic.errors import OptimError
 from agnostic.optim import Adam, AdamW, Rule
 from agnostic.optim._binding import Binding
 from agnostic.optim._hosts import own_settings, warn_of_own_settings
-from agnostic.optim._views._place import Place
-from agnostic.optim._views._rate import current_rate
+from agnostic.optim._subrule import Subrule
 from agnostic.optim._wrappers._wrapper import innermost
 from agnostic.tree import format_path
 from agnostic.tree._path import describe_all
@@ -155,7 +154,7 @@ class Running:
         return rate
 
     def _rate(self) -> float | None:
-        return current_rate(Place(self.binding).cores()[0])
+        return Subrule(self.binding).cores()[0].current_rate()
 
     def _maximized(self, groups: list[Group]) -> list[bool]:
         """Whether each parameter's gradient is negated. Empty if none is."""

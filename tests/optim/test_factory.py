@@ -21,7 +21,7 @@ from agnostic.optim import (
     Composite,
     Groups,
     Lookahead,
-    _registry,
+    _config,
     schedules,
 )
 from agnostic.optim._config import from_config, to_config
@@ -69,7 +69,7 @@ class Halving(optim.Schedule):
 
 @pytest.fixture(autouse=True)
 def no_registered_rules(monkeypatch):
-    monkeypatch.setattr(_registry, "_REGISTERED", {})
+    monkeypatch.setattr(_config, "_REGISTERED", {})
 
 
 def through_json(rule):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace, dtype_name
 from agnostic.backend._stepper import Slots
-from agnostic.optim._elementwise import Moment, TensorRule
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import TensorRule
 from agnostic.optim._formulas import age, decayed, ema, rms, scalar_slot
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import (
     DECAY,
     FLAG,
@@ -55,7 +56,7 @@ class Adafactor(TensorRule):
     min_dim_size_to_factor: int = setting(1, integer(1), optax=128)
     like: str | None = conventions("torch", "optax", "keras")
 
-    _first_moment = Moment(("m",), "momentum")
+    _first_moment = MomentSlots(("m",), "momentum")
 
     @property
     def slots(self) -> tuple[str, ...]:

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import age, bias_correction, decayed, ema
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, RATE, conventions, setting, several
 
 
@@ -31,8 +32,8 @@ class Adam(ElementwiseRule):
     like: str | None = conventions("torch", "optax", "keras")
 
     _decoupled: ClassVar[bool] = False
-    _first_moment = Moment(("m",), "betas", 0)
-    _second_moment = Moment(("v", "v_max"), "betas", 1)
+    _first_moment = MomentSlots(("m",), "betas", 0)
+    _second_moment = MomentSlots(("v", "v_max"), "betas", 1)
 
     @property
     def slots(self) -> tuple[str, ...]:

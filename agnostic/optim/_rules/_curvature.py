@@ -15,7 +15,7 @@ SLOTS = ("s", "y", "previous_p", "previous_g")
 """The latest moves and changes of the gradient, oldest first and then zeros; the latest point."""
 
 
-class Pair(NamedTuple):
+class CurvaturePair(NamedTuple):
     """A move, the change of the gradient along it, and their product."""
 
     s: Array
@@ -44,7 +44,7 @@ class Curvature:
 
         self._previous = joined("previous_p"), joined("previous_g")
         self._observed = bool(shared["observed"] > 0)
-        self.pairs: list[Pair] = []
+        self.pairs: list[CurvaturePair] = []
         if count := min(int(shared["pairs"]), size):
             s, y = joined("s", size), joined("y", size)
             for row in range(count):
@@ -53,7 +53,7 @@ class Curvature:
     def _add(self, s: Array, y: Array) -> None:
         # Only pairs along which the loss curves upwards keep the estimate positive definite.
         if self._least < (sy := dot(s, y)) < math.inf and 0 < dot(y, y) < math.inf:
-            self.pairs.append(Pair(s, y, sy))
+            self.pairs.append(CurvaturePair(s, y, sy))
 
     def observe(self, point: Point) -> None:
         """Learn from the way in which the gradient has changed since the last point."""

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import decayed, norm, trust_ratio
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, POSITIVE, RATE, conventions, setting
 
 
@@ -30,7 +31,7 @@ class LARS(ElementwiseRule):
     like: str | None = conventions("optax")
 
     slots = ("m",)
-    _first_moment = Moment(("m",), "momentum")
+    _first_moment = MomentSlots(("m",), "momentum")
 
     def update_leaf(
         self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array
 from agnostic.backend._stepper import Slots
+from agnostic.optim._rates import Rate
 from agnostic.optim._rules._curvature import Curvature
 from agnostic.optim._rules._line_search import OptaxSearch, Search, Trial
 from agnostic.optim._rules._objective import Objective, Point, dot
 from agnostic.optim._rules._second_order import SecondOrderRule
-from agnostic.optim._schedule import Rate
 from agnostic.optim._settings import (
     NON_NEGATIVE,
     RATE,

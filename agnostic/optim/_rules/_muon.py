@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._elementwise import Moment, TensorRule
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import TensorRule
 from agnostic.optim._formulas import (
     age,
     bias_correction,
@@ -14,9 +15,9 @@ from agnostic.optim._formulas import (
     norm,
     scalar_slot,
 )
+from agnostic.optim._rates import Rate
 from agnostic.optim._rules._adam import AdamW
 from agnostic.optim._rules._nadam import NAdam
-from agnostic.optim._schedule import Rate
 from agnostic.optim._settings import (
     DECAY,
     FINITE,
@@ -73,7 +74,7 @@ class Muon(TensorRule):
     like: str | None = conventions("torch", "optax", "keras")
 
     slots = ("m", "v")
-    _first_moment = Moment(("m",), "momentum")
+    _first_moment = MomentSlots(("m",), "momentum")
 
     def _check_shapes(self, shapes: dict[str, tuple[int, ...]]) -> None:
         if stacks := [path for path, shape in shapes.items() if len(shape) > 2]:

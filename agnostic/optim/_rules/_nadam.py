@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import (
     adaptive,
     age,
@@ -14,7 +15,7 @@ from agnostic.optim._formulas import (
     power,
     scalar_slot,
 )
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import (
     DECAY,
     FLAG,
@@ -47,8 +48,8 @@ class NAdam(ElementwiseRule):
     decoupled_weight_decay: bool = setting(False, FLAG)
     like: str | None = conventions("torch", "optax", "keras")
 
-    _first_moment = Moment(("m",), "betas", 0)
-    _second_moment = Moment(("v",), "betas", 1)
+    _first_moment = MomentSlots(("m",), "betas", 0)
+    _second_moment = MomentSlots(("v",), "betas", 1)
 
     @property
     def slots(self) -> tuple[str, ...]:

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array
+from agnostic.optim._rates import Rate
 from agnostic.optim._rules._curvature import Curvature
 from agnostic.optim._rules._objective import Objective, Point, dot
 from agnostic.optim._rules._second_order import SecondOrderRule
-from agnostic.optim._schedule import Rate
 from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, integer, optional, setting
 
 

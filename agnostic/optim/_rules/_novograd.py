@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import age, decayed, ema, scalar_slot
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, conventions, setting, several
 
 
@@ -28,8 +29,8 @@ class NovoGrad(ElementwiseRule):
     like: str | None = conventions("optax")
 
     slots = ("m", "v")
-    _first_moment = Moment(("m",), "betas", 0)
-    _second_moment = Moment(("v",), "betas", 1)
+    _first_moment = MomentSlots(("m",), "betas", 0)
+    _second_moment = MomentSlots(("v",), "betas", 1)
 
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": scalar_slot(xp, p)}

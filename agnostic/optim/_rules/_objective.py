@@ -12,7 +12,7 @@ from agnostic.backend._arrays import Array, describe_array, is_array
 from agnostic.backend._stepper import Leaf
 from agnostic.errors import OptimError
 from agnostic.optim._parameters import Parameters
-from agnostic.optim._step import Step
+from agnostic.optim._step import StepContext
 from agnostic.tree import _structure
 from agnostic.tree._structure import Tree
 
@@ -38,7 +38,7 @@ def dot(a: Array, b: Array) -> float:
 class Objective:
     """The vector holds the leaves that have a gradient, or all of them if none has."""
 
-    def __init__(self, step: Step, leaves: list[Leaf]) -> None:
+    def __init__(self, step: StepContext, leaves: list[Leaf]) -> None:
         self.xp, self._dtype = step.xp, step.dtype
         self._tree: Parameters = step.inputs["parameters"]
         self._fn: Any = step.inputs.get("fn")

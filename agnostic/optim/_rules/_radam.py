@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace, dtype_name
 from agnostic.backend._stepper import Slots
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import (
     age,
     bias_correction,
@@ -13,7 +14,7 @@ from agnostic.optim._formulas import (
     ema,
     power,
 )
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import (
     DECAY,
     FLAG,
@@ -46,8 +47,8 @@ class RAdam(ElementwiseRule):
     like: str | None = conventions("torch", "optax")
 
     slots = ("m", "v")
-    _first_moment = Moment(("m",), "betas", 0)
-    _second_moment = Moment(("v",), "betas", 1)
+    _first_moment = MomentSlots(("m",), "betas", 0)
+    _second_moment = MomentSlots(("v",), "betas", 1)
 
     def update_leaf(
         self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array

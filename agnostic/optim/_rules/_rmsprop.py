@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
+from agnostic.optim._base import MomentSlots
 from agnostic.optim._codes import POSITIVE, SIGNED
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import decayed, ema
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, RATE, conventions, setting
 
 
@@ -30,8 +31,8 @@ class RMSprop(ElementwiseRule):
     centered: bool = setting(False, FLAG)
     like: str | None = conventions("torch", "optax", "keras")
 
-    _first_moment = Moment(("m",), "momentum")
-    _second_moment = Moment(("v", "g_mean"), "alpha")
+    _first_moment = MomentSlots(("m",), "momentum")
+    _second_moment = MomentSlots(("v", "g_mean"), "alpha")
 
     @property
     def slots(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
 from agnostic.optim._codes import NONZERO
 from agnostic.optim._elementwise import ElementwiseRule
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import NON_NEGATIVE, POSITIVE, RATE, conventions, setting, several
 
 

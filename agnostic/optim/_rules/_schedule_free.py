@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema, scalar_slot
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import (
     DECAY,
     NON_NEGATIVE,
@@ -42,7 +43,7 @@ class ScheduleFreeAdamW(ElementwiseRule):
     like: str | None = conventions("optax", "keras")
 
     slots = ("z", "v", "lr_max", "weight_sum")
-    _second_moment = Moment(("v",), "betas", 1)
+    _second_moment = MomentSlots(("v",), "betas", 1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,14 +11,20 @@ from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._registry import backend_of
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._counts import LIMIT
+from agnostic.optim._rates import Rate, Schedule, rate_at
 from agnostic.optim._rule import Rule
 from agnostic.optim._rules._curvature import SLOTS, Curvature, empty_slots
 from agnostic.optim._rules._descent import Descent
 from agnostic.optim._rules._line_search import Search, Trial
 from agnostic.optim._rules._objective import Objective, Point, quietly
-from agnostic.optim._schedule import Rate, Schedule, rate_at
-from agnostic.optim._step import Outcome, Step, scalar_beside, with_state
+from agnostic.optim._step import (
+    LIMIT,
+    Outcome,
+    StepContext,
+    scalar_beside,
+    with_numbers,
+    with_state,
+)
 from agnostic.tree._structure import Tree
 
 REASONS = (
@@ -124,7 +130,7 @@ class SecondOrderRule(Rule):
         scheduled = self.lr._slots() if isinstance(self.lr, Schedule) else {}
         return {**dict.fromkeys(counters, 0), "loss": 0.0, "gradient": 0.0, **scheduled}
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         objective = Objective(step, leaves)
         self._check_inputs(objective)
         with quietly():
@@ -149,13 +155,14 @@ class SecondOrderRule(Rule):
 
 
 def stored(
-    step: Step, objective: Objective, curvature: Curvature, state: Outcome, numbers: dict[str, Any]
+    step: StepContext,
+    objective: Objective,
+    curvature: Curvature,
+    state: Outcome,
+    numbers: dict[str, Any],
 ) -> Outcome:
     """`state` with the slots of `curvature`, and with these shared `numbers`."""
     leaves, shared = state
     slots = dict(zip([leaf.path for leaf in objective.active], curvature.slots(), strict=True))
-    changes = {
-        name: scalar_beside(step.xp, shared[name], value, shared[name].dtype)
-        for name, value in {**curvature.counters(), **numbers}.items()
-    }
-    return [with_state(leaf, slots.get(leaf.path, {})) for leaf in leaves], {**shared, **changes}
+    shared = with_numbers(step.xp, shared, {**curvature.counters(), **numbers})
+    return [with_state(leaf, slots.get(leaf.path, {})) for leaf in leaves], shared

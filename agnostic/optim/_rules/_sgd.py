@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
-from agnostic.optim._elementwise import ElementwiseRule, Moment
+from agnostic.optim._base import MomentSlots
+from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import age, decayed
-from agnostic.optim._schedule import Rate
+from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, FLAG, FRACTION, NON_NEGATIVE, RATE, conventions, setting
 
 
@@ -28,7 +29,7 @@ class SGD(ElementwiseRule):
     nesterov: bool = setting(False, FLAG)
     like: str | None = conventions("torch", "optax", "keras")
 
-    _first_moment = Moment(("m",), "momentum")
+    _first_moment = MomentSlots(("m",), "momentum")
 
     def __post_init__(self) -> None:
         super().__post_init__()

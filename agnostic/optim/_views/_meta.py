@@ -5,23 +5,24 @@ from __future__ import annotations
 from typing import Any
 
 from agnostic.backend._arrays import Array
-from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._optimizer import Optimizer, view
-from agnostic.optim._schedule import Schedule
+from agnostic.optim._optimizer import Optimizer, Setting, view, view_of
+from agnostic.optim._rates import as_number, metric_followers, named_rates, observed
 from agnostic.optim._settings import Check, require
-from agnostic.optim._step import Outcome, Step, scalar_beside
-from agnostic.optim._views._place import Place
-from agnostic.optim._views._rate import current_rate, lr_of, number, set_rate
-from agnostic.optim._views._setting import Setting
+from agnostic.optim._step import with_numbers
+from agnostic.optim._subrule import Subrule
 from agnostic.optim._wrappers._accumulate import Accumulate
-from agnostic.optim._wrappers._averages import Follower
+from agnostic.optim._wrappers._averages import Follower, Lookahead
+from agnostic.optim._wrappers._composite import Composite
+from agnostic.optim._wrappers._groups import Groups
+from agnostic.optim._wrappers._wrapper import Nest
 from agnostic.tree._structure import Tree
 
 _METRIC = Check("a number", lambda x: isinstance(x, (int, float)) and not isinstance(x, bool))
 _SCHEDULE = Check("a schedule or a function of the step count", callable)
 
 
+@view_of(lambda rule, bare: isinstance(rule, Nest), rank=2)
 class MetaOptimizer(Optimizer):
     """The optimizer of a rule that acts through another."""
 
@@ -32,8 +33,8 @@ class MetaOptimizer(Optimizer):
         Of `Groups` it is the main rule, of `Composite` the first, and of a rule with a schedule
         that same rule, as the class that it has without one.
         """
-        parts = self._place.parts()
-        return view(self._binding, (parts[0] if parts else self._place).route, bare=not parts)
+        parts = self._subrule.parts()
+        return view(self._binding, (parts[0] if parts else self._subrule).route, bare=not parts)
 
     def apply_meta_strategy(self) -> None:
         """Do now what the wrapper holds back for later.
@@ -42,14 +43,15 @@ class MetaOptimizer(Optimizer):
         parameters. `Accumulate` steps with the gradients of an unfinished group, if there is one.
         The others do all their work within each step, so for them this changes nothing.
         """
-        rule = self._place.rule
+        rule = self._subrule.rule
         if isinstance(rule, Follower):
-            self._place.edit_leaves(rule._adopted)
-        elif isinstance(rule, Accumulate) and self._place.numbers()[rule._name("micro_steps")]:
+            self._subrule.edit_leaves(rule._adopted)
+        elif isinstance(rule, Accumulate) and self._subrule.numbers()[rule._name("micro_steps")]:
             nothing = [None] * len(self._binding.tree.paths)
             self._binding.step_leaves(nothing, {"weight": 0.0, "last": True})
 
 
+@view_of(lambda rule, bare: isinstance(rule, Lookahead), rank=4)
 class LookaheadOptimizer(MetaOptimizer):
     """The optimizer of `Lookahead`."""
 
@@ -59,22 +61,24 @@ class LookaheadOptimizer(MetaOptimizer):
     @property
     def slow_weights(self) -> dict[str, Array]:
         """The slow weights by path, valid until the next step."""
-        return self._place.buffers(self._place.rule._name("slow"))
+        return self._subrule.buffers(self._subrule.rule._name("slow"))
 
 
+@view_of(lambda rule, bare: isinstance(rule, Groups), rank=4)
 class GroupedOptimizer(MetaOptimizer):
     """The optimizer of `Groups`."""
 
     @property
     def groups(self) -> dict[Any, Any]:
         """A live view of each group that is not frozen, by its pattern or tuple of patterns."""
-        patterns = self._place.rule._trained_patterns()
+        patterns = self._subrule.rule._trained_patterns()
         return {
             key[0] if len(key) == 1 else key: view(self._binding, part.route)
-            for key, part in zip(patterns, self._place.parts()[1:], strict=True)
+            for key, part in zip(patterns, self._subrule.parts()[1:], strict=True)
         }
 
 
+@view_of(lambda rule, bare: isinstance(rule, Composite), rank=4)
 class CompositeOptimizer(MetaOptimizer):
     """The optimizer of `Composite`."""
 
@@ -83,59 +87,50 @@ class CompositeOptimizer(MetaOptimizer):
     @property
     def components(self) -> tuple[Any, ...]:
         """A live view of each rule."""
-        return tuple([view(self._binding, part.route) for part in self._place.parts()])
+        return tuple([view(self._binding, part.route) for part in self._subrule.parts()])
 
     def apply_composite_update(self, grads: Tree, **inputs: Any) -> None:
         """Step by the weighted sum of the components' updates, as `step` does."""
         self.step(grads, **inputs)
 
 
+@view_of(lambda rule, bare: not bare and any(callable(x[2]) for x in named_rates(rule)), rank=3)
 class ScheduledOptimizer(MetaOptimizer):
     """The optimizer of a rule that has a schedule for its rate, at any depth."""
 
-    def _scheduled(self) -> list[Place]:
-        cores = self._place.cores()
-        return [core for core in cores if callable(lr_of(core))] or cores
+    def _scheduled(self) -> list[Subrule]:
+        cores = self._subrule.cores()
+        return [core for core in cores if callable(core.lr)] or cores
 
     @property
     def scheduler(self) -> Any:
         """The schedule; the first, if groups or components have several."""
-        return lr_of(self._scheduled()[0])
+        return self._scheduled()[0].lr
 
     @scheduler.setter
     def scheduler(self, schedule: Any) -> None:
         require(type(self).__name__, "scheduler", schedule, _SCHEDULE)
-        set_rate(self._scheduled()[0], schedule)
+        self._scheduled()[0].set_rate(schedule)
 
     @property
     def current_lr(self) -> float | None:
         """The rate that `scheduler` gives for the next step."""
-        return current_rate(self._scheduled()[0])
+        return self._scheduled()[0].current_rate()
 
     def update_lr(self, metric: Any = None) -> float | None:
         """Report a metric to every schedule that follows one, and return `current_lr`.
 
         Only `ReduceOnPlateau` needs this call: the others advance with each step by themselves.
         """
-        cores = [core for core in self._scheduled() if isinstance(lr_of(core), Schedule)]
+        subrule = self._subrule
         if metric is None:
-            if any(lr_of(core)._slots() for core in cores):
+            if metric_followers(subrule.rule):
                 raise OptimError("This schedule follows a metric: call opt.update_lr(loss).")
             return self.current_lr
-        metric = number(metric)
+        metric = as_number(metric)
         require("update_lr", "metric", metric, _METRIC)
-        changes = {
-            core.prefixes()[1] + name: value
-            for core in cores
-            for name, value in lr_of(core)._observe(core.numbers(), metric).items()
-        }
-
-        def observed(step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
-            return leaves, {
-                name: scalar_beside(step.xp, shared[name], value, shared[name].dtype)
-                for name, value in changes.items()
-            }
-
-        if changes:
-            Place(self._binding).edit(observed)
+        if changes := observed(subrule.rule, subrule.numbers(), metric):
+            subrule.edit(
+                lambda step, leaves, shared: (leaves, with_numbers(step.xp, shared, changes))
+            )
         return self.current_lr

@@ -8,16 +8,18 @@ from typing import Any
 from agnostic.backend._arrays import Array
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
+from agnostic.optim._optimizer import view_of
 from agnostic.optim._pure import step_inputs
+from agnostic.optim._rates import as_number
 from agnostic.optim._rules._objective import Objective, quietly
-from agnostic.optim._rules._second_order import stored
-from agnostic.optim._step import Outcome, Step
-from agnostic.optim._views._rate import number
+from agnostic.optim._rules._second_order import SecondOrderRule, stored
+from agnostic.optim._step import Outcome, StepContext
 from agnostic.optim._views._stateful import StatefulOptimizer
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree
 
 
+@view_of(lambda rule, bare: isinstance(rule, SecondOrderRule), rank=4)
 class SecondOrderOptimizer(StatefulOptimizer):
     """The optimizer of `LBFGS` and `NewtonCG`."""
 
@@ -25,25 +27,28 @@ class SecondOrderOptimizer(StatefulOptimizer):
     def curvature_info(self) -> dict[str, Any]:
         """Why the last step ended, with its loss and counts; see the rule's `curvature_info`."""
         with self._binding.lock:
-            return self._place.rule.curvature_info(self.state)
+            return self._subrule.rule.curvature_info(self.state)
 
     @property
     def history_size(self) -> int:
         """How many moves the estimate of the curvature keeps. Shortening it drops the oldest."""
-        return self._place.rule.history_size
+        return self._subrule.rule.history_size
 
     @history_size.setter
     def history_size(self, size: int) -> None:
-        place = self._place
-        rule, whole = place.rule, place.replaced(self._binding.rule, {"history_size": number(size)})
+        subrule = self._subrule
+        rule, whole = (
+            subrule.rule,
+            subrule.replaced(self._binding.rule, {"history_size": as_number(size)}),
+        )
 
-        def resized(step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        def resized(step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
             objective = Objective(step, leaves)
             curvature = rule._curvature(objective, shared)
-            curvature.size = number(size)
+            curvature.size = as_number(size)
             return stored(step, objective, curvature, (leaves, shared), {})
 
-        self._binding.restart(lambda: (whole, *place.run(resized)))
+        self._binding.restart(lambda: (whole, *subrule.run(resized)))
 
     def update_curvature(self, params: Tree, grads: Tree) -> None:
         """Learn from the gradient at a point, as each iteration does, without moving.
@@ -51,9 +56,9 @@ class SecondOrderOptimizer(StatefulOptimizer):
         Together with the point before, it makes a pair, which is kept if the loss curves upwards
         between the two.
         """
-        rule, points, given = self._place.rule, self._complete(params), self._complete(grads)
+        rule, points, given = self._subrule.rule, self._complete(params), self._complete(grads)
 
-        def observed(step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        def observed(step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
             objective = Objective(step, leaves)
             curvature = rule._curvature(objective, shared)
             point = objective.given()._replace(x=objective.join(points))
@@ -63,7 +68,7 @@ class SecondOrderOptimizer(StatefulOptimizer):
             return stored(step, objective, curvature, (leaves, shared), {})
 
         with quietly():
-            self._binding.restart(lambda: (self._binding.rule, *self._place.run(observed, given)))
+            self._binding.restart(lambda: (self._binding.rule, *self._subrule.run(observed, given)))
 
     def apply_inverse_hessian(self, vector: Tree, **inputs: Any) -> Tree:
         """The inverse Hessian times `vector`, a tree like the parameters. Nothing is changed.
@@ -72,9 +77,9 @@ class SecondOrderOptimizer(StatefulOptimizer):
         or ``value_and_grad=``, and its result is exact only where the Hessian is positive definite.
         A frozen parameter gets `None`.
         """
-        rule, tree = self._place.rule, self._binding.tree
+        rule, tree = self._subrule.rule, self._binding.tree
 
-        def multiplied(step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+        def multiplied(step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
             objective = Objective(step, leaves)
             curvature = rule._curvature(objective, shared)
             products = objective.split(
@@ -83,7 +88,7 @@ class SecondOrderOptimizer(StatefulOptimizer):
             return [leaf._replace(p=p) for leaf, p in zip(leaves, products, strict=True)], shared
 
         with quietly():
-            leaves, _ = self._place.run(
+            leaves, _ = self._subrule.run(
                 multiplied, self._complete(vector), **step_inputs(rule, inputs)
             )
         products = {leaf.path: tree.returned(leaf.p) for leaf in leaves}

@@ -12,7 +12,7 @@ from agnostic.backend._convert import convert
 from agnostic.errors import OptimError, SnapshotError
 from agnostic.optim._binding import Binding
 from agnostic.optim._config import Config, classes_in, from_config, to_config
-from agnostic.optim._optimizer import Optimizer, view
+from agnostic.optim._optimizer import Optimizer, view, view_of
 from agnostic.optim._pure import first_leaf, first_shared
 from agnostic.optim._state import check_names
 from agnostic.snapshot._io import dumps, loads
@@ -22,6 +22,7 @@ from agnostic.tree._structure import Tree
 _FORMAT = "agnostic.optimizer"
 
 
+@view_of(lambda rule, bare: True, rank=1)
 class StatefulOptimizer(Optimizer):
     """An optimizer whose settings and state can be read and written."""
 
@@ -33,7 +34,7 @@ class StatefulOptimizer(Optimizer):
     @config.setter
     def config(self, config: Config) -> None:
         rule = from_config(config, classes_in(self.rule))
-        whole = self._place.substituted(rule)
+        whole = self._subrule.substituted(rule)
         old, new = [[type(x).__name__ for x in r._walk()] for r in (self.rule, rule)]
         if old != new:
             raise OptimError(
@@ -51,9 +52,9 @@ class StatefulOptimizer(Optimizer):
         Setting it is `load_state_dict`.
         """
         state = self._binding.state()
-        if not self._place.route:
+        if not self._subrule.route:
             return state
-        names, shared = self._place.names(state)
+        names, shared = self._subrule.names(state)
         return {
             "shared": {own: state["shared"][name] for own, name in shared.items()},
             "leaves": {
@@ -74,17 +75,17 @@ class StatefulOptimizer(Optimizer):
     def load_state_dict(self, state: Tree) -> None:
         """Go on from a copy of `state`, which may come from any backend."""
         with self._binding.lock:
-            self._binding.load_state(self._merged(state) if self._place.route else state)
+            self._binding.load_state(self._merged(state) if self._subrule.route else state)
 
     def _merged(self, state: Tree) -> Tree:
         """The whole state, with `state` for the part of this inner rule."""
         rule, whole = self.rule, self._binding.state()
-        names, shared = self._place.names(whole)
+        names, shared = self._subrule.names(whole)
         check_names(rule, "the state", ("shared", "leaves"), state)
         check_names(rule, "the shared state", shared, state["shared"])
         check_names(rule, "the state's parameters", names, state["leaves"])
         whole["shared"].update({shared[own]: x for own, x in state["shared"].items()})
-        prefix = self._place.prefixes()[0]
+        prefix = self._subrule.prefixes()[0]
         for path, slots in state["leaves"].items():
             if not isinstance(slots, dict):
                 check_names(rule, f"the state of {describe(path)}", names[path], slots)
@@ -101,12 +102,12 @@ class StatefulOptimizer(Optimizer):
 
     def reset_state(self) -> None:
         """Go on from the present parameters as if no step had been taken."""
-        if not self._place.route:
+        if not self._subrule.route:
             self._binding.reset_state()
             return
         with self._binding.lock:
             arrays = {leaf.path: leaf.p for leaf in self._binding.leaves()[0]}
-            paths, xp = self._place.paths(), self._binding.backend.xp
+            paths, xp = self._subrule.paths(), self._binding.backend.xp
             leaves = {path: first_leaf(self.rule, xp, path, arrays[path]) for path in paths}
             shared = first_shared(self.rule, xp, list(arrays.values()))
             self.load_state_dict({"shared": shared, "leaves": leaves})
@@ -126,9 +127,10 @@ class StatefulOptimizer(Optimizer):
     @property
     def num_parameters(self) -> int:
         """How many numbers the rule trains."""
-        return sum(self._place.sizes())
+        return sum(self._subrule.sizes())
 
 
+@view_of(lambda rule, bare: True, rank=0)
 class SerializableOptimizer(Optimizer):
     """An optimizer that can be written as bytes, and continued from them on any backend."""
 

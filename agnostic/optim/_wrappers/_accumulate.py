@@ -8,7 +8,7 @@ from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim._settings import integer, required
 from agnostic.optim._step import (
     Outcome,
-    Step,
+    StepContext,
     scalar_beside,
     select,
     select_leaf,
@@ -49,7 +49,7 @@ class Accumulate(Wrapper):
     def _init_own(self, xp: Namespace, p: Array) -> list[Array]:
         return [xp.zeros_like(p), scalar_beside(xp, p, 0, xp.int32)]
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp = step.xp
         sum_slot, count_slot = [self._name(slot) for slot in self._own_slots]
         calls_slot, weight_slot = [self._name(slot) for slot in self._own_shared]

@@ -11,7 +11,7 @@ from typing import ClassVar
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim._settings import DECAY, FRACTION, integer, optional, setting
-from agnostic.optim._step import Outcome, Step, with_state
+from agnostic.optim._step import Outcome, StepContext, with_state
 from agnostic.optim._wrappers._wrapper import Wrapper
 
 
@@ -36,7 +36,7 @@ class Follower(Wrapper):
         """The copy as it is when the parameter restarts from it."""
         return slow
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         stepped, shared = self.rule._apply(step, leaves, shared)
         results = []
         for new, old in zip(stepped, leaves, strict=True):

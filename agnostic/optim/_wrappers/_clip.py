@@ -8,9 +8,15 @@ import numpy as np
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._counts import below_limit
 from agnostic.optim._settings import POSITIVE, conventions, optional, setting
-from agnostic.optim._step import Outcome, Step, select, select_leaf, with_gradient
+from agnostic.optim._step import (
+    Outcome,
+    StepContext,
+    below_limit,
+    select,
+    select_leaf,
+    with_gradient,
+)
 from agnostic.optim._wrappers._wrapper import Wrapper
 
 # Squares overflow float32 from about 2**64, so large entries are summed a second time, scaled down.
@@ -71,14 +77,14 @@ class Clip(Wrapper):
     def _spoils_search(self) -> str:
         return "clipping would not reach the gradients that it uses"
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         if not isinstance(shared[self._name("skipped")], (np.ndarray, np.generic)):
             return self._guarded(step, leaves, shared)
         # NumPy would warn about the very values that this wrapper is there to deal with.
         with np.errstate(over="ignore", invalid="ignore"):
             return self._guarded(step, leaves, shared)
 
-    def _guarded(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _guarded(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp = step.xp
         sums = {leaf.path: _squares(xp, leaf.g) for leaf in leaves if leaf.g is not None}
         large = step.total([pair[1] for pair in sums.values()])

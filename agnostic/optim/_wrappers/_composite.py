@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
@@ -12,7 +12,7 @@ from agnostic.errors import OptimError
 from agnostic.optim._hosts import keeps_average
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import FINITE, optional, required, setting, several, with_values
-from agnostic.optim._step import Outcome, Step, prefixed, scalar_beside, scoped, with_state
+from agnostic.optim._step import Outcome, StepContext, prefixed, scalar_beside, scoped, with_state
 from agnostic.optim._wrappers._wrapper import RULE, Nest
 
 
@@ -45,7 +45,7 @@ class Composite(Nest):
     def _parts(self) -> tuple[Rule, ...]:
         return self.rules
 
-    def _with_parts(self, parts: tuple[Rule, ...]) -> Rule:
+    def _with_parts(self, parts: tuple[Rule, ...]) -> Self:
         return with_values(self, rules=parts)
 
     def _with_part(self, index: int, part: Rule, settings: dict[str, Any]) -> Rule:
@@ -53,6 +53,12 @@ class Composite(Nest):
 
     def _prefixes(self, index: int) -> tuple[str, str]:
         return f"part_{index}/", f"part_{index}/"
+
+    def _label(self, index: int) -> str:
+        return f"part_{index}"
+
+    def _main_parts(self) -> range:
+        return range(len(self.rules))
 
     def _spoils_search(self) -> str:
         return "a weighted sum of updates would not end at the point that it chose"
@@ -85,7 +91,7 @@ class Composite(Nest):
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return leaf.p
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         results, new = {leaf.path: leaf for leaf in leaves}, dict(shared)
         for (prefix, rule), weight in zip(self._scopes(), self.weights, strict=True):
             own = [Leaf(*x[:3], scoped(prefix, x.state)) for x in leaves if rule._trains(x.path)]

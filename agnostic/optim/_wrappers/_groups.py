@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from agnostic._text import match_stars
 from agnostic.backend._arrays import Array, Namespace
@@ -13,7 +13,7 @@ from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import require, with_values
-from agnostic.optim._step import Outcome, Step, prefixed, scoped
+from agnostic.optim._step import Outcome, StepContext, prefixed, scoped
 from agnostic.optim._wrappers._wrapper import RULE, Wrapper, check_size
 from agnostic.tree._path import describe_all
 
@@ -72,7 +72,7 @@ class Groups(Wrapper):
     def _parts(self) -> tuple[Rule, ...]:
         return tuple([rule for rule in self._members if rule is not None])
 
-    def _with_parts(self, parts: tuple[Rule, ...]) -> Rule:
+    def _with_parts(self, parts: tuple[Rule, ...]) -> Self:
         source = iter(parts)
         rules = tuple([None if rule is None else next(source) for rule in self._members])
         groups = [(g[0], r or FROZEN) for g, r in zip(self.groups, rules[1:], strict=True)]
@@ -101,6 +101,9 @@ class Groups(Wrapper):
 
     def _prefixes(self, index: int) -> tuple[str, str]:
         return "", self._prefix(self._position(index))
+
+    def _label(self, index: int) -> str:
+        return self._trained_patterns()[index - 1][0] if index else ""
 
     def _sends(self, index: int, path: str) -> bool:
         return self._index(path) == self._position(index) and self._trains(path)
@@ -147,7 +150,7 @@ class Groups(Wrapper):
                 slots.update(prefixed(self._prefix(index), rule._shared_slots()))
         return slots
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         indices = [self._index(leaf.path) for leaf in leaves]
         results, new = {}, dict(shared)
         for index, rule in enumerate(self._members):

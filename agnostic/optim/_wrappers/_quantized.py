@@ -12,7 +12,7 @@ from agnostic.optim._codes import NONZERO, PERIOD, POSITIVE, SIGNED, decoded, en
 from agnostic.optim._elementwise import TensorRule
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import Check, setting
-from agnostic.optim._step import Outcome, Step, scalar_beside
+from agnostic.optim._step import Outcome, StepContext, scalar_beside
 from agnostic.optim._wrappers._wrapper import Wrapper
 
 BITS = Check("16, 8 or 4", lambda x: type(x) is int and x in CODE_BITS.values())
@@ -60,7 +60,7 @@ class Quantized(Wrapper):
     def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
         return self.rule._evaluated(xp, _opened(xp, leaf))
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp = step.xp
         opened = [leaf if leaf.g is None else _opened(xp, leaf) for leaf in leaves]
         stepped, shared = self.rule._apply(step, opened, shared)

@@ -52,10 +52,6 @@ class Nest(Rule):
         for index, part in enumerate(self._parts()):
             part._check_shapes({k: x for k, x in shapes.items() if self._sends(index, k)})
 
-    def _prefixes(self, index: int) -> tuple[str, str]:
-        """What the slots of a part start with: those of each leaf, and the shared ones."""
-        return "", ""
-
     def _sends(self, index: int, path: str) -> bool:
         """Whether a part steps the parameter at `path`."""
         return self._parts()[index]._trains(path)
@@ -119,7 +115,7 @@ class Wrapper(Nest):
     def _parts(self) -> tuple[Rule, ...]:
         return (self.rule,)
 
-    def _with_parts(self, parts: tuple[Rule, ...]) -> Rule:
+    def _with_parts(self, parts: tuple[Rule, ...]) -> Self:
         return with_values(self, rule=parts[0])
 
     def _with_part(self, index: int, part: Rule, settings: dict[str, Any]) -> Rule:

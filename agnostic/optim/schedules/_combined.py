@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
-from agnostic.optim._schedule import Numbers, Schedule
+from agnostic.optim._formulas import between
+from agnostic.optim._rates import Numbers, Schedule
 from agnostic.optim._settings import (
     FRACTION,
     NON_NEGATIVE,
@@ -19,7 +20,6 @@ from agnostic.optim._settings import (
     with_values,
 )
 from agnostic.optim._step import prefixed, scoped
-from agnostic.optim.schedules._curves import between
 from agnostic.optim.schedules._decays import Cosine
 
 PART = Check(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.errors import OptimError
-from agnostic.optim._formulas import power
-from agnostic.optim._schedule import Schedule
+from agnostic.optim._formulas import between, half_cosine, periods, power, remaining
+from agnostic.optim._rates import Schedule
 from agnostic.optim._settings import (
     NON_NEGATIVE,
     POSITIVE,
@@ -17,7 +17,6 @@ from agnostic.optim._settings import (
     setting,
     several,
 )
-from agnostic.optim.schedules._curves import between, half_cosine, periods, remaining
 
 
 @dataclass(frozen=True)

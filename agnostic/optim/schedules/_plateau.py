@@ -7,7 +7,7 @@ import numpy as np
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
-from agnostic.optim._schedule import Numbers, Schedule
+from agnostic.optim._rates import Numbers, Schedule
 from agnostic.optim._settings import (
     DECAY,
     NON_NEGATIVE,

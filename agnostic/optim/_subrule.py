@@ -1,4 +1,4 @@
-"""`Place`: one of the rules inside a binding, with its share of the parameters and state."""
+"""`Subrule`: one of the rules inside a binding, with its share of the parameters and state."""
 
 from __future__ import annotations
 
@@ -7,53 +7,59 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from agnostic.backend._blocks import SCALE
 from agnostic.backend._stepper import Leaf, Slots
+from agnostic.errors import OptimError
 from agnostic.optim import _pure
+from agnostic.optim._base import BaseRule
 from agnostic.optim._binding import Binding
 from agnostic.optim._codes import decoded, encoded
-from agnostic.optim._counts import CLEARED_AT
 from agnostic.optim._parameters import RESIDUAL
-from agnostic.optim._rule import Rule
-from agnostic.optim._step import Outcome, Step, prefixed, scoped, with_state
+from agnostic.optim._rates import Route, Schedule, as_number, cores_by_route, way_to
+from agnostic.optim._step import (
+    CLEARED_AT,
+    Outcome,
+    StepContext,
+    below_limit,
+    prefixed,
+    scoped,
+    with_state,
+)
 
-Change = Callable[[Step, list[Leaf], Slots], Outcome]
-"""A function like `Rule._apply`."""
+Change = Callable[[StepContext, list[Leaf], Slots], Outcome]
+"""A function like `BaseRule._apply`."""
 
 Names = dict[str, str]
 """For each slot of a rule, its name in the whole state."""
 
 
 @dataclass(frozen=True)
-class Place:
+class Subrule:
     """It is found anew at each use, so it stays right whatever settings change."""
 
     binding: Binding
-    route: tuple[int, ...] = ()
-    """The position in `_parts` at each level, from the outside in."""
-
-    def _chain(self) -> list[Any]:
-        """The rules from the outermost to this one."""
-        rules = [self.binding.rule]
-        for index in self.route:
-            rules.append(rules[-1]._parts()[index])
-        return rules
+    route: Route = ()
 
     @property
     def rule(self) -> Any:
-        return self._chain()[-1]
+        rule = self.binding.rule
+        for index in self.route:
+            rule = rule._parts()[index]
+        return rule
 
-    def parts(self) -> list[Place]:
-        return [Place(self.binding, (*self.route, i)) for i in range(len(self.rule._parts()))]
+    def parts(self) -> list[Subrule]:
+        return [Subrule(self.binding, (*self.route, i)) for i in range(len(self.rule._parts()))]
 
-    def cores(self) -> list[Place]:
-        """The places in here whose rule wraps no other. The first is the main one."""
-        return [core for part in self.parts() for core in part.cores()] or [self]
+    def cores(self) -> list[Subrule]:
+        """The rules in here that wrap no other. The first is the main one."""
+        return [Subrule(self.binding, (*self.route, *x)) for x in cores_by_route(self.rule)]
 
     def paths(self) -> list[str]:
         """The parameters that this rule steps."""
         paths = self.binding.tree.paths
-        for nest, index in zip(self._chain(), self.route, strict=False):
+        for nest, index in way_to(self.binding.rule, self.route):
             paths = [path for path in paths if nest._sends(index, path)]
         return paths
 
@@ -64,7 +70,7 @@ class Place:
 
     def prefixes(self) -> tuple[str, str]:
         """What this rule's slots start with: those of each leaf, and the shared ones."""
-        pairs = [nest._prefixes(i) for nest, i in zip(self._chain(), self.route, strict=False)]
+        pairs = [nest._prefixes(i) for nest, i in way_to(self.binding.rule, self.route)]
         return "".join(pair[0] for pair in pairs), "".join(pair[1] for pair in pairs)
 
     def names(self, state: Any) -> tuple[dict[str, Names], Names]:
@@ -85,16 +91,52 @@ class Place:
             shared = scoped(self.prefixes()[1], self.binding.shared())
             return {name: self.binding.backend.to_numpy(x).tolist() for name, x in shared.items()}
 
-    def replaced(self, whole: Rule, settings: dict[str, Any]) -> Rule:
-        """`whole` with these settings for the rule at this place."""
+    def replaced(self, whole: BaseRule, settings: dict[str, Any]) -> BaseRule:
+        """`whole` with these settings for this rule."""
         return _mapped(whole, self.route, lambda rule: rule.replace(**settings), settings)
 
     def replace(self, **settings: Any) -> None:
         self.binding.set_rule(self.replaced(self.binding.rule, settings))
 
-    def substituted(self, rule: Rule) -> Rule:
-        """The whole rule, with `rule` at this place."""
+    def substituted(self, rule: BaseRule) -> BaseRule:
+        """The whole rule, with `rule` in place of this one."""
         return _mapped(self.binding.rule, self.route, lambda old: rule, {})
+
+    @property
+    def lr(self) -> Any:
+        """The `lr` setting of a rule that wraps no other, or `None` if it has none."""
+        return as_number(getattr(self.rule, "lr", None))
+
+    def current_rate(self) -> float | None:
+        """What `lr` gives for the next step."""
+        lr = self.lr
+        if isinstance(lr, Schedule):
+            shared = {name: np.asarray(x) for name, x in self.numbers().items()}
+            lr = lr._at(np, shared["count"].astype(np.float64), shared)
+        elif callable(lr):
+            with self.binding.lock:
+                backend = self.binding.backend
+                count = backend.wrap(self.binding.shared()[self.prefixes()[1] + "count"])
+                lr = as_number(lr(below_limit(backend.xp, count)))
+        return None if lr is None else float(lr)
+
+    def set_rate(self, lr: Any) -> None:
+        """Give the main rule in here another rate or schedule."""
+        targets, whole = self._main_cores(), self.binding.rule
+        if any(core.lr != targets[0].lr for core in targets):
+            raise OptimError(
+                "The components of this Composite have different learning rates, so one value "
+                "cannot replace them. Set each by itself, as in opt.components[0].lr = 0.01."
+            )
+        for core in targets:
+            whole = core.replaced(whole, {"lr": as_number(lr)})
+        self.binding.set_rule(whole)
+
+    def _main_cores(self) -> list[Subrule]:
+        parts = self.parts()
+        return [x for index in self.rule._main_parts() for x in parts[index]._main_cores()] or [
+            self
+        ]
 
     def run(self, change: Change, grads: Any = None, **inputs: Any) -> Outcome:
         """All leaves and shared slots as they would be after `change` of this rule's share."""
@@ -125,7 +167,7 @@ class Place:
         return found
 
 
-def _mapped(rule: Any, route: tuple[int, ...], fn: Callable[[Rule], Rule], settings: Any) -> Rule:
+def _mapped(rule: Any, route: Route, fn: Callable[[BaseRule], BaseRule], settings: Any) -> BaseRule:
     if not route:
         return fn(rule)
     part = _mapped(rule._parts()[route[0]], route[1:], fn, settings)
@@ -133,7 +175,7 @@ def _mapped(rule: Any, route: tuple[int, ...], fn: Callable[[Rule], Rule], setti
 
 
 @dataclass(frozen=True)
-class _Edit(Rule):
+class _Edit(BaseRule):
     """Lets a change run as a step does, so that half precision is widened and rounded alike."""
 
     change: Change
@@ -143,7 +185,7 @@ class _Edit(Rule):
 
     _counts: ClassVar[bool] = False
 
-    def _apply(self, step: Step, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         opened = [x._replace(state=decoded(step.xp, x.p, x.state)) for x in leaves]
         results = {leaf.path: leaf for leaf in opened}
         own = [
