@@ -69,5 +69,3 @@ class _Given(Schedule):
 
     def _slots(self) -> dict[str, int | float]:
         return self.replaced._slots() if isinstance(self.replaced, Schedule) else {}
-
-
