@@ -153,7 +153,7 @@ def use_cuda_on_cpu(monkeypatch, to_host=None):
         return InPlaceStepper(backend, spec, _NumPyMemory(), CudaEngine(CUPY, noted, to_host))
 
     monkeypatch.setattr(_cuda, "THREADS", 4)
-    monkeypatch.setattr(type(ag.get_backend("numpy")), "_stepper", stepper)
+    monkeypatch.setattr(type(ag.get_backend("numpy")), "fused_step", stepper)
     return sources
 
 

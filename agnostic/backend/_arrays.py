@@ -61,6 +61,11 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     raise BackendError(f"Unknown dtype {dtype!r}. Use a name such as 'float32' or 'int32'.")
 
 
+def compute_dtype(arrays: Sequence[Array]) -> str:
+    """The dtype for a scalar that stands for all of `arrays`: float32, unless one is float64."""
+    return "float64" if "float64" in [dtype_name(x.dtype) for x in arrays] else "float32"
+
+
 def describe_array(x: Any) -> str:
     """The dtype and shape of `x` for an error message, or its type if it is no array."""
     if is_array(x):

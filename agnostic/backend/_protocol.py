@@ -5,16 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from operator import attrgetter
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend import _compile, _transforms
-from agnostic.backend._arrays import Array, Namespace, dtype_name, numpy_dtype
-from agnostic.backend._casting import host_array, narrow
+from agnostic.backend import _registry, _transforms
+from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array, numpy_dtype
 from agnostic.backend._memory import MemoryInfo, host_memory
 from agnostic.errors import BackendError
 from agnostic.tree._static import Splitter
@@ -22,6 +21,7 @@ from agnostic.tree._structure import Tree
 
 if TYPE_CHECKING:
     from agnostic.backend._stepper import Stepper, StepSpec
+
 
 FlatFunction = Callable[[list[Array]], list[Array]]
 
@@ -189,7 +189,7 @@ class Backend(ABC):
         new Python number traces again; pass a value that changes as an array. Branching on an
         array's value is an error.
         """
-        return _compile.compile(self, fn)
+        return _transforms.compile(self, fn)
 
     def _splitter(self, kind: type) -> Splitter | None:
         """What takes apart an instance of `kind`, if the framework knows that as a container."""
@@ -206,10 +206,10 @@ class Backend(ABC):
     def _refuse_deleted(self, tree: Tree) -> None:  # noqa: B027 (most never delete an array)
         """Raise a `BackendError` if an array of `tree` was donated, to explain a failed call."""
 
-    def _stepper(self, spec: StepSpec) -> Stepper:
+    def fused_step(self, spec: StepSpec) -> Stepper:
         """A fused, in-place form of an optimizer step. Raises `BackendError` if there is none.
 
-        Only the built-in adapters have one, since a `StepSpec` follows the optimizers' internals.
+        Without one, `bind` uses `compile` if that `compiles_to_kernels`, and else plain calls.
         """
         raise BackendError(f"the {self.name} backend has no fused step")
 
@@ -252,3 +252,103 @@ class Backend(ABC):
                 f"Choose one of: {', '.join(known)}."
             )
         return name
+
+
+def host_array(data: Any, dtype: str | None) -> np.ndarray:
+    """`data` as a NumPy array in native byte order, cast to `dtype` if one is given."""
+    if isinstance(data, (np.ndarray, np.generic)):
+        array = np.asarray(data)
+    elif is_array(data):
+        array = _registry.backend_of(data).to_host(data)
+    else:
+        array = _from_python(data, dtype)
+    if not is_array(array):
+        raise BackendError(f"Expected numbers to make an array of, but got {array.dtype} values.")
+    if dtype is not None:
+        return array.astype(numpy_dtype(dtype), copy=False)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def narrow(backend: Backend, array: np.ndarray) -> np.ndarray:
+    """`array` in the dtype that `backend` stores it as; an error if a value could change."""
+    name = dtype_name(array.dtype)
+    stored = backend.stored_dtype(name)
+    if stored == name:
+        return array
+    if array.dtype.kind in "iu" and _fits(array, stored):
+        return array.astype(stored)
+    raise BackendError(
+        f"The {backend.name} backend would store these {name} values as {stored}, which can change "
+        f"them. Pass dtype={stored!r} to accept that, or switch on the framework's 64-bit types "
+        "(for JAX, set JAX_ENABLE_X64=1 or use jax.enable_x64())."
+    )
+
+
+def _from_python(data: Any, dtype: str | None) -> np.ndarray:
+    try:
+        array = np.asarray(data)
+    except (TypeError, ValueError) as error:
+        raise BackendError(
+            f"Cannot make an array of this {type(data).__name__}: {error}"
+        ) from error
+    if dtype is not None or not _is_python(data):
+        return array
+    if array.dtype.kind == "i":
+        return array.astype("int32") if _fits(array, "int32") else array
+    return array.astype({"f": "float32", "c": "complex64"}.get(array.dtype.kind, array.dtype))
+
+
+def _is_python(data: Any) -> bool:
+    while isinstance(data, (list, tuple)) and data:
+        data = data[0]
+    return type(data) in (bool, int, float, complex, list, tuple, range)
+
+
+def _fits(array: np.ndarray, dtype: str) -> bool:
+    limits = np.iinfo(dtype)
+    return not array.size or limits.min <= int(array.min()) <= int(array.max()) <= limits.max
+
+
+class StandardBackend(Backend):
+    """For an Array API library that has no adapter: arithmetic, but no autodiff.
+
+    That is enough for rules, random numbers and special functions.
+    """
+
+    def __init__(self, xp: Namespace) -> None:
+        self.xp = xp
+        self.name = xp.__name__
+        self.version = getattr(xp, "__version__", "unknown")
+
+    def owns(self, x: Any) -> bool:
+        return hasattr(x, "__array_namespace__") and x.__array_namespace__() is self.xp
+
+    def from_host(self, array: np.ndarray, device: str, *, copy: bool) -> Array:
+        return self.xp.asarray(array, copy=copy or None)
+
+    def to_host(self, x: Array) -> np.ndarray:
+        return np.from_dlpack(x)
+
+    def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
+        return self.xp.astype(x, self.native_dtype(dtype), copy=copy)
+
+    def stop_gradient(self, x: Array) -> Array:
+        return x
+
+    def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
+        raise self._no_adapter("gradients")
+
+    def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
+        raise self._no_adapter("compile")
+
+    def _no_adapter(self, what: str) -> BackendError:
+        return BackendError(
+            f"No adapter is installed for {self.name}, and {what} cannot work without one. "
+            "Move the arrays with ag.convert(tree, 'numpy')."
+        )
+
+
+@cache
+def standard_backend(xp: Namespace) -> Backend:
+    """The one `StandardBackend` for a namespace."""
+    return StandardBackend(xp)

@@ -131,7 +131,7 @@ def _search(x: Any) -> Backend:
         if why_unavailable(name) is None and get_backend(name).owns(x):
             return get_backend(name)
     if hasattr(x, "__array_namespace__"):
-        from agnostic.backend._standard import standard_backend
+        from agnostic.backend._protocol import standard_backend
 
         return standard_backend(x.__array_namespace__())
     raise BackendError(

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._interrupts import Commit
+from agnostic.errors import BackendError
 
 Slots = dict[str, Array]
+"""State by name."""
 
 
 class Leaf(NamedTuple):
-    """One parameter during a step."""
+    """One parameter during a step: its path, value, gradient (or `None`) and state."""
 
     path: str
     p: Array
@@ -23,27 +26,49 @@ class Leaf(NamedTuple):
 
 
 Total = Callable[[list[Array]], Array]
-"""Sums one scalar from each leaf. It is the only way in which a step may combine leaves."""
+"""Sums one scalar from each leaf. It is the only way in which a recorded step combines leaves."""
 
 StepFunction = Callable[
     [Namespace, Total, list[Leaf], Slots, list[Array]], tuple[list[Leaf], Slots]
 ]
-"""`(xp, total, leaves, shared, dials)` to the new leaves and shared state. It is pure."""
+"""`(xp, total, leaves, shared, hyperparams)` to the new leaves and shared state. It is pure."""
 
 
-class StepSpec(NamedTuple):
+def plain_total(xp: Namespace) -> Total:
+    """The `Total` for leaves that are each given by themselves."""
+    return lambda values: xp.sum(xp.stack(values))
+
+
+@dataclass(frozen=True)
+class StepSpec:
     """An optimizer step, and the arrays that it starts from. The stepper takes them over."""
 
-    function: StepFunction
     leaves: list[Leaf]
     """Wrapped parameters and their state, without gradients."""
     shared: Slots
-    kinds: list[Hashable]
+    validate: Callable[[Sequence[Array], Sequence[Any]], list[Array | None]]
+    """`validate(params, grads)` gives the gradients as dense, unwrapped arrays of the right shape,
+    dtype and device, or raises the error that says what is wrong with them."""
+    _xp: Namespace
+    _function: StepFunction
+    _kinds: list[Hashable]
     """A label for each leaf. The function treats leaves with equal labels alike."""
-    dials: int
+    _hyperparams: int
     """How many numbers, such as learning rates, are given anew with each step."""
-    finish: Callable[[Commit], object] = operator.call
+    _finish: Callable[[Commit], object]
     """Runs the writes of a step to their end, if they take more than one call of native code."""
+
+    @property
+    def update(self) -> Callable[[list[Leaf], Slots, list[Any]], tuple[list[Leaf], Slots]]:
+        """The pure step, from `(leaves, shared, hyperparams)` to new leaves and shared state.
+
+        Its arrays are wrapped. It can be traced, and it does not keep the first arrays alive.
+        """
+        return partial(self._function, self._xp, plain_total(self._xp))
+
+
+class ParametersMoved(BackendError):
+    """A stepper that writes through addresses has found an array elsewhere, and changed nothing."""
 
 
 class Cost(NamedTuple):
@@ -68,20 +93,18 @@ class Tuning(NamedTuple):
 class Stepper(ABC):
     """Holds parameters and state, in whatever layout is fastest, and advances them.
 
-    An interrupted `step` has changed all or nothing. `write`, `reload`, `retune` and `tune` are
-    commits: the caller repeats one that is interrupted.
+    An interrupted `step` has changed all or nothing. An interrupted `write` is called again.
     """
 
     engine: str
     """What runs the step, such as ``"numba"``."""
 
     @abstractmethod
-    def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
+    def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
         """Take one step, with a gradient or `None` for each leaf.
 
-        Unless `checked`, the gradients are as the user gave them. If one is not plainly right,
-        change nothing and return `False`: the caller then explains the fault, or calls again with
-        dense, unwrapped arrays of the right shape, dtype and device.
+        The gradients are as the user gave them, so pass them through `StepSpec.validate` unless
+        they are plainly right. The hyperparameters are Python numbers or unwrapped scalar arrays.
         """
 
     @abstractmethod
@@ -92,42 +115,44 @@ class Stepper(ABC):
     def state(self) -> tuple[list[Slots], Slots]:
         """The state of each leaf and the shared state, unwrapped and valid until the next step."""
 
-    def shared(self) -> Slots:
+    @abstractmethod
+    def write(self, params: list[Array]) -> None:
+        """Replace the parameters. The wrapped arrays are handed over."""
+
+    # Shortcuts. Like `write`, those that change something are called again if interrupted.
+
+    def _shared(self) -> Slots:
         """The shared state alone, which can be much quicker to read."""
         return self.state()[1]
 
-    def shared_slot(self, name: str) -> Array:
-        """One entry of `shared`, for callers that need it after every step."""
-        return self.shared()[name]
+    def _shared_slot(self, name: str) -> Array:
+        """One entry of `_shared`, for callers that need it after every step."""
+        return self._shared()[name]
 
-    @abstractmethod
-    def write(self, params: list[Array]) -> None:
-        """Go on from other values of the parameters. The wrapped arrays are handed over."""
-
-    def discard(self, params: list[Array]) -> None:  # noqa: B027 (most cannot, or reuse them)
+    def _discard(self, params: list[Array]) -> None:  # noqa: B027 (most cannot, or reuse them)
         """Free the wrapped arrays that `write` has just replaced, as a step would have."""
 
-    def reload(self, spec: StepSpec) -> bool:
-        """Go on from other arrays under the same function, if that saves compiling it again."""
+    def _reload(self, spec: StepSpec) -> bool:
+        """Take over other arrays under the same function, if that saves compiling it again."""
         return False
 
-    @abstractmethod
-    def retune(self, function: StepFunction) -> None:
-        """Go on with another function over the same state. Raises `BackendError` if it cannot."""
+    def _retune(self, function: StepFunction) -> None:
+        """Use another function on the same state. Raises `BackendError` if it cannot."""
+        raise BackendError("the step must be built again")
 
     # The hardware. What a stepper cannot tell is `None`.
 
-    def cost(self) -> Cost | None:
+    def _cost(self) -> Cost | None:
         """The cost of the last step, or before the first, of one with all gradients."""
         return None
 
-    def vector_bits(self) -> int | None:
+    def _vector_bits(self) -> int | None:
         """The width of the vectors in the machine code of that step; 0 if it has none."""
         return None
 
-    def tunings(self) -> list[Tuning]:
+    def _tunings(self) -> list[Tuning]:
         """The choices that are worth timing."""
         return []
 
-    def tune(self, tuning: Tuning) -> None:  # noqa: B027 (most have no choices)
-        """Go on with one of `tunings`."""
+    def _tune(self, tuning: Tuning) -> None:  # noqa: B027 (most have no choices)
+        """Use one of `_tunings`."""

@@ -1,19 +1,73 @@
-"""`value_and_grad` and `hvp` over trees, on top of an adapter's flat `differentiate`."""
+"""`value_and_grad`, `hvp` and `compile` over trees, on top of an adapter's flat functions."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, non_parameters
-from agnostic.backend._split import GAP, Split
+import numpy as np
+
+from agnostic.backend._arrays import (
+    FLOATING,
+    Array,
+    describe_array,
+    dtype_name,
+    is_array,
+    non_parameters,
+)
+from agnostic.backend._registry import backend_of
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree, align, flatten
+from agnostic.tree._unrolled import filler, flattener
 
 if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend
+
+
+GAP = object()
+"""Stands in a frame where an array was."""
+
+
+class Split:
+    """A tree split into its wrapped arrays and the frame that is left without them."""
+
+    def __init__(self, backend: Backend, tree: Tree, what: str) -> None:
+        self.leaves, self.structure = flatten(tree)
+        self.frame = list(self.leaves)
+        self.arrays: list[Array] = []
+        self.wrapped = False
+        for position, leaf in enumerate(self.leaves):
+            if backend.owns(leaf):
+                self.wrapped = self.wrapped or backend.is_wrapped(leaf)
+                self.arrays.append(backend.wrap(leaf))
+                self.frame[position] = GAP
+            elif is_array(leaf) and not isinstance(leaf, np.generic):
+                raise BackendError(
+                    f"Expected {backend.name} arrays in {what}, but {self.path(position)} is a "
+                    f"{backend_of(leaf).name} array. Use ag.convert(tree, {backend.name!r})."
+                )
+
+    def path(self, position: int) -> str:
+        return describe(self.structure.paths()[position])
+
+    def fill(self, arrays: Sequence[Array]) -> Tree:
+        """The tree with `arrays` in place of its own."""
+        source = iter(arrays)
+        return self.structure.unflatten([next(source) if x is GAP else x for x in self.frame])
+
+    def returned(self, backend: Backend, results: list[Array]) -> list[Array]:
+        """Results are wrapped when these arguments were, so that nested calls stay portable."""
+        return results if self.wrapped else list(map(backend.unwrap, results))
+
+    def release(self) -> list[Array]:
+        """Hand over the arrays, which a split that outlives the call must not keep alive."""
+        arrays, self.leaves, self.arrays = self.arrays, [], []
+        return arrays
 
 
 def branch_error() -> BackendError:
@@ -117,3 +171,84 @@ def hvp(backend: Backend, fn: Callable[..., Any], params: Tree, vector: Tree, ar
         return sum(backend.xp.sum(g * v) for g, v in zip(grads, directions, strict=True))
 
     return backend.value_and_grad(slope)(params)[1]
+
+
+MAX_TRACES = 64
+"""Traces kept for one compiled function; beyond it the oldest is dropped."""
+
+
+def _fixed(x: Any) -> Any:
+    # 1 == 1.0 == True and 0.0 == -0.0, but they compute different things. And NaN != NaN.
+    return repr(x) if isinstance(x, (float, complex, np.inexact)) else x
+
+
+class _Trace:
+    """One function, traced for one signature."""
+
+    fill: Callable[[list[Array]], Tree]
+
+    def __init__(self, backend: Backend, fn: Callable[..., Any], inputs: Split) -> None:
+        trace = weakref.proxy(self)  # or `fn` and all that it holds would be in a cycle
+
+        def flat(arrays: list[Array]) -> list[Array]:
+            call = inputs.fill(arrays)
+            outputs = Split(backend, fn(*call["args"], **call["kwargs"]), "the result")
+            # An adapter that cannot replay runs this at every call: generate code only at first.
+            first = not hasattr(trace, "fill")
+            trace.fill = filler(outputs.structure, outputs.frame, GAP) if first else outputs.fill
+            return outputs.release()
+
+        self.backend, self.inputs = backend, inputs
+        self.flatten = flattener(inputs.structure)
+        self.types = list(map(type, inputs.leaves))
+        self.is_array = [x is GAP for x in inputs.frame]
+        self.fixed = [(at, _fixed(x)) for at, x in enumerate(inputs.frame) if x is not GAP]
+        self.signatures = list(map(backend.signature, inputs.arrays))
+        self.run = backend.trace(flat, inputs.release())
+
+    def match(self, call: Tree) -> list[Array] | None:
+        """The arrays of `call`, if it has this trace's signature."""
+        leaves = self.flatten(call)
+        if leaves is None or list(map(type, leaves)) != self.types:
+            return None
+        for at, value in self.fixed:
+            if leaves[at] is not value and (_fixed(leaves[at]) == value) is not True:
+                return None
+        given = compress(leaves, self.is_array) if self.fixed else leaves
+        arrays = list(map(self.backend.wrap, given) if self.backend._wraps else given)
+        return arrays if list(map(self.backend.signature, arrays)) == self.signatures else None
+
+
+def compile(backend: Backend, fn: Callable[..., Any]) -> Callable[..., Any]:
+    traces: dict[Any, _Trace] = {}
+    latest: _Trace | None = None
+    lock = threading.Lock()
+
+    @functools.wraps(fn, updated=())
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        call, trace = {"args": args, "kwargs": kwargs}, latest
+        if trace is None or (arrays := trace.match(call)) is None:
+            return search(Split(backend, call, "a compiled call"))
+        results = trace.run(arrays)
+        return trace.fill(trace.inputs.returned(backend, results) if backend._wraps else results)
+
+    def search(inputs: Split) -> Any:
+        nonlocal latest
+        arrays, fixed = inputs.arrays, [(type(x), _fixed(x)) for x in inputs.frame]
+        key = (inputs.structure, *fixed, *map(backend.signature, arrays))
+        try:
+            trace = traces.get(key)
+        except TypeError as error:
+            raise BackendError(
+                f"Arguments of a compiled function must be arrays or hashable ({error}). "
+                "Convert the value to an array, or close over it."
+            ) from None
+        trace = trace or _Trace(backend, fn, inputs)
+        results = inputs.returned(backend, trace.run(arrays))
+        with lock:
+            latest = traces[key] = trace
+            if len(traces) > MAX_TRACES:
+                del traces[next(iter(traces))]
+        return trace.fill(results)
+
+    return compiled

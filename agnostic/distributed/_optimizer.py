@@ -165,7 +165,7 @@ class DistributedOptimizer:
             return state if self._section is None else {**state, self._section: self._own_state()}
 
     def load_state_dict(self, state: Tree) -> None:
-        """Go on from what `state_dict` gave. An error on any rank changes nothing on any."""
+        """Load what `state_dict` gave. An error on any rank changes nothing on any."""
         with self._lock, ExitStack() as undo:
             before = self.base_optimizer.state_dict()
             with together(self._communicator):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from agnostic.errors import OptimError
+from agnostic.hardware._autotune import optimize
 from agnostic.hardware._optimizer import HardwareOptimizer
-from agnostic.hardware._rehearsal import optimize
 from agnostic.optim._settings import _plain, optional, require
 from agnostic.optim._wrappers._quantized import BITS, Quantized, code_kinds, with_bits
 

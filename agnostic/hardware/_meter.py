@@ -41,7 +41,7 @@ class Meter:
         """Call `step`, and measure it if its turn has come."""
         turn = self._steps
         if turn and (turn <= FIRST or turn % EVERY == 0):
-            sample, cost = measured(binding, step), binding._stepper.cost()
+            sample, cost = measured(binding, step), binding._stepper._cost()
             if cost != self.cost:  # other gradients were None
                 self.samples.clear()
             self.samples.append(sample)

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import OptimError
+from agnostic.hardware._autotune import Trial, can_time, optimize
 from agnostic.hardware._meter import Meter, device_of
 from agnostic.hardware._moving import move
 from agnostic.hardware._peaks import peaks
-from agnostic.hardware._rehearsal import Rehearsal, can_rehearse, optimize
 from agnostic.optim import Rule, SerializableOptimizer, StatefulOptimizer
 from agnostic.optim._binding import Binding
 from agnostic.optim._optimizer import _OMITTED, view
@@ -103,9 +103,9 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
         """Samples of this optimizer's own steps, or until there are some, of those of a copy."""
         with self._binding.lock:
             meter = self._meter()
-            if meter.samples or not can_rehearse(self._binding):
+            if meter.samples or not can_time(self._binding):
                 return meter
-            return Rehearsal(self._binding, compile=self._binding._compile).timed()
+            return Trial(self._binding, compile=self._binding._compile).timed()
 
     def is_hardware_compatible(self) -> bool:
         """Whether the step runs as code that was generated for this device."""
@@ -151,7 +151,7 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
         with binding.lock:
             # Faults are found before anything is written.
             binding.tree.gradients(grads)
-            binding._dials(inputs)
+            binding._hyperparams(inputs)
             if not binding.holds(params):
                 self.params = params
             self.step(grads, **inputs)

@@ -11,7 +11,7 @@ import numpy as np
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Slots
-from agnostic.hardware._rehearsal import timed
+from agnostic.hardware._autotune import timed
 from agnostic.optim import SGD, ElementwiseRule, Rule
 from agnostic.optim._binding import Binding
 

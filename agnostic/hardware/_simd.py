@@ -17,7 +17,7 @@ class SIMDOptimizer(HardwareOptimizer):
         It is read from the assembly of the generated loops, and is the least of them: 1 for a loop
         without vectors. It is `None` if there is none to read, as under XLA or on the plain path.
         """
-        bits = self._binding._stepper.vector_bits()
+        bits = self._binding._stepper._vector_bits()
         wide = any(dtype == "float64" for _, dtype in self._binding.tree.expected)
         return None if bits is None else max(1, bits // (64 if wide else 32))
 

@@ -10,7 +10,16 @@ from typing import Any
 
 from agnostic.backend._arrays import HALF, Array, Namespace, is_array
 from agnostic.backend._interrupts import Commit, Commits
-from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, Total, Tuning
+from agnostic.backend._stepper import (
+    Leaf,
+    ParametersMoved,
+    Slots,
+    StepFunction,
+    Stepper,
+    StepSpec,
+    Total,
+    Tuning,
+)
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
 from agnostic.optim._base import BaseRule
@@ -74,14 +83,25 @@ class Binding:
     def step(self, grads: Tree, inputs: dict[str, Any]) -> None:
         """Take one step with a tree of gradients."""
         with self.lock:
-            dials, found = self._dials(inputs), self._flatten(grads)
-            if found is None or not self._stepper.step(
-                [found[i] for i in self._picks], dials, False
-            ):
-                leaves, structure, positions = self.tree.locate(grads)
-                self._checked_step([leaves[i] for i in positions], dials)
-                if found is None:
-                    self._expect(structure, positions)
+            if (found := self._flatten(grads)) is None:
+                found, structure, positions = self.tree.locate(grads)
+                self._expect(structure, positions)
+            self.step_leaves([found[i] for i in self._picks], inputs)
+
+    def step_leaves(self, grads: Sequence[Array | None], inputs: dict[str, Any]) -> None:
+        """Take one step with a gradient, or `None`, for each of `tree.paths`."""
+        if self.backend._tracing():  # traced values would take the place of the state for good
+            raise OptimError(
+                "A bound optimizer cannot step inside jax.jit, tf.function or another "
+                "transformation. Call opt.step(grads) outside it, or use rule.update inside."
+            )
+        with self.lock:
+            hyperparams = self._hyperparams(inputs)
+            try:
+                self._stepper.step(grads, hyperparams)
+            except ParametersMoved:
+                self.load_state(self.state())
+                self._stepper.step(grads, hyperparams)
 
     def _expect(self, structure: Structure, positions: list[int]) -> None:
         """Read gradients quickly if they come in this tree, whose keys may be in any order."""
@@ -92,14 +112,7 @@ class Binding:
         """The keyword arguments that a step takes."""
         return list(self._defaults)
 
-    def step_leaves(self, grads: Sequence[Array | None], inputs: dict[str, Any]) -> None:
-        """Take one step with a gradient, or `None`, for each of `tree.paths`."""
-        with self.lock:
-            dials = self._dials(inputs)
-            if not self._stepper.step(grads, dials, False):
-                self._checked_step(grads, dials)
-
-    def _dials(self, inputs: dict[str, Any]) -> list[Any]:
+    def _hyperparams(self, inputs: dict[str, Any]) -> list[Any]:
         """The rates and the step's inputs. Arrays are read back and checked, except for flags."""
         backend, values = self.backend, self._defaults.copy()
         for name, x in inputs.items():
@@ -112,18 +125,6 @@ class Binding:
                 given = {name: backend.to_numpy(x).tolist() if is_array(x) else x}
                 values[name] = _pure.step_inputs(self._skeleton, given)[name]
         return [*self.rates, *values.values()]
-
-    def _checked_step(self, grads: Sequence[Array | None], dials: list[Any]) -> None:
-        if self.backend._tracing():  # traced values would take the place of the state for good
-            raise OptimError(
-                "A bound optimizer cannot step inside jax.jit, tf.function or another "
-                "transformation. Call opt.step(grads) outside it, or use rule.update inside."
-            )
-        ready = self.tree.beside(self._stepper.params(), grads)
-        if not self._stepper.step(ready, dials, True):
-            self.load_state(self.state())  # a parameter has moved in memory: start from it again
-            if not self._stepper.step(ready, dials, True):
-                raise BackendError("The step cannot run on these gradients. Use compile=False.")
 
     # Parameters and state
 
@@ -145,7 +146,7 @@ class Binding:
         return structure == expected and all(a is b for a, b in zip(given, own, strict=True))
 
     def set_params(self, params: Tree) -> None:
-        """Go on from a copy of other values for the same parameters, keeping the state."""
+        """Load a copy of other values for the same parameters, keeping the state."""
         with self.lock:
             arrays, reframe = self._taken(params, donate=False)
             if any(dtype in HALF for _, dtype in self.tree.expected):
@@ -178,15 +179,15 @@ class Binding:
     def shared(self) -> Slots:
         """The shared state alone, which is quick to read."""
         with self.lock:
-            return self._settled().shared()
+            return self._settled()._shared()
 
     def shared_slot(self, name: str) -> Array:
         """One entry of the shared state."""
-        return self._stepper.shared_slot(name)
+        return self._stepper._shared_slot(name)
 
     def skip_state(self) -> Slots:
         """The part of the shared state that `Clip._applied` reads, if the rule is a `Clip`."""
-        return {self._skip_slot: self._stepper.shared_slot(self._skip_slot)}
+        return {self._skip_slot: self._stepper._shared_slot(self._skip_slot)}
 
     def _settled(self) -> Stepper:
         """The stepper, between two steps even for a signal's handler that runs within one."""
@@ -195,13 +196,13 @@ class Binding:
         return self._stepper
 
     def load_state(self, state: Tree) -> None:
-        """Go on from a copy of `state`, whose arrays may be of any backend."""
+        """Load a copy of `state`, whose arrays may be of any backend."""
         with self.lock:
             arrays, given = self._arrays(), fitting(self.rule, self.tree, state, self.state())
             self._start(self.rule, arrays, *placed(self.backend, arrays, given, copy=True))
 
     def take_over(self, params: Tree, state: Tree) -> None:
-        """Go on from these, which fit and whose arrays are donated. It allocates none of its own.
+        """Load these, which fit and whose arrays are donated. It allocates none of its own.
 
         The present parameters' memory is reused or freed, since whoever donated it may hold on.
         """
@@ -210,15 +211,14 @@ class Binding:
             arrays, given = self._arrays(), split_state(self.rule, self.tree, state)
             states, shared = placed(self.backend, arrays, given, copy=False)
             self._start(self.rule, arrays, states, shared, partial(self._write, values, reframe))
-            self._stepper.discard(arrays)
+            self._stepper._discard(arrays)
 
     @contextmanager
     def without_state(self) -> Iterator[None]:
         """Free the state, to make room for `take_over`. Failing that, the state is reset."""
         with self.lock:
-            pairs = zip(self.tree.paths, self._arrays(), strict=True)
-            leaves = [Leaf(path, p, None, {}) for path, p in pairs]
-            spec = StepSpec(self._function(self._skeleton), leaves, {}, self._kinds, 0)
+            arrays = self._arrays()
+            spec = self._spec(self._skeleton, self._kinds, arrays, [{} for _ in arrays], {})
             bare = CallStepper(self.backend, spec, self._assign)
             try:
                 self._stepper, self._skeleton = bare, BaseRule()
@@ -228,7 +228,7 @@ class Binding:
                     self.reset_state()
 
     def reset_state(self) -> None:
-        """Go on as if no step had been taken."""
+        """Forget all steps, and keep the parameters."""
         with self.lock:
             arrays = self._arrays()
             self._start(self.rule, arrays, *self._first_state(self.rule, arrays))
@@ -243,7 +243,7 @@ class Binding:
         ], self._wrapped(shared)
 
     def restart(self, edit: Callable[[], tuple[BaseRule, list[Leaf], Slots]]) -> None:
-        """Go on from the rule, leaves and shared state that `edit` makes from `leaves()`."""
+        """Load the rule, leaves and shared state that `edit` makes from `leaves()`."""
         with self.lock:
             rule, leaves, shared = edit()
             values, states = [leaf.p for leaf in leaves], [leaf.state for leaf in leaves]
@@ -265,7 +265,7 @@ class Binding:
         return self._rule
 
     def set_rule(self, rule: BaseRule) -> None:
-        """Go on with other settings. Slots that come with them start afresh."""
+        """Change the settings. Slots that come with them start afresh."""
         with self.lock:
             skeleton, rates = split_rates(rule)
             if not self._commits.finish(partial(self._retuned, rule, skeleton, rates)):
@@ -282,7 +282,7 @@ class Binding:
             if len(rates) != len(self.rates) or layout(rule, paths) != layout(self._rule, paths):
                 return False
             try:
-                self._stepper.retune(self._function(skeleton))
+                self._stepper._retune(self._function(skeleton))
             except BackendError:
                 return False
         self._rule, self._skeleton = rule, skeleton
@@ -295,7 +295,7 @@ class Binding:
             self._commits.finish(partial(self._tune, tuning))
 
     def _tune(self, tuning: Tuning) -> None:
-        self._stepper.tune(tuning)
+        self._stepper._tune(tuning)
         self.tuning = tuning
 
     def adopt(self, other: Binding) -> None:
@@ -313,16 +313,11 @@ class Binding:
         shared: Slots,
         also: Commit = lambda: None,
     ) -> None:
-        """Go on from these. `also` is a change that must be made together with that, or not."""
+        """Start from these. `also` is a change that must be made together with that, or not."""
         skeleton, rates = split_rates(rule)
         defaults = _pure.step_inputs(rule, {})
         kinds = [rule._kind(path) for path in self.tree.paths]
-        leaves = [
-            Leaf(*row[:2], None, row[2])
-            for row in zip(self.tree.paths, arrays, states, strict=True)
-        ]
-        finish, dials = self._commits.finish, len(rates) + len(defaults)
-        spec = StepSpec(self._function(skeleton), leaves, shared, kinds, dials, finish)
+        spec, finish = self._spec(skeleton, kinds, arrays, states, shared), self._commits.finish
 
         def commit(stepper: Stepper, execution: Execution) -> bool:
             self._stepper, self.execution = stepper, execution
@@ -334,24 +329,44 @@ class Binding:
             return True
 
         def reloaded() -> bool:
-            return self._stepper.reload(spec) and commit(self._stepper, self.execution)
+            return self._stepper._reload(spec) and commit(self._stepper, self.execution)
 
         if not (skeleton == self._skeleton and finish(reloaded)):
             chosen = choose(self.backend, rule, spec, compile=self._compile, assign=self._assign)
             if self.tuning is not None:
-                chosen[0].tune(self.tuning)
+                chosen[0]._tune(self.tuning)
             finish(partial(commit, *chosen))
+
+    def _spec(
+        self,
+        skeleton: BaseRule,
+        kinds: Any,
+        arrays: list[Array],
+        states: list[Slots],
+        shared: Slots,
+    ) -> StepSpec:
+        rows = zip(self.tree.paths, arrays, states, strict=True)
+        return StepSpec(
+            [Leaf(path, p, None, slots) for path, p, slots in rows],
+            shared,
+            self.tree.validate,
+            self.backend.xp,
+            self._function(skeleton),
+            kinds,
+            len(split_rates(skeleton)[1]) + len(_pure.step_inputs(skeleton, {})),
+            self._commits.finish,
+        )
 
     def _function(self, skeleton: BaseRule) -> StepFunction:
         names, tree = list(_pure.step_inputs(skeleton, {})), self.tree
 
         def function(
-            xp: Namespace, total: Total, leaves: list[Leaf], shared: Slots, dials: list[Any]
+            xp: Namespace, total: Total, leaves: list[Leaf], shared: Slots, hyperparams: list[Any]
         ) -> Outcome:
-            split = len(dials) - len(names)
-            inputs = {**dict(zip(names, dials[split:], strict=True)), "parameters": tree}
+            split = len(hyperparams) - len(names)
+            inputs = {**dict(zip(names, hyperparams[split:], strict=True)), "parameters": tree}
             return _pure.advance(
-                with_rates(skeleton, dials[:split]), xp, total, leaves, shared, inputs
+                with_rates(skeleton, hyperparams[:split]), xp, total, leaves, shared, inputs
             )
 
         return function

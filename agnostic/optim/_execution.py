@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, dtype_name
-from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec
+from agnostic.backend._arrays import Array, compute_dtype
+from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, plain_total
 from agnostic.errors import BackendError
 from agnostic.optim._base import BaseRule
-from agnostic.optim._pure import plain_total, rule_compiles
+from agnostic.optim._pure import rule_compiles
 
 Assign = Callable[[list[Array], list[Array]], None]
 """Writes new values into parameters. If interrupted, it is called again with the same two lists."""
@@ -38,7 +38,7 @@ def choose(
     try:
         if not all(part._elementwise for part in rule._walk()):
             raise BackendError("the rule is not elementwise")
-        return _labelled(backend._stepper(spec), "fused", None)
+        return _labelled(backend.fused_step(spec), "fused", None)
     except BackendError as error:
         reason = str(error)
     if backend.compiles_to_kernels:
@@ -60,37 +60,35 @@ class CallStepper(Stepper):
 
     def __init__(self, backend: Backend, spec: StepSpec, assign: Assign | None) -> None:
         self.engine = backend.name
-        self._backend, self._assign, self._finish = backend, assign, spec.finish
-        self._leaves, self._shared = spec.leaves, spec.shared
-        self.retune(spec.function)
+        self._backend, self._assign, self._finish = backend, assign, spec._finish
+        self._leaves, self._scalars, self._validate = spec.leaves, spec.shared, spec.validate
+        self._retune(spec._function)
 
-    def retune(self, function: StepFunction) -> None:
+    def _retune(self, function: StepFunction) -> None:
         self._function = function
 
-    def _run(self, leaves: list[Leaf], shared: Slots, dials: Any) -> tuple[list[Leaf], Slots]:
+    def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
         backend = self._backend
-        given = [backend.wrap(x) if backend.owns(x) else x for x in dials]
+        given = [backend.wrap(x) if backend.owns(x) else x for x in hyperparams]
         return self._function(backend.xp, plain_total(backend.xp), leaves, shared, given)
 
-    def step(self, grads: Sequence[Array | None], dials: Sequence[Any], checked: bool) -> bool:
-        if not checked:
-            return False
+    def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
+        grads = self._validate(self.params(), grads)
         wrap, stop = self._backend.wrap, self._backend.stop_gradient
         given = [
             Leaf(leaf.path, stop(leaf.p), None if g is None else stop(wrap(g)), leaf.state)
             for leaf, g in zip(self._leaves, grads, strict=True)
         ]
-        stepped, shared = self._run(given, self._shared, dials)
+        stepped, shared = self._run(given, self._scalars, hyperparams)
         moved = [i for i, leaf in enumerate(stepped) if leaf.p is not given[i].p]
         params = [stepped[index].p for index in moved]
         leaves = [x._replace(state=new.state) for x, new in zip(self._leaves, stepped, strict=True)]
 
         def commit() -> None:
-            self._leaves, self._shared = leaves, shared
+            self._leaves, self._scalars = leaves, shared
             self._put(moved, params)
 
         self._finish(commit)
-        return True
 
     def write(self, params: list[Array]) -> None:
         self._put(range(len(params)), params)
@@ -102,18 +100,18 @@ class CallStepper(Stepper):
             for index, p in zip(indices, params, strict=True):
                 self._leaves[index] = self._leaves[index]._replace(p=p)
 
-    def reload(self, spec: StepSpec) -> bool:
-        self._leaves, self._shared = spec.leaves, spec.shared
+    def _reload(self, spec: StepSpec) -> bool:
+        self._leaves, self._scalars = spec.leaves, spec.shared
         return True
 
     def params(self) -> list[Array]:
         return [self._backend.unwrap(leaf.p) for leaf in self._leaves]
 
     def state(self) -> tuple[list[Slots], Slots]:
-        return [self._unwrapped(leaf.state) for leaf in self._leaves], self.shared()
+        return [self._unwrapped(leaf.state) for leaf in self._leaves], self._shared()
 
-    def shared(self) -> Slots:
-        return self._unwrapped(self._shared)
+    def _shared(self) -> Slots:
+        return self._unwrapped(self._scalars)
 
     def _unwrapped(self, slots: Slots) -> Slots:
         return {name: self._backend.unwrap(x) for name, x in slots.items()}
@@ -122,27 +120,26 @@ class CallStepper(Stepper):
 class CompiledStepper(CallStepper):
     """Runs the step through `Backend.compile`."""
 
-    def retune(self, function: StepFunction) -> None:
+    def _retune(self, function: StepFunction) -> None:
         xp = self._backend.xp
 
-        def run(leaves: list[Leaf], shared: Slots, dials: list[Array]) -> Any:
-            return function(xp, plain_total(xp), leaves, shared, dials)
+        def run(leaves: list[Leaf], shared: Slots, hyperparams: list[Array]) -> Any:
+            return function(xp, plain_total(xp), leaves, shared, hyperparams)
 
         self._compiled = self._backend.compile(run)
 
     def __init__(self, backend: Backend, spec: StepSpec, assign: Assign | None) -> None:
         super().__init__(backend, spec, assign)
-        wide = any(dtype_name(leaf.p.dtype) == "float64" for leaf in spec.leaves)
-        self._dtype = np.float64 if wide else np.float32
+        self._dtype = np.dtype(compute_dtype([leaf.p for leaf in spec.leaves])).type
         self._device = backend.device_of(spec.leaves[0].p)
         # The step is pure, so a trial changes nothing, and shows now whether it can be traced.
         trial = [Leaf(leaf.path, leaf.p, leaf.p, leaf.state) for leaf in spec.leaves]
-        self._run(trial, spec.shared, [1.0] * spec.dials)
+        self._run(trial, spec.shared, [1.0] * spec._hyperparams)
 
-    def _run(self, leaves: list[Leaf], shared: Slots, dials: Any) -> tuple[list[Leaf], Slots]:
+    def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
         backend = self._backend
         arrays = [
             x if backend.owns(x) else backend.asarray(self._dtype(x), device=self._device)
-            for x in dials
+            for x in hyperparams
         ]
         return self._compiled(leaves, shared, [backend.wrap(x) for x in arrays])

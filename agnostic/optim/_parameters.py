@@ -128,7 +128,7 @@ class Parameters:
             for path, g, expected in zip(self.paths, grads, self.expected, strict=True)
         ]
 
-    def beside(self, params: Sequence[Array], grads: Sequence[Any]) -> list[Array | None]:
+    def validate(self, params: Sequence[Array], grads: Sequence[Any]) -> list[Array | None]:
         """`checked` gradients, unwrapped, if each is on the device of its parameter."""
         backend = self.backend
         self.check(params)

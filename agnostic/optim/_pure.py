@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from agnostic.backend._arrays import HALF, Array, Namespace, dtype_name, is_array
-from agnostic.backend._stepper import Leaf, Slots, Total
+from agnostic.backend._arrays import HALF, Array, Namespace, compute_dtype, dtype_name, is_array
+from agnostic.backend._stepper import Leaf, Slots, Total, plain_total
 from agnostic.errors import OptimError
 from agnostic.optim._base import BaseRule
 from agnostic.optim._parameters import RESIDUAL, Parameters
@@ -75,7 +75,7 @@ def first_leaf(rule: BaseRule, xp: Namespace, path: str, p: Array) -> Slots:
 
 
 def first_shared(rule: BaseRule, xp: Namespace, arrays: list[Array]) -> Slots:
-    dtype = _widest(xp, arrays)
+    dtype = getattr(xp, compute_dtype(arrays))
     return {
         name: scalar_beside(xp, arrays[0], value, xp.int32 if isinstance(value, int) else dtype)
         for name, value in rule._shared_slots().items()
@@ -91,20 +91,14 @@ def advance(
     inputs: dict[str, Any],
 ) -> Outcome:
     """One step on leaves of any floating dtype. Every way of running a rule comes through here."""
-    step = StepContext(
-        xp, total, shared[min(shared)], _widest(xp, [leaf.p for leaf in leaves]), inputs
-    )
+    dtype = getattr(xp, compute_dtype([leaf.p for leaf in leaves]))
+    step = StepContext(xp, total, shared[min(shared)], dtype, inputs)
     before = [_widened(xp, leaf) for leaf in leaves]
     if rule._counts:
         period = min(rule._period(), LIMIT // 2)
         before = [Leaf(x.path, x.p, x.g, with_room(xp, x.state, period)) for x in before]
     after, shared = rule._apply(step, before, shared)
     return [_narrowed(xp, *row) for row in zip(leaves, before, after, strict=True)], shared
-
-
-def plain_total(xp: Namespace) -> Total:
-    """The `Total` for leaves that are each given by themselves."""
-    return lambda values: xp.sum(xp.stack(values))
 
 
 def rule_compiles(rule: BaseRule) -> bool:
@@ -137,11 +131,6 @@ def step_inputs(rule: BaseRule, given: dict[str, Any]) -> dict[str, Any]:
 
 def _is_amount(value: Any) -> bool:
     return isinstance(value, (int, float)) and 0 <= value < float("inf")
-
-
-def _widest(xp: Namespace, arrays: list[Array]) -> Any:
-    names = [dtype_name(p.dtype) for p in arrays]
-    return xp.float64 if "float64" in names else xp.float32
 
 
 def _widened(xp: Namespace, leaf: Leaf) -> Leaf:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from agnostic.backend._blocks import SCALE
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._stepper import Leaf, Slots, plain_total
 from agnostic.errors import OptimError
 from agnostic.optim import _pure
 from agnostic.optim._base import BaseRule
@@ -145,10 +145,10 @@ class Subrule:
             leaves = [x._replace(g=g) for x, g in zip(leaves, grads, strict=True)]
         edit = _Edit(change, frozenset(self.paths()), *self.prefixes())
         xp, inputs = binding.backend.xp, {**inputs, "parameters": binding.tree}
-        return _pure.advance(edit, xp, _pure.plain_total(xp), leaves, shared, inputs)
+        return _pure.advance(edit, xp, plain_total(xp), leaves, shared, inputs)
 
     def edit(self, change: Change) -> None:
-        """Go on from the result of `change`."""
+        """Load the result of `change`."""
         self.binding.restart(lambda: (self.binding.rule, *self.run(change)))
 
     def edit_leaves(self, change: Callable[[Any, Leaf], Leaf]) -> None:

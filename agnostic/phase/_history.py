@@ -150,7 +150,7 @@ class History:
         return {"tensors": tensors, "shared": state["shared"], "dtypes": dict(latest)}
 
     def load(self, saved: Tree) -> None:
-        """Go on from a copy of what `state` gave, on any backend. An error changes nothing."""
+        """Load a copy of what `state` gave, on any backend. An error changes nothing."""
         if saved is None:
             return self.clear()
         tensors, shared, dtypes = fields("the history", saved, ("tensors", "shared", "dtypes"))

@@ -219,7 +219,7 @@ class DeterministicPhaseTrainer:
         }
 
     def load_state_dict(self, state: Tree) -> None:
-        """Go on from a copy of `state`, whose arrays may be of any backend."""
+        """Load a copy of `state`, whose arrays may be of any backend."""
         if isinstance(state, Mapping) and "version" in state:
             check_version("The phase trainer's state", state["version"], _VERSION, OptimError)
         _, config, shapes, counts, phase, recorded, losses, history = fields(

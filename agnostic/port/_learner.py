@@ -35,7 +35,7 @@ class Continuing(Protocol):
         """The rule, and the parameters, buffers and state that it has reached."""
 
     def _continue_from(self, params: Tree, buffers: Tree, state: Tree, updates: int) -> None:
-        """Go on from these, as if `updates` updates had been made."""
+        """Load these, as if `updates` updates had been made."""
 
 
 def is_learner(x: Any) -> bool:

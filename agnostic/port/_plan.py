@@ -138,14 +138,14 @@ class Plan:
                 "The run does not fit the target, which is unchanged:", problems + inexact
             )
         rule = self._exact_rule() if of_optimizer else None
-        ending = "Pass approximate=True to go on regardless."
+        ending = "Pass approximate=True to continue regardless."
         if rule is not None:
             code = as_code(rule)
             shown = f": {code}" if len(code) <= _LONGEST_CODE else "."
             if any(x.group and x.group.sample for x in self.run.held.values()):
                 shown += "\nThe formula of the run's schedule is not known: give it as the lr."
             ending = f"This rule, the error's .rule, has the run's own settings{shown}\n{ending}"
-        error = refusal("The target, which is unchanged, cannot go on exactly:", inexact, ending)
+        error = refusal("The target, which is unchanged, cannot continue exactly:", inexact, ending)
         error.rule = rule
         return error
 

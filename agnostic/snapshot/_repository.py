@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from agnostic.backend._arrays import describe_array, is_array
-from agnostic.backend._casting import host_array
 from agnostic.backend._primitives import is_whole
+from agnostic.backend._protocol import host_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._background import PendingSave, settle
 from agnostic.snapshot._collector import collector_paused

@@ -71,7 +71,7 @@ class Callback:
         """What checkpoints must hold for this callback to resume, or `None`."""
 
     def load_state_dict(self, state: Tree) -> None:
-        """Go on from what `state_dict` gave. Its arrays come back as NumPy's."""
+        """Load what `state_dict` gave. Its arrays come back as NumPy's."""
 
 
 def _default_metric(record: Record) -> str:

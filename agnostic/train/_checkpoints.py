@@ -206,7 +206,7 @@ def _bytes_of(tree: Tree) -> int:
 
 
 def check_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    """Refuse to go on with a run under other settings."""
+    """Refuse to resume a run under other settings."""
     before, now = to_paths(saved), to_paths(given)
     changed = [path for path in {**before, **now} if before.get(path) != now.get(path)]
     if changed:
@@ -214,7 +214,7 @@ def check_settings(saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
             f"{path} was {before.get(path)!r} and is now {now.get(path)!r}" for path in changed[:8]
         )
         raise DataError(
-            f"The run cannot go on with other settings: {listed}. Use those that it started with, "
+            f"The run cannot resume with other settings: {listed}. Use those that it started with, "
             "or start a new run, in another folder."
         )
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array
-from agnostic.backend._compile import MAX_TRACES
+from agnostic.backend._transforms import MAX_TRACES
 from agnostic.errors import BackendError
 from agnostic.tree._structure import Structure, Tree, flatten
 from agnostic.tree._unrolled import filler

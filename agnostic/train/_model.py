@@ -9,7 +9,7 @@ import numpy as np
 
 from agnostic._fingerprint import digest
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
+from agnostic.backend._arrays import Array, compute_dtype, describe_array, is_array
 from agnostic.backend._registry import backend_of
 from agnostic.distributed import Communicator
 from agnostic.distributed._agreement import agree, layout_of
@@ -74,8 +74,7 @@ class Model:
                 phases, guarded, tree, self.place, compile=flag("compile", compile)
             )
             guarded = self.phases.rule
-        wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
-        log_dtype = "float64" if wide else "float32"
+        log_dtype = compute_dtype(tree.arrays)
         setup = Setup(self.place, guarded, metrics or {}, flag("compile", compile), log_dtype)
         self.setup = setup
         _check_buffers(buffers)

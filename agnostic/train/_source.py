@@ -46,7 +46,7 @@ def check_same_data(saved: Sequence[Fingerprint], given: Sequence[Fingerprint]) 
         for path in sorted(before.keys() & now.keys()):
             if not summaries_match(before[path], now[path]):
                 raise DataError(
-                    f"The run cannot go on with other data: the array at {describe(path)} has "
+                    f"The run cannot resume with other data: the array at {describe(path)} has "
                     "other values, or its rows another order, than the run started with. Prepare "
                     "the data as before (seed any random split), or start a new run, in another "
                     "folder."

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array
+from agnostic.backend._arrays import Array, Namespace, compute_dtype, is_array
 from agnostic.backend._stepper import Slots
 from agnostic.errors import OptimError
 from agnostic.optim import Rule, Schedule
@@ -30,8 +30,8 @@ class StepOptimizer:
         self._rule, self._state, self._inputs = rule, state, inputs
         tree = Parameters(rule, params)
         xp, shared = tree.backend.xp, state["shared"]
-        wide = any(dtype_name(p.dtype) == "float64" for p in tree.arrays)
-        step = StepContext(xp, sum, shared[min(shared)], xp.float64 if wide else xp.float32, inputs)
+        dtype = getattr(xp, compute_dtype(tree.arrays))
+        step = StepContext(xp, sum, shared[min(shared)], dtype, inputs)
         self._rates = {
             name: rate_at(step, lr, scoped(prefix, shared))
             for name, prefix, lr in named_rates(rule)

@@ -21,9 +21,9 @@ from agnostic.backend._arrays import Array, describe_array
 from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Clip
-from agnostic.optim._step import LIMIT
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import step_inputs
+from agnostic.optim._step import LIMIT
 from agnostic.train._compiling import Compiled, Fallback, Layout
 from agnostic.train._effects import Constraint, Effects
 from agnostic.train._metrics import LOG_LENGTH, WEIGHT, MetricFunctions, measure

@@ -195,7 +195,7 @@ class Run:
         for number, (old, new) in enumerate(zip(before, found, strict=False)):
             if old != new:
                 raise DataError(
-                    f"The run cannot go on with other data or other batch labels: level {number} "
+                    f"The run cannot resume with other data or other batch labels: level {number} "
                     f"had the shapes and fingerprints {old.get('matrices')}, and now has "
                     f"{new['matrices']}. Use the data that it started with, or another folder."
                 )

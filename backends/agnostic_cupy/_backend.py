@@ -80,7 +80,7 @@ class CuPyBackend(TapeBackend):
     def signature(self, x: Array) -> Any:
         return x.shape, x.dtype, x.device.id
 
-    def _stepper(self, spec: StepSpec) -> Stepper:
+    def fused_step(self, spec: StepSpec) -> Stepper:
         from agnostic_cupy._stepper import make_stepper
 
         return make_stepper(self, spec)

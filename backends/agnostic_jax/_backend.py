@@ -124,7 +124,7 @@ class JaxBackend(Backend):
                     "all. Read it again, or keep a copy with ag.convert beforehand."
                 ) from None
 
-    def _stepper(self, spec: "StepSpec") -> "Stepper":
+    def fused_step(self, spec: "StepSpec") -> "Stepper":
         from agnostic_jax._stepper import make_stepper
 
         return make_stepper(self, spec)

@@ -13,13 +13,9 @@ from agnostic.backend._arrays import Array
 from agnostic.backend._interrupts import uninterrupted
 from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic.errors import BackendError
-from agnostic_trace.fusion._replay import Program, ReplayStepper, Run
+from agnostic_trace.fusion._replay import Misfit, Program, ReplayStepper, Run
 
 _FORM = attrgetter("__class__", "committed", "aval.weak_type")
-
-
-class _WrongShape(Exception):
-    """Raised while tracing, which is before anything is donated."""
 
 
 class _JitStepper(ReplayStepper):
@@ -41,7 +37,7 @@ class _JitStepper(ReplayStepper):
         arrays = jax.device_put(arrays, self._jax_device)
         self._held[:] = [(arrays[: len(params)], arrays[len(params) :])]
 
-    def discard(self, params: list[Array]) -> None:
+    def _discard(self, params: list[Array]) -> None:
         for p in params:
             p.delete()
 
@@ -56,7 +52,7 @@ class _JitStepper(ReplayStepper):
             params: list[Array], buffers: list[Array], given: list[Array], numbers: Array
         ) -> Array:
             if [g.shape for g in given] != [shape for shape, _ in grads]:
-                raise _WrongShape
+                raise Misfit  # while tracing, which is before anything is donated
             return program(params, buffers, given, numbers)
 
         jitted = jax.jit(step, donate_argnums=(0, 1))
@@ -69,14 +65,14 @@ class _JitStepper(ReplayStepper):
             # donated arrays are gone. Here the call and the store are one instruction.
             held[:] = starmap(jitted, [(*held[0], given, numbers)])
 
-        def run(given: Sequence[Array], numbers: Array) -> bool:
+        def run(given: Sequence[Array], numbers: Array) -> None:
             ours = {*map(id, held[0][0]), *map(id, held[0][1])}
             if not ours.isdisjoint(map(id, given)):  # one array cannot be donated and read too
                 given = [jnp.copy(g) if id(g) in ours else g for g in given]
             try:
                 forms = tuple(map(_FORM, given))
             except AttributeError:
-                return False
+                raise Misfit from None
             try:
                 if forms in seen:
                     call(given, numbers)
@@ -85,15 +81,14 @@ class _JitStepper(ReplayStepper):
                     uninterrupted(lambda: call(given, numbers))
                     seen.add(forms)
                 else:
-                    return False
-            except _WrongShape:
-                return False
+                    raise Misfit
+            except Misfit:
+                raise
             except (RuntimeError, ValueError):
                 backend._refuse_deleted(given)
                 if all(g.device == device for g in given):
                     raise
-                return False
-            return True
+                raise Misfit from None
 
         return run
 

@@ -45,7 +45,7 @@ class NumPyBackend(TapeBackend):
             return self.xp.asarray(x, dtype=numpy_dtype(dtype))
         return np.array(x, numpy_dtype(dtype), copy=copy or None, order="C" if copy else "K")
 
-    def _stepper(self, spec: StepSpec) -> Stepper:
+    def fused_step(self, spec: StepSpec) -> Stepper:
         from agnostic_numpy._stepper import make_stepper
 
         return make_stepper(self, spec)

@@ -105,7 +105,7 @@ class TensorFlowBackend(Backend):
     def _tracing(self) -> bool:
         return not tf.executing_eagerly()
 
-    def _stepper(self, spec: StepSpec) -> Stepper:
+    def fused_step(self, spec: StepSpec) -> Stepper:
         from agnostic_tensorflow._stepper import XlaStepper
 
         return XlaStepper(self, spec)

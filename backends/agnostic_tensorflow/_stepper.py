@@ -9,7 +9,7 @@ import tensorflow as tf
 from agnostic_tensorflow import _devices
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._internals import eager_shapes, flat_call
-from agnostic_trace.fusion._replay import Program, ReplayStepper, Run
+from agnostic_trace.fusion._replay import Misfit, Program, ReplayStepper, Run
 
 
 class XlaStepper(ReplayStepper):
@@ -58,14 +58,13 @@ class XlaStepper(ReplayStepper):
         specs, shapes = [tf.TensorSpec(*spec) for spec in grads], [shape for shape, _ in grads]
         calls: list[Any] = []
 
-        def run(given: Sequence[Tensor], numbers: Tensor) -> bool:
+        def run(given: Sequence[Tensor], numbers: Tensor) -> None:
             if eager_shapes(given) != shapes:
-                return False
+                raise Misfit
             if not calls:
                 spec = tf.TensorSpec(numbers.shape, numbers.dtype)
                 calls.append(flat_call(function.get_concrete_function(spec, *specs)))
             calls[0]([numbers, *given])
-            return True
 
         return run
 

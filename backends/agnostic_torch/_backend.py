@@ -67,7 +67,7 @@ class TorchBackend(Backend):
         # A recording holds views that are valid only for the strides that it saw.
         return x.shape, x.dtype, x.stride(), x.device
 
-    def _stepper(self, spec: "StepSpec") -> "Stepper":
+    def fused_step(self, spec: "StepSpec") -> "Stepper":
         from agnostic_torch._stepper import make_stepper
 
         return make_stepper(self, spec)

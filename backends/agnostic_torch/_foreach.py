@@ -167,9 +167,9 @@ class ForeachStepper(InPlaceStepper):
             table[leaf] = x
         return table
 
-    def step(self, grads: Sequence[Any], dials: Sequence[float], checked: bool) -> bool:
+    def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
         try:
-            return super().step(grads, dials, checked)
+            super().step(grads, hyperparams)
         finally:  # a gradient that is held could not be freed
             if self._latest.seen.pop("addresses", None) is not None:
                 self._latest.plan.point(self._handles([], [], []))

@@ -219,7 +219,7 @@ class Optimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from `state_dict`, matching parameters by name where both sides have names."""
+        """Load `state_dict`, matching parameters by name where both sides have names."""
         state_dict = copy.copy(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict

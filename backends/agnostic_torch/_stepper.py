@@ -49,7 +49,7 @@ class _TorchMemory(Memory):
     def copy_like(self, x: torch.Tensor, p: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(p, dtype=x.dtype).copy_(x.detach())
 
-    def whereabouts(self, params: Sequence[torch.Tensor], state: Sequence[torch.Tensor]) -> Any:
+    def data_pointers(self, params: Sequence[torch.Tensor], state: Sequence[torch.Tensor]) -> Any:
         # `p.data = ...`, `resize_` and `share_memory_` all do that.
         layout = list(map(_SHAPE, params)), list(map(torch.Tensor.stride, params))
         return layout, self.addresses(params), self.addresses(state)

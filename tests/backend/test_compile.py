@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import agnostic as ag
-from agnostic.backend import _compile
+from agnostic.backend import _transforms
 from agnostic.backend._arrays import dtype_name
 
 
@@ -128,7 +128,7 @@ def test_an_unhashable_argument_is_refused(be):
 
 
 def test_the_oldest_trace_is_dropped(be, monkeypatch):
-    monkeypatch.setattr(_compile, "MAX_TRACES", 2)
+    monkeypatch.setattr(_transforms, "MAX_TRACES", 2)
     fn, calls = counted(be, lambda x, n: x)
     for n in (0, 1, 2, 1, 2, 0):
         fn(be.asarray(1.0), n)

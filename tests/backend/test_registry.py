@@ -77,7 +77,7 @@ def test_an_adapter_is_found_through_its_entry_point(tmp_path):
     (info / "entry_points.txt").write_text("[agnostic.backends]\nmine = plugin:create\n")
     (tmp_path / "plugin.py").write_text(
         "import array_api_strict\n"
-        "from agnostic.backend._standard import StandardBackend\n"
+        "from agnostic.backend._protocol import StandardBackend\n"
         "def create():\n"
         "    backend = StandardBackend(array_api_strict)\n"
         "    backend.name = 'mine'\n"

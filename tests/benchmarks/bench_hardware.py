@@ -59,7 +59,7 @@ def against_stream(rule, params, grads, stream):
         for name, run in (("ours", step), ("stream", stream[0])):
             times[name].append(interleaved({name: run}, rounds=1, warmup=1)[name])
     ours, peer = (float(np.median(x)) for x in times.values())
-    moved = opt._binding._stepper.cost().bytes
+    moved = opt._binding._stepper._cost().bytes
     rate = moved / ours
     return 1e3 * ours, moved / opt.num_parameters, rate / 1e9, rate / (stream[1] / peer)
 

@@ -80,7 +80,7 @@ def micro_batches_weighted_equally(real, *args, weight, last):
     return real(*args, last=last)
 
 
-@fault(NUMPY, "_stepper", "rules/Lion-usual", mode="bound")
+@fault(NUMPY, "fused_step", "rules/Lion-usual", mode="bound")
 def step_silently_not_fused(real, spec):
     raise ag.BackendError("no kernel")
 

@@ -63,7 +63,7 @@ def test_bytes_and_operations_are_counted_from_the_recording(rule, moved, operat
     ones = np.ones(256, "float32")
     opt = HardwareOptimizer(rule, [ones, ones])
     opt.step([ones, None])
-    cost = opt._binding._stepper.cost()
+    cost = opt._binding._stepper._cost()
     assert cost.bytes == 256 * moved
     assert operations in (None, cost.operations / 256)
 
@@ -163,7 +163,7 @@ def test_no_tuning_changes_a_bit(backend, bits):
         opt.step(grads)
         if isinstance(tuning, str):
             opt.optimize_for_hardware(tuning)
-            assert opt._binding.tuning in opt._binding._stepper.tunings()
+            assert opt._binding.tuning in opt._binding._stepper._tunings()
         elif tuning:
             opt._binding.tune(tuning)
             opt.load_state_dict(opt.state_dict())
@@ -174,7 +174,7 @@ def test_no_tuning_changes_a_bit(backend, bits):
 
 
 def test_the_fastest_and_the_most_frugal_tuning_are_chosen(monkeypatch):
-    from agnostic.hardware import _meter, _rehearsal
+    from agnostic.hardware import _autotune, _meter
 
     def measured(binding, step):
         threads, chunk = binding.tuning
@@ -182,7 +182,7 @@ def test_the_fastest_and_the_most_frugal_tuning_are_chosen(monkeypatch):
         return _meter.Sample(seconds, seconds * threads, None, None, None, None)
 
     monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "6")
-    monkeypatch.setattr(_rehearsal, "measured", measured)
+    monkeypatch.setattr(_autotune, "measured", measured)
     opt = EdgeOptimizer(optim.SGD(), np.ones(3))
     opt.optimize_for_hardware("cpu")
     assert opt._binding.tuning == (6, 1 << 12)

@@ -118,7 +118,7 @@ def _resumed_run(args: argparse.Namespace, folder: Path) -> tuple[Record, Data]:
     for name, path in paths.items():
         if record.fingerprints[name] != saved.fingerprints[name]:
             raise DataError(
-                f"The run cannot go on with other data: {path!r} does not hold the counts and "
+                f"The run cannot resume with other data: {path!r} does not hold the counts and "
                 f"features that were read from {saved.paths[name]!r} when it started. Give those, "
                 "or start a new run with another --out."
             )

@@ -74,7 +74,7 @@ def resumed(saved: Settings, given: Settings) -> Settings:
             changes.append(f"{flag(name)} was {shown(before)} and is now {shown(now)}")
     if changes:
         raise DataError(
-            f"The run cannot go on with other settings: {'; '.join(changes)}. Leave them out to "
+            f"The run cannot resume with other settings: {'; '.join(changes)}. Leave them out to "
             "keep the run's own, or start a new run with another --out."
         )
     moved = given.get("backend", saved["backend"]) != saved["backend"]

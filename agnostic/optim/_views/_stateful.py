@@ -73,7 +73,7 @@ class StatefulOptimizer(Optimizer):
             return convert(self.state, self._binding.backend)
 
     def load_state_dict(self, state: Tree) -> None:
-        """Go on from a copy of `state`, which may come from any backend."""
+        """Load a copy of `state`, which may come from any backend."""
         with self._binding.lock:
             self._binding.load_state(self._merged(state) if self._subrule.route else state)
 
@@ -101,7 +101,7 @@ class StatefulOptimizer(Optimizer):
         return whole
 
     def reset_state(self) -> None:
-        """Go on from the present parameters as if no step had been taken."""
+        """Reset the state, as if no step had been taken. The parameters stay as they are."""
         if not self._subrule.route:
             self._binding.reset_state()
             return

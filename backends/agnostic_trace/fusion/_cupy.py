@@ -33,19 +33,19 @@ class CudaStepper(InPlaceStepper):
     ) -> None:
         self._scope = scope
         dtypes = [dtype_name(leaf.p.dtype) for leaf in spec.leaves]
-        reduces = any(Recorder(spec).record(spec.function, dtypes)[0].depths())
+        reduces = any(Recorder(spec).record(spec._function, dtypes)[0].depths())
         # On the device each scalar operation is a launch; on the host a norm would be waited for.
         engine = CudaEngine(array_api_compat.cupy, _build, None if reduces else cupy.asnumpy)
         with scope():
             super().__init__(backend, spec, memory, engine)
 
-    def step(self, grads: Sequence[Any], dials: Sequence[float], checked: bool) -> bool:
+    def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
         with self._scope():
-            return super().step(grads, dials, checked)
+            super().step(grads, hyperparams)
 
-    def retune(self, function: StepFunction) -> None:
+    def _retune(self, function: StepFunction) -> None:
         with self._scope():
-            super().retune(function)
+            super()._retune(function)
 
     def state(self) -> tuple[list[Slots], Slots]:
         with self._scope():

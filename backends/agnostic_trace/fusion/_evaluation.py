@@ -22,7 +22,7 @@ class Key(NamedTuple):
 
     name: str
     leaves: tuple[int, ...]
-    wide: bool
+    per_element: bool
 
 
 class Blocks(NamedTuple):
@@ -47,7 +47,7 @@ def evaluate(
         ]
         for block in held.blocks
     }
-    divided = [key for key in held.buffers if key.wide and len(parts[key.leaves]) > 1]
+    divided = [key for key in held.buffers if key.per_element and len(parts[key.leaves]) > 1]
     for key in divided:
         whole = held.buffers.pop(key)
         for part in parts[key.leaves]:
@@ -68,7 +68,7 @@ def _rows(xp: Any, stacked: Array, block: Block, wanted: Block) -> Array:
 
 
 class _Evaluation:
-    """A global value is an array, a batch's scalar a vector, and a wide value a list by block."""
+    """A global value is an array, a batch's scalar a vector, and a per-element value a list by block."""
 
     def __init__(
         self,
@@ -89,12 +89,14 @@ class _Evaluation:
         recipe, held, xp = self.recipe, self.held, self.xp
         for index in recipe.needed(index for _, _, index in recipe.stores):
             value = recipe.values[index]
-            self.known[index] = self._wide(value) if value.wide else self._scalar(value)
+            self.known[index] = (
+                self._per_element(value) if value.per_element else self._scalar(value)
+            )
         for batch, name, index in recipe.stores:
             new = self.known[index]
             if batch is None:
                 held.buffers[Key(name, (), False)] = new
-            elif not recipe.values[index].wide:
+            elif not recipe.values[index].per_element:
                 self._store_scalars(batch, name, new)
             else:
                 for block, x in zip(self.blocks[batch], new, strict=True):
@@ -107,7 +109,7 @@ class _Evaluation:
                     ):
                         held.params[leaf] = p
 
-    def _wide(self, value: Value) -> list[Array]:
+    def _per_element(self, value: Value) -> list[Array]:
         assert value.batch is not None
         xp, results, start = self.xp, [], 0
         for number, block in enumerate(self.blocks[value.batch]):
@@ -143,7 +145,7 @@ class _Evaluation:
     def _beside(self, index: int, block: int, start: int, count: int, ndim: int) -> Array:
         """An operand in a shape that broadcasts against one block."""
         x = self.known[index]
-        if self.recipe.values[index].wide:
+        if self.recipe.values[index].per_element:
             return x[block]
         if not x.ndim:
             return x
@@ -200,7 +202,9 @@ class _Evaluation:
 
     def _scalar_key(self, name: str, leaf: int) -> Key:
         return next(
-            k for k in self.held.buffers if k.name == name and not k.wide and leaf in k.leaves
+            k
+            for k in self.held.buffers
+            if k.name == name and not k.per_element and leaf in k.leaves
         )
 
     def _each(self, x: Array, batch: int | None) -> Array:

@@ -9,7 +9,15 @@ import numpy as np
 
 from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
-from agnostic.backend._stepper import Cost, Slots, StepFunction, Stepper, StepSpec, Tuning
+from agnostic.backend._stepper import (
+    Cost,
+    ParametersMoved,
+    Slots,
+    StepFunction,
+    Stepper,
+    StepSpec,
+    Tuning,
+)
 from agnostic.errors import BackendError
 from agnostic.tree._path import describe
 from agnostic_trace.fusion._memory import Memory
@@ -38,7 +46,7 @@ class InPlaceStepper(Stepper):
     def __init__(self, backend: Backend, spec: StepSpec, memory: Memory, engine: Engine) -> None:
         self.engine = engine.name
         self._backend, self._memory, self._engine = backend, memory, engine
-        self._finish = spec.finish
+        self._finish, self._validate = spec._finish, spec.validate
         self._params = [leaf.p for leaf in spec.leaves]
         self._device = backend.device_of(self._params[0])
         for leaf in spec.leaves:
@@ -51,15 +59,15 @@ class InPlaceStepper(Stepper):
         self._recorder = Recorder(spec)
         self._sizes = np.array([np.prod(leaf.shape, dtype=int) for leaf in self._recorder.leaves])
         self._take_state(spec)
-        self._slots = [x for slots in self._wide for x in slots.values()]
+        self._slots = [x for slots in self._per_element for x in slots.values()]
         self._locate()
-        self._function = spec.function
+        self._function = spec._function
         self._patterns: dict[tuple[Any, ...], _Pattern] = {}
         self._latest = self._pattern(tuple(p.dtype for p in self._params))
 
     def _take_state(self, spec: StepSpec) -> None:
         host, count = self._backend.to_numpy, len(spec.leaves)
-        self._wide: list[Slots] = [{} for _ in spec.leaves]
+        self._per_element: list[Slots] = [{} for _ in spec.leaves]
         scalars: dict[tuple[str, str], np.ndarray] = {}
         for index, (leaf, layout) in enumerate(
             zip(spec.leaves, self._recorder.leaves, strict=True)
@@ -69,14 +77,16 @@ class InPlaceStepper(Stepper):
                     f"the parameter at {describe(leaf.path)} has quantized state, and is not in "
                     "C order"
                 )
-            for name, dtype, wide in layout.slots:
+            for name, dtype, per_element in layout.slots:
                 x = leaf.state[name]
                 if name in layout.blocked:
                     fits = self._memory.in_c_order(x) and self._memory.writable(x)
-                    self._wide[index][name] = x if fits else self._in_new_memory(x)
-                elif wide:
+                    self._per_element[index][name] = x if fits else self._in_new_memory(x)
+                elif per_element:
                     fits = self._memory.lies_like(x, leaf.p) and self._memory.writable(x)
-                    self._wide[index][name] = x if fits else self._memory.copy_like(x, leaf.p)
+                    self._per_element[index][name] = (
+                        x if fits else self._memory.copy_like(x, leaf.p)
+                    )
                 else:
                     if (name, dtype) not in scalars:
                         scalars[name, dtype] = np.zeros(count, numpy_dtype(dtype))
@@ -89,8 +99,10 @@ class InPlaceStepper(Stepper):
 
     def _locate(self) -> None:
         memory = self._memory
-        self._known = memory.whereabouts(self._params, self._slots)
-        named = [{PARAM: p, **slots} for p, slots in zip(self._params, self._wide, strict=True)]
+        self._known = memory.data_pointers(self._params, self._slots)
+        named = [
+            {PARAM: p, **slots} for p, slots in zip(self._params, self._per_element, strict=True)
+        ]
         self._addresses = {}
         for name in {name for arrays in named for name in arrays}:
             leaves = [index for index, arrays in enumerate(named) if name in arrays]
@@ -110,37 +122,41 @@ class InPlaceStepper(Stepper):
         table[leaves] = starts
         return table
 
-    def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
+    def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
         memory = self._memory
-        try:
-            if memory.whereabouts(self._params, self._slots) != self._known:
-                return False
-            key = tuple([None if g is None else g.dtype for g in grads])
-            pattern = None if checked else self._patterns[key]
-            if pattern is not None:
-                present = [grads[index] for index in pattern.present]
-                if memory.fingerprint(present) != pattern.seen.get("fingerprint"):
-                    return False
-        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-            return False  # not arrays, or not plain ones; the caller will say which
-        if pattern is None:
-            pattern = self._pattern(key)
-            present = [self._conformed(grads[i], self._params[i]) for i in pattern.present]
-            pattern.seen["fingerprint"] = memory.fingerprint(present)
-        self._latest = pattern
-        if not self._point(pattern, present):
-            if not checked:
-                return False
-            present = [memory.copy_like(grads[i], self._params[i]) for i in pattern.present]
-            self._point(pattern, present)
-        write = pattern.plan.prepare(dials)
+        if memory.data_pointers(self._params, self._slots) != self._known:
+            raise ParametersMoved("A parameter has moved in memory. Use compile=False.")
+        # `_copies` keeps alive what the plan points to.
+        pattern, _copies = self._as_before(grads) or self._anew(grads)
+        self._latest, write = pattern, pattern.plan.prepare(hyperparams)
 
         def commit() -> None:
             write()
             memory.wrote(pattern.written)
 
         self._finish(commit)
-        return True
+
+    def _as_before(self, grads: Sequence[Any]) -> tuple[_Pattern, list[Array]] | None:
+        """A plan that points to `grads`, if they are laid out like some that were validated."""
+        try:
+            pattern = self._patterns[tuple([None if g is None else g.dtype for g in grads])]
+            present = [grads[index] for index in pattern.present]
+            same = self._memory.fingerprint(present) == pattern.seen.get("fingerprint")
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+            return None  # not arrays, or not plain ones
+        return (pattern, present) if same and self._point(pattern, present) else None
+
+    def _anew(self, grads: Sequence[Any]) -> tuple[_Pattern, list[Array]]:
+        """A plan that points to `grads` once they are validated, or to copies where it must."""
+        memory, grads = self._memory, self._validate(self._params, grads)
+        pattern = self._pattern(tuple([None if g is None else g.dtype for g in grads]))
+        pairs = [(grads[index], self._params[index]) for index in pattern.present]
+        present = [g if memory.lies_like(g, p) else memory.copy_like(g, p) for g, p in pairs]
+        pattern.seen["fingerprint"] = memory.fingerprint(present)
+        if not self._point(pattern, present):
+            present = [memory.copy_like(g, p) for g, p in pairs]
+            self._point(pattern, present)
+        return pattern, present
 
     def _point(self, pattern: _Pattern, present: list[Array]) -> bool:
         """Give the plan these gradients, unless one lies in memory that the step writes."""
@@ -161,13 +177,13 @@ class InPlaceStepper(Stepper):
             names = [None if dtype is None else dtype_name(dtype) for dtype in key]
             recipe, constants = self._recorder.record(self._function, names)
             plan = Plan(recipe, self._engine, self._sizes, self._addresses)
-            plan.tune(self._recorder.dials, constants, self._scalars)
+            plan.tune(self._recorder.hyperparams, constants, self._scalars)
             present = [index for index, name in enumerate(names) if name is not None]
             itemsizes = [numpy_dtype(names[index]).itemsize for index in present]
             written = [
-                self._params[index] if name == PARAM else self._wide[index][name]
+                self._params[index] if name == PARAM else self._per_element[index][name]
                 for batch, name, value in recipe.stores
-                if batch is not None and recipe.values[value].wide
+                if batch is not None and recipe.values[value].per_element
                 for index in recipe.batches[batch]
             ]
             if len(self._patterns) == MAX_PLANS:
@@ -176,27 +192,27 @@ class InPlaceStepper(Stepper):
             self._patterns[key] = _Pattern(plan, present, nbytes, written, {})
         return self._patterns[key]
 
-    def retune(self, function: StepFunction) -> None:
+    def _retune(self, function: StepFunction) -> None:
         key = next(reversed(self._patterns))
         pattern, names = self._patterns[key], [None if x is None else dtype_name(x) for x in key]
         recipe, constants = self._recorder.record(function, names)
         if recipe != pattern.plan.recipe:
             raise BackendError("the step has another form")
-        pattern.plan.tune(self._recorder.dials, constants, self._scalars)
+        pattern.plan.tune(self._recorder.hyperparams, constants, self._scalars)
         self._function, self._patterns = function, {key: pattern}
 
-    def cost(self) -> Cost:
+    def _cost(self) -> Cost:
         return cost(self._latest.plan.recipe, tuple(self._sizes.tolist()))
 
-    def vector_bits(self) -> int | None:
+    def _vector_bits(self) -> int | None:
         loops = {x.made.loop for passes in rounds(self._latest.plan.recipe) for x in passes}
         widths: list[Any] = [self._engine.vector_bits(loop) for loop in loops]
         return None if None in widths else min(widths, default=None)
 
-    def tunings(self) -> list[Tuning]:
+    def _tunings(self) -> list[Tuning]:
         return self._engine.tunings()
 
-    def tune(self, tuning: Tuning) -> None:
+    def _tune(self, tuning: Tuning) -> None:
         if self._engine.tunings():
             self._engine.tuning, self._patterns = tuning, {}
             self._latest = self._pattern(tuple(p.dtype for p in self._params))
@@ -209,24 +225,21 @@ class InPlaceStepper(Stepper):
         return self._params
 
     def state(self) -> tuple[list[Slots], Slots]:
-        states = [dict(slots) for slots in self._wide]
+        states = [dict(slots) for slots in self._per_element]
         for index, (slots, layout) in enumerate(zip(states, self._recorder.leaves, strict=True)):
-            for name, dtype, wide in layout.slots:
-                if not wide:
+            for name, dtype, per_element in layout.slots:
+                if not per_element:
                     slots[name] = self._scalar(self._scalars.leaves[name, dtype][index])
-        return states, self.shared()
+        return states, self._shared()
 
-    def shared(self) -> Slots:
+    def _shared(self) -> Slots:
         return {name: self._scalar(x) for name, x in self._scalars.shared.items()}
 
-    def shared_slot(self, name: str) -> Array:
+    def _shared_slot(self, name: str) -> Array:
         return self._scalar(self._scalars.shared[name])
 
     def _scalar(self, x: Any) -> Array:
         return self._backend.asarray(x, device=self._device)
-
-    def _conformed(self, g: Array, p: Array) -> Array:
-        return g if self._memory.lies_like(g, p) else self._memory.copy_like(g, p)
 
     def _in_new_memory(self, x: Array) -> Array:
         xp = self._backend.xp

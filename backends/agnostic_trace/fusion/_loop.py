@@ -104,7 +104,7 @@ def make_pass(
 ) -> Pass:
     """The pass that writes (name, value) `stores`, or computes `reductions`.
 
-    It computes every wide value that they need, even if an earlier pass did: arithmetic is cheaper
+    It computes every per-element value that they need, even if an earlier pass did: arithmetic is cheaper
     than a temporary array.
     """
     values = recipe.values
@@ -118,12 +118,12 @@ def make_pass(
         arrays.setdefault(name, dtype)
         return list(arrays).index(name)
 
-    for index in recipe.needed(wanted, only_wide=True):
+    for index in recipe.needed(wanted, only_per_element=True):
         value = values[index]
         if value.op == "spread":
             line_of[index] = line_of[value.args[0]]
             continue
-        if not value.wide:
+        if not value.per_element:
             scalars.append(index)
             line = Line("scalar", (len(scalars) - 1,), value.dtype)
         elif value.op == "load":

@@ -22,16 +22,18 @@ _DTYPES = ("bool", "int32", "int64", "float32", "float64", *HALF)
 class Lowering:
     """Collects values. Floating-point constants become numbers that are given at run time."""
 
-    def __init__(self, dials: int, dtype: str) -> None:
+    def __init__(self, hyperparams: int, dtype: str) -> None:
         self._values: list[Value] = []
         self._constants: list[float] = []
         self._done: dict[int, int] = {}
-        self._dials, self._dtype = dials, dtype
+        self._hyperparams, self._dtype = hyperparams, dtype
 
     def declare(self, x: Any, name: str | int) -> None:
-        """Note that the tape's input `x` is the array with this name, or the dial at this index."""
+        """Note that the tape's input `x` is the array with this name, or the hyperparam at this index."""
         op = "load" if isinstance(name, str) else "number"
-        self._done[x.index] = self._add(Value(op, (), dtype_name(x.dtype), x.batch, x.wide, name))
+        self._done[x.index] = self._add(
+            Value(op, (), dtype_name(x.dtype), x.batch, x.per_element, name)
+        )
 
     def recipe(
         self, batches: tuple[tuple[int, ...], ...], stores: list[tuple[int | None, str, Any, Any]]
@@ -43,9 +45,9 @@ class Lowering:
         lowered = []
         for batch, name, new, old in stores:
             index = self._operand(new, dtype_name(old.dtype))
-            if self._values[index].wide and not old.wide:
+            if self._values[index].per_element and not old.per_element:
                 raise BackendError(f"the rule stores elements in the scalar slot {name!r}")
-            lowered.append((batch, name, self._spread(index, batch) if old.wide else index))
+            lowered.append((batch, name, self._spread(index, batch) if old.per_element else index))
         return Recipe(tuple(self._values), batches, tuple(lowered)), self._constants
 
     def _lower(self, node: Any) -> int:
@@ -56,7 +58,7 @@ class Lowering:
         if name in _FILLS or name == "full_like":
             fill = _FILLS.get(name, args[1] if len(args) > 1 else node.options.get("fill_value"))
             index = self._operand(fill, dtype)
-            return self._spread(index, node.batch) if node.wide else index
+            return self._spread(index, node.batch) if node.per_element else index
         if name == "astype":
             return self._operand(args[0], dtype)
         if name == "total":
@@ -103,7 +105,7 @@ class Lowering:
         ):
             raise BackendError(f"the rule calls {name} with options, not over a whole tensor")
         index = self._operand(x, dtype)
-        if not x.wide:
+        if not x.per_element:
             return index
         op = {"mean": "sum", "any": "max", "all": "min"}.get(name, name)
         carried = "int32" if dtype == "bool" else dtype
@@ -120,7 +122,7 @@ class Lowering:
     def _combine(self, name: str, args: tuple[int, ...], dtype: str) -> int:
         operands = [self._values[arg] for arg in args]
         batch = next((x.batch for x in operands if x.batch is not None), None)
-        return self._add(Value(name, args, dtype, batch, any(x.wide for x in operands)))
+        return self._add(Value(name, args, dtype, batch, any(x.per_element for x in operands)))
 
     def _operands(self, args: tuple[Any, ...], dtype: str) -> tuple[int, ...]:
         return tuple(self._operand(arg, dtype) for arg in args)
@@ -135,7 +137,7 @@ class Lowering:
         if not isinstance(x, float):
             return self._add(Value("literal", (), dtype, None, False, x))
         self._constants.append(x)
-        position = self._dials + len(self._constants) - 1
+        position = self._hyperparams + len(self._constants) - 1
         return self._cast(self._add(Value("number", (), self._dtype, None, False, position)), dtype)
 
     def _cast(self, index: int, dtype: str) -> int:
@@ -149,7 +151,9 @@ class Lowering:
     def _spread(self, index: int, batch: int | None) -> int:
         value = self._values[index]
         return (
-            index if value.wide else self._add(Value("spread", (index,), value.dtype, batch, True))
+            index
+            if value.per_element
+            else self._add(Value("spread", (index,), value.dtype, batch, True))
         )
 
     def _add(self, value: Value) -> int:

@@ -34,7 +34,7 @@ class Memory(ABC):
     def copy_like(self, x: Array, p: Array) -> Array:
         """A copy of `x` with the strides of `p`."""
 
-    def whereabouts(self, params: Sequence[Array], state: Sequence[Array]) -> Any:
+    def data_pointers(self, params: Sequence[Array], state: Sequence[Array]) -> Any:
         """Something that changes if the framework gives one of these arrays other memory."""
         return None
 

@@ -31,7 +31,7 @@ def rounds(recipe: Recipe) -> list[list[BatchPass]]:
     for depth, passes in enumerate(result):
         for batch in range(len(recipe.batches)):
             reductions = [i for i in reducing if (values[i].batch, depths[i]) == (batch, depth + 1)]
-            stores = [(n, i) for b, n, i in recipe.stores if b == batch and values[i].wide]
+            stores = [(n, i) for b, n, i in recipe.stores if b == batch and values[i].per_element]
             stores = stores if depth == len(result) - 1 else []
             if reductions or stores:
                 passes.append(BatchPass(batch, make_pass(recipe, stores, reductions), reductions))

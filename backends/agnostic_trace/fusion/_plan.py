@@ -84,7 +84,9 @@ class Plan:
         values, depths = recipe.values, recipe.depths()
         needed = recipe.needed(index for _, _, index in recipe.stores)
         self._gradient_rows: list[tuple[Launch, int, np.ndarray]] = []
-        scalars = [i for i in needed if not values[i].wide and values[i].op not in REDUCTIONS]
+        scalars = [
+            i for i in needed if not values[i].per_element and values[i].op not in REDUCTIONS
+        ]
         self._rounds = [
             (
                 [index for index in scalars if depths[index] == depth],
@@ -106,18 +108,20 @@ class Plan:
                 launch.point(row, addresses[name][members])
         return launch
 
-    def tune(self, dials: int, constants: Sequence[float], state: Scalars) -> None:
+    def tune(self, hyperparams: int, constants: Sequence[float], state: Scalars) -> None:
         """Work out, once, all that depends on the constants alone."""
         values = self.recipe.values
-        self._dials: list[float] = []
+        self._hyperparams: list[float] = []
         self._known: list[Any] = [None] * len(values)
         self._state, self._program = state, []
         for scalars, passes in self._rounds:
             calls = []
             for index in scalars:
                 value = values[index]
-                if value.op == "number" and value.detail >= dials:
-                    value = value._replace(op="literal", detail=constants[value.detail - dials])
+                if value.op == "number" and value.detail >= hyperparams:
+                    value = value._replace(
+                        op="literal", detail=constants[value.detail - hyperparams]
+                    )
                 function = self._function(value)
                 operands = [self._known[arg] for arg in value.args]
                 if value.op in ("load", "number") or any(x is None for x in operands):
@@ -144,9 +148,9 @@ class Plan:
         for launch, row, members in self._gradient_rows:
             launch.point(row, gradients[members])
 
-    def prepare(self, dials: Sequence[float]) -> Commit:
+    def prepare(self, hyperparams: Sequence[float]) -> Commit:
         """Run a step up to its last round, the only one that writes, and return that."""
-        known, self._dials[:] = self._known.copy(), dials
+        known, self._hyperparams[:] = self._known.copy(), hyperparams
         with np.errstate(all="ignore"):
             for calls, fills, launches, results in self._program:
                 for index, function, operands in calls:
@@ -165,20 +169,20 @@ class Plan:
             value = self.recipe.values[index]
             if batch is None:
                 self._state.shared[name] = known[index]
-            elif not value.wide:
+            elif not value.per_element:
                 self._state.leaves[name, value.dtype][self._indices[batch]] = known[index]
         job()
 
     def _function(self, value: Value) -> Callable[..., Any]:
         """It does not refer to the plan, which would then wait for the cycle collector."""
         xp, dtype, detail = self._engine.xp, numpy_dtype(value.dtype), value.detail
-        dials, state, sizes = self._dials, self._state, self._sizes
+        hyperparams, state, sizes = self._hyperparams, self._state, self._sizes
         if value.op == "literal":
             return lambda: xp.asarray(np.asarray(detail).astype(dtype))
         if value.op == "number":
             if xp is np:  # a flag may be an array of the framework
-                return lambda: np.asarray(float(dials[detail]), dtype)
-            return lambda: xp.asarray(dials[detail], dtype=dtype)
+                return lambda: np.asarray(float(hyperparams[detail]), dtype)
+            return lambda: xp.asarray(hyperparams[detail], dtype=dtype)
         if value.op == "astype":
             return lambda x: x.astype(dtype)
         if value.op == "total":

@@ -18,7 +18,7 @@ class Value(NamedTuple):
     of `where` aside), or one of these:
 
     - ``load``: the array or shared slot named `detail`;
-    - ``number``: entry `detail` of the dials followed by the recipe's constants;
+    - ``number``: entry `detail` of the hyperparams followed by the recipe's constants;
     - ``literal``: `detail` itself;
     - ``size``: the number of elements of each tensor;
     - ``spread``: a scalar, for each element;
@@ -27,7 +27,7 @@ class Value(NamedTuple):
     - ``peak``: for each element, the largest magnitude in its block;
     - ``lane``: each element's position within its block.
 
-    A slot that is held by blocks counts as wide: each element sees its own code or its block's
+    A slot that is held by blocks counts as per-element: each element sees its own code or its block's
     scale.
     """
 
@@ -35,7 +35,7 @@ class Value(NamedTuple):
     args: tuple[int, ...]
     dtype: str
     batch: int | None
-    wide: bool
+    per_element: bool
     """Whether there is one for each element."""
     detail: Any = None
 
@@ -50,14 +50,14 @@ class Recipe(NamedTuple):
     stores: tuple[tuple[int | None, str, int], ...]
     """What changes, as (batch, name, value). The batch of a shared slot is `None`."""
 
-    def needed(self, wanted: Iterable[int], *, only_wide: bool = False) -> list[int]:
-        """`wanted` and what it is computed from, in order; `only_wide` stops at scalars."""
+    def needed(self, wanted: Iterable[int], *, only_per_element: bool = False) -> list[int]:
+        """`wanted` and what it is computed from, in order; `only_per_element` stops at scalars."""
         found, pending = set(), list(wanted)
         while pending:
             index = pending.pop()
             if index not in found:
                 found.add(index)
-                if self.values[index].wide or not only_wide:
+                if self.values[index].per_element or not only_per_element:
                     pending += self.values[index].args
         return sorted(found)
 

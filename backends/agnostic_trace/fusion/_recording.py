@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import get_backend
-from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
+from agnostic.backend._arrays import Array, compute_dtype, dtype_name, numpy_dtype
 from agnostic.backend._blocks import BLOCK, blocked_shape
 from agnostic.backend._stepper import Leaf, StepFunction, StepSpec
 from agnostic.errors import BackendError, OptimError
@@ -41,12 +41,11 @@ class Recorder:
     """Makes recipes for the leaves of `spec`, whose arrays it does not keep."""
 
     def __init__(self, spec: StepSpec) -> None:
-        self.leaves = [_layout(*pair) for pair in zip(spec.leaves, spec.kinds, strict=True)]
+        self.leaves = [_layout(*pair) for pair in zip(spec.leaves, spec._kinds, strict=True)]
         self.shared = {name: dtype_name(x.dtype) for name, x in sorted(spec.shared.items())}
-        self.dials = spec.dials
-        wide = any(leaf.dtype == "float64" for leaf in self.leaves)
-        self.dtype = "float64" if wide else "float32"
-        """The dtype of the dials and constants."""
+        self.hyperparams = spec._hyperparams
+        self.dtype = compute_dtype([leaf.p for leaf in spec.leaves])
+        """The dtype of the hyperparameters and constants."""
 
     def record(
         self, function: StepFunction, grads: Sequence[str | None]
@@ -80,12 +79,12 @@ class Recorder:
         batches: tuple[tuple[int, ...], ...],
         grads: Sequence[str | None],
     ) -> tuple[Recipe, list[float]]:
-        lowering = Lowering(self.dials, self.dtype)
+        lowering = Lowering(self.hyperparams, self.dtype)
 
-        def stand_in(batch: int | None, name: str | int, dtype: str, wide: bool) -> Array:
-            shape = (2,) if batch is not None and wide and tape.shapes[batch] else ()
+        def stand_in(batch: int | None, name: str | int, dtype: str, per_element: bool) -> Array:
+            shape = (2,) if batch is not None and per_element and tape.shapes[batch] else ()
             x = tape.input(np.ones(shape, numpy_dtype(dtype)))
-            x.batch, x.wide = batch, wide
+            x.batch, x.per_element = batch, per_element
             lowering.declare(x, name)
             return x
 
@@ -98,8 +97,10 @@ class Recorder:
             state = {slot[0]: stand_in(batch, *slot) for slot in leaf.slots}
             leaves.append(Leaf(leaf.path, p, g, state))
         shared = {name: stand_in(None, name, dtype, False) for name, dtype in self.shared.items()}
-        dials = [stand_in(None, index, self.dtype, False) for index in range(self.dials)]
-        stepped, new_shared = function(tape.backend.xp, _total, leaves, shared, dials)
+        hyperparams = [
+            stand_in(None, index, self.dtype, False) for index in range(self.hyperparams)
+        ]
+        stepped, new_shared = function(tape.backend.xp, _total, leaves, shared, hyperparams)
 
         stores: list[Any] = [(None, name, new_shared[name], old) for name, old in shared.items()]
         for batch, (new, old) in enumerate(zip(stepped, leaves, strict=True)):
@@ -120,20 +121,22 @@ class _StandInTape(Tape):
 class _StandIn(Tracer):
     """Two elements that stand for a batch of tensors, and answer with the first one's shape."""
 
-    __slots__ = ("batch", "wide")
+    __slots__ = ("batch", "per_element")
     batch: int | None
-    wide: bool
+    per_element: bool
 
     def __init__(self, tape: Tape, value: Any, op: Op | None, args: Any, options: Any) -> None:
         super().__init__(tape, value, op, args, options)
         operands = [arg for arg in args if isinstance(arg, _StandIn)]
         batches = [arg.batch for arg in operands if arg.batch is not None]
         self.batch = batches[0] if batches and op is not _TOTAL else None
-        self.wide = any(arg.wide for arg in operands) and not (op and op.name in _NARROWING)
+        self.per_element = any(arg.per_element for arg in operands) and not (
+            op and op.name in _NARROWING
+        )
 
     def _real_shape(self, detail: int) -> tuple[int, ...]:
         tape: Any = self.tape
-        if not self.wide:
+        if not self.per_element:
             return ()
         tape.detail = max(tape.detail, detail)
         return tape.shapes[self.batch]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,8 +32,15 @@ _NUMBERS = (float, int, np.generic)
 Program = Callable[[list[Array], list[Array], list[Array], Array], tuple[list[Array], list[Array]]]
 """From parameters, state buffers, gradients and numbers to new parameters and state buffers."""
 
-Run = Callable[[Sequence[Array], Array], bool]
-"""Steps with these gradients and numbers. If they do not fit it changes nothing and says False."""
+Run = Callable[[Sequence[Array], Array], None]
+"""Steps with these gradients and numbers, or raises `Misfit`."""
+
+
+class Misfit(BackendError):
+    """A program was given gradients that it was not built for, and has changed nothing."""
+
+    def __init__(self) -> None:
+        super().__init__("The step cannot run on these gradients. Use compile=False.")
 
 
 class _Compiled(NamedTuple):
@@ -46,12 +54,12 @@ class ReplayStepper(Stepper):
     """What JAX and TensorFlow share. They differ in how buffers are held and programs called."""
 
     def __init__(self, backend: Backend, spec: StepSpec) -> None:
-        self.backend = backend
+        self.backend, self._validate = backend, spec.validate
         devices = {backend.device_of(leaf.p) for leaf in spec.leaves}
         if len(devices) > 1:
             raise BackendError("the parameters are on several devices")
         (self.device,) = devices
-        self._recorder, self._function = Recorder(spec), spec.function
+        self._recorder, self._function = Recorder(spec), spec._function
         self._programs: dict[tuple[Any, ...], _Compiled] = {}
         self._numbers: tuple[list[float], Array] = [], None
         key = tuple(leaf.p.dtype for leaf in spec.leaves)
@@ -75,31 +83,28 @@ class ReplayStepper(Stepper):
     def build(self, program: Program, grads: list[tuple[tuple[int, ...], str]]) -> Run:
         """Compile `program`, on wrapped arrays, for gradients of these shapes and dtypes."""
 
-    def step(self, grads: Sequence[Array | None], dials: Sequence[float], checked: bool) -> bool:
-        if self.backend._tracing():
-            return False
+    def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
         # A flag that is an array is passed like a gradient, so that it need not be waited for.
-        flags = {at: x for at, x in enumerate(dials) if not isinstance(x, _NUMBERS)}
-        try:
-            key = tuple([None if g is None else g.dtype for g in grads]), tuple(flags)
-            compiled = self._programs.get(key)
-        except (AttributeError, TypeError):
-            return False
-        if compiled is None:
-            if not checked:
-                return False
-            compiled = self._compile(*key)
+        flags = tuple([at for at, x in enumerate(hyperparams) if not isinstance(x, _NUMBERS)])
+        if compiled := self._programs.get((_dtypes(grads), flags)):
+            with suppress(Misfit):
+                return self._run(compiled, grads, hyperparams, flags)
+        grads = self._validate(self.params(), grads)
+        key = _dtypes(grads), flags
+        return self._run(self._programs.get(key) or self._compile(*key), grads, hyperparams, flags)
+
+    def _run(self, compiled: _Compiled, grads: Any, hyperparams: Any, flags: Sequence[int]) -> None:
         self._latest = compiled.recipe
-        numbers = [*dials, *compiled.constants]
+        numbers = [*hyperparams, *compiled.constants]
         for at in flags:
             numbers[at] = 0.0
         if numbers != self._numbers[0] or self._numbers[1] is None:
             values = np.array(numbers, self._recorder.dtype)
             self._numbers = numbers, self.backend.from_host(values, self.device, copy=False)
         given = [grads[index] for index in compiled.present]
-        return compiled.run([*given, *flags.values()], self._numbers[1])
+        compiled.run(given + [hyperparams[at] for at in flags], self._numbers[1])
 
-    def retune(self, function: StepFunction) -> None:
+    def _retune(self, function: StepFunction) -> None:
         programs = {}
         for key, compiled in self._programs.items():
             recipe, constants = self._recorder.record(function, _names(key[0]))
@@ -109,14 +114,14 @@ class ReplayStepper(Stepper):
             self._recorder.record(function, [leaf.dtype for leaf in self._recorder.leaves])
         self._function, self._programs = function, programs
 
-    def cost(self) -> Cost:
+    def _cost(self) -> Cost:
         return cost(self._latest, tuple(math.prod(leaf.shape) for leaf in self._recorder.leaves))
 
     def write(self, params: list[Array]) -> None:
         placed = [self.backend.asarray(p, device=self.device, copy=False) for p in params]
         self.overwrite([self.backend.unwrap(p) for p in placed], None)
 
-    def reload(self, spec: StepSpec) -> bool:
+    def _reload(self, spec: StepSpec) -> bool:
         if Recorder(spec).leaves != self._recorder.leaves:
             return False
         buffers = self._gathered(self._keys, [leaf.state for leaf in spec.leaves], spec.shared)
@@ -128,17 +133,17 @@ class ReplayStepper(Stepper):
         states: list[Slots] = [{} for _ in leaves]
         for key, x in zip(self._keys, self.buffers(range(len(self._keys))), strict=True):
             if key.leaves:
-                alone = key.wide and len(key.leaves) == 1
+                alone = key.per_element and len(key.leaves) == 1
                 rows = [x] if alone else backend.xp.unstack(backend.wrap(x))
                 for index, row in zip(key.leaves, rows, strict=True):
                     states[index][key.name] = backend.unwrap(row)
-        return states, self.shared()
+        return states, self._shared()
 
-    def shared(self) -> Slots:
+    def _shared(self) -> Slots:
         names = list(self._recorder.shared)
         return dict(zip(names, self.buffers(range(len(names))), strict=True))
 
-    def shared_slot(self, name: str) -> Array:
+    def _shared_slot(self, name: str) -> Array:
         return self.buffers([list(self._recorder.shared).index(name)])[0]
 
     def _compile(self, dtypes: tuple[Any, ...], flags: tuple[int, ...]) -> _Compiled:
@@ -178,8 +183,8 @@ class ReplayStepper(Stepper):
         blocks = [tuple(block) for block in found.values()]
         scalars: dict[tuple[str, str], list[int]] = {}
         for index, leaf in enumerate(leaves):
-            for name, dtype, wide in leaf.slots:
-                if not wide:
+            for name, dtype, per_element in leaf.slots:
+                if not per_element:
                     scalars.setdefault((name, dtype), []).append(index)
         keys = [Key(name, (), False) for name in self._recorder.shared]
         keys += [Key(name, tuple(members), False) for (name, _), members in scalars.items()]
@@ -191,12 +196,16 @@ class ReplayStepper(Stepper):
         backend, buffers = self.backend, []
         for key in keys:
             parts = [states[index][key.name] for index in key.leaves] or [shared[key.name]]
-            if len(parts) == 1 and (key.wide or not key.leaves):
+            if len(parts) == 1 and (key.per_element or not key.leaves):
                 buffers.append(backend.unwrap(parts[0]))
             else:  # stacking on the device would compile a program for each count
                 stacked = np.stack([backend.to_host(part) for part in parts])
                 buffers.append(backend.from_host(stacked, self.device, copy=False))
         return buffers
+
+
+def _dtypes(grads: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([None if g is None else getattr(g, "dtype", object) for g in grads])
 
 
 def _names(key: tuple[Any, ...]) -> list[str | None]:

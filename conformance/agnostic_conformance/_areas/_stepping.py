@@ -54,7 +54,7 @@ def _pure(context: Context, rule: Rule, params: Tree, steps: Any) -> Iterator[tu
 
 def _bound(context: Context, rule: Rule, params: Tree, steps: Any) -> Iterator[tuple[Tree, ...]]:
     opt: Any = rule.bind(params)
-    fuses = type(context.backend)._stepper is not Backend._stepper
+    fuses = type(context.backend).fused_step is not Backend.fused_step
     for grads, inputs in steps:
         opt.step(grads, **inputs)
         if fuses and opt.execution != "fused" and all(x._elementwise for x in rule._walk()):

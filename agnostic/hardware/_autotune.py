@@ -1,4 +1,4 @@
-"""Timing steps on a copy of an optimizer, so that the run itself never changes."""
+"""Autotuning. Steps are timed on a copy of the optimizer, so that the run itself never changes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ GAIN = 0.97
 """A choice must take at most this share of the time of an earlier one, or noise would decide."""
 
 
-class Rehearsal:
+class Trial:
     """A copy of `binding`, with gradients to step it by."""
 
     def __init__(self, binding: Binding, *, compile: bool) -> None:
@@ -54,11 +54,11 @@ def timed(binding: Binding, grads: list[Array], seconds: float = SECONDS) -> Met
     end = time.perf_counter() + seconds
     while len(meter.samples) < LEAST_STEPS or time.perf_counter() < end:
         meter.samples.append(measured(binding, lambda: binding.step_leaves(grads, {})))
-    meter.cost = binding._stepper.cost()
+    meter.cost = binding._stepper._cost()
     return meter
 
 
-def can_rehearse(binding: Binding) -> bool:
+def can_time(binding: Binding) -> bool:
     """A second-order rule cannot step without the loss function."""
     return not needs_no_gradients(binding.rule)
 
@@ -66,33 +66,33 @@ def can_rehearse(binding: Binding) -> bool:
 def optimize(binding: Binding, *, cpu_time: bool) -> None:
     """Give `binding` the path and the tuning with the least time, or CPU time, for a step."""
 
-    def expense(rehearsal: Rehearsal) -> float:
-        meter = rehearsal.timed()
+    def expense(trial: Trial) -> float:
+        meter = trial.timed()
         return (meter.mean("cpu_seconds") if cpu_time else meter.seconds()) or 0.0
 
-    if not can_rehearse(binding):
+    if not can_time(binding):
         return
     with binding.lock:
         if not binding._compile:  # else it is fused already, or cannot be
             _fuse_if_better(binding, expense)
-        if tunings := binding._stepper.tunings():
-            rehearsal, best, least = Rehearsal(binding, compile=True), tunings[0], float("inf")
+        if tunings := binding._stepper._tunings():
+            trial, best, least = Trial(binding, compile=True), tunings[0], float("inf")
             # Idle threads spin for a while, which would be charged to a choice with fewer.
             for tuning in sorted(tunings, key=lambda x: x.threads) if cpu_time else tunings:
-                rehearsal.binding.tune(tuning)
-                if (spent := expense(rehearsal)) < GAIN * least:
+                trial.binding.tune(tuning)
+                if (spent := expense(trial)) < GAIN * least:
                     best, least = tuning, spent
             binding.tune(best)
 
 
-def _fuse_if_better(binding: Binding, expense: Callable[[Rehearsal], float]) -> None:
+def _fuse_if_better(binding: Binding, expense: Callable[[Trial], float]) -> None:
     """Paths may round differently, so this happens only if a trial gives the same bits."""
-    fused = Rehearsal(binding, compile=True)
-    cost = fused.binding._stepper.cost()
+    fused = Trial(binding, compile=True)
+    cost = fused.binding._stepper._cost()
     # Each path sums in its own order, so sums that agree in a trial do so by chance.
     if cost is None or cost.passes > 1:
         return
-    plain = Rehearsal(binding, compile=False)
+    plain = Trial(binding, compile=False)
     if fused.outcome() == plain.outcome() and expense(fused) < GAIN * expense(plain):
         del fused, plain
         binding.adopt(copy_of(binding, binding.backend, device_of(binding), compile=True))
