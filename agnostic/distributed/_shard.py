@@ -27,10 +27,10 @@ from agnostic.optim import (
     Lookahead,
     NovoGrad,
 )
+from agnostic.optim._base import BaseRule
 from agnostic.optim._binding import Binding
 from agnostic.optim._optimizer import view
 from agnostic.optim._parameters import Parameters
-from agnostic.optim._pure import needs_no_gradients
 from agnostic.optim._rule import Rule
 from agnostic.optim._state import slot_error, split_state
 from agnostic.tree._path import describe, describe_mismatch
@@ -44,7 +44,7 @@ class _SummingBinding(Binding):
         self._communicator = communicator
         super().__init__(rule, params, donate=True, compile=False)
 
-    def _function(self, skeleton: Rule) -> StepFunction:
+    def _function(self, skeleton: BaseRule) -> StepFunction:
         function, backend = super()._function(skeleton), self.backend
 
         def summing(xp: Any, total: Any, *rest: Any) -> Any:
@@ -66,10 +66,10 @@ class Shard(Replica):
     def __init__(
         self, rule: Rule, params: Tree, communicator: Communicator, *, compile: bool
     ) -> None:
-        if needs_no_gradients(rule):
+        if whole := [x for x in rule._walk() if x._across_leaves or "fn" in x._inputs()]:
             raise OptimError(
-                f"{type(rule).__name__} works on all parameters at once, so its state cannot be "
-                "sharded. Use shard_state=False."
+                f"{type(whole[0]).__name__} works on all parameters at once, so its state cannot "
+                "be sharded. Use shard_state=False."
             )
         self._communicator, self.tree = communicator, Parameters(rule, params)
         backend = self._backend = self.tree.backend

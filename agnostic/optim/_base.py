@@ -50,6 +50,10 @@ class BaseRule:
 
     _elementwise: ClassVar[bool] = True
     """Whether this rule's own slots are scalars or shaped like the parameter. Only these fuse."""
+    _any_shape: ClassVar[bool] = False
+    """Whether a user's code makes the first state, which then need not be elementwise."""
+    _across_leaves: ClassVar[bool] = False
+    """Whether a user's code sees all leaves at once, so that they cannot be stepped in parts."""
     _compiles: ClassVar[bool] = True
     """False if a step reads values back, as a line search does."""
     _counts: ClassVar[bool] = True
@@ -61,7 +65,7 @@ class BaseRule:
         """After how many steps all that this rule does by the step count repeats."""
         return math.lcm(*[part._period() for part in self._parts()])
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         """One step. Slots that it does not know are passed on as they are."""
         raise NotImplementedError
 

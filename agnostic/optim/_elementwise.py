@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar
 
-from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name, is_array
+from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
-from agnostic.optim._parameters import RESIDUAL
+from agnostic.optim._hooks import Hooks, joined
 from agnostic.optim._rates import Schedule, rate_at
-from agnostic.optim._rule import Rule
 from agnostic.optim._settings import with_values
 from agnostic.optim._step import Outcome, StepContext, below_limit, scalar_beside, with_state
-from agnostic.tree._path import describe
 
 
 @dataclass(frozen=True)
-class TensorRule(Rule):
-    """A rule that updates each tensor from its own gradient and state, with any operations."""
+class TensorRule(Hooks):
+    """A rule that updates tensors with any operations, and with state of any shape. It never fuses.
 
-    if TYPE_CHECKING:
-
-        @property
-        def slots(self) -> tuple[str, ...]: ...
-
-    else:
-        slots = ()
+    Subclass it as a frozen dataclass of settings. Write `update_leaf`, or `update_leaves` if the
+    tensors' updates depend on each other.
+    """
 
     _elementwise: ClassVar[bool] = False
 
@@ -45,73 +39,53 @@ class TensorRule(Rule):
         """
         raise OptimError(f"{type(self).__name__} must define update_leaf(xp, p, g, state, step).")
 
-    def init_leaf(self, xp: Namespace, p: Array) -> Slots:
-        """First values for the slots that do not start as zeros like `p`."""
-        return {}
+    def update_leaves(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        """The new `leaves`, and the shared slots that change. By default, `update_leaf` for each.
+
+        Only leaves with a gradient are given. ``leaf.state["step"]`` and ``shared["count"]`` count
+        the earlier updates, and are advanced afterwards. `self.lr` is an array of `ctx.dtype`.
+        """
+        xp, lr = ctx.xp, getattr(self, "lr", None)
+        by_dtype: dict[str, TensorRule] = {}
+        updated = []
+        for leaf in leaves:
+            name = dtype_name(leaf.p.dtype)
+            if name not in by_dtype:
+                cast = None if lr is None else xp.astype(lr, leaf.p.dtype)
+                by_dtype[name] = with_values(self, lr=cast)
+            count = leaf.state["step"] + 1
+            t = xp.astype(count, leaf.p.dtype)
+            result = by_dtype[name].update_leaf(xp, leaf.p, leaf.g, dict(leaf.state), t)
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise self._misbehaved("(p, slots)", describe_array(result), leaf)
+            updated.append(with_state(self._checked(xp, leaf, *result), {"step": count}))
+        return updated, {}
 
     def _init_leaf(self, xp: Namespace, path: str, p: Array) -> Slots:
-        slots, own = self.slots, type(self).__name__
-        if isinstance(slots, str) or {"step", RESIDUAL} & set(slots):
-            raise OptimError(
-                f"{own}.slots must be a tuple of names other than 'step' and {RESIDUAL!r}, "
-                f"but it is {slots!r}."
-            )
-        given = self.init_leaf(xp, p)
-        if not set(given) <= set(slots):
-            raise OptimError(f"{own}.init_leaf gave {sorted(given)}, but its slots are {slots}.")
-        # A slot may start as `p` itself, and a step in place needs memory of its own for each.
-        state = {name: xp.astype(x, x.dtype, copy=True) for name, x in given.items()}
-        state.update({name: xp.zeros_like(p) for name in slots if name not in given})
-        return {**state, "step": scalar_beside(xp, p, 0, xp.int32)}
+        return {**self._first_slots(xp, p), "step": scalar_beside(xp, p, 0, xp.int32)}
+
+    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
+        return self.eval_leaf(xp, leaf)
 
     def _leaf_slots(self, path: str) -> tuple[str, ...]:
         return (*self.slots, "step")
 
     def _shared_slots(self) -> dict[str, int | float]:
         lr = getattr(self, "lr", None)
-        return {"count": 0, **(lr._slots() if isinstance(lr, Schedule) else {})}
+        scheduled = lr._slots() if isinstance(lr, Schedule) else {}
+        return joined(self, {"count": 0, **scheduled}, self.shared_slots)
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        xp, lr = step.xp, getattr(self, "lr", None)
-        rate = None if lr is None else rate_at(step, lr, shared)
-        by_dtype: dict[str, TensorRule] = {}
-        updated = []
-        for leaf in leaves:
-            name = dtype_name(leaf.p.dtype)
-            if name not in by_dtype:
-                cast = None if rate is None else xp.astype(rate, leaf.p.dtype)
-                by_dtype[name] = with_values(self, lr=cast)
-            updated.append(leaf if leaf.g is None else by_dtype[name]._update(xp, leaf))
-        return updated, {**shared, "count": below_limit(xp, shared["count"]) + 1}
-
-    def _update(self, xp: Namespace, leaf: Leaf) -> Leaf:
-        count = leaf.state["step"] + 1
-        t = xp.astype(count, leaf.p.dtype)
-        result = self.update_leaf(xp, leaf.p, leaf.g, dict(leaf.state), t)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise self._misbehaved(leaf, "(p, slots)", describe_array(result))
-        p, changes = result
-        self._same_layout(leaf, "the parameter", p, leaf.p)
-        for name, x in changes.items():
-            if name not in leaf.state:
-                raise self._misbehaved(leaf, f"slots among {self.slots}", repr(name))
-            self._same_layout(leaf, f"slot {name!r}", x, leaf.state[name])
-        # A slot that is the gradient itself would change if the caller reused that array.
-        changes = {k: xp.astype(x, p.dtype) if x is leaf.g else x for k, x in changes.items()}
-        return with_state(leaf, {**changes, "step": count}, p)
-
-    def _same_layout(self, leaf: Leaf, what: str, new: Any, old: Array) -> None:
-        # Recorded stand-ins are compared by their values, which leaves their shapes unread.
-        new, old = getattr(new, "agnostic_value", new), getattr(old, "agnostic_value", old)
-        known = is_array(new) and None not in tuple(new.shape)
-        if not is_array(new) or new.dtype != old.dtype or (known and new.shape != old.shape):
-            raise self._misbehaved(leaf, f"{what} as {describe_array(old)}", describe_array(new))
-
-    def _misbehaved(self, leaf: Leaf, wanted: str, got: str) -> OptimError:
-        return OptimError(
-            f"{type(self).__name__}.update_leaf must return {wanted}, but for "
-            f"{describe(leaf.path)} it gave {got}."
-        )
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        lr = getattr(self, "lr", None)
+        rule = self if lr is None else with_values(self, lr=rate_at(ctx, lr, shared))
+        given, results = [leaf for leaf in leaves if leaf.g is not None], {}
+        stepped, new = rule._updated(ctx, given, shared)
+        for leaf, old in zip(stepped, given, strict=True):
+            count = old.state["step"]
+            uncounted = leaf.state["step"] is count
+            results[leaf.path] = with_state(leaf, {"step": count + 1}) if uncounted else leaf
+        new["count"] = below_limit(ctx.xp, shared["count"]) + 1
+        return [results.get(leaf.path, leaf) for leaf in leaves], new
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from agnostic.backend._stepper import Leaf, Slots
+from agnostic.errors import OptimError
+from agnostic.optim._hooks import Hooks
 from agnostic.optim._rates import metric_followers
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import with_values
 from agnostic.optim._step import Outcome, StepContext
-from agnostic.optim._wrappers._averages import Average
 from agnostic.optim._wrappers._groups import Groups
 from agnostic.optim._wrappers._quantized import Quantized
 from agnostic.optim._wrappers._wrapper import Nest, Wrapper, innermost
@@ -21,12 +22,8 @@ from agnostic.tree._path import describe_all
 
 def keeps_average(rule: Rule) -> bool:
     """Whether `rule`, or one inside it, keeps weights to evaluate other than the parameters."""
-    return True in [
-        isinstance(part, Average)
-        if isinstance(part, Nest)
-        else type(part)._evaluated is not Rule._evaluated
-        for part in rule._walk()
-    ]
+    passing = (Hooks.eval_leaf, Wrapper.eval_leaf, Quantized.eval_leaf)
+    return True in [isinstance(x, Hooks) and type(x).eval_leaf not in passing for x in rule._walk()]
 
 
 def cores(rule: Rule, path: str) -> list[Rule]:
@@ -41,6 +38,11 @@ def without_decay(rule: Rule, paths: frozenset[str]) -> Rule:
     """`rule` with no weight decay at `paths`. Unlike `Groups`, it keeps the same state."""
     if isinstance(rule, Nest) and not isinstance(rule, Quantized):
         return rule._with_parts(tuple([without_decay(part, paths) for part in rule._parts()]))
+    if innermost(rule)._across_leaves:
+        raise OptimError(
+            f"{type(innermost(rule)).__name__} updates all parameters together, so some cannot be "
+            "excluded from weight decay from outside. Choose by leaf.path in its update_leaves."
+        )
     return _Undecayed(rule, paths)
 
 
@@ -48,12 +50,12 @@ def without_decay(rule: Rule, paths: frozenset[str]) -> Rule:
 class _Undecayed(Wrapper):
     paths: frozenset[str] = frozenset()
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         core = with_values(innermost(self.rule), weight_decay=0.0, adam_weight_decay=0.0)
         bare = self.rule._with_parts((core,)) if self.rule._parts() else core
-        excluded, _ = bare._apply(step, [x for x in leaves if x.path in self.paths], shared)
+        excluded, _ = bare._apply(ctx, [x for x in leaves if x.path in self.paths], shared)
         rest, shared = self.rule._apply(
-            step, [x for x in leaves if x.path not in self.paths], shared
+            ctx, [x for x in leaves if x.path not in self.paths], shared
         )
         results = {leaf.path: leaf for leaf in [*excluded, *rest]}
         return [results[leaf.path] for leaf in leaves], shared

@@ -120,17 +120,15 @@ def step_inputs(rule: BaseRule, given: dict[str, Any]) -> dict[str, Any]:
                 f"A step of {type(rule).__name__} takes no argument {name!r}. "
                 f"{suggest(name, inputs)}"
             )
-        counted = isinstance(inputs[name], (int, float))
-        if counted and not (tuple(value.shape) == () if is_array(value) else _is_amount(value)):
-            raise OptimError(
-                f"A step needs {name} to be one finite number that is not negative, "
-                f"but got {value!r}."
-            )
+        amount = name == "weight" or isinstance(inputs[name], bool)
+        if is_array(value):
+            fits = tuple(value.shape) == ()
+        else:
+            fits = isinstance(value, (int, float)) and (not amount or 0 <= value < float("inf"))
+        if isinstance(inputs[name], (int, float)) and not fits:
+            wanted = "one finite number that is not negative" if amount else "one number"
+            raise OptimError(f"A step needs {name} to be {wanted}, but got {value!r}.")
     return {**inputs, **given}
-
-
-def _is_amount(value: Any) -> bool:
-    return isinstance(value, (int, float)) and 0 <= value < float("inf")
 
 
 def _widened(xp: Namespace, leaf: Leaf) -> Leaf:

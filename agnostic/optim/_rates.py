@@ -66,12 +66,12 @@ class Schedule:
 Rate = float | Schedule | Callable[[Array], Array]
 
 
-def rate_at(step: StepContext, lr: Any, shared: Slots) -> Array:
+def rate_at(ctx: StepContext, lr: Any, shared: Slots) -> Array:
     """The learning rate for the step that follows ``shared["count"]`` earlier ones."""
     if isinstance(lr, Schedule):
-        return lr._at(step.xp, step.scalar(shared["count"]), shared)
+        return lr._at(ctx.xp, ctx.scalar(shared["count"]), shared)
     # A function may well add 1 to the count.
-    return step.scalar(lr(below_limit(step.xp, shared["count"])) if callable(lr) else lr)
+    return ctx.scalar(lr(below_limit(ctx.xp, shared["count"])) if callable(lr) else lr)
 
 
 Route = tuple[int, ...]

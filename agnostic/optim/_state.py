@@ -48,7 +48,7 @@ def split_state(rule: BaseRule, tree: Parameters, state: Tree) -> tuple[list[Slo
 def read_state(rule: BaseRule, tree: Parameters, state: Tree) -> tuple[list[Slots], Slots]:
     """`split_state`, with each array checked against its parameter and wrapped."""
     states, shared = split_state(rule, tree, state)
-    any_shape = False in [part._elementwise for part in rule._walk()]
+    any_shape = True in [part._any_shape or not part._elementwise for part in rule._walk()]
 
     def read(where: str, slots: Slots, shape: Any, dtypes: tuple[str, ...]) -> Slots:
         for name, x in slots.items():

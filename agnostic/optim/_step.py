@@ -11,16 +11,17 @@ Outcome = tuple[list[Leaf], Slots]
 
 
 class StepContext:
-    """The surroundings of one optimizer step."""
+    """What `update_leaves` is told about one step."""
 
     def __init__(
         self, xp: Namespace, total: Total, anchor: Array, dtype: Any, inputs: dict[str, Any]
     ) -> None:
         self.xp = xp
+        """The Array API namespace."""
         self.dtype = dtype
         """The widest dtype that any parameter is computed in."""
         self.inputs = inputs
-        """The step's keyword arguments, defaults included, and the tree as ``"parameters"``."""
+        """The step's keyword arguments, defaults included. Each is a number or a scalar array."""
         self._total, self._anchor = total, anchor
 
     def with_inputs(self, **inputs: Any) -> StepContext:
@@ -30,14 +31,14 @@ class StepContext:
         )
 
     def scalar(self, value: Any, dtype: Any = None) -> Array:
-        """A number or a zero-dimensional array, as an array on the step's device."""
+        """A number or a zero-dimensional array, as an array of `dtype` on the step's device."""
         dtype = self.dtype if dtype is None else dtype
         if is_array(value):
             return self.xp.astype(value, dtype)
         return self.xp.zeros_like(self._anchor, dtype=dtype) + (value + 0)  # a flag counts as 1
 
     def total(self, values: list[Array]) -> Array:
-        """The sum of one scalar from each of some leaves."""
+        """The sum of one scalar from each of some leaves. Unlike Python's `sum`, it fuses."""
         if not values:
             return self.scalar(0.0)
         return self._total([self.xp.astype(value, self.dtype) for value in values])

@@ -153,7 +153,7 @@ class Subrule:
 
     def edit_leaves(self, change: Callable[[Any, Leaf], Leaf]) -> None:
         """`edit` with `change(xp, leaf)` for each leaf."""
-        self.edit(lambda step, leaves, shared: ([change(step.xp, x) for x in leaves], shared))
+        self.edit(lambda ctx, leaves, shared: ([change(ctx.xp, x) for x in leaves], shared))
 
     def buffers(self, slot: str) -> dict[str, Any]:
         """One slot of each parameter that has it, by path. A quantized one is decoded."""
@@ -185,20 +185,20 @@ class _Edit(BaseRule):
 
     _counts: ClassVar[bool] = False
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        opened = [x._replace(state=decoded(step.xp, x.p, x.state)) for x in leaves]
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        opened = [x._replace(state=decoded(ctx.xp, x.p, x.state)) for x in leaves]
         results = {leaf.path: leaf for leaf in opened}
         own = [
             x._replace(state=scoped(self.leaf_prefix, x.state))
             for x in opened
             if x.path in self.paths
         ]
-        changed, new = self.change(step, own, scoped(self.shared_prefix, shared))
+        changed, new = self.change(ctx, own, scoped(self.shared_prefix, shared))
         for leaf in changed:
             slots = prefixed(self.leaf_prefix, leaf.state)
             results[leaf.path] = with_state(results[leaf.path], slots, leaf.p)
         closed = [
-            x._replace(state=encoded(step.xp, x.state, held.state, seen.state))
+            x._replace(state=encoded(ctx.xp, x.state, held.state, seen.state))
             for x, held, seen in zip(results.values(), leaves, opened, strict=True)
         ]
         return closed, {**shared, **prefixed(self.shared_prefix, new)}

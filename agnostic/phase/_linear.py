@@ -35,10 +35,10 @@ class LinearPredictor(Predictor):
     def _scalar_slots(self) -> list[str]:
         return self._window("age")
 
-    def _fit(self, step: StepContext, leaf: Leaf, count: Array) -> Fit:
-        xp, state, elapsed = step.xp, leaf.state, step.inputs["elapsed"]
+    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Fit:
+        xp, state, elapsed = ctx.xp, leaf.state, ctx.inputs["elapsed"]
         fitted, expected = _extended(xp, leaf, elapsed)
-        rate = (1 - _RESIDUAL_DECAY) * step.scalar(step.inputs["correcting"])
+        rate = (1 - _RESIDUAL_DECAY) * ctx.scalar(ctx.inputs["correcting"])
         residual = state["fit_residual"] + rate * (leaf.g - fitted - state["fit_residual"])
 
         grads = [leaf.g, *[state[name] for name in self._window("gradient")]]

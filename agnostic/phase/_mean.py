@@ -29,17 +29,17 @@ class MeanPredictor(Predictor):
     def _tensor_slots(self) -> list[str]:
         return ["mean_square"]
 
-    def _fit(self, step: StepContext, leaf: Leaf, count: Array) -> Fit:
-        xp, decay, g = step.xp, self.config.mean_decay, leaf.g
+    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Fit:
+        xp, decay, g = ctx.xp, self.config.mean_decay, leaf.g
         share = (decay - 1) / xp.expm1(count * math.log(max(decay, TINY)))
         mean = leaf.p + share * (g - leaf.p)
         square = leaf.state["mean_square"] + share * (xp.square(g) - leaf.state["mean_square"])
         weighted = leaf.p / (xp.abs(square) + TINY)
         return Fit(with_state(leaf, {"mean_square": square}, mean), leaf.p, weighted, mean)
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        leaves, new = super()._apply(step, leaves, shared)
-        return leaves, {**new, "scale": self._scale(step.xp, new["standing"], new["watched_norm"])}
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        leaves, new = super()._apply(ctx, leaves, shared)
+        return leaves, {**new, "scale": self._scale(ctx.xp, new["standing"], new["watched_norm"])}
 
     def predict(
         self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array

@@ -62,7 +62,7 @@ class Predictor(Rule):
     def _scalar_slots(self) -> list[str]:
         return []
 
-    def _fit(self, step: StepContext, leaf: Leaf, count: Array) -> Fit:
+    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Fit:
         """Take in the `count`-th gradient of a tensor."""
         raise NotImplementedError
 
@@ -96,14 +96,14 @@ class Predictor(Rule):
     def _inputs(self) -> dict[str, Any]:
         return {"elapsed": 1.0, "correcting": False, "finite": True}
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        xp, given = step.xp, [leaf for leaf in leaves if leaf.g is not None]
-        elapsed = shared["steps_missed"] + step.scalar(step.inputs["elapsed"])
-        step = step.with_inputs(elapsed=elapsed)
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        xp, given = ctx.xp, [leaf for leaf in leaves if leaf.g is not None]
+        elapsed = shared["steps_missed"] + ctx.scalar(ctx.inputs["elapsed"])
+        ctx = ctx.with_inputs(elapsed=elapsed)
         counted = [with_state(x, {"count": below_limit(xp, x.state["count"]) + 1}) for x in given]
-        fits = [self._fit(step, x, xp.astype(x.state["count"], x.p.dtype)) for x in counted]
+        fits = [self._fit(ctx, x, xp.astype(x.state["count"], x.p.dtype)) for x in counted]
         size, measures = _measured(step, fits, shared)
-        good = (size < _HUGE) & (step.scalar(step.inputs["finite"]) > 0)
+        good = (size < _HUGE) & (ctx.scalar(ctx.inputs["finite"]) > 0)
         new = select(xp, good, measures, shared)
         rejected = shared["rejected"]
         new["rejected"] = xp.where(good, rejected, below_limit(xp, rejected) + 1)
@@ -114,12 +114,12 @@ class Predictor(Rule):
         return [select_leaf(xp, good, after.get(x.path, x), x) for x in leaves], new
 
 
-def _measured(step: StepContext, fits: list[Fit], shared: Slots) -> tuple[Array, Slots]:
+def _measured(ctx: StepContext, fits: list[Fit], shared: Slots) -> tuple[Array, Slots]:
     """The gradient's squared norm, and the shared measures after it."""
-    xp = step.xp
+    xp = ctx.xp
 
     def total(terms: Any) -> Array:
-        return step.total([xp.sum(x) for x in terms])
+        return ctx.total([xp.sum(x) for x in terms])
 
     size = total(xp.square(x.leaf.g) for x in fits)
     error = total(xp.square(x.leaf.g - x.expected) for x in fits)

@@ -64,7 +64,7 @@ def rule_groups(
 ) -> tuple[dict[str, Group], list[str]]:
     """The groups and caveats of one of our rules. `paths` has the rule's path for each tensor."""
     for part in rule._walk():
-        if not part._elementwise or not part._compiles or isinstance(part, Quantized):
+        if _depends_on_layout(part):
             problems.add(
                 f"{type(part).__name__} is not supported: its state or its steps depend on how "
                 "each framework lays out a tensor. Leave the optimizer out to move the weights."
@@ -88,6 +88,13 @@ def rule_groups(
     return groups, [SEPARATE_CLIPPING] if clips else []
 
 
+def _depends_on_layout(rule: Any) -> bool:
+    if not rule._elementwise or rule._across_leaves or isinstance(rule, Quantized):
+        return True
+    first = rule.init_leaf(np, np.zeros((2, 3), np.float32)) if rule._any_shape else {}
+    return any(np.shape(x) not in ((), (2, 3)) for x in first.values())
+
+
 def _resolved(rule: Rule, path: str) -> tuple[Rule, dict[str, str]]:
     """`rule` as it acts on `path`, and what `rule` calls each shared slot of the result."""
     if isinstance(rule, Groups):
@@ -96,7 +103,7 @@ def _resolved(rule: Rule, path: str) -> tuple[Rule, dict[str, str]]:
     if isinstance(rule, Wrapper):
         inner, keys = _resolved(rule.rule, path)
         own = with_values(rule, rule=inner)
-        return own, {**keys, **{own._name(x): rule._name(x) for x in rule._own_shared}}
+        return own, {**keys, **{own._name(x): rule._name(x) for x in rule.shared_slots}}
     return rule, {name: name for name in rule._shared_slots()}
 
 

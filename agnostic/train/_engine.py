@@ -97,7 +97,8 @@ class Engine(ABC):
 
         Returns the names of each step's metrics, and how many steps there were.
         """
-        inputs = {"weight": batch.rows, "last": batch.last} if self._setup.accumulates else {}
+        known = ("weight", batch.rows), ("last", batch.last)
+        inputs = {name: x for name, x in known if name in self._setup.inputs}
         names, times = self._run(step, batch, inputs, most, room)
         if batch.doubt is not None:  # shares go by rows, whatever the step weighs the batch by
             batch.doubt(names if self._parallel is None else ())
@@ -126,7 +127,7 @@ class Engine(ABC):
         return self._backend.to_host(self._log)
 
     def making_room(self) -> AbstractContextManager[None]:
-        """Around `load`. It may free an optimizer's state that can be made again, if `load` fails."""
+        """Around `load`. It may free an optimizer's state that can be made again if that fails."""
         return nullcontext()
 
     @abstractmethod

@@ -17,7 +17,7 @@ from agnostic.tree._structure import children_of
 
 MAX_METRICS = 127
 LOG_LENGTH = 512
-"""How many numbers the log on the device holds. Each step appends its finite flag and its metrics."""
+"""How many numbers the log on the device holds. A step appends its finite flag and metrics."""
 VALID = "valid_"
 WEIGHT = "\0weight"
 """A step's weight, among its metrics. It weighs those before it, and rows weigh those after."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from agnostic.backend._arrays import Array
 from agnostic.backend._stepper import Leaf, Slots
@@ -24,14 +24,13 @@ from agnostic.tree._structure import Tree
 class PauseSchedules(Wrapper):
     """Keeps schedules where they are on a predicted step, so that they last as long as planned."""
 
-    def _inputs(self) -> dict[str, Any]:
-        return {"predicted": False}
+    step_inputs: ClassVar = {"predicted": False}
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        leaves, new = self.rule._apply(step, leaves, shared)
-        paused = step.scalar(step.inputs["predicted"]) > 0
+    def update_leaves(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        leaves, new = super().update_leaves(ctx, leaves, shared)
+        paused = ctx.scalar(ctx.inputs["predicted"]) > 0
         counts = [name for name in shared if name.rpartition("/")[2] == "count"]
-        return leaves, {**new, **{x: step.xp.where(paused, shared[x], new[x]) for x in counts}}
+        return leaves, {**new, **{x: ctx.xp.where(paused, shared[x], new[x]) for x in counts}}
 
 
 class Phases:

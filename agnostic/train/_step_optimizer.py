@@ -38,11 +38,12 @@ class StepOptimizer:
         }
         self.lr: Any = dict(self._rates) if len(self._rates) > 1 else self._rates.get(DEFAULT)
 
-    def step(self, grads: Tree) -> None:
-        """Apply the rule to `params`, at the rate `lr`."""
+    def step(self, grads: Tree, **inputs: Any) -> None:
+        """Apply the rule to `params`, at the rate `lr`. `inputs` are as for `Rule.update`."""
         rates = iter(self._new_rates())
         rule = map_rates(self._rule, lambda lr: lr if (x := next(rates)) is None else _Given(x, lr))
-        self.params, self._state = rule.update(self.params, grads, self._state, **self._inputs)
+        inputs = self._inputs | inputs
+        self.params, self._state = rule.update(self.params, grads, self._state, **inputs)
 
     def _new_rates(self) -> list[Any]:
         """For each part with a rate, the new one, or `None` if it stays."""

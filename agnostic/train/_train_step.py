@@ -54,7 +54,7 @@ class Gradients(NamedTuple):
     grads: list[Array | None]
     """One for each trained parameter, sorted by path."""
     inputs: dict[str, Any]
-    """What the pass tells the optimizer: whether the loss is `finite`, and the stated `weight`."""
+    """What the pass tells the optimizer: whether the loss is `finite`, and what it asks for."""
     metrics: Metrics
     buffers: Writes
     params: Writes
@@ -85,9 +85,15 @@ class Setup:
         return self.place.backend
 
     @cached_property
-    def accumulates(self) -> bool:
-        """Whether the rule takes each batch's `weight`, and whether it is the `last`."""
-        return "weight" in step_inputs(self.rule, {})
+    def inputs(self) -> frozenset[str]:
+        """What the rule asks of a step. Batches give `weight` and `last`, and a pass `loss`."""
+        names = frozenset(step_inputs(self.rule, {}))
+        if "loss" in names and {"last", "predicted"} & names:
+            raise OptimError(
+                "A rule that takes the loss needs one loss for each update, which gradient "
+                "accumulation and phase training do not give. Train it without them."
+            )
+        return names
 
     def compiled(self, fn: Callable[..., Any], fallback: Fallback | None = None) -> Compiled:
         """`fn(setup, step, arrays, *static)`. With a `fallback` it may run the user's model."""
@@ -147,9 +153,7 @@ def gradients(setup: Setup, step: TrainStep, params: Tree, batch: Tree, ctx: Con
         tree = tree_map(lambda g: None if g is None or backend._unreached(g) else g, tree)
     metrics = measured(setup, output, ctx)
     grads = Parameters(setup.rule, params).gradients(tree)
-    if (
-        setup.accumulates and WEIGHT in metrics
-    ):  # a mean over nothing is NaN, and counts for nothing
+    if "weight" in setup.inputs and WEIGHT in metrics:  # a mean over nothing is NaN
         grads = [
             None if g is None else backend.xp.where(metrics[WEIGHT] == 0, 0.0, g) for g in grads
         ]
@@ -167,14 +171,17 @@ def measured(setup: Setup, output: TrainOutput, ctx: Context) -> Metrics:
 def optimizer_inputs(setup: Setup, metrics: Metrics) -> dict[str, Any]:
     """See `Gradients.inputs`. The optimizer looks at the gradients itself, as it reads them."""
     xp, loss, weight = setup.backend.xp, metrics.get("loss"), metrics.get(WEIGHT)
+    if loss is None and "loss" in setup.inputs:
+        raise OptimError("The rule takes the loss, but the step's item has none. Return one in it.")
+    inputs = {"loss": loss} if "loss" in setup.inputs else {}
     if weight is None:
-        return {} if loss is None else {"finite": xp.abs(loss) < math.inf}
+        return {} if loss is None else {**inputs, "finite": xp.abs(loss) < math.inf}
     finite = usable = (weight >= 0) & (weight < math.inf)
     if loss is not None:
         finite = usable & xp.isfinite(loss)
-    if not setup.accumulates:
-        return {"finite": finite}
-    return {"finite": finite | (weight == 0), "weight": xp.where(usable, weight, 0.0)}
+    if "weight" not in setup.inputs:
+        return {**inputs, "finite": finite}
+    return {**inputs, "finite": finite | (weight == 0), "weight": xp.where(usable, weight, 0.0)}
 
 
 def writes(

@@ -47,5 +47,5 @@ class ASGD(ElementwiseRule):
         eta = lr / (1 + self.lambd * lr * step) ** self.alpha
         return p, {"ax": (1 - weight) * state["ax"] + weight * p, "eta": eta}
 
-    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
+    def eval_leaf(self, xp: Namespace, leaf: Leaf) -> Array:
         return leaf.state["ax"]

@@ -38,11 +38,11 @@ def dot(a: Array, b: Array) -> float:
 class Objective:
     """The vector holds the leaves that have a gradient, or all of them if none has."""
 
-    def __init__(self, step: StepContext, leaves: list[Leaf]) -> None:
-        self.xp, self._dtype = step.xp, step.dtype
-        self._tree: Parameters = step.inputs["parameters"]
-        self._fn: Any = step.inputs.get("fn")
-        self._value_and_grad: Any = step.inputs.get("value_and_grad")
+    def __init__(self, ctx: StepContext, leaves: list[Leaf]) -> None:
+        self.xp, self._dtype = ctx.xp, ctx.dtype
+        self._tree: Parameters = ctx.inputs["parameters"]
+        self._fn: Any = ctx.inputs.get("fn")
+        self._value_and_grad: Any = ctx.inputs.get("value_and_grad")
         given = [x for x in (self._fn, self._value_and_grad) if x is not None]
         if len(given) > 1 or not all(map(callable, given)):
             raise OptimError(

@@ -76,5 +76,5 @@ class ScheduleFreeAdamW(ElementwiseRule):
     def _rate(self, xp: Namespace, t: Array) -> Array:
         return self.lr * xp.clip(t / self.warmup_steps, None, 1.0) if self.warmup_steps else self.lr
 
-    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
+    def eval_leaf(self, xp: Namespace, leaf: Leaf) -> Array:
         return leaf.p + (1 / self._mix() - 1) * (leaf.p - leaf.state["z"])

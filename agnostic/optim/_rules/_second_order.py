@@ -130,12 +130,12 @@ class SecondOrderRule(Rule):
         scheduled = self.lr._slots() if isinstance(self.lr, Schedule) else {}
         return {**dict.fromkeys(counters, 0), "loss": 0.0, "gradient": 0.0, **scheduled}
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        objective = Objective(step, leaves)
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        objective = Objective(ctx, leaves)
         self._check_inputs(objective)
         with quietly():
             curvature = self._curvature(objective, shared)
-            lr, done = float(rate_at(step, self.lr, shared)), int(shared["iterations"])
+            lr, done = float(rate_at(ctx, self.lr, shared)), int(shared["iterations"])
             descent = Descent(self, objective, curvature, lr, done)
             reason = descent.run()
         moved = {
@@ -151,11 +151,11 @@ class SecondOrderRule(Rule):
             "gradient": descent.here.steepness,
         }
         leaves = [moved.get(leaf.path, leaf) for leaf in leaves]
-        return stored(step, objective, curvature, (leaves, shared), numbers)
+        return stored(ctx, objective, curvature, (leaves, shared), numbers)
 
 
 def stored(
-    step: StepContext,
+    ctx: StepContext,
     objective: Objective,
     curvature: Curvature,
     state: Outcome,
@@ -164,5 +164,5 @@ def stored(
     """`state` with the slots of `curvature`, and with these shared `numbers`."""
     leaves, shared = state
     slots = dict(zip([leaf.path for leaf in objective.active], curvature.slots(), strict=True))
-    shared = with_numbers(step.xp, shared, {**curvature.counters(), **numbers})
+    shared = with_numbers(ctx.xp, shared, {**curvature.counters(), **numbers})
     return [with_state(leaf, slots.get(leaf.path, {})) for leaf in leaves], shared

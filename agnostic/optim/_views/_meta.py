@@ -131,6 +131,6 @@ class ScheduledOptimizer(MetaOptimizer):
         require("update_lr", "metric", metric, _METRIC)
         if changes := observed(subrule.rule, subrule.numbers(), metric):
             subrule.edit(
-                lambda step, leaves, shared: (leaves, with_numbers(step.xp, shared, changes))
+                lambda ctx, leaves, shared: (leaves, with_numbers(ctx.xp, shared, changes))
             )
         return self.current_lr

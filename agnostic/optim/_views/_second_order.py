@@ -42,11 +42,11 @@ class SecondOrderOptimizer(StatefulOptimizer):
             subrule.replaced(self._binding.rule, {"history_size": as_number(size)}),
         )
 
-        def resized(step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-            objective = Objective(step, leaves)
+        def resized(ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+            objective = Objective(ctx, leaves)
             curvature = rule._curvature(objective, shared)
             curvature.size = as_number(size)
-            return stored(step, objective, curvature, (leaves, shared), {})
+            return stored(ctx, objective, curvature, (leaves, shared), {})
 
         self._binding.restart(lambda: (whole, *subrule.run(resized)))
 
@@ -58,14 +58,14 @@ class SecondOrderOptimizer(StatefulOptimizer):
         """
         rule, points, given = self._subrule.rule, self._complete(params), self._complete(grads)
 
-        def observed(step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-            objective = Objective(step, leaves)
+        def observed(ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+            objective = Objective(ctx, leaves)
             curvature = rule._curvature(objective, shared)
             point = objective.given()._replace(x=objective.join(points))
             if not (point.finite and objective.largest(point.x) < math.inf):
                 raise OptimError("update_curvature needs finite parameters and gradients.")
             curvature.observe(point)
-            return stored(step, objective, curvature, (leaves, shared), {})
+            return stored(ctx, objective, curvature, (leaves, shared), {})
 
         with quietly():
             self._binding.restart(lambda: (self._binding.rule, *self._subrule.run(observed, given)))
@@ -79,8 +79,8 @@ class SecondOrderOptimizer(StatefulOptimizer):
         """
         rule, tree = self._subrule.rule, self._binding.tree
 
-        def multiplied(step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-            objective = Objective(step, leaves)
+        def multiplied(ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+            objective = Objective(ctx, leaves)
             curvature = rule._curvature(objective, shared)
             products = objective.split(
                 rule._inverse_times(objective, curvature, objective.given().g)

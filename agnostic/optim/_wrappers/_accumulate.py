@@ -1,7 +1,7 @@
 """Gradient accumulation over micro-batches."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
@@ -37,25 +37,22 @@ class Accumulate(Wrapper):
 
     every: int = required(integer(1))
 
-    _own_slots: ClassVar[tuple[str, ...]] = ("gradient_sum", "gradients_summed")
-    _own_shared: ClassVar[dict[str, int | float]] = {"micro_steps": 0, "weight_sum": 0.0}
-
-    def _inputs(self) -> dict[str, Any]:
-        return {"weight": 1.0, "last": False}
+    slots = ("gradient_sum", "gradients_summed")
+    shared_slots: ClassVar = {"micro_steps": 0, "weight_sum": 0.0}
+    step_inputs: ClassVar = {"weight": 1.0, "last": False}
 
     def _spoils_search(self) -> str:
         return "sum over the micro-batches inside the loss function instead"
 
-    def _init_own(self, xp: Namespace, p: Array) -> list[Array]:
-        return [xp.zeros_like(p), scalar_beside(xp, p, 0, xp.int32)]
+    def init_leaf(self, xp: Namespace, p: Array) -> Slots:
+        return {"gradients_summed": scalar_beside(xp, p, 0, xp.int32)}
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        xp = step.xp
-        sum_slot, count_slot = [self._name(slot) for slot in self._own_slots]
-        calls_slot, weight_slot = [self._name(slot) for slot in self._own_shared]
-        weight = step.scalar(step.inputs["weight"])
+    def update_leaves(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        xp = ctx.xp
+        (sum_slot, count_slot), (calls_slot, weight_slot) = self.slots, self.shared_slots
+        weight = ctx.scalar(ctx.inputs["weight"])
         calls, weights = shared[calls_slot] + 1, shared[weight_slot] + weight
-        ends = (calls >= self.every) | (step.scalar(step.inputs["last"]) > 0)
+        ends = (calls >= self.every) | (ctx.scalar(ctx.inputs["last"]) > 0)
         applies = ends & (weights > 0)
         divisor = xp.where(weights > 0, weights, 1.0)
 
@@ -75,7 +72,7 @@ class Accumulate(Wrapper):
             with_gradient(x, x.state[sum_slot] / xp.astype(divisor, x.p.dtype)) for x in leaves
         ]
         # To an `Accumulate` further in, this group is one micro-batch of their joint weight.
-        stepped, new = self.rule._apply(step.with_inputs(weight=weights), means, shared)
+        stepped, new = super().update_leaves(ctx.with_inputs(weight=weights), means, shared)
         results = []
         for after, before in zip(stepped, leaves, strict=True):
             # A parameter whose gradient was None throughout the group is left alone.

@@ -6,7 +6,6 @@ not move them.
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
@@ -19,8 +18,8 @@ from agnostic.optim._wrappers._wrapper import Wrapper
 class Follower(Wrapper):
     """A wrapper whose one slot starts as a copy of the parameter."""
 
-    def _init_own(self, xp: Namespace, p: Array) -> list[Array]:
-        return [xp.astype(p, p.dtype, copy=True)]
+    def init_leaf(self, xp: Namespace, p: Array) -> Slots:
+        return {self.slots[0]: p}
 
     def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
         """`leaf` after the wrapper's own part of a step. `moved` is false if the rule held back."""
@@ -28,7 +27,7 @@ class Follower(Wrapper):
 
     def _adopted(self, xp: Namespace, leaf: Leaf) -> Leaf:
         """`leaf` with its parameter restarted from the wrapper's copy."""
-        name = self._name(self._own_slots[0])
+        name = self._name(self.slots[0])
         copy = self._settled(leaf.state[name], leaf.p)
         return with_state(leaf, {name: copy}, xp.astype(copy, copy.dtype, copy=True))
 
@@ -36,12 +35,12 @@ class Follower(Wrapper):
         """The copy as it is when the parameter restarts from it."""
         return slow
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        stepped, shared = self.rule._apply(step, leaves, shared)
+    def update_leaves(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        stepped, shared = super().update_leaves(ctx, leaves, shared)
         results = []
         for new, old in zip(stepped, leaves, strict=True):
             now, before = new.state["step"], old.state["step"]
-            results.append(new if now is before else self._follow(step.xp, new, now != before))
+            results.append(new if now is before else self._follow(ctx.xp, new, now != before))
         return results, shared
 
 
@@ -53,16 +52,15 @@ class Lookahead(Follower):
     k: int = setting(5, integer(1))
     alpha: float = setting(0.5, FRACTION)
 
-    _own_slots: ClassVar[tuple[str, ...]] = ("slow",)
+    slots = ("slow",)
 
     def _period(self) -> int:
         return math.lcm(self.k, super()._period())
 
     def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
-        name = self._name("slow")
-        slow, syncs = leaf.state[name], moved & (leaf.state["step"] % self.k == 0)
+        slow, syncs = leaf.state["slow"], moved & (leaf.state["step"] % self.k == 0)
         slow = xp.where(syncs, self._settled(slow, leaf.p), slow)
-        return with_state(leaf, {name: slow}, xp.where(syncs, slow, leaf.p))
+        return with_state(leaf, {"slow": slow}, xp.where(syncs, slow, leaf.p))
 
     def _settled(self, slow: Array, fast: Array) -> Array:
         return slow + self.alpha * (fast - slow)
@@ -79,15 +77,14 @@ class Average(Follower):
     decay: float | None = setting(0.999, optional(DECAY))
     start: int = setting(0, integer(0))
 
-    _own_slots: ClassVar[tuple[str, ...]] = ("average",)
+    slots = ("average",)
 
     def _follow(self, xp: Namespace, leaf: Leaf, moved: Array) -> Leaf:
-        name = self._name("average")
-        average = leaf.state[name]
+        average = leaf.state["average"]
         n = xp.astype(leaf.state["step"] - self.start, leaf.p.dtype)
         share = 1 / xp.maximum(n, 1.0) if self.decay is None else 1 - self.decay
         new = xp.where(n <= 1, leaf.p, average + share * (leaf.p - average))
-        return with_state(leaf, {name: xp.where(moved, new, average)})
+        return with_state(leaf, {"average": xp.where(moved, new, average)})
 
-    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
-        return leaf.state[self._name("average")]
+    def eval_leaf(self, xp: Namespace, leaf: Leaf) -> Array:
+        return leaf.state["average"]

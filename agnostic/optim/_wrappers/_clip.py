@@ -1,7 +1,7 @@
 """Gradient clipping, and the guard against steps that are not finite."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -49,7 +49,8 @@ class Clip(Wrapper):
     value: float | None = setting(None, optional(POSITIVE))
     like: str | None = conventions("torch", "optax", "keras")
 
-    _own_shared: ClassVar[dict[str, int | float]] = {"skipped": 0, "skipped_in_a_row": 0}
+    shared_slots: ClassVar = {"skipped": 0, "skipped_in_a_row": 0}
+    step_inputs: ClassVar = {"finite": True}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,9 +59,6 @@ class Clip(Wrapper):
                 "Clip takes one of global_norm, tensor_norm and value. To apply several, nest "
                 "one Clip in another; the outer one acts first."
             )
-
-    def _inputs(self) -> dict[str, Any]:
-        return {"finite": True}
 
     @property
     def _skip_slot(self) -> str:
@@ -77,23 +75,23 @@ class Clip(Wrapper):
     def _spoils_search(self) -> str:
         return "clipping would not reach the gradients that it uses"
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        if not isinstance(shared[self._name("skipped")], (np.ndarray, np.generic)):
-            return self._guarded(step, leaves, shared)
+    def update_leaves(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        if not isinstance(shared["skipped"], (np.ndarray, np.generic)):
+            return self._guarded(ctx, leaves, shared)
         # NumPy would warn about the very values that this wrapper is there to deal with.
         with np.errstate(over="ignore", invalid="ignore"):
-            return self._guarded(step, leaves, shared)
+            return self._guarded(ctx, leaves, shared)
 
-    def _guarded(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        xp = step.xp
+    def _guarded(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        xp = ctx.xp
         sums = {leaf.path: _squares(xp, leaf.g) for leaf in leaves if leaf.g is not None}
-        large = step.total([pair[1] for pair in sums.values()])
+        large = ctx.total([pair[1] for pair in sums.values()])
         finite = xp.isfinite(large)
-        if step.inputs["finite"] is not True:
-            finite = finite & (step.scalar(step.inputs["finite"]) > 0)
+        if ctx.inputs["finite"] is not True:
+            finite = finite & (ctx.scalar(ctx.inputs["finite"]) > 0)
         scale: Array = None
         if self.global_norm is not None:
-            squares = step.total([pair[0] for pair in sums.values()])
+            squares = ctx.total([pair[0] for pair in sums.values()])
             scale = self._scale(xp, self.global_norm, squares, large)
 
         def clipped(path: str, g: Array) -> Array:
@@ -104,10 +102,9 @@ class Clip(Wrapper):
             return g if self.value is None else xp.clip(g, -self.value, self.value)
 
         given = [x if x.g is None else with_gradient(x, clipped(x.path, x.g)) for x in leaves]
-        stepped, new = self.rule._apply(step.with_inputs(finite=True), given, shared)
-        skipped, in_a_row = self._name("skipped"), self._skip_slot
+        stepped, new = super().update_leaves(ctx.with_inputs(finite=True), given, shared)
         new = select(xp, finite, new, shared)
-        kept = {skipped: shared[skipped], in_a_row: xp.zeros_like(shared[in_a_row])}
+        kept = {"skipped": shared["skipped"], "skipped_in_a_row": xp.zeros_like(shared["skipped"])}
         for name, x in kept.items():
             new[name] = xp.where(finite, x, below_limit(xp, shared[name]) + 1)
         return [select_leaf(xp, finite, *pair) for pair in zip(stepped, leaves, strict=True)], new

@@ -91,17 +91,17 @@ class Composite(Nest):
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         return leaf.p
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         results, new = {leaf.path: leaf for leaf in leaves}, dict(shared)
         for (prefix, rule), weight in zip(self._scopes(), self.weights, strict=True):
             own = [Leaf(*x[:3], scoped(prefix, x.state)) for x in leaves if rule._trains(x.path)]
-            stepped, own_shared = rule._apply(step, own, scoped(prefix, shared))
+            stepped, own_shared = rule._apply(ctx, own, scoped(prefix, shared))
             new.update(prefixed(prefix, own_shared))
             for after, before in zip(stepped, own, strict=True):
                 leaf = results[before.path]
                 p = leaf.p if after.p is before.p else leaf.p + weight * (after.p - before.p)
                 results[before.path] = with_state(leaf, prefixed(prefix, after.state), p)
-        return [self._counted(step.xp, results[leaf.path], leaf) for leaf in leaves], new
+        return [self._counted(ctx.xp, results[leaf.path], leaf) for leaf in leaves], new
 
     def _counted(self, xp: Namespace, after: Leaf, before: Leaf) -> Leaf:
         """`after`, with a step counted if any of the rules took one."""

@@ -150,13 +150,13 @@ class Groups(Wrapper):
                 slots.update(prefixed(self._prefix(index), rule._shared_slots()))
         return slots
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         indices = [self._index(leaf.path) for leaf in leaves]
         results, new = {}, dict(shared)
         for index, rule in enumerate(self._members):
             if rule is not None:
                 members = [leaf for leaf, i in zip(leaves, indices, strict=True) if i == index]
-                stepped, own = rule._apply(step, members, scoped(self._prefix(index), shared))
+                stepped, own = rule._apply(ctx, members, scoped(self._prefix(index), shared))
                 results.update({leaf.path: leaf for leaf in stepped})
                 new.update(prefixed(self._prefix(index), own))
         return [results[leaf.path] for leaf in leaves], new

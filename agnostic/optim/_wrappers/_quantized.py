@@ -57,13 +57,13 @@ class Quantized(Wrapper):
             state[name], state[name + SCALE + kind] = x, scale
         return state
 
-    def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
-        return self.rule._evaluated(xp, _opened(xp, leaf))
+    def eval_leaf(self, xp: Namespace, leaf: Leaf) -> Array:
+        return super().eval_leaf(xp, _opened(xp, leaf))
 
-    def _apply(self, step: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
-        xp = step.xp
+    def update_leaves(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        xp = ctx.xp
         opened = [leaf if leaf.g is None else _opened(xp, leaf) for leaf in leaves]
-        stepped, shared = self.rule._apply(step, opened, shared)
+        stepped, shared = super().update_leaves(ctx, opened, shared)
         return [
             new if old.g is None else Leaf(*new[:3], encoded(xp, new.state, old.state, seen.state))
             for new, seen, old in zip(stepped, opened, leaves, strict=True)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.errors import OptimError
+from agnostic.optim._hooks import Hooks, joined
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import Check, require, required, with_values
+from agnostic.optim._step import Outcome, StepContext
 
 MAX_NESTING = 16
 MAX_RULES = 10_000
@@ -62,13 +64,24 @@ class Nest(Rule):
 
 
 @dataclasses.dataclass(frozen=True)
-class Wrapper(Nest):
-    """Passes everything on to `rule`. Subclasses add slots and write `_apply`."""
+class Wrapper(Hooks, Nest):
+    """A rule around another, `rule`. Subclass it as a frozen dataclass of further settings.
+
+    Its slots lie beside those of `rule`, and it sees both under their plain names.
+    """
 
     rule: Rule = required(RULE)
 
-    _own_slots: ClassVar[tuple[str, ...]] = ()
-    _own_shared: ClassVar[dict[str, int | float]] = {}
+    def update_leaves(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        """Step `rule`. Override this, and call it through `super()`.
+
+        All leaves are given, those whose gradient is `None` too.
+        """
+        return self._renamed(self.rule._apply, ctx, leaves, shared)
+
+    def eval_leaf(self, xp: Namespace, leaf: Leaf) -> Array:
+        """What `eval_params` gives for one parameter: by default, what `rule` gives."""
+        return self.rule._evaluated(xp, _swapped(self._swaps(), leaf))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -84,33 +97,48 @@ class Wrapper(Nest):
         return super().replace(**mine)
 
     def _name(self, slot: str) -> str:
-        """A slot's name in the state. It is numbered if this class of wrapper occurs within."""
-        within = len([rule for rule in self.rule._walk() if type(rule) is type(self)])
-        return f"{slot}_{within + 1}" if within else slot
+        """A slot's name in the state. It is numbered if a wrapper within has the same."""
+        within = [
+            x
+            for x in self.rule._walk()
+            if type(x) is type(self)
+            or (isinstance(x, Wrapper) and slot in (*x.slots, *x.shared_slots))
+        ]
+        return f"{slot}_{len(within) + 1}" if within else slot
 
-    def _init_own(self, xp: Namespace, p: Array) -> list[Array]:
-        """The first values of `_own_slots`."""
-        return []
+    def _swaps(self) -> dict[str, str]:
+        """From plain names to numbered ones, and back."""
+        pairs = [(slot, self._name(slot)) for slot in (*self.slots, *self.shared_slots)]
+        return {a: b for pair in pairs for a, b in (pair, pair[::-1]) if a != b}
+
+    def _renamed(self, step: Any, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        """`step`, with each numbered slot of this wrapper and its namesake exchanged meanwhile."""
+        if not (swaps := self._swaps()):
+            return step(ctx, leaves, shared)
+        shared = {swaps.get(name, name): x for name, x in shared.items()}
+        leaves, shared = step(ctx, [_swapped(swaps, leaf) for leaf in leaves], shared)
+        shared = {swaps.get(name, name): x for name, x in shared.items()}
+        return [_swapped(swaps, leaf) for leaf in leaves], shared
+
+    def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
+        return self._renamed(self._updated, ctx, leaves, shared)
 
     def _init_leaf(self, xp: Namespace, path: str, p: Array) -> Slots:
-        inner = self.rule._init_leaf(xp, path, p)
-        names = [self._name(slot) for slot in self._own_slots]
-        if taken := [name for name in names if name in inner]:
-            raise OptimError(
-                f"{type(self).__name__} keeps a slot named {taken[0]!r}, and so does the rule "
-                "inside it. Rename that rule's slot."
-            )
-        return {**inner, **dict(zip(names, self._init_own(xp, p), strict=True))}
+        own = {self._name(slot): x for slot, x in self._first_slots(xp, p).items()}
+        return joined(self, self.rule._init_leaf(xp, path, p), own)
 
     def _leaf_slots(self, path: str) -> tuple[str, ...]:
-        return (*self.rule._leaf_slots(path), *[self._name(slot) for slot in self._own_slots])
+        return (*self.rule._leaf_slots(path), *[self._name(slot) for slot in self.slots])
 
     def _shared_slots(self) -> dict[str, int | float]:
-        own = {self._name(slot): value for slot, value in self._own_shared.items()}
-        return {**self.rule._shared_slots(), **own}
+        own = {self._name(slot): value for slot, value in self.shared_slots.items()}
+        return joined(self, self.rule._shared_slots(), own)
 
     def _evaluated(self, xp: Namespace, leaf: Leaf) -> Array:
-        return self.rule._evaluated(xp, leaf)
+        return self.eval_leaf(xp, _swapped(self._swaps(), leaf))
+
+    def _spoils_search(self) -> str | None:
+        return "a wrapper would not see the gradients that it uses" if self._across_leaves else None
 
     def _parts(self) -> tuple[Rule, ...]:
         return (self.rule,)
@@ -123,6 +151,10 @@ class Wrapper(Nest):
 
     def _trains(self, path: str) -> bool:
         return self.rule._trains(path)
+
+
+def _swapped(swaps: dict[str, str], leaf: Leaf) -> Leaf:
+    return Leaf(leaf.path, leaf.p, leaf.g, {swaps.get(k, k): x for k, x in leaf.state.items()})
 
 
 def innermost(rule: Rule) -> Any:

@@ -12,7 +12,7 @@ from agnostic_trace.fusion._recording import LeafLayout
 
 
 class BlockRows(NamedTuple):
-    """A per-element value is ``[blocks, BLOCK]``, or broadcasts to that. The last row may be filled up."""
+    """A per-element value broadcasts to ``[blocks, BLOCK]``. The last row may be padded."""
 
     xp: Namespace
     leaf: LeafLayout

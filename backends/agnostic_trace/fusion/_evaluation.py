@@ -68,7 +68,7 @@ def _rows(xp: Any, stacked: Array, block: Block, wanted: Block) -> Array:
 
 
 class _Evaluation:
-    """A global value is an array, a batch's scalar a vector, and a per-element value a list by block."""
+    """A global value is an array, a batch's scalar a vector, and any other a list by block."""
 
     def __init__(
         self,

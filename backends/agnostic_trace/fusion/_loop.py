@@ -104,8 +104,8 @@ def make_pass(
 ) -> Pass:
     """The pass that writes (name, value) `stores`, or computes `reductions`.
 
-    It computes every per-element value that they need, even if an earlier pass did: arithmetic is cheaper
-    than a temporary array.
+    It computes every per-element value that they need, even if an earlier pass did: arithmetic is
+    cheaper than a temporary array.
     """
     values = recipe.values
     wanted = [index for _, index in stores] + [values[index].args[0] for index in reductions]

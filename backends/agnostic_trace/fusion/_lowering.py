@@ -29,7 +29,7 @@ class Lowering:
         self._hyperparams, self._dtype = hyperparams, dtype
 
     def declare(self, x: Any, name: str | int) -> None:
-        """Note that the tape's input `x` is the array with this name, or the hyperparam at this index."""
+        """Note that the tape's input `x` is this named array, or this numbered hyperparameter."""
         op = "load" if isinstance(name, str) else "number"
         self._done[x.index] = self._add(
             Value(op, (), dtype_name(x.dtype), x.batch, x.per_element, name)

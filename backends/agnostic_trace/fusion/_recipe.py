@@ -27,8 +27,8 @@ class Value(NamedTuple):
     - ``peak``: for each element, the largest magnitude in its block;
     - ``lane``: each element's position within its block.
 
-    A slot that is held by blocks counts as per-element: each element sees its own code or its block's
-    scale.
+    A slot that is held by blocks counts as per-element: each element sees its own code or its
+    block's scale.
     """
 
     op: str

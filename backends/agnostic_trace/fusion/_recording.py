@@ -21,6 +21,7 @@ from agnostic_trace.fusion._recipe import GRAD, PARAM, Recipe
 _TOTAL = Op("total", lambda *values: np.sum(values))
 _BY_BLOCK = {"peak": Op("peak", np.abs), "lane": Op("lane", lambda x: np.ones(x.shape, "int32"))}
 _NARROWING = ("all", "any", "max", "mean", "min", "sum", "total")
+_MIXED = "the rule combines tensors other than by ctx.total"
 _NOTHING, _NDIM, _SHAPE = range(3)
 
 
@@ -106,6 +107,8 @@ class Recorder:
         for batch, (new, old) in enumerate(zip(stepped, leaves, strict=True)):
             stores += [(batch, PARAM, new.p, old.p)]
             stores += [(batch, name, new.state[name], x) for name, x in old.state.items()]
+        if any(getattr(new, "batch", None) not in (None, batch) for batch, _, new, _ in stores):
+            raise BackendError(_MIXED)
         return lowering.recipe(batches, [store for store in stores if store[2] is not store[3]])
 
 
@@ -129,6 +132,8 @@ class _StandIn(Tracer):
         super().__init__(tape, value, op, args, options)
         operands = [arg for arg in args if isinstance(arg, _StandIn)]
         batches = [arg.batch for arg in operands if arg.batch is not None]
+        if len(set(batches)) > 1 and op is not _TOTAL:
+            raise BackendError(_MIXED)
         self.batch = batches[0] if batches and op is not _TOTAL else None
         self.per_element = any(arg.per_element for arg in operands) and not (
             op and op.name in _NARROWING
@@ -151,6 +156,8 @@ class _StandIn(Tracer):
 
 
 def _total(values: list[Array]) -> Array:
+    if any(x.per_element for x in values):
+        raise BackendError("the rule gives ctx.total whole tensors")
     return apply(_TOTAL, *values)
 
 
