@@ -73,6 +73,7 @@ nav:
           - Schedules: schedules.md
           - Drop-ins: drop-ins.md
           - Your own rule: own-rule.md
+          - Extending: extending.md
           - fused-step.md
           - hardware.md
       - Training:

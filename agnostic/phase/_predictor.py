@@ -102,7 +102,7 @@ class Predictor(Rule):
         ctx = ctx.with_inputs(elapsed=elapsed)
         counted = [with_state(x, {"count": below_limit(xp, x.state["count"]) + 1}) for x in given]
         fits = [self._fit(ctx, x, xp.astype(x.state["count"], x.p.dtype)) for x in counted]
-        size, measures = _measured(step, fits, shared)
+        size, measures = _measured(ctx, fits, shared)
         good = (size < _HUGE) & (ctx.scalar(ctx.inputs["finite"]) > 0)
         new = select(xp, good, measures, shared)
         rejected = shared["rejected"]
