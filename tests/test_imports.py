@@ -24,11 +24,11 @@ ROWS = [
     ["agnostic.extend"],
     ["agnostic.cli"],
     ["agnostic_trace"],
-    [f"agnostic_{name}" for name in ("numpy", "torch", "jax", "tensorflow", "cupy")],
+    [f"agnostic_{name}" for name in ("numpy", "torch", "jax", "tensorflow", "cupy", "mlx")],
     ["agnostic_conformance"],
 ]
 ROW = {part: number for number, row in enumerate(ROWS) for part in row}
-FRAMEWORKS = {"cupy", "flax", "jax", "keras", "numba", "optax", "tensorflow", "torch"}
+FRAMEWORKS = {"cupy", "flax", "jax", "keras", "mlx", "numba", "optax", "tensorflow", "torch"}
 SOURCES = [
     (".".join(path.relative_to(root).with_suffix("").parts), path)
     for root, pattern in [

@@ -44,6 +44,8 @@ class Backend(ABC):
     """Faster versions of the core's named primitives; see ``docs/backends.md``."""
     compiles_to_kernels: bool = False
     """Whether `compile` merges calls into kernels, as XLA does, or only saves their overhead."""
+    lazy: bool = False
+    """Whether an array is computed only when it is read or given to `wait`."""
     _call_cost: int = 2**17
     """About how many parameters can be written anew in the time that a few compiled calls cost."""
     counterpart: str | None = None

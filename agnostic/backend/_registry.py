@@ -1,4 +1,4 @@
-"""Finding adapters, lazily: the five built in, and the ``agnostic.backends`` entry points."""
+"""Finding adapters, lazily: those built in, and the ``agnostic.backends`` entry points."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from agnostic.tree._structure import SPLITTER_SOURCES, Structure, flatten
 if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend
 
-BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "cupy")
+BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "cupy", "mlx")
 _WITH_PYTREES = ("jax",)
-_PACKAGES = {"cupy": "cupy-cuda13x"}
+_PACKAGES = {"cupy": "cupy-cuda13x", "mlx": '"mlx[cpu]"'}
 _BY_MODULE = {name: name for name in BUILT_IN} | {
     "agnostic_tensorflow": "tensorflow",
     "jaxlib": "jax",

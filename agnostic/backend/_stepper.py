@@ -46,6 +46,8 @@ class StepSpec:
     leaves: list[Leaf]
     """Wrapped parameters and their state, without gradients."""
     shared: Slots
+    n_hyperparams: int
+    """How many numbers, such as learning rates, are given anew with each step."""
     validate: Callable[[Sequence[Array], Sequence[Any]], list[Array | None]]
     """`validate(params, grads)` gives the gradients as dense, unwrapped arrays of the right shape,
     dtype and device, or raises the error that says what is wrong with them."""
@@ -53,8 +55,6 @@ class StepSpec:
     _function: StepFunction
     _kinds: list[Hashable]
     """A label for each leaf. The function treats leaves with equal labels alike."""
-    _hyperparams: int
-    """How many numbers, such as learning rates, are given anew with each step."""
     _finish: Callable[[Commit], object]
     """Runs the writes of a step to their end, if they take more than one call of native code."""
 

@@ -349,11 +349,11 @@ class Binding:
         return StepSpec(
             [Leaf(path, p, None, slots) for path, p, slots in rows],
             shared,
+            len(split_rates(skeleton)[1]) + len(_pure.step_inputs(skeleton, {})),
             self.tree.validate,
             self.backend.xp,
             self._function(skeleton),
             kinds,
-            len(split_rates(skeleton)[1]) + len(_pure.step_inputs(skeleton, {})),
             self._commits.finish,
         )
 

@@ -13,6 +13,7 @@ from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSp
 from agnostic.errors import BackendError
 from agnostic.optim._base import BaseRule
 from agnostic.optim._pure import rule_compiles
+from agnostic.tree import flatten
 
 Assign = Callable[[list[Array], list[Array]], None]
 """Writes new values into parameters. If interrupted, it is called again with the same two lists."""
@@ -89,6 +90,9 @@ class CallStepper(Stepper):
             self._put(moved, params)
 
         self._finish(commit)
+        if self._backend.lazy:  # else what is seldom read would keep every earlier step alive
+            for x in flatten([shared, [(x.p, x.state) for x in stepped]])[0]:
+                self._backend.wait(x)
 
     def write(self, params: list[Array]) -> None:
         self._put(range(len(params)), params)
@@ -134,7 +138,7 @@ class CompiledStepper(CallStepper):
         self._device = backend.device_of(spec.leaves[0].p)
         # The step is pure, so a trial changes nothing, and shows now whether it can be traced.
         trial = [Leaf(leaf.path, leaf.p, leaf.p, leaf.state) for leaf in spec.leaves]
-        self._run(trial, spec.shared, [1.0] * spec._hyperparams)
+        self._run(trial, spec.shared, [1.0] * spec.n_hyperparams)
 
     def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
         backend = self._backend

@@ -60,7 +60,7 @@ def in_range(xp: Namespace, name: str, indices: Array, limit: int) -> Array:
     try:
         if valid:
             return valid
-    except (BackendError, TypeError):  # traced, in our terms or in the framework's
+    except (BackendError, TypeError, ValueError):  # traced, in our terms or in the framework's
         return valid
     position = int(xp.argmax(xp.astype(outside, xp.int32)))
     raise index_error(name, position, int(indices[position]), limit)

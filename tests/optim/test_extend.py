@@ -81,8 +81,7 @@ def polyak(p, epochs):
 def trained(be, rule, start, epochs, dtype="float32", **options):
     learner = ag.train.Learner(loss, ag.convert(start, be, dtype=dtype), rule, **options)
     data = ag.train.Batches((X.astype(dtype), Y.astype(dtype)), 16, shuffle=False)
-    learner.fit(data, epochs, renderer="silent")
-    return ag.convert(learner.params, "numpy")
+    return ag.convert(learner.fit(data, epochs, renderer="silent").params, "numpy")
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Recorder:
     def __init__(self, spec: StepSpec) -> None:
         self.leaves = [_layout(*pair) for pair in zip(spec.leaves, spec._kinds, strict=True)]
         self.shared = {name: dtype_name(x.dtype) for name, x in sorted(spec.shared.items())}
-        self.hyperparams = spec._hyperparams
+        self.hyperparams = spec.n_hyperparams
         self.dtype = compute_dtype([leaf.p for leaf in spec.leaves])
         """The dtype of the hyperparameters and constants."""
 

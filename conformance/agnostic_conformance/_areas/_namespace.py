@@ -11,13 +11,16 @@ from agnostic_conformance._areas._calls import (
     arguments,
 )
 from agnostic_conformance._areas._derivatives import Inputs
-from agnostic_conformance._case import DTYPES, Case, Context
+from agnostic_conformance._case import DTYPES, Case, Context, Skip
 
 
 def _values(context: Context, calls: Calls, inputs: Inputs) -> list[Any]:
     def compute(inputs: Inputs) -> dict[str, Any]:
         return {name: calls[name](context.backend.xp, *inputs[name]) for name in inputs}
 
+    info = getattr(context.backend.xp, "__array_namespace_info__", None)
+    if "mask" in calls and info and not info().capabilities()["boolean indexing"]:
+        raise Skip("the framework has no results whose shapes depend on values")
     return [context.function(compute)(context.place(inputs))]
 
 
