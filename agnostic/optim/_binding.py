@@ -86,7 +86,11 @@ class Binding:
             if (found := self._flatten(grads)) is None:
                 found, structure, positions = self.tree.locate(grads)
                 self._expect(structure, positions)
-            self.step_leaves([found[i] for i in self._picks], inputs)
+            try:
+                self.step_leaves([found[i] for i in self._picks], inputs)
+            except OptimError:
+                self.tree.locate(grads)  # a subtree in place of a leaf is best named by its paths
+                raise
 
     def step_leaves(self, grads: Sequence[Array | None], inputs: dict[str, Any]) -> None:
         """Take one step with a gradient, or `None`, for each of `tree.paths`."""

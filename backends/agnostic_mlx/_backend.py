@@ -1,6 +1,6 @@
 """MLX behind the backend protocol: `mx.value_and_grad` for gradients and `mx.compile` to compile.
 
-MLX is lazy. Whatever carries state from step to step is evaluated, or its graph would grow for good.
+MLX is lazy. Whatever carries state from step to step is evaluated, or its graph would only grow.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from agnostic.extend import (
     dtype_name,
     numpy_dtype,
 )
-from agnostic_mlx._namespace import xp
+from agnostic_mlx._namespace import portable_power, xp
 
 
 class MlxBackend(Backend):
@@ -58,7 +58,8 @@ class MlxBackend(Backend):
         return mx.stop_gradient(x)
 
     def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
-        outputs, grads = mx.value_and_grad(lambda arrays: tuple(fn(arrays)))(arrays)
+        with portable_power():
+            outputs, grads = mx.value_and_grad(lambda arrays: tuple(fn(arrays)))(arrays)
         return list(outputs), grads
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:

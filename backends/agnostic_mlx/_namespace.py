@@ -4,7 +4,9 @@ Where a function has no derivative, these give PyTorch's, as every backend does.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -137,10 +139,42 @@ xp.pow = _with_slopes(mx.power, _pow_slopes)
 xp.atan2 = _with_slopes(mx.arctan2, _atan2_slopes)
 xp.hypot = _with_slopes(_scaled_hypot, lambda g, result, a, b: (g * a / result, g * b / result))
 
+_PORTABLE = ContextVar("portable", default=False)
+
+
+@contextmanager
+def portable_power() -> Iterator[None]:
+    """Within it, ``x ** y`` has the derivatives of `xp.pow`. MLX's own are NaN at ``0 ** 0``."""
+    token = _PORTABLE.set(True)
+    try:
+        yield
+    finally:
+        _PORTABLE.reset(token)
+
+
+def _power(x: Array, y: Any, native: Function = mx.array.__pow__) -> Array:
+    at_risk = isinstance(y, mx.array) or (isinstance(y, (int, float)) and y in (0, 1))
+    return xp.pow(x, y) if at_risk and _PORTABLE.get() else native(x, y)
+
+
+mx.array.__pow__ = _power
+
+
+def _logarithm(fn: Function, base: int) -> Function:
+    """MLX rounds the factor in the derivative to float32."""
+    custom = mx.custom_function(fn)
+    custom.vjp(lambda x, g, result: g / (x * math.log(base)))
+    return custom
+
+
+xp.log2, xp.log10 = _logarithm(mx.log2, 2), _logarithm(mx.log10, 10)
+
 
 @_in(xp)
 def _clip(x: Array, /, min: Any = None, max: Any = None) -> Array:
     if min is not None:
+        if isinstance(min, mx.array) and max is not None:  # bounds that meet get no gradient
+            min = _where(min == max, mx.stop_gradient(min), min)
         x = _where((x < min) | (min != min), min, x).astype(x.dtype)
     return x if max is None else _where((x > max) | (max != max), max, x).astype(x.dtype)
 

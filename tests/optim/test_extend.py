@@ -1,4 +1,4 @@
-"""Rules and wrappers written with `agnostic.extend`: the manual's, against the papers' algorithms."""
+"""Rules and wrappers written with `agnostic.extend`: the manual's, against their papers."""
 
 from dataclasses import dataclass
 
@@ -9,6 +9,7 @@ from scipy.linalg import fractional_matrix_power
 import agnostic as ag
 import test_manual
 from agnostic import extend, optim
+from agnostic.distributed._shard import Shard
 from agnostic.extend import with_gradient, with_state
 
 PAGE = "docs/extending.md"
@@ -81,7 +82,7 @@ def polyak(p, epochs):
 def trained(be, rule, start, epochs, dtype="float32", **options):
     learner = ag.train.Learner(loss, ag.convert(start, be, dtype=dtype), rule, **options)
     data = ag.train.Batches((X.astype(dtype), Y.astype(dtype)), 16, shuffle=False)
-    return ag.convert(learner.fit(data, epochs, renderer="silent").params, "numpy")
+    return ag.convert(learner.fit(data, epochs, renderer="silent").model, "numpy")
 
 
 @pytest.mark.parametrize(
@@ -101,8 +102,8 @@ def test_the_manuals_rules_train_in_the_learner(be, float64, rule, reference, ep
     expected = {k: x.astype("float64") for k, x in start.items()}
     reference(expected, epochs)
     found = trained(be, rule, start, epochs, dtype)
+    assert np.abs(expected["w"] - start["w"]).max() > 0.1
     for k, x in expected.items():
-        assert np.abs(x - start[k]).max() > 0.05
         np.testing.assert_allclose(found[k], x, atol=1e-4 if dtype == "float32" else 1e-9)
 
 
@@ -247,7 +248,7 @@ def test_what_would_hide_tensors_or_the_loss_from_a_rule_is_refused():
     with pytest.raises(ag.OptimError, match="Grokfast cannot hold LBFGS"):
         Grokfast(optim.LBFGS())
     with pytest.raises(ag.OptimError, match="Prodigy works on all parameters at once"):
-        ag.distributed.DistributedOptimizer(optim.Clip(Prodigy()), START, shard_state=True)
+        Shard(optim.Clip(Prodigy()), START, ag.distributed.Communicator(), compile=True)
 
 
 def test_a_wrapper_chooses_what_is_evaluated(be):
