@@ -13,7 +13,7 @@ Line = tuple[int, str]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """Where things are in a table."""
 
     separator: str
@@ -30,7 +30,7 @@ class Layout:
         return sorted(set(range(self.width)) - {self.names, *self.labels, *self.counts})
 
 
-def find_layout(sample: list[Line], header: bool | None, row_names: bool | None) -> Layout:
+def find_layout(sample: list[Line], header: bool | None, row_names: bool | None) -> TableLayout:
     """The layout of the table that starts with the lines of `sample`."""
     separator = _find_separator(sample)
     rows = [(number, cells) for number, line in sample if any(cells := split(line, separator))]
@@ -59,7 +59,7 @@ def find_layout(sample: list[Line], header: bool | None, row_names: bool | None)
         if names is None and top and CORNER.fullmatch(top[i]):
             names = i
     labels = [i for i in labels if i != names]
-    return Layout(separator, body[0][0], top, width, names, labels, counts)
+    return TableLayout(separator, body[0][0], top, width, names, labels, counts)
 
 
 def _find_separator(sample: list[Line]) -> str:

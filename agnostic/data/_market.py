@@ -33,7 +33,7 @@ Entries = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Header:
+class MarketHeader:
     """What the lines before the entries declare."""
 
     shape: tuple[int, int]
@@ -44,7 +44,7 @@ class Header:
     lines: int
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> MarketHeader:
     """The header of a Matrix Market file."""
     with open_bytes(path) as stream:
         return _header(stream)
@@ -65,7 +65,7 @@ def read_market(path: Path, *, transpose: bool) -> sparse.csr_array:
         return _assemble(entries, header.shape)
 
 
-def _header(stream: IO[bytes]) -> Header:
+def _header(stream: IO[bytes]) -> MarketHeader:
     lines = (
         line.removeprefix(codecs.BOM_UTF8) for line in iter(lambda: stream.readline(_CHUNK), b"")
     )
@@ -94,10 +94,10 @@ def _header(stream: IO[bytes]) -> Header:
         entries, fields = height * (height + 1) // 2 if symmetric else height * width, 1
     else:
         entries, fields = int(sizes[2]), 2 if field == b"pattern" else 3
-    return Header((height, width), entries, fields, symmetric, from_cell_ranger, number)
+    return MarketHeader((height, width), entries, fields, symmetric, from_cell_ranger, number)
 
 
-def _entries(stream: IO[bytes], header: Header) -> Iterator[Entries]:
+def _entries(stream: IO[bytes], header: MarketHeader) -> Iterator[Entries]:
     """Rows, columns and values, from zero and within the shape, a block at a time."""
     seen, line = 0, header.lines + 1
     while text := stream.read(_CHUNK) + stream.readline(_CHUNK):
@@ -125,7 +125,7 @@ def _entries(stream: IO[bytes], header: Header) -> Iterator[Entries]:
         )
 
 
-def _positions(order: np.ndarray, header: Header) -> tuple[np.ndarray, np.ndarray]:
+def _positions(order: np.ndarray, header: MarketHeader) -> tuple[np.ndarray, np.ndarray]:
     """Where the values of a dense file go: down each column, from the diagonal if symmetric."""
     height = header.shape[0]
     if not header.symmetric:
@@ -135,7 +135,7 @@ def _positions(order: np.ndarray, header: Header) -> tuple[np.ndarray, np.ndarra
     return order - starts[columns] + columns, columns
 
 
-def _parse(text: bytes, header: Header, first_line: int) -> list[np.ndarray]:
+def _parse(text: bytes, header: MarketHeader, first_line: int) -> list[np.ndarray]:
     """The fields of a block of lines, one array each."""
     gaps = text.translate(None, b"0123456789")
     count = len(gaps) // 3
@@ -163,7 +163,7 @@ def _parse(text: bytes, header: Header, first_line: int) -> list[np.ndarray]:
     )
 
 
-def _parse_strictly(lines: list[str], header: Header) -> list[np.ndarray]:
+def _parse_strictly(lines: list[str], header: MarketHeader) -> list[np.ndarray]:
     # A first line that is known to be good fixes the number of fields.
     table = np.loadtxt(["1 " * header.fields, *lines], comments="%", ndmin=2)[1:]
     if header.fields == 1:

@@ -14,7 +14,7 @@ from agnostic.data._cells import Numbers, is_missing, split
 from agnostic.data._counts import Counts
 from agnostic.data._files import read_lines
 from agnostic.data._header import is_comment
-from agnostic.data._layout import Layout, Line, find_layout
+from agnostic.data._layout import Line, TableLayout, find_layout
 from agnostic.data._messages import listing, quote, warn
 from agnostic.data._sparse import keep_columns
 from agnostic.errors import DataError
@@ -103,7 +103,7 @@ def _is_total(matrix: sparse.sparray, names: list[str]) -> bool:
 class _Body:
     """Turns the lines below the header into blocks of numbers, and keeps their text."""
 
-    def __init__(self, layout: Layout, numbers: Numbers) -> None:
+    def __init__(self, layout: TableLayout, numbers: Numbers) -> None:
         self.layout, self.numbers = layout, numbers
         self.names: list[str] = []
         self.labels: dict[int, list[str | None]] = {i: [] for i in layout.labels}

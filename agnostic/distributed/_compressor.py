@@ -11,7 +11,7 @@ import numpy as np
 from agnostic.distributed import _low_rank
 from agnostic.distributed._buckets import Layout, wide
 from agnostic.distributed._codecs import CODECS, DENSE, LOW_RANK, matrix_shape
-from agnostic.distributed._wire import ABSENT, NOT_FINITE, Entry, scaled
+from agnostic.distributed._wire import ABSENT, NOT_FINITE, WireEntry, scaled
 from agnostic.optim._settings import FLAG, SHARE, integer, one_of, optional, setting, settle
 
 Tensors = Sequence[np.ndarray | None]
@@ -73,7 +73,7 @@ class Compressor:
                 if self.config.error_feedback:
                     self.residuals[path] = np.asarray(target - x)
 
-    def encode(self, targets: Tensors) -> list[Entry]:
+    def encode(self, targets: Tensors) -> list[WireEntry]:
         """An entry for each target. If one is not finite, the others do not matter."""
         peaks = [0.0 if x is None else float(np.max(np.abs(x), initial=0)) for x in targets]
         if not all(map(math.isfinite, peaks)):
@@ -106,20 +106,20 @@ class Compressor:
             return None
         return matrix_shape(shape)[1], config.rank
 
-    def _entry(self, at: int, target: np.ndarray, exponent: int) -> Entry:
+    def _entry(self, at: int, target: np.ndarray, exponent: int) -> WireEntry:
         shape, config, count = self._layout[at][0], self.config, 0
         codec, x = (
             CODECS[config.method],
             scaled(target.reshape(-1), -exponent).astype(np.float32, copy=False),
         )
         if self.start_shape(at):
-            return Entry.of(codec, shape, exponent, config.rank, *self._factors({at: x}, list))
+            return WireEntry.of(codec, shape, exponent, config.rank, *self._factors({at: x}, list))
         if codec is LOW_RANK or not x.size:
             codec = DENSE
         elif config.method == "topk":
             # A product such as 0.07 * 100 comes out just above the whole number.
             count = min(config.k or math.ceil(config.fraction * x.size * (1 - 1e-12)), x.size)
-        return Entry.of(codec, shape, exponent, count, codec.encode(x, count))
+        return WireEntry.of(codec, shape, exponent, count, codec.encode(x, count))
 
     def _factors(
         self, tensors: dict[int, np.ndarray], mean: _low_rank.Mean

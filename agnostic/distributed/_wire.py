@@ -27,7 +27,7 @@ _HEAD, _ENTRY, _CHECKSUM = struct.Struct("<4sH8s"), struct.Struct("<BhI"), 8
 _ABSENT, _NOT_FINITE = 0, 1
 
 
-class Entry(NamedTuple):
+class WireEntry(NamedTuple):
     """One tensor: the arrays of a codec, whose result is multiplied by `2 ** exponent`."""
 
     code: int
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     parts: Sequence[np.ndarray] = ()
 
     @classmethod
-    def of(cls, codec: Codec, shape: Shape, exponent: int, count: int, parts: Any) -> Entry:
+    def of(cls, codec: Codec, shape: Shape, exponent: int, count: int, parts: Any) -> WireEntry:
         """An entry with `parts` in the dtypes that are sent."""
         pairs = zip(parts, codec.parts(shape, count), strict=True)
         return cls(
@@ -53,7 +53,7 @@ class Entry(NamedTuple):
             return scaled(flat.astype(wide(dtype), copy=False), self.exponent).reshape(shape)
 
 
-ABSENT, NOT_FINITE = Entry(_ABSENT), Entry(_NOT_FINITE)
+ABSENT, NOT_FINITE = WireEntry(_ABSENT), WireEntry(_NOT_FINITE)
 
 
 def scaled(x: np.ndarray, exponent: int) -> np.ndarray:
@@ -71,7 +71,7 @@ class Wire:
         largest = sum(_ENTRY.size + 12 * math.prod(shape) for shape, _ in layout)
         self._limit = _HEAD.size + largest + _CHECKSUM
 
-    def write(self, entries: Sequence[Entry]) -> bytes:
+    def write(self, entries: Sequence[WireEntry]) -> bytes:
         pieces = [_HEAD.pack(MAGIC, VERSION, self._digest)]
         for entry in entries:
             pieces += [_ENTRY.pack(*entry[:3]), *[x.tobytes() for x in entry.parts]]
@@ -113,7 +113,7 @@ class Wire:
         return view[:-_CHECKSUM]
 
 
-def _entry(body: memoryview, at: int, shape: Shape) -> tuple[Entry, int]:
+def _entry(body: memoryview, at: int, shape: Shape) -> tuple[WireEntry, int]:
     code, exponent, count = _ENTRY.unpack_from(body, at)
     at, parts = at + _ENTRY.size, []
     if code in BY_CODE:
@@ -124,7 +124,7 @@ def _entry(body: memoryview, at: int, shape: Shape) -> tuple[Entry, int]:
             at += parts[-1].nbytes
     elif code not in (_ABSENT, _NOT_FINITE):
         raise ValueError(f"there is no method {code}")
-    return Entry(code, exponent, count, parts), at
+    return WireEntry(code, exponent, count, parts), at
 
 
 def _refused(why: str) -> DataError:

@@ -19,7 +19,7 @@ GAIN = 0.97
 """A choice must take at most this share of the time of an earlier one, or noise would decide."""
 
 
-class Trial:
+class Autotuner:
     """A copy of `binding`, with gradients to step it by."""
 
     def __init__(self, binding: Binding, *, compile: bool) -> None:
@@ -66,7 +66,7 @@ def can_time(binding: Binding) -> bool:
 def optimize(binding: Binding, *, cpu_time: bool) -> None:
     """Give `binding` the path and the tuning with the least time, or CPU time, for a step."""
 
-    def expense(trial: Trial) -> float:
+    def expense(trial: Autotuner) -> float:
         meter = trial.timed()
         return (meter.mean("cpu_seconds") if cpu_time else meter.seconds()) or 0.0
 
@@ -76,7 +76,7 @@ def optimize(binding: Binding, *, cpu_time: bool) -> None:
         if not binding._compile:  # else it is fused already, or cannot be
             _fuse_if_better(binding, expense)
         if tunings := binding._stepper._tunings():
-            trial, best, least = Trial(binding, compile=True), tunings[0], float("inf")
+            trial, best, least = Autotuner(binding, compile=True), tunings[0], float("inf")
             # Idle threads spin for a while, which would be charged to a choice with fewer.
             for tuning in sorted(tunings, key=lambda x: x.threads) if cpu_time else tunings:
                 trial.binding.tune(tuning)
@@ -85,14 +85,14 @@ def optimize(binding: Binding, *, cpu_time: bool) -> None:
             binding.tune(best)
 
 
-def _fuse_if_better(binding: Binding, expense: Callable[[Trial], float]) -> None:
+def _fuse_if_better(binding: Binding, expense: Callable[[Autotuner], float]) -> None:
     """Paths may round differently, so this happens only if a trial gives the same bits."""
-    fused = Trial(binding, compile=True)
+    fused = Autotuner(binding, compile=True)
     cost = fused.binding._stepper._cost()
     # Each path sums in its own order, so sums that agree in a trial do so by chance.
     if cost is None or cost.passes > 1:
         return
-    plain = Trial(binding, compile=False)
+    plain = Autotuner(binding, compile=False)
     if fused.outcome() == plain.outcome() and expense(fused) < GAIN * expense(plain):
         del fused, plain
         binding.adopt(copy_of(binding, binding.backend, device_of(binding), compile=True))

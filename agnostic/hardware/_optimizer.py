@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import OptimError
-from agnostic.hardware._autotune import Trial, can_time, optimize
+from agnostic.hardware._autotune import Autotuner, can_time, optimize
 from agnostic.hardware._meter import Meter, device_of
 from agnostic.hardware._moving import move
 from agnostic.hardware._peaks import peaks
@@ -105,7 +105,7 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
             meter = self._meter()
             if meter.samples or not can_time(self._binding):
                 return meter
-            return Trial(self._binding, compile=self._binding._compile).timed()
+            return Autotuner(self._binding, compile=self._binding._compile).timed()
 
     def is_hardware_compatible(self) -> bool:
         """Whether the step runs as code that was generated for this device."""

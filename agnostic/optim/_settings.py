@@ -161,3 +161,13 @@ def with_values(owner: Any, **values: Any) -> Any:
     for name, value in {**vars(owner), **values}.items():
         object.__setattr__(copy, name, value)
     return copy
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    """`value`, if it is an integer that a counter can hold."""
+    return int(checked(name, value, integer(least)))
+
+
+def flag(name: str, value: Any) -> bool:
+    """`value`, if it is true or false."""
+    return bool(checked(name, value, FLAG))

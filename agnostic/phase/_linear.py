@@ -10,7 +10,7 @@ from typing import ClassVar
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim._step import StepContext, with_state
-from agnostic.phase._predictor import TINY, Fit, Predictor
+from agnostic.phase._predictor import TINY, Observation, Predictor
 
 _RESIDUAL_DECAY = 0.95
 
@@ -35,7 +35,7 @@ class LinearPredictor(Predictor):
     def _scalar_slots(self) -> list[str]:
         return self._window("age")
 
-    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Fit:
+    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Observation:
         xp, state, elapsed = ctx.xp, leaf.state, ctx.inputs["elapsed"]
         fitted, expected = _extended(xp, leaf, elapsed)
         rate = (1 - _RESIDUAL_DECAY) * ctx.scalar(ctx.inputs["correcting"])
@@ -52,7 +52,7 @@ class LinearPredictor(Predictor):
             "velocity": velocity,
             "fit_residual": residual,
         }
-        return Fit(with_state(leaf, changes, baseline), expected, expected, residual)
+        return Observation(with_state(leaf, changes, baseline), expected, expected, residual)
 
     def predict(
         self, xp: Namespace, leaves: list[Leaf], shared: Slots, elapsed: Array

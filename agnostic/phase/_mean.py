@@ -10,7 +10,7 @@ from typing import ClassVar
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._stepper import Leaf, Slots
 from agnostic.optim._step import Outcome, StepContext, with_state
-from agnostic.phase._predictor import TINY, Fit, Predictor
+from agnostic.phase._predictor import TINY, Observation, Predictor
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class MeanPredictor(Predictor):
     def _tensor_slots(self) -> list[str]:
         return ["mean_square"]
 
-    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Fit:
+    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Observation:
         xp, decay, g = ctx.xp, self.config.mean_decay, leaf.g
         share = (decay - 1) / xp.expm1(count * math.log(max(decay, TINY)))
         mean = leaf.p + share * (g - leaf.p)
         square = leaf.state["mean_square"] + share * (xp.square(g) - leaf.state["mean_square"])
         weighted = leaf.p / (xp.abs(square) + TINY)
-        return Fit(with_state(leaf, {"mean_square": square}, mean), leaf.p, weighted, mean)
+        return Observation(with_state(leaf, {"mean_square": square}, mean), leaf.p, weighted, mean)
 
     def _apply(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         leaves, new = super()._apply(ctx, leaves, shared)

@@ -32,7 +32,7 @@ REFUSED = -1.0
 """The shared slot ``standing`` after a gradient was refused. Otherwise it is the trust, from 0."""
 
 
-class Fit(NamedTuple):
+class Observation(NamedTuple):
     """What one true gradient does to one tensor's history."""
 
     leaf: Leaf
@@ -62,7 +62,7 @@ class Predictor(Rule):
     def _scalar_slots(self) -> list[str]:
         return []
 
-    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Fit:
+    def _fit(self, ctx: StepContext, leaf: Leaf, count: Array) -> Observation:
         """Take in the `count`-th gradient of a tensor."""
         raise NotImplementedError
 
@@ -114,7 +114,7 @@ class Predictor(Rule):
         return [select_leaf(xp, good, after.get(x.path, x), x) for x in leaves], new
 
 
-def _measured(ctx: StepContext, fits: list[Fit], shared: Slots) -> tuple[Array, Slots]:
+def _measured(ctx: StepContext, fits: list[Observation], shared: Slots) -> tuple[Array, Slots]:
     """The gradient's squared norm, and the shared measures after it."""
     xp = ctx.xp
 

@@ -15,7 +15,7 @@ from agnostic.optim._wrappers._wrapper import Wrapper, innermost
 from agnostic.port import _traits
 from agnostic.port._findings import Findings
 from agnostic.port._links import Link
-from agnostic.port._optimizer import Group, Optimizer, settings_of
+from agnostic.port._optimizer import Group, OptimizerInfo, settings_of
 from agnostic.port._rates import is_steady, placed, rate_difference, rate_of, scaled, upcoming
 
 _ONE_BIAS = "One model has two recurrent biases where the other has one"
@@ -26,8 +26,8 @@ class Continuation:
 
     def __init__(
         self,
-        source: Optimizer,
-        target: Optimizer,
+        source: OptimizerInfo,
+        target: OptimizerInfo,
         links: dict[str, list[Link]],
         findings: Findings,
     ) -> None:

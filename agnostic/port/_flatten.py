@@ -18,7 +18,7 @@ Reorder = Callable[[str, np.ndarray], np.ndarray]
 """Takes a role and a canonical tensor of one layer, and gives it in the row order of another."""
 
 
-class Stage(NamedTuple):
+class Upstream(NamedTuple):
     """Something on the way back from a layer's input, as an adapter reads it from a graph."""
 
     does: Literal["flatten", "permute", "conv", "dense", "pool", "other"]
@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     """Of a permutation, the batch axis included."""
 
 
-def follow(unit: Unit, stages: Iterable[Stage]) -> None:
+def follow(unit: Unit, stages: Iterable[Upstream]) -> None:
     """Note on `unit` whether its input is a flattened map. `stages` go backwards from there."""
     flattened, permutations = False, []
     for stage in stages:
@@ -47,7 +47,7 @@ def follow(unit: Unit, stages: Iterable[Stage]) -> None:
             return
 
 
-def _order(conv: Stage, permutations: list[tuple[int, ...]]) -> tuple[int, bool]:
+def _order(conv: Upstream, permutations: list[tuple[int, ...]]) -> tuple[int, bool]:
     if not permutations:
         return conv.channels, conv.channels_first
     rank = len(permutations[0])

@@ -16,9 +16,9 @@ from agnostic.port._describe import describe
 from agnostic.port._findings import Findings, Remarks
 from agnostic.port._forms import Unit, usual_form
 from agnostic.port._model import Model, Spec
-from agnostic.port._optimizer import Optimizer, rule_groups
-from agnostic.port._plan import Plan
-from agnostic.port._run import Run, read_run
+from agnostic.port._optimizer import OptimizerInfo, rule_groups
+from agnostic.port._plan import ImportPlan
+from agnostic.port._run import ExportedRun, read_run
 from agnostic.port._trees import Modules, modules_of, tree_units
 from agnostic.tree._path import Key, format_path, parse_path
 from agnostic.tree._structure import Tree, flatten, to_paths
@@ -67,14 +67,16 @@ class Trainer:
         self._paths = {name: format_path(keys) for keys, name, _, own in self.leaves if own}
         self._namer = namer
 
-    def optimizer(self, model: Model, problems: Remarks) -> Optimizer:
+    def optimizer(self, model: Model, problems: Remarks) -> OptimizerInfo:
         """Its optimizer, for the tensors of `model`."""
         paths = {name: path for name, path in self._paths.items() if name in model.tensors}
         groups, caveats = rule_groups(self.rule, paths, self._state["shared"], problems)
         self._trained = list(groups)
-        return Optimizer("", groups, lambda name: {}, pattern=paths.__getitem__, caveats=caveats)
+        return OptimizerInfo(
+            "", groups, lambda name: {}, pattern=paths.__getitem__, caveats=caveats
+        )
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: ImportPlan) -> None:
         """Take on all that `plan` has."""
         backend = get_backend(self.leaves[0][2])
         planned, trees = set(plan.tensors), []
@@ -118,10 +120,12 @@ def import_run(
     units = tree_units(modules, specs, _unpacked_units(source, modules))
     model = describe("jax", units, specs, roles, findings.problems, ordered=False)
     optimizer = trainer.optimizer(model, findings.problems)
-    trainer.load(Plan(source, model, optimizer, findings, names=names, approximate=approximate))
+    trainer.load(
+        ImportPlan(source, model, optimizer, findings, names=names, approximate=approximate)
+    )
 
 
-def _unpacked_units(run: Run, modules: Modules) -> dict[str, Unit]:
+def _unpacked_units(run: ExportedRun, modules: Modules) -> dict[str, Unit]:
     """The layers that have the names and roles of the run's, and so its layout."""
     units = {}
     for name, layer in run.model.layers.items():

@@ -14,7 +14,7 @@ from agnostic.port._findings import Findings
 from agnostic.port._flatten import reorder
 from agnostic.port._model import NORMS, Layer, Model, Piece, join
 from agnostic.port._optimizer import Group
-from agnostic.port._run import Held, Run
+from agnostic.port._run import ExportedRun, Held
 
 _SIDES = ("input_", "hidden_")
 _DECISIVE = {"reset_after": "Keras's GRU needs reset_after=True to compute what the others do"}
@@ -46,7 +46,11 @@ class Link:
 
 
 def link_tensors(
-    run: Run, target: Model, pairs: dict[str, str], trained: Container[str], findings: Findings
+    run: ExportedRun,
+    target: Model,
+    pairs: dict[str, str],
+    trained: Container[str],
+    findings: Findings,
 ) -> dict[str, list[Link]]:
     """The links of each tensor of `target`, of which its optimizer steps those in `trained`."""
     links: dict[str, list[Link]] = {}
@@ -114,7 +118,7 @@ def _lone(ours: Layer, theirs: Layer) -> tuple[str, str] | None:
 
 
 def _layer_links(
-    run: Run, ours: Layer, theirs: Layer, trained: Container[str], findings: Findings
+    run: ExportedRun, ours: Layer, theirs: Layer, trained: Container[str], findings: Findings
 ) -> Iterator[tuple[str, Link]]:
     held = {role: run.held[ours.name, role] for role in ours.pieces}
     wanted = dict(theirs.pieces)

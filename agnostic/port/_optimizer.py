@@ -41,7 +41,7 @@ class Group:
 
 
 @dataclass
-class Optimizer:
+class OptimizerInfo:
     """What an adapter finds of an optimizer."""
 
     name: str

@@ -19,14 +19,14 @@ from agnostic.port._findings import Findings, refusal
 from agnostic.port._links import Link, link_tensors
 from agnostic.port._model import Model, host
 from agnostic.port._names import match_names
-from agnostic.port._optimizer import Group, Optimizer
-from agnostic.port._run import Run, read_run
+from agnostic.port._optimizer import Group, OptimizerInfo
+from agnostic.port._run import ExportedRun, read_run
 from agnostic.port._traits import converted
 
 _LONGEST_CODE = 2_000
 
 
-class Plan:
+class ImportPlan:
     """What `model` and `optimizer` must hold to continue `run`. Raises if they cannot.
 
     `findings` holds what the adapter has met so far, so that one error tells of everything.
@@ -36,7 +36,7 @@ class Plan:
         self,
         run: Any,
         model: Model,
-        optimizer: Optimizer | None,
+        optimizer: OptimizerInfo | None,
         findings: Findings,
         *,
         names: Any,
@@ -47,7 +47,7 @@ class Plan:
             optimizer.groups = {k: x for k, x in optimizer.groups.items() if k in model.tensors}
         self._groups = optimizer.groups if optimizer else {}
         classes = classes_in(tuple(group.rule for group in set(self._groups.values())))
-        self.run = run if isinstance(run, Run) else read_run(run, classes)
+        self.run = run if isinstance(run, ExportedRun) else read_run(run, classes)
         self._model, self._optimizer = model, optimizer
         mapping = match_names(self.run.model, model, names, findings.problems)
         self._links = link_tensors(self.run, model, mapping.pairs, self._groups, findings)

@@ -17,7 +17,7 @@ from agnostic.optim._config import from_config, to_config
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._flatten import UNCLEAR
 from agnostic.port._model import KINDS, Layer, Layout, Model, Piece, Spec, host, join
-from agnostic.port._optimizer import Group, Optimizer, Sample
+from agnostic.port._optimizer import Group, OptimizerInfo, Sample
 from agnostic.port._rates import has_formula, rate_of, upcoming
 from agnostic.tree._structure import Tree, leaves
 
@@ -44,19 +44,19 @@ class Held:
 
 
 @dataclass
-class Run:
+class ExportedRun:
     """A run that has been read and checked. Its arrays may be those of the tree."""
 
     model: Model
     held: dict[tuple[str, str], Held]
     """By layer and role."""
-    optimizer: Optimizer | None
+    optimizer: OptimizerInfo | None
     """Only its name and remarks: the groups and state are in `held`."""
     step: int | None
 
 
 def write_run(
-    model: Model, read: Callable[[str], Any], optimizer: Optimizer | None, findings: Findings
+    model: Model, read: Callable[[str], Any], optimizer: OptimizerInfo | None, findings: Findings
 ) -> Tree:
     """The tree for a model, whose tensors `read` gives by name. All arrays are copies."""
     if not model.layers and not findings.problems.lines():
@@ -100,7 +100,7 @@ def _tensor(
     piece: Piece,
     spec: Spec,
     read: Callable[[str], Any],
-    optimizer: Optimizer | None,
+    optimizer: OptimizerInfo | None,
     groups: list[Group],
 ) -> Tree:
     def copied(x: Any) -> np.ndarray:
@@ -132,7 +132,7 @@ def _group(group: Group) -> Tree:
     return {"rule": to_config(rule), "count": group.count, "rates": rates, "shared": group.shared}
 
 
-def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
+def read_run(run: Any, classes: Iterable[type] = ()) -> ExportedRun:
     """Check a run, or the snapshot file of one. Its rules may be of the unregistered `classes`."""
     try:
         tree = snapshot.load(run) if isinstance(run, str | os.PathLike) else run
@@ -154,10 +154,10 @@ def read_run(run: Any, classes: Iterable[type] = ()) -> Run:
         raise PortError(f"The run cannot be read: {fault}. Export it again.") from error
 
 
-def _parsed(tree: Tree, classes: Iterable[type]) -> Run:
+def _parsed(tree: Tree, classes: Iterable[type]) -> ExportedRun:
     given, optimizer, groups = tree["optimizer"], None, []
     if given is not None:
-        optimizer = Optimizer(str(given["name"]), {}, lambda tensor: {})
+        optimizer = OptimizerInfo(str(given["name"]), {}, lambda tensor: {})
         optimizer.caveats = [str(x) for x in given["caveats"]]
         optimizer.sees_clipping = bool(given["sees_clipping"])
         groups = [_parsed_group(x, classes) for x in given["groups"]]
@@ -184,7 +184,7 @@ def _parsed(tree: Tree, classes: Iterable[type]) -> Run:
         if not isinstance(name, str) or any(map(is_array, leaves(settings))):
             raise ValueError(f"the name or settings of layer {name!r} are not plain values")
         model.layers[name] = Layer(name, layer["kind"], pieces, settings, name, channels, first)
-    return Run(model, held, optimizer, _count(tree["step"]))
+    return ExportedRun(model, held, optimizer, _count(tree["step"]))
 
 
 def _parsed_tensor(place: str, given: Tree, groups: list[Group]) -> Held:

@@ -12,7 +12,7 @@ from agnostic.snapshot._atomic import FolderWatch, atomic_write
 from agnostic.snapshot._background import PendingSave, settle
 from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import reporting
-from agnostic.snapshot._plan import Plan
+from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
 from agnostic.snapshot._write import write
@@ -61,7 +61,7 @@ def load(
 def dumps(tree: Tree) -> bytes:
     """The bytes of the file that `save` would write."""
     file = io.BytesIO()
-    write(file, Plan(tree), {})
+    write(file, FilePlan(tree), {})
     return file.getvalue()
 
 
@@ -84,12 +84,12 @@ def resolve(path: PathLike) -> Path:
 
 
 def start_save(
-    path: Path, tree: Tree, finish: Callable[[Plan], None], background: bool
+    path: Path, tree: Tree, finish: Callable[[FilePlan], None], background: bool
 ) -> PendingSave | None:
     """Plan a save and `finish` it, now or in a thread."""
     settle(path)
     with reporting(f"save {path}"), collector_paused():
-        plan = Plan(tree)
+        plan = FilePlan(tree)
         if background:
             plan.detach()
 
@@ -105,7 +105,7 @@ def start_save(
 
 
 def write_file(
-    path: Path, plan: Plan, metadata: Mapping[str, str], watch: FolderWatch | None = None
+    path: Path, plan: FilePlan, metadata: Mapping[str, str], watch: FolderWatch | None = None
 ) -> None:
     with atomic_write(path, watch=watch) as file:
         write(file, plan, metadata)

@@ -45,7 +45,7 @@ def read_outline(header: Header) -> tuple[Tree, dict[str, Stored]]:
     check_marks(text.encode(errors="replace"))  # escapes can hide them from the first count
     data = parse_json(text, "tree")
     _check_extent(data)
-    decoder = _Decoder(tensors)
+    decoder = _OutlineDecoder(tensors)
     tree = decoder.node(data)
     if len(decoder.forms) != len(tensors):
         raise DamagedError("It is damaged: it holds tensors that are not part of its tree.")
@@ -63,7 +63,7 @@ def _check_extent(root: Any) -> None:
         level, nodes, depth = below, nodes + len(below), depth + 1
 
 
-class _Decoder:
+class _OutlineDecoder:
     def __init__(self, tensors: dict[str, Stored]) -> None:
         self.tensors = tensors
         self.forms: dict[str, list[Any]] = {}

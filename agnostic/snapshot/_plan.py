@@ -17,7 +17,7 @@ from agnostic.tree._path import Key, describe, extend
 from agnostic.tree._structure import Tree, children_of, is_box, is_filtered
 
 
-class Plan:
+class FilePlan:
     """All that goes into one file. Making it finds what cannot be stored, before any write."""
 
     def __init__(self, tree: Tree) -> None:

@@ -20,7 +20,7 @@ from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import DamagedError, reporting
 from agnostic.snapshot._index import NOTE_KEY, StepIndex, file_name, list_steps, read_note
 from agnostic.snapshot._io import PathLike, resolve, start_save, write_file
-from agnostic.snapshot._plan import Plan
+from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
 from agnostic.snapshot._retention import NonFinite, Note, Policy, diverged, non_finite_leaves
@@ -89,7 +89,7 @@ class Repository:
         if self._policy.keep_best and values and self._policy.metric not in values:
             self._warn_if_never_scored(values)
 
-        def finish(plan: Plan) -> None:
+        def finish(plan: FilePlan) -> None:
             index, leaves = self._index, self._counted(non_finite_leaves(plan))
             index.refresh()
             index.remove_leftovers()

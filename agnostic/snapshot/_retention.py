@@ -18,7 +18,7 @@ import numpy as np
 from agnostic.backend._primitives import is_whole
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._header import parse_json
-from agnostic.snapshot._plan import Plan
+from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._scalars import scalar_from_json, scalar_to_json
 
 _POSITION = re.compile(r"\[-?[0-9]+\]")
@@ -247,7 +247,7 @@ def _less_sound(notes: Sequence[Note]) -> set[int]:
     return found
 
 
-def non_finite_leaves(plan: Plan) -> Iterator[NonFinite]:
+def non_finite_leaves(plan: FilePlan) -> Iterator[NonFinite]:
     """The leaves of a tree that hold NaN or infinity."""
     for path, number in plan.numbers:
         if not cmath.isfinite(number):

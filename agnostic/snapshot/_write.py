@@ -10,12 +10,12 @@ from xxhash import xxh3_64
 
 from agnostic.snapshot._dtypes import WIDTHS
 from agnostic.snapshot._header import Draft, Entry
-from agnostic.snapshot._plan import Plan
+from agnostic.snapshot._plan import FilePlan
 
 _WRITE_BACK_BYTES = 32 << 20
 
 
-def write(file: IO[bytes], plan: Plan, metadata: Mapping[str, str]) -> None:
+def write(file: IO[bytes], plan: FilePlan, metadata: Mapping[str, str]) -> None:
     """Write the tensors, hashing them on the way, and then the header in front of them."""
     entries, position = {}, 0
     # With the widest dtypes first, every tensor is aligned without gaps, which safetensors forbids.
@@ -34,7 +34,7 @@ def write(file: IO[bytes], plan: Plan, metadata: Mapping[str, str]) -> None:
     file.write(draft.finish(digests))
 
 
-def _write_tensor(file: IO[bytes], plan: Plan, name: str) -> str:
+def _write_tensor(file: IO[bytes], plan: FilePlan, name: str) -> str:
     state = xxh3_64()
     for piece in plan.pieces(name):
         data = piece.view(np.uint8).data

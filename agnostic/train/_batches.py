@@ -13,12 +13,12 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, describe_array, is_array, numpy_dtype
 from agnostic.backend._primitives import device_near
 from agnostic.errors import DataError
-from agnostic.train._checks import flag, whole_number
-from agnostic.train._compiling import Layout
+from agnostic.optim._settings import flag, whole_number
+from agnostic.train._compiling import TreeLayout
 from agnostic.train._source import (
     Batch,
+    DataPass,
     Fingerprint,
-    Pass,
     Place,
     Source,
     summarize,
@@ -92,12 +92,12 @@ def _count_rows(data: Tree) -> int:
     return rows
 
 
-class _Gather(Layout):
+class _Gather(TreeLayout):
     """Takes its rows from the whole data, inside the compiled step. The last array is the order."""
 
     repeats = True
 
-    def __init__(self, data: Layout, size: int, stride: int) -> None:
+    def __init__(self, data: TreeLayout, size: int, stride: int) -> None:
         super().__init__(data.structure, data.frame, data, size, stride)
         self._size, self._stride = size, stride
 
@@ -122,7 +122,7 @@ class ArraySource(Source):
         self._order_key: list[int] | None = None
         self._moved = _fits_on(place, batches.data)
         if self._moved:
-            data, self._arrays = Layout.of(place.backend, place.put(batches.data, "the data"))
+            data, self._arrays = TreeLayout.of(place.backend, place.put(batches.data, "the data"))
             self._layouts = [_Gather(data, n, self._size) for n in (self._size, self._last_size)]
 
     def settings(self) -> dict[str, Any]:
@@ -142,7 +142,7 @@ class ArraySource(Source):
             self._order = self._place.put(order, "the order") if self._moved else order
             self._order_key = wanted
 
-    def batches(self, visit: Pass) -> Iterator[Batch]:
+    def batches(self, visit: DataPass) -> Iterator[Batch]:
         if visit.start >= self.length:
             return
         self.prepare(visit.key)

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from agnostic.errors import DataError
-from agnostic.train._checks import flag, whole_number
-from agnostic.train._loop import Loop
-from agnostic.train._metrics import VALID
-from agnostic.train._position import Record
+from agnostic.optim._settings import flag, whole_number
+from agnostic.train._loop import TrainLoop
+from agnostic.train._metrics import VALID, Record
 from agnostic.tree._path import describe_all
 from agnostic.tree._structure import Tree
 
@@ -18,7 +17,7 @@ from agnostic.tree._structure import Tree
 class Run:
     """A run in progress, as a callback sees it."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: TrainLoop) -> None:
         self._loop = loop
         self._chosen: tuple[Tree, Tree] | None = None
 

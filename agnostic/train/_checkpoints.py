@@ -18,15 +18,14 @@ from typing import Any, NamedTuple
 from agnostic._formats import check_version
 from agnostic.backend._arrays import describe_array, dtype_name, is_array, numpy_dtype
 from agnostic.errors import DataError, SnapshotError
+from agnostic.optim._settings import whole_number
 from agnostic.snapshot import Repository
 from agnostic.snapshot._atomic import make_folder
 from agnostic.snapshot._lock import FolderLock
 from agnostic.snapshot._restore import Restorer
-from agnostic.train._checks import whole_number
 from agnostic.train._divergence import Suspicion, diverged_steps
 from agnostic.train._history import LINES_FILE, HistoryStore
-from agnostic.train._metrics import Totals
-from agnostic.train._position import Position, Record
+from agnostic.train._metrics import Position, Record, Totals
 from agnostic.train._renderers import JsonRenderer
 from agnostic.train._source import Fingerprint
 from agnostic.train._train_step import TrainState

@@ -1,7 +1,7 @@
 """Compiling the parts of a step, and running them eagerly if a model in them cannot be compiled.
 
-A part takes a flat list of arrays, and `Layout`s that say what they are. So a steady call walks no
-tree and, unlike `Backend.compile`, does not look at the arrays that are known to keep their shapes.
+A part takes a flat list of arrays, and `TreeLayout`s that say what they are. So a steady call
+walks no tree and, unlike `Backend.compile`, skips the arrays that are known to keep their shapes.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _ARRAY = object()
 _TRACING: ContextVar[Fallback | None] = ContextVar("fallback", default=None)
 
 
-class Layout:
+class TreeLayout:
     """A tree without its arrays. Equal layouts share one compiled step."""
 
     repeats = False
@@ -37,12 +37,12 @@ class Layout:
         self._hash: int | None = None
 
     @staticmethod
-    def of(backend: Backend, tree: Tree) -> tuple[Layout, list[Array]]:
+    def of(backend: Backend, tree: Tree) -> tuple[TreeLayout, list[Array]]:
         """The layout of `tree`, which includes the shapes of its arrays, and those, wrapped."""
         leaves, structure = flatten(tree)
         arrays = [backend.wrap(x) for x in leaves if backend.owns(x)]
         frame = [_ARRAY if backend.owns(x) else x for x in leaves]
-        return Layout(structure, frame, *map(backend.signature, arrays)), arrays
+        return TreeLayout(structure, frame, *map(backend.signature, arrays)), arrays
 
     def __hash__(self) -> int:
         if self._hash is None:
@@ -50,7 +50,7 @@ class Layout:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self._identity == other._identity
+        return isinstance(other, TreeLayout) and self._identity == other._identity
 
     def fill(self, arrays: Sequence[Array]) -> Tree:
         """The tree that holds the first `count` of `arrays`."""
@@ -175,7 +175,9 @@ class Compiled:
     ) -> Tree:
         times, carried = repeat or (1, 0)
         for _ in range(times - 1):
-            arrays = Layout.of(self._backend, self._fn(step, arrays, *static))[1] + arrays[carried:]
+            arrays = (
+                TreeLayout.of(self._backend, self._fn(step, arrays, *static))[1] + arrays[carried:]
+            )
         return self._fn(step, arrays, *static)
 
 
@@ -190,12 +192,12 @@ class _StepTrace:
     ) -> None:
         backend, fn, fallback = owner._backend, owner._fn, owner._fallback
         trace = weakref.proxy(self)  # or `fn` and all that it holds would be in a cycle
-        self._layout: Layout | None = None
+        self._layout: TreeLayout | None = None
 
         def flat(arrays: list[Array]) -> list[Array]:
             token = _TRACING.set(fallback)
             try:
-                layout, results = Layout.of(backend, fn(step, arrays, *static))
+                layout, results = TreeLayout.of(backend, fn(step, arrays, *static))
             finally:
                 _TRACING.reset(token)
             if fallback is not None:

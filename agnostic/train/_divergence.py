@@ -20,7 +20,7 @@ from agnostic.backend._arrays import FLOATING, dtype_name
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import Repository
 from agnostic.snapshot._faults import DamagedError
-from agnostic.snapshot._plan import Plan
+from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._retention import NonFinite, diverged, non_finite_leaves
 from agnostic.tree._path import describe_all
 from agnostic.tree._structure import Tree, flatten
@@ -93,7 +93,7 @@ def diverged_steps(repository: Repository) -> set[int]:
 
 
 def _non_finite(tree: Tree) -> set[NonFinite]:
-    return set(non_finite_leaves(Plan(tree)))
+    return set(non_finite_leaves(FilePlan(tree)))
 
 
 class StateWatch:

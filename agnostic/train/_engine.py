@@ -21,7 +21,7 @@ from agnostic.optim._execution import Execution
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import rule_compiles
 from agnostic.optim._state import split_state, state_tree
-from agnostic.train._compiling import Layout
+from agnostic.train._compiling import TreeLayout
 from agnostic.train._metrics import Names
 from agnostic.train._parallel import DataParallel
 from agnostic.train._phases import Phases
@@ -70,7 +70,7 @@ class Engine(ABC):
     """Runs the step split in two: the gradients, reduced if they are shared, then the update."""
 
     execution: Execution
-    _model: Layout
+    _model: TreeLayout
     """Of `(params, buffers)`."""
     _clock: Array
 
@@ -151,7 +151,7 @@ class Engine(ABC):
         """Update the state, and log the step unless it is a predicted one."""
 
 
-def _gradients(setup: Setup, step: TrainStep, arrays: list[Array], *layouts: Layout) -> Any:
+def _gradients(setup: Setup, step: TrainStep, arrays: list[Array], *layouts: TreeLayout) -> Any:
     return tuple(gradients(setup, step, *unpacked(setup, arrays, *layouts)))
 
 
@@ -184,8 +184,8 @@ class PureEngine(Engine):
         ordered = state_tree(tree, *split_state(rule, tree, state.opt_state), lambda x: x)
         # Committed to the device from the start, as every later result is, or JAX compiles twice.
         state = self._setup.place.put(state._replace(opt_state=ordered), "the state")
-        self._layout, self._arrays = Layout.of(self._backend, state)
-        self._model = Layout.of(self._backend, state[:2])[0]
+        self._layout, self._arrays = TreeLayout.of(self._backend, state)
+        self._model = TreeLayout.of(self._backend, state[:2])[0]
 
     def load_opt_state(self, opt_state: Tree) -> None:
         self.load(self.state()._replace(opt_state=opt_state))
@@ -211,7 +211,7 @@ class PureEngine(Engine):
         return arrays, arrays
 
     def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
-        layout, given = Layout.of(self._backend, found)
+        layout, given = TreeLayout.of(self._backend, found)
         arrays, static = [self._clock, self._log, *self._arrays, *given], (self._layout, layout)
         self._clock, self._log, self._arrays = self._update(
             step, arrays, (*static, *inputs.items()), self._arrays
@@ -219,7 +219,12 @@ class PureEngine(Engine):
 
 
 def _whole_step(
-    setup: Setup, step: TrainStep, arrays: list[Array], own: Layout, data: Layout, *inputs: Any
+    setup: Setup,
+    step: TrainStep,
+    arrays: list[Array],
+    own: TreeLayout,
+    data: TreeLayout,
+    *inputs: Any,
 ) -> Any:
     clock, log, *rest = arrays
     batch = data.batch(setup.backend, rest[own.count :], clock[1])
@@ -228,7 +233,12 @@ def _whole_step(
 
 
 def _second_half(
-    setup: Setup, step: TrainStep, arrays: list[Array], own: Layout, given: Layout, *inputs: Any
+    setup: Setup,
+    step: TrainStep,
+    arrays: list[Array],
+    own: TreeLayout,
+    given: TreeLayout,
+    *inputs: Any,
 ) -> Any:
     clock, log, *rest = arrays
     found = given.fill(rest[own.count :])
@@ -238,7 +248,7 @@ def _second_half(
     return clock, log, _flat(setup, own, state)
 
 
-def _flat(setup: Setup, layout: Layout, state: TrainState) -> list[Array]:
+def _flat(setup: Setup, layout: TreeLayout, state: TrainState) -> list[Array]:
     return [*map(setup.backend.wrap, compress(align(layout.structure, state), layout.is_array))]
 
 
@@ -259,7 +269,7 @@ class FusedEngine(Engine):
 
     def _hold(self, buffers: Tree) -> None:
         self._buffers, self._structure = flatten(buffers)
-        self._model = Layout.of(self._backend, (self._binding.params(), buffers))[0]
+        self._model = TreeLayout.of(self._backend, (self._binding.params(), buffers))[0]
         self.execution = self._binding.execution
 
     def state(self) -> TrainState:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from agnostic.backend._arrays import Array
 from agnostic.errors import DataError
-from agnostic.train._compiling import Fallback, Layout
+from agnostic.train._compiling import Fallback, TreeLayout
 from agnostic.train._effects import Effects
 from agnostic.train._metrics import Names, Totals, Unread
-from agnostic.train._source import Pass, Source
+from agnostic.train._source import DataPass, Source
 from agnostic.train._steps import InferenceStep, TrainOutput
 from agnostic.train._train_step import (
     Setup,
@@ -36,7 +36,7 @@ class Evaluator:
         step: InferenceStep,
         model: tuple[Tree, Tree],
         source: Source,
-        visit: Pass,
+        visit: DataPass,
         *,
         trained: int = 0,
         stopping: Callable[[], bool] = lambda: False,
@@ -49,7 +49,7 @@ class Evaluator:
         if setup.fallback.reason is not None:  # the model may keep state that a trace would freeze
             self._fallback.run_eagerly(setup.fallback.reason)
         model, changes = setup.place.put(model, "the model"), list[Writes]([{}, {}])
-        layout, arrays = Layout.of(self._backend, model)
+        layout, arrays = TreeLayout.of(self._backend, model)
         clock, log, seen = setup.new_clock(trained, 0, visit.key), setup.new_log(), False
 
         def read() -> None:
@@ -63,7 +63,9 @@ class Evaluator:
             clock, log, names, (buffers, params) = self._step(step, given, (layout, batch.layout))
             if buffers or params:
                 changes = [changes[0] | params, changes[1] | buffers]
-                layout, arrays = Layout.of(self._backend, tuple(map(with_writes, model, changes)))
+                layout, arrays = TreeLayout.of(
+                    self._backend, tuple(map(with_writes, model, changes))
+                )
             if batch.doubt is not None:
                 batch.doubt(names)
             if unread.add(names, batch.rows):
@@ -78,7 +80,7 @@ class Evaluator:
 
 
 def _evaluation_step(
-    setup: Setup, step: InferenceStep, arrays: list[Array], *layouts: Layout
+    setup: Setup, step: InferenceStep, arrays: list[Array], *layouts: TreeLayout
 ) -> tuple[Array, Array, Names, tuple[Writes, Writes]]:
     """The log comes before the arrays that `unpacked` takes."""
     params, batch, ctx = unpacked(setup, arrays[1:], *layouts, train=False)

@@ -20,7 +20,7 @@ from xxhash import xxh3_64_hexdigest
 
 from agnostic.snapshot._atomic import FolderWatch, sync, sync_folder
 from agnostic.snapshot._faults import reporting
-from agnostic.train._position import Record
+from agnostic.train._metrics import Record
 from agnostic.train._renderers import json_line
 
 BLOCKS_FILE, LINES_FILE = "history.blocks", "history.jsonl"

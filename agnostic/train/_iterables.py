@@ -15,7 +15,7 @@ from agnostic.errors import DataError
 from agnostic.train._batches import ArraySource, Batches
 from agnostic.train._epochs import out_of_reach, set_epoch
 from agnostic.train._metrics import WEIGHT
-from agnostic.train._source import Batch, Pass, Place, Source
+from agnostic.train._source import Batch, DataPass, Place, Source
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Structure, Tree, flatten
 
@@ -58,7 +58,7 @@ class IterableSource(Source):
     def settings(self) -> dict[str, Any]:
         return {"batches": self.length, "batch_size": _batch_size(self._data)}
 
-    def batches(self, visit: Pass) -> Iterator[Batch]:
+    def batches(self, visit: DataPass) -> Iterator[Batch]:
         loader = self._loader(visit.epoch)
         if not self._begun:  # so does Keras, at the start of `fit` and of every evaluation
             _call(loader, "on_epoch_end")
@@ -119,7 +119,7 @@ class IterableSource(Source):
             self._warned.add(topic)
             warnings.warn(message, stacklevel=2)
 
-    def _plain(self, batch: Tree, visit: Pass) -> Tree:
+    def _plain(self, batch: Tree, visit: DataPass) -> Tree:
         """`batch` with its numbers as arrays, so that a new value needs no new trace."""
         leaves, structure = flatten(batch)
         for position, x in enumerate(leaves):

@@ -16,6 +16,7 @@ from agnostic.errors import DataError
 from agnostic.optim import Rule
 from agnostic.optim._execution import Execution
 from agnostic.optim._hosts import keeps_average
+from agnostic.optim._settings import flag, whole_number
 from agnostic.phase import DeterministicPhaseConfig, DeterministicTrainerStats
 from agnostic.train._callbacks import (
     Callback,
@@ -25,17 +26,14 @@ from agnostic.train._callbacks import (
     monitored,
     stateful,
 )
-from agnostic.train._checks import flag, whole_number
-from agnostic.train._display import renderer_of
 from agnostic.train._evaluation import Evaluator
 from agnostic.train._iterables import source_of
-from agnostic.train._loop import MAX_SKIPPED, Level, Plan
-from agnostic.train._metrics import VALID, MetricFunctions, means
-from agnostic.train._model import Model
-from agnostic.train._position import Record
+from agnostic.train._live import renderer_of
+from agnostic.train._loop import MAX_SKIPPED, Job, Task
+from agnostic.train._metrics import VALID, MetricFunctions, Record, means
 from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import Renderer
-from agnostic.train._source import Pass, Source
+from agnostic.train._source import DataPass, Source
 from agnostic.train._steps import (
     InferenceStep,
     LossFunction,
@@ -109,9 +107,12 @@ class Learner:
             checkpoints = checkpoints_for(world, directory, save_every_steps, save_every_epochs)
         elif save_every_steps is not None:
             raise DataError("save_every_steps needs a folder to save in. Pass it as directory=.")
-        self._model = Model(
+        self._loop = loop_for(
             params,
             rule,
+            seed=seed,
+            checkpoints=checkpoints,
+            max_skipped=max_skipped,
             buffers=buffers,
             metrics=metrics,
             accumulate=accumulate,
@@ -122,9 +123,7 @@ class Learner:
             donate=donate,
             communicator=world,
         )
-        self._loop = loop_for(
-            self._model, seed=seed, checkpoints=checkpoints, max_skipped=max_skipped
-        )
+        self._model = self._loop.model
         self._step = step if isinstance(step, TrainStep) else LossStep(step, rule._trains)
         self._inference = inference or inference_of(step)
         self._evaluator, self._monitor = Evaluator(self._model.setup), monitor
@@ -158,7 +157,7 @@ class Learner:
         """Train until `epochs` epochs are finished, counting those of earlier calls and runs.
 
         `data` and `valid` are `Batches`, any iterable of batches, or a function from the epoch's
-        number to one. With `resume=True`, go on from the folder's latest checkpoint, if it has one.
+        number to one. With `resume=True`, continue from the folder's latest checkpoint, if any.
         """
         loop, run, resume = self._loop, Run(self._loop), flag("resume", resume)
         callbacks, renderer = checked_callbacks(callbacks), renderer_of(renderer)
@@ -170,7 +169,7 @@ class Learner:
                 f"epochs={epochs} is the total, and {loop.position.epoch} are finished already."
             )
             warnings.warn(message, stacklevel=2)
-        level = Level(self._step, self._source(data, left, training=True))
+        level = Task(self._step, self._source(data, left, training=True))
         validation = None if valid is None else self._source(valid, left, training=False)
 
         def validate() -> dict[str, float] | None:
@@ -187,7 +186,6 @@ class Learner:
 
         def on_epoch() -> None:
             self._warn_of_unsaved()
-            self._model.observe(lambda: monitored(loop.position.history[-1], self._monitor))
             _call(callbacks, "on_epoch", run)
             if meddles:
                 self._review()
@@ -195,19 +193,20 @@ class Learner:
         stepwise = [x for x in callbacks if type(x).on_step is not Callback.on_step]
         files = [loop.checkpoints.history_file] if loop.checkpoints else []
         phases = self._model.phases
-        plan = Plan(
+        job = Job(
             [level],
             epochs,
             resume,
             [*files, renderer],
             stop,
             validate=validate,
+            monitor=lambda record: monitored(record, self._monitor),
             extras={**stateful(callbacks), **({"phases": phases} if phases else {})},
             on_start=lambda: _call(callbacks, "on_start", run),
             on_step=(lambda: _call(stepwise, "on_step", run)) if stepwise else None,
             on_epoch=on_epoch,
         )
-        status = loop.run(plan)
+        status = loop.run(job)
         self._warn_of_unsaved()
         if status != "interrupted":
             _call(callbacks, "on_end", run)
@@ -246,7 +245,9 @@ class Learner:
     ) -> tuple[dict[str, float], list[Writes]] | None:
         # Every evaluation has the same keys, so that scores differ only through the model.
         loop = self._loop
-        visit = Pass(self._model.place, random.fold(loop.key, "evaluation"), loop.position.epoch)
+        visit = DataPass(
+            self._model.place, random.fold(loop.key, "evaluation"), loop.position.epoch
+        )
         found = self._evaluator.totals(
             self._inference, model, source, visit, trained=loop.position.step, stopping=stopping
         )

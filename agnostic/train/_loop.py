@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import islice
+from operator import itemgetter
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
@@ -16,16 +17,14 @@ import numpy as np
 from agnostic import random
 from agnostic.distributed._agreement import together
 from agnostic.errors import DataError, OptimError
+from agnostic.optim._settings import whole_number
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
-from agnostic.train._checks import whole_number
 from agnostic.train._divergence import StateWatch
-from agnostic.train._metrics import Totals, Unread, means
-from agnostic.train._model import Model
-from agnostic.train._position import Position
-from agnostic.train._renderers import Renderer
-from agnostic.train._reporter import Reporter
+from agnostic.train._metrics import Position, Record, Totals, Unread, means
+from agnostic.train._model import ModelState
+from agnostic.train._renderers import Renderer, Reporter
 from agnostic.train._signals import Interruptions
-from agnostic.train._source import Batch, Pass, Source, check_same_data
+from agnostic.train._source import Batch, DataPass, Source, check_same_data
 from agnostic.train._steps import TrainStep
 from agnostic.tree._path import describe_mismatch
 from agnostic.tree._structure import Structure, Tree, flatten
@@ -35,7 +34,7 @@ _CALL_SECONDS = 0.02
 """The most work that is sent to the device in one call, unless one step takes longer."""
 
 
-class Level(NamedTuple):
+class Task(NamedTuple):
     """Data, and the step that trains on it. An epoch visits every level in turn."""
 
     step: TrainStep
@@ -59,10 +58,10 @@ def _nothing() -> None:
 
 
 @dataclass
-class Plan:
-    """One call of `Loop.run`."""
+class Job:
+    """One call of `TrainLoop.run`."""
 
-    levels: Sequence[Level]
+    levels: Sequence[Task]
     epochs: int
     """The total, counting those that are finished already."""
     resume: bool = False
@@ -72,6 +71,8 @@ class Plan:
     """The metrics of an epoch, or of its part so far, from the totals of each level begun."""
     validate: Callable[[], dict[str, float] | None] = dict
     """More metrics at the end of an epoch, or `None` if it gave up because the run is stopping."""
+    monitor: Callable[[Record], float] = itemgetter("loss")
+    """The number in an epoch's record that schedules such as `ReduceOnPlateau` follow."""
     extras: Mapping[str, Stateful] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Plain values that a resumed run must share, besides the seed and the sources' own."""
@@ -81,16 +82,11 @@ class Plan:
     on_epoch: Callable[[], None] = _nothing
 
 
-class Loop:
+class TrainLoop:
     """Trains `model`, and can be stopped and resumed between any two steps."""
 
     def __init__(
-        self,
-        model: Model,
-        *,
-        seed: int = 0,
-        checkpoints: Checkpoints | None = None,
-        max_skipped: int = MAX_SKIPPED,
+        self, model: ModelState, seed: int, checkpoints: Checkpoints | None, max_skipped: int
     ) -> None:
         self.model, self.position, self.checkpoints = model, Position(), checkpoints
         self.key, self._seed = random.key(seed), int(seed)
@@ -102,18 +98,18 @@ class Loop:
         self._batches: Iterator[Batch] = iter(())
         self._state_watch = StateWatch(model.place.backend)
 
-    def run(self, plan: Plan) -> str:
+    def run(self, job: Job) -> str:
         """Train, and return ``"finished"``, ``"stopped"`` (by `stop`) or ``"interrupted"``."""
-        whole_number("epochs", plan.epochs, least=0)
+        whole_number("epochs", job.epochs, least=0)
         if not self._running.acquire(blocking=False):
             raise DataError("This run is training already. Wait for it, or stop it, first.")
         with ExitStack() as cleanup:
             cleanup.callback(self._running.release)
             cleanup.callback(self._forget)
-            self._prepare(plan, cleanup)
+            self._prepare(job, cleanup)
             self._interruptions = cleanup.enter_context(Interruptions(self.stop))
             status, progress = "failed", self._reporter.progress
-            for renderer in plan.renderers:
+            for renderer in job.renderers:
                 renderer.start(progress())
                 cleanup.callback(lambda r: r.finish(progress(), status), renderer)
             if self.checkpoints is not None:
@@ -125,7 +121,7 @@ class Loop:
 
     def _forget(self) -> None:
         """Let go of all that belongs to one call. Much of it refers to this loop, or to data."""
-        for name in ("_plan", "_reporter", "_interruptions"):
+        for name in ("_job", "_reporter", "_interruptions"):
             vars(self).pop(name, None)
         self._batches = iter(())
 
@@ -135,23 +131,23 @@ class Loop:
 
     def stopping(self) -> bool:
         """Whether the run has been asked to end."""
-        if self._plan.stop is not None and self._plan.stop.is_set():
+        if self._job.stop is not None and self._job.stop.is_set():
             self.stop("interrupted")
         return self._status is not None
 
     # Starting
 
-    def _prepare(self, plan: Plan, cleanup: ExitStack) -> None:
-        data = [level.source.settings() for level in plan.levels]
-        settings = {"seed": self._seed, **self.model.settings, **plan.settings, "data": data}
-        if plan.resume and self.checkpoints is None:
+    def _prepare(self, job: Job, cleanup: ExitStack) -> None:
+        data = [level.source.settings() for level in job.levels]
+        settings = {"seed": self._seed, **self.model.settings, **job.settings, "data": data}
+        if job.resume and self.checkpoints is None:
             raise DataError("resume=True needs the folder of the run. Pass it as directory=.")
         saved = None
         if self.checkpoints is not None:
             self.checkpoints.lock(cleanup)
-            if not plan.resume or (saved := self.checkpoints.latest()) is None:
+            if not job.resume or (saved := self.checkpoints.latest()) is None:
                 self.checkpoints.check_free()
-            self._fingerprints = [level.source.fingerprint() for level in plan.levels]
+            self._fingerprints = [level.source.fingerprint() for level in job.levels]
         if saved is not None and self.checkpoints is not None:
             # A checkpoint need not name its rule.
             check_settings({"rule": settings["rule"], **saved.settings}, settings)
@@ -159,19 +155,17 @@ class Loop:
                 check_same_data(saved.fingerprints, self._fingerprints)
             arrays = flatten(saved.state)  # the only hold on them, so that each can be let go
             saved = saved.without_arrays()
-            self._restore(saved, arrays, plan.extras)
+            self._restore(saved, arrays, job.extras)
             self.checkpoints.ours = True
         elif self.position.within_epoch:
             check_settings(self._settings, settings)
         if settings != self._settings:
             self._at_once = 1
-        self._keys = lru_cache(len(plan.levels))(partial(_pass_keys, self.key))
-        self._plan, self._settings, self._status = plan, settings, None
+        self._keys = lru_cache(len(job.levels))(partial(_pass_keys, self.key))
+        self._job, self._settings, self._status = job, settings, None
         self._saved_at = self._place() if saved or not self.position.step else None
-        lengths = [level.source.length for level in plan.levels]
-        self._reporter = Reporter(
-            plan.renderers, self.position, plan.epochs, lengths, plan.summarize
-        )
+        lengths = [level.source.length for level in job.levels]
+        self._reporter = Reporter(job.renderers, self.position, job.epochs, lengths, job.summarize)
         self._due = self._reporter.next_due()
 
     def _restore(
@@ -193,20 +187,20 @@ class Loop:
     # Training
 
     def _train(self) -> str:
-        plan, position = self._plan, self.position
-        plan.on_start()
-        while position.epoch < plan.epochs and not self.stopping():
-            if position.level < len(plan.levels):
-                self._visit(plan.levels[position.level])
+        job, position = self._job, self.position
+        job.on_start()
+        while position.epoch < job.epochs and not self.stopping():
+            if position.level < len(job.levels):
+                self._visit(job.levels[position.level])
             elif (validated := self._validated()) is not None:
-                self._close_epoch({**plan.summarize(position.totals), **validated})
+                self._close_epoch({**job.summarize(position.totals), **validated})
         self._finish()
-        if position.epoch >= plan.epochs or self._status is None:
+        if position.epoch >= job.epochs or self._status is None:
             return "finished"
         return "interrupted" if self._status == "failed" else self._status
 
     def _validated(self) -> dict[str, float] | None:
-        found = self._interruptions.attempt(self._plan.validate)
+        found = self._interruptions.attempt(self._job.validate)
         self._interruptions.hold_worker_errors()
         return found
 
@@ -222,11 +216,11 @@ class Loop:
             raise interruptions.faults[0]
         self._state_watch.look(self.model.state().opt_state, self.position.step)
 
-    def _visit(self, level: Level) -> None:
+    def _visit(self, level: Task) -> None:
         """Go through what is left of one level's pass, or stop on the way."""
         position, model = self.position, self.model
         rows_key, noise_key = self._keys(position.level, position.epoch)
-        visit = Pass(model.place, rows_key, position.epoch, position.batch, position.rows)
+        visit = DataPass(model.place, rows_key, position.epoch, position.batch, position.rows)
         if len(position.totals) == position.level:
             position.totals.append(Totals())
         model.engine.begin(position.step, position.batch, noise_key)
@@ -245,7 +239,7 @@ class Loop:
                 f"The data has no batches in epoch {position.epoch + 1}. Check its source, and "
                 "that it can be gone through more than once."
             )
-        if position.epoch + 1 < self._plan.epochs:
+        if position.epoch + 1 < self._job.epochs:
             rows_key, noise_key = self._keys(position.level, position.epoch + 1)
             level.source.prepare(rows_key)
             model.engine.prepare(position.step, noise_key)
@@ -253,7 +247,7 @@ class Loop:
         self._reporter.lengths[position.level] = position.batch
         position.level, position.batch, position.rows = position.level + 1, 0, 0
 
-    def _batches_of(self, source: Source, visit: Pass) -> Iterator[Batch]:
+    def _batches_of(self, source: Source, visit: DataPass) -> Iterator[Batch]:
         batches = source.batches(visit)
         first = list(islice(batches, 1))
         self._interruptions.hold_worker_errors()
@@ -263,15 +257,15 @@ class Loop:
 
     def _next_batch(self) -> Batch | None:
         """`None` at the end of the pass, if the data fails, or if the run is ending anyway."""
-        if Loop.stopping(self):  # this process alone, without asking other ranks
+        if TrainLoop.stopping(self):  # this process alone, without asking other ranks
             return None
         return self._interruptions.attempt(next, self._batches, None)
 
     def _steps(self, step: TrainStep, batch: Batch, most: int) -> None:
         """Take one step, or several quick ones if nothing has to happen between them."""
-        position, plan = self.position, self._plan
+        position, job = self.position, self._job
         every = self.checkpoints.every_steps if self.checkpoints else None
-        most = min(most, self._at_once) if plan.on_step is None and plan.stop is None else 1
+        most = min(most, self._at_once) if job.on_step is None and job.stop is None else 1
         if every:
             most = min(most, every - position.step % every)
         names, times = self.model.engine.steps(step, batch, most, self._unread.room)
@@ -280,17 +274,18 @@ class Loop:
         position.rows += times * batch.rows
         if self._unread.add(names, batch.rows, times):
             self._read()
-        if plan.on_step is not None:
-            self._interruptions.call_back(plan.on_step)
+        if job.on_step is not None:
+            self._interruptions.call_back(job.on_step)
         if every and position.step % every == 0:
             self._save()
         if monotonic() >= self._due:
             self._report("update")
 
     def _close_epoch(self, metrics: dict[str, float]) -> None:
-        self.position.close_epoch(metrics)
+        record = self.position.close_epoch(metrics)
         self._report("epoch")
-        self._interruptions.call_back(self._plan.on_epoch)
+        self.model.observe(partial(self._job.monitor, record))
+        self._interruptions.call_back(self._job.on_epoch)
         every = self.checkpoints.every_epochs if self.checkpoints else None
         if every and self.position.epoch % every == 0:
             self._save()
@@ -318,11 +313,11 @@ class Loop:
     def _save(self) -> None:
         if self.checkpoints is not None and self._saved_at != self._place():
             self._read()
-            plan, state = self._plan, self.model.state()
-            extras = {name: extra.state_dict() for name, extra in plan.extras.items()}
+            job, state = self._job, self.model.state()
+            extras = {name: extra.state_dict() for name, extra in job.extras.items()}
             self.checkpoints.save(
                 Checkpoint(
-                    state, self.position, self._settings, extras, plan.metadata, self._fingerprints
+                    state, self.position, self._settings, extras, job.metadata, self._fingerprints
                 )
             )
             self._saved_at = self._place()

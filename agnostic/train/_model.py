@@ -1,4 +1,4 @@
-"""`Model`: parameters, buffers and their optimizer on a device, behind the engine that fits."""
+"""`ModelState`: parameters, buffers and their optimizer on a device, behind an engine."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from agnostic.optim._execution import Execution
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import needs_no_gradients
 from agnostic.optim._rates import metric_followers, observed
+from agnostic.optim._settings import flag, whole_number
 from agnostic.optim._state import fitting
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
-from agnostic.train._checks import flag, whole_number
 from agnostic.train._engine import engine_for
 from agnostic.train._metrics import MetricFunctions
 from agnostic.train._parallel import DataParallel, Devices, Ranks
@@ -35,8 +35,8 @@ from agnostic.tree._structure import Structure, Tree, flatten, to_paths
 from agnostic.tree._structure import map as tree_map
 
 
-class Model:
-    """What a `Loop` trains. It runs on the backend and device of `params`.
+class ModelState:
+    """What a `TrainLoop` trains. It runs on the backend and device of `params`.
 
     `custom` says that steps have an `optimize` of their own, which the bound optimizer cannot run.
     """

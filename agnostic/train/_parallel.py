@@ -19,12 +19,12 @@ from agnostic.backend._arrays import FLOATING, Array, dtype_name
 from agnostic.distributed import Communicator
 from agnostic.distributed._buckets import NamedBuckets
 from agnostic.errors import DataError
-from agnostic.train._compiling import Layout
+from agnostic.train._compiling import TreeLayout
 from agnostic.train._metrics import WEIGHT, negative_weight
 from agnostic.train._source import Batch, Place, Share
 from agnostic.train._steps import Context, TrainStep
 from agnostic.train._train_step import Gradients, Setup, Writes, context, optimizer_inputs, unpacked
-from agnostic.train._windows import View, Windows
+from agnostic.train._windows import ShareView, Windows
 from agnostic.tree._structure import Tree, flatten, to_paths
 
 Named = dict[tuple[str, Any], Array]
@@ -60,12 +60,12 @@ class DataParallel(ABC):
         return given
 
     def gradients(
-        self, step: TrainStep, batch: Batch, model: Layout, arrays: list[Array], clock: Array
+        self, step: TrainStep, batch: Batch, model: TreeLayout, arrays: list[Array], clock: Array
     ) -> Gradients:
         """The whole batch's. `model` and `arrays` are those of `(params, buffers)`."""
         home, shares = self._setup.place, self._shares(batch, clock)
 
-        def run(place: Place, data: list[Array], view: View) -> Gradients:
+        def run(place: Place, data: list[Array], view: ShareView) -> Gradients:
             own, given = batch._replace(arrays=data), [clock, *arrays]
             if batch.share is None:
                 start, length, _, total, _ = view.share
@@ -87,7 +87,7 @@ class DataParallel(ABC):
         return self._reduced(step, found, [share.rows for _, share in shares], *old)
 
     def _sample(
-        self, batch: Batch, model: Layout, arrays: list[Array], clock: Array, at: Sequence[int]
+        self, batch: Batch, model: TreeLayout, arrays: list[Array], clock: Array, at: Sequence[int]
     ) -> tuple[Tree, Tree, Context]:
         """The arguments of a step on some rows of `batch`, which repeat if it has too few."""
         put, rows = self._setup.place.put, np.array(at, np.int32) % batch.rows
@@ -177,7 +177,7 @@ class DataParallel(ABC):
 
 
 def _share_gradients(
-    setup: Setup, step: TrainStep, arrays: list[Array], view: View, *layouts: Layout
+    setup: Setup, step: TrainStep, arrays: list[Array], view: ShareView, *layouts: TreeLayout
 ) -> Gradients:
     return view.gradients(setup, step, *unpacked(setup, arrays, *layouts))
 
@@ -186,7 +186,7 @@ def _rows_of(
     setup: Setup,
     clock: Array,
     arrays: list[Array],
-    layout: Layout,
+    layout: TreeLayout,
     total: int,
     start: int,
     end: int,

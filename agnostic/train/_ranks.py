@@ -14,9 +14,10 @@ import numpy as np
 from agnostic.backend._arrays import is_array
 from agnostic.distributed import Communicator
 from agnostic.distributed._agreement import agree, from_first, together
+from agnostic.optim import Rule
 from agnostic.train._checkpoints import Checkpoint, Checkpoints
-from agnostic.train._loop import Level, Loop, Plan
-from agnostic.train._model import Model
+from agnostic.train._loop import MAX_SKIPPED, Job, Task, TrainLoop
+from agnostic.train._model import ModelState
 from agnostic.train._source import Batch
 from agnostic.train._steps import TrainStep
 from agnostic.tree._structure import Tree, flatten
@@ -24,9 +25,19 @@ from agnostic.tree._structure import Tree, flatten
 _STOPS: Sequence[str] = ("interrupted", "failed", "stopped")
 
 
-def loop_for(model: Model, **options: Any) -> Loop:
-    """The loop that fits the communicator of `model`."""
-    return (Loop if model.communicator.world_size == 1 else _RanksLoop)(model, **options)
+def loop_for(
+    params: Tree,
+    rule: Rule,
+    *,
+    seed: int,
+    checkpoints: Checkpoints | None,
+    max_skipped: int = MAX_SKIPPED,
+    **options: Any,
+) -> TrainLoop:
+    """The loop that trains `params`, alone or as one rank. `options` are those of `ModelState`."""
+    model = ModelState(params, rule, **options)
+    kind = TrainLoop if model.communicator.world_size == 1 else _RanksLoop
+    return kind(model, seed, checkpoints, max_skipped)
 
 
 def checkpoints_for(communicator: Communicator, *arguments: Any) -> Checkpoints:
@@ -79,25 +90,25 @@ def _broadcast_in_place(world: Communicator, tree: Tree) -> Tree:
     return structure.unflatten(leaves)
 
 
-class _RanksLoop(Loop):
-    def run(self, plan: Plan) -> str:
+class _RanksLoop(TrainLoop):
+    def run(self, job: Job) -> str:
         world = self.model.communicator
-        levels = [Level(x.step, x.source.shared(world.rank, world.world_size)) for x in plan.levels]
+        levels = [Task(x.step, x.source.shared(world.rank, world.world_size)) for x in job.levels]
         shared = {
-            **plan.settings,
+            **job.settings,
             "seed": self._seed,
-            "epochs": plan.epochs,
-            "resume": plan.resume,
+            "epochs": job.epochs,
+            "resume": job.resume,
             "step": self.position.step,
             "max_skipped": self._max_skipped,
             "checkpoints": self.checkpoints is not None,
-            "callbacks": sorted(plan.extras),
+            "callbacks": sorted(job.extras),
             "data": [{**x.source.settings(), "batches": x.source.length} for x in levels],
         }
         agree(world, {}, **shared)
         self._agreed = False
         return super().run(
-            replace(plan, levels=levels, renderers=plan.renderers if world.rank == 0 else ())
+            replace(job, levels=levels, renderers=job.renderers if world.rank == 0 else ())
         )
 
     def stopping(self) -> bool:

@@ -1,4 +1,4 @@
-"""Showing a run: the protocol, plain lines, and JSON lines."""
+"""Showing a run: the protocol, plain lines, JSON lines, and when renderers are told what."""
 
 from __future__ import annotations
 
@@ -6,12 +6,15 @@ import json
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from time import monotonic
 from typing import IO, NamedTuple
 
 from agnostic.snapshot._atomic import atomic_write
-from agnostic.train._position import Record
+from agnostic.train._metrics import Position, Record, Totals
 
 
 class Progress(NamedTuple):
@@ -140,3 +143,40 @@ def number(x: float) -> str:
 
 def listed(record: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value}" for name, value in shown(record).items())
+
+
+_LOSSES_KEPT = 2**16
+
+
+@dataclass
+class Reporter:
+    """Turns the position of a run into `Progress`."""
+
+    renderers: Sequence[Renderer]
+    position: Position
+    epochs: int
+    lengths: list[int | None]
+    """The batches in a pass of each level, once that is known."""
+    summarize: Callable[[list[Totals]], dict[str, float]]
+    losses: deque[float] = field(default_factory=lambda: deque(maxlen=_LOSSES_KEPT))
+    """Of the steps that have not been shown yet."""
+
+    def report(self, event: str) -> float:
+        """Call that method of every renderer. Returns `next_due`."""
+        progress = self.progress()
+        for renderer in self.renderers:
+            getattr(renderer, event)(progress)
+        return self.next_due()
+
+    def next_due(self) -> float:
+        """The monotonic time at which a renderer wants its next update."""
+        return monotonic() + min([r.interval for r in self.renderers], default=math.inf)
+
+    def progress(self) -> Progress:
+        """Where the run is. Each loss is handed out once."""
+        at, losses, known = self.position, list(self.losses), list(filter(None, self.lengths))
+        self.losses.clear()
+        batch = at.batch + sum(filter(None, self.lengths[: at.level]))
+        batches = sum(known) if len(known) == len(self.lengths) else None
+        metrics = self.summarize(at.totals) if at.totals else {}
+        return Progress(at.epoch, self.epochs, batch, batches, at.step, metrics, losses, at.history)

@@ -1,4 +1,4 @@
-"""What the loop asks of data: a `Source` of batches, each a list of arrays with a `Layout`."""
+"""What the loop asks of data: a `Source` of batches, each a list of arrays with a `TreeLayout`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from agnostic.backend import Backend
 from agnostic.backend._arrays import Array, is_array
 from agnostic.backend._registry import backend_of
 from agnostic.errors import BackendError, DataError
-from agnostic.train._compiling import Layout
+from agnostic.train._compiling import TreeLayout
 from agnostic.tree._path import describe
 from agnostic.tree._structure import Tree, flatten
 
@@ -72,7 +72,7 @@ class Batch(NamedTuple):
     """One batch, on the device."""
 
     arrays: list[Array]
-    layout: Layout
+    layout: TreeLayout
     rows: int
     """The weight of this batch in metrics and in accumulated gradients."""
     last: bool = False
@@ -108,11 +108,11 @@ class Place(NamedTuple):
 
     def batch(self, tree: Tree, rows: int, last: bool = False, *, copy: bool = False) -> Batch:
         """A batch from a tree. Its shapes, and its leaves that are not arrays, select a trace."""
-        layout, arrays = Layout.of(self.backend, self.put(tree, "a batch", copy=copy))
+        layout, arrays = TreeLayout.of(self.backend, self.put(tree, "a batch", copy=copy))
         return Batch(arrays, layout, rows, last)
 
 
-class Pass(NamedTuple):
+class DataPass(NamedTuple):
     """One visit to a source."""
 
     place: Place
@@ -136,7 +136,7 @@ class Source(ABC):
         """Plain values, such as the batch size, that a resumed run must share."""
 
     @abstractmethod
-    def batches(self, visit: Pass) -> Iterator[Batch]:
+    def batches(self, visit: DataPass) -> Iterator[Batch]:
         """The batches of one pass, from `visit.start` on."""
 
     def fingerprint(self) -> Fingerprint:

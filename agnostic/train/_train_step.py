@@ -24,7 +24,7 @@ from agnostic.optim import Clip
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._pure import step_inputs
 from agnostic.optim._step import LIMIT
-from agnostic.train._compiling import Compiled, Fallback, Layout
+from agnostic.train._compiling import Compiled, Fallback, TreeLayout
 from agnostic.train._effects import Constraint, Effects
 from agnostic.train._metrics import LOG_LENGTH, WEIGHT, MetricFunctions, measure
 from agnostic.train._source import Place
@@ -133,7 +133,7 @@ def context(clock: Array, buffers: Tree, *, train: bool) -> Context:
 
 
 def unpacked(
-    setup: Setup, arrays: list[Array], model: Layout, data: Layout, *, train: bool = True
+    setup: Setup, arrays: list[Array], model: TreeLayout, data: TreeLayout, *, train: bool = True
 ) -> tuple[Tree, Tree, Context]:
     """A step's arguments, from the clock and then the arrays of `(params, buffers)` and a batch."""
     clock, (params, buffers) = arrays[0], model.fill(arrays[1:])

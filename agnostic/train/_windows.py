@@ -39,7 +39,7 @@ _SAMPLED = 1024
 """About how many entries of each gradient are compared."""
 
 
-class View:
+class ShareView:
     """A share's rows and its step's draws, which are fixed into a compiled step.
 
     With `draws=None` they are unknown, and the share gets a key of its own.
@@ -83,7 +83,7 @@ class _Known:
     irregular: bool = False
     """Whether its draws change from batch to batch, as in an eager model that drops layers."""
     rows_checked: bool = False
-    views: dict[Any, View] = field(default_factory=dict)
+    views: dict[Any, ShareView] = field(default_factory=dict)
     places: dict[int, tuple[int, int]] = field(default_factory=dict)
     """For each length of a share, the start and the total that it first came with."""
 
@@ -102,7 +102,7 @@ class Windows:
         batch: Batch,
         share: Share,
         inputs: Inputs,
-        run: Callable[[list[Array], View], Gradients],
+        run: Callable[[list[Array], ShareView], Gradients],
     ) -> Gradients:
         """`run(batch.arrays, view)`, with the view that fits `step` on this share of `batch`."""
         known = self._known.get(id(step)) or self._known.setdefault(id(step), _Known())
@@ -145,13 +145,13 @@ class Windows:
         later = known.runs + 1 if known.runs < _WATCHED else 2 * known.runs
         known.draws[form], known.expiry[form] = draws, math.inf if certain else later
 
-    def _view(self, known: _Known, share: Share, draws: Draws | None) -> View:
+    def _view(self, known: _Known, share: Share, draws: Draws | None) -> ShareView:
         """Equal views are one object, by which a compiled step knows them."""
         key = (*share[:4], draws)
         if (view := known.views.get(key)) is None:
             place = share.start, share.total
             reused = known.places.setdefault(share.length, place) != place
-            view = known.views[key] = View(Share(*share[:4]), draws, reused=reused)
+            view = known.views[key] = ShareView(Share(*share[:4]), draws, reused=reused)
         return view
 
     def _warn(self, message: str) -> None:

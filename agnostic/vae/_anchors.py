@@ -10,9 +10,8 @@ from agnostic.backend import array_namespace
 from agnostic.backend._arrays import Array
 from agnostic.backend._primitives import device_near, is_whole
 from agnostic.errors import DataError
-from agnostic.optim._settings import NON_NEGATIVE
+from agnostic.optim._settings import NON_NEGATIVE, whole_number
 from agnostic.special import log_softmax
-from agnostic.train._checks import whole_number
 from agnostic.tree._structure import Tree
 from agnostic.vae._checks import checked
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import _settings
-from agnostic.train._checks import whole_number
+from agnostic.optim._settings import whole_number
 
 MAX_TOPICS = 4096
 MAX_PARAMETERS = 2**31 - 1

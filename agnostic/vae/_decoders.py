@@ -12,8 +12,8 @@ from agnostic import random
 from agnostic.backend import array_namespace
 from agnostic.backend._arrays import Array, Namespace
 from agnostic.backend._primitives import device_near
+from agnostic.optim._settings import whole_number
 from agnostic.special import sigmoid, softmax
-from agnostic.train._checks import whole_number
 from agnostic.tree._structure import Tree
 from agnostic.vae import _likelihoods as terms
 from agnostic.vae._batch import Entries, SparseBatch, as_null, densified, entries

@@ -10,8 +10,8 @@ from agnostic import random
 from agnostic.backend import array_namespace
 from agnostic.backend._arrays import Array
 from agnostic.errors import DataError
+from agnostic.optim._settings import whole_number
 from agnostic.special import log_softmax
-from agnostic.train._checks import whole_number
 from agnostic.tree._structure import Tree
 from agnostic.vae._batch import BatchNull, SparseBatch, as_null, entries
 from agnostic.vae._checks import check_size, topic_count

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnostic import random
-from agnostic.train._source import Batch, Pass, Place, Share, Source
+from agnostic.train._source import Batch, DataPass, Place, Share, Source
 from agnostic.vae._levels import Level
 from agnostic.vae._rows import Gather, Rows
 
@@ -74,7 +74,7 @@ class Sampler(Source):
         own._rank, own._ranks = rank, ranks
         return own
 
-    def batches(self, visit: Pass) -> Iterator[Batch]:
+    def batches(self, visit: DataPass) -> Iterator[Batch]:
         rows, size = self._feed.level.rows, self._size
         if self._bootstrap:
             order = (random.uniform(visit.key, self.length * size, "float64") * rows).astype(

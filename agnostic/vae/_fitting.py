@@ -25,7 +25,7 @@ from agnostic.vae._grouping import group_features, grouped
 from agnostic.vae._levels import LevelData
 from agnostic.vae._modalities import Modality, batch_index, named, read
 from agnostic.vae._seeding import seeded
-from agnostic.vae._trainers import Run
+from agnostic.vae._trainers import TopicRun
 
 LEARNING_RATE, ENCODER_SHARE = 0.075, 0.2
 WEIGHT_DECAY = 0.05
@@ -53,7 +53,7 @@ def fit(model: Any, data: Any, batch: Any, directory: Any, resume: bool, stop: A
     hooks = [AnchorPenalty(x, settings["anchor_weight"], decoder=at) for at, x in anchors.items()]
     config = replace(config, loss_hook=partial(_penalized, hooks))
 
-    run = Run(directory, resume)
+    run = TopicRun(directory, resume)
     shared = {**settings, "modalities": names, "batches": len(batches or ())}
     if run.saved is not None:
         check_settings({name: run.saved.settings.get(name) for name in shared}, shared)
@@ -115,7 +115,9 @@ def _is_grouped(modality: Modality, size: int) -> bool:
     return not modality.continuous and size < len(modality.features)
 
 
-def _coarse(run: Run, matrix: sparse.csr_array, at: int, size: int, seed: int) -> sparse.csr_array:
+def _coarse(
+    run: TopicRun, matrix: sparse.csr_array, at: int, size: int, seed: int
+) -> sparse.csr_array:
     """One modality with `size` groups of features. Rounding may differ on another machine, so the
     groups are saved with the run."""
     note = f"groups/{at}/{size}"

@@ -15,7 +15,7 @@ from agnostic.vae._model import TopicModel
 HELD_OUT, SEEN = 0.1, 0.8
 
 
-class Split(NamedTuple):
+class HeldOutSplit(NamedTuple):
     """Data in three parts, each one `Counts` or a dict of them as the data was."""
 
     training: Any
@@ -37,14 +37,14 @@ def held_out_score(model: TopicModel, X: Any, batch: Any = None) -> float:
     return hidden_score(twin.fit(parts.training, batch=parts.training_batch), parts)
 
 
-def hidden_score(model: TopicModel, parts: Split) -> float:
+def hidden_score(model: TopicModel, parts: HeldOutSplit) -> float:
     """The score of a model that was fitted to `parts.training`."""
     engine = model._inference()
     seen, hidden = (engine.level(x, parts.held_batch, False) for x in (parts.seen, parts.hidden))
     return engine.hidden_score(seen, hidden, _settings.use_settings(model)["refine_steps"])
 
 
-def split(X: Any, batch: Any = None, likelihood: Any = "multinomial") -> Split:
+def split(X: Any, batch: Any = None, likelihood: Any = "multinomial") -> HeldOutSplit:
     """The rows to train on, and the seen and the hidden counts of the others."""
     given = named(X)
     likelihoods = _settings.for_each("likelihood", likelihood, list(given), "multinomial")
@@ -68,4 +68,4 @@ def split(X: Any, batch: Any = None, likelihood: Any = "multinomial") -> Split:
     if batch is not None:
         batches, index = batch_index(found, batch)
         labels = [[batches[at] for at in index[rows]] for rows in (~held, held)]
-    return Split(*[part.get(None, part) for part in parts], *labels)
+    return HeldOutSplit(*[part.get(None, part) for part in parts], *labels)

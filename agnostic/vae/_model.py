@@ -12,8 +12,8 @@ import numpy as np
 from agnostic.data._counts import are_named
 from agnostic.data._messages import listing
 from agnostic.errors import DataError
+from agnostic.optim._settings import flag, whole_number
 from agnostic.train import Renderer
-from agnostic.train._checks import flag, whole_number
 from agnostic.vae import _fitting, _settings
 from agnostic.vae._config import TrainScores
 from agnostic.vae._estimator import Estimator, NotFittedError

@@ -11,8 +11,7 @@ import numpy as np
 from agnostic import random
 from agnostic.backend._arrays import is_array
 from agnostic.backend._registry import get_backend
-from agnostic.optim._settings import DECAY
-from agnostic.train._checks import flag, whole_number
+from agnostic.optim._settings import DECAY, flag, whole_number
 from agnostic.train._source import Place
 from agnostic.tree._structure import Tree, flatten
 from agnostic.vae._checks import checked

@@ -15,12 +15,12 @@ from agnostic.backend._arrays import Array, describe_array
 from agnostic.backend._registry import get_backend
 from agnostic.distributed import connect
 from agnostic.errors import DataError
-from agnostic.train import Aux, Context, _loop
+from agnostic.optim._settings import flag
+from agnostic.train import Aux, Context
 from agnostic.train._checkpoints import Checkpoint
-from agnostic.train._checks import flag
-from agnostic.train._display import renderer_of
+from agnostic.train._live import renderer_of
+from agnostic.train._loop import Job, Task
 from agnostic.train._metrics import Totals
-from agnostic.train._model import Model
 from agnostic.train._ranks import checkpoints_for, loop_for
 from agnostic.train._renderers import listed
 from agnostic.train._source import Place
@@ -64,7 +64,7 @@ def train_mixed(
     (3, (2, 6))
     """
     network = Network.of(encoder, decoders, None, nested=False)
-    return Run(directory, resume).train(level_data, network, config, partial(_given, params))
+    return TopicRun(directory, resume).train(level_data, network, config, partial(_given, params))
 
 
 def train_mixed_multi_decoder(
@@ -84,7 +84,7 @@ def train_mixed_multi_decoder(
     list for each level.
     """
     network = Network.of(encoder, decoders_per_level, decoder_weights, nested=True)
-    return Run(directory, resume).train(level_data, network, config, partial(_given, params))
+    return TopicRun(directory, resume).train(level_data, network, config, partial(_given, params))
 
 
 def place_of(backend: Any, device: str | None) -> Place:
@@ -93,7 +93,7 @@ def place_of(backend: Any, device: str | None) -> Place:
     return Place(found, found.resolve_device(device))
 
 
-class Run:
+class TopicRun:
     """One call of a trainer, and the checkpoint that it goes on from."""
 
     def __init__(self, directory: Any, resume: bool) -> None:
@@ -128,14 +128,16 @@ class Run:
         self._check_total(config.epochs)
         first = network.init(config.seed)
         first = place.put(first if self.saved else start(first, levels), "params", copy=True)
-        model = Model(
+        loop = loop_for(
             first,
             rule_of(config),
+            seed=config.seed,
+            checkpoints=self._checkpoints,
             compile=config.compile,
             donate=True,
             communicator=self._world,
         )
-        feeds = feeds_on(place, levels)
+        model, feeds = loop.model, feeds_on(place, levels)
         if "minibatch_size" not in self.notes:
             size = _minibatch_size(place, network, model.state().params, feeds, config)
             self.notes["minibatch_size"] = min(self._world.all_gather(size))
@@ -147,16 +149,14 @@ class Run:
         if self._checkpoints is not None:
             steps = sum(sampler.length for sampler in samplers)
             self._checkpoints.every_epochs = math.ceil(STEPS_BETWEEN_SAVES / steps)
-        loop = loop_for(model, seed=config.seed, checkpoints=self._checkpoints)
 
         def on_epoch() -> None:
             record = loop.position.history[-1]
             _log.info("epoch %d/%d  %s", record["epoch"], config.epochs, listed(record))
-            model.observe(lambda: record["loss"])
 
-        plan = _loop.Plan(
+        job = Job(
             [
-                _loop.Level(_step(network, number, level, config, first), sampler)
+                Task(_step(network, number, level, config, first), sampler)
                 for number, (level, sampler) in enumerate(zip(levels, samplers, strict=True))
             ],
             config.epochs,
@@ -169,7 +169,7 @@ class Run:
             on_epoch=on_epoch,
         )
         del first  # a checkpoint's parameters may take their place
-        status, history = loop.run(plan), loop.position.history
+        status, history = loop.run(job), loop.position.history
         # A checkpoint that was copied without its earlier history has given a warning.
         history = [{"llik": math.nan, "kl": math.nan}] * (
             loop.position.epoch - len(history)

@@ -20,7 +20,7 @@ from agnostic_torch import _namespace
 from agnostic_torch._host import torch_dtype
 from agnostic_trace.fusion._in_place import InPlaceStepper
 from agnostic_trace.fusion._loop import Line, Loop
-from agnostic_trace.fusion._plan import Engine, Launch
+from agnostic_trace.fusion._plan import Launch, Launcher
 
 GROUP = 1 << 24
 """About how many elements go into one call, which bounds the memory that temporaries take."""
@@ -136,7 +136,7 @@ def _spread(x: Any, dtype: str, like: torch.Tensor) -> torch.Tensor:
     return torch.full((), x, dtype=torch_dtype(dtype), device=like.device).expand(like.shape)
 
 
-class ForeachEngine(Engine):
+class ForeachEngine(Launcher):
     name = "foreach"
     xp = np
 

@@ -24,7 +24,7 @@ class Broken(Exception):
 
 
 @dataclass(frozen=True)
-class Context:
+class CaseContext:
     """Where and how a case runs."""
 
     backend: Backend

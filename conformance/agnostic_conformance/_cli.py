@@ -20,7 +20,7 @@ from agnostic.snapshot._atomic import atomic_write
 from agnostic_conformance._case import DTYPES, MODES
 from agnostic_conformance._page import as_html
 from agnostic_conformance._report import as_json, as_text
-from agnostic_conformance._runner import Result, Run, select
+from agnostic_conformance._runner import CaseRun, Result, select
 from agnostic_conformance._sessions import run_backends
 
 
@@ -78,8 +78,8 @@ def _progress(total: int) -> Iterator[Callable[[Result], None]]:
         yield lambda result: bars.advance(bar_of(result.backend))
 
 
-def _list(runs: list[Run]) -> None:
-    by_case: dict[str, list[Run]] = {}
+def _list(runs: list[CaseRun]) -> None:
+    by_case: dict[str, list[CaseRun]] = {}
     for run in runs:
         by_case.setdefault(run.case.name, []).append(run)
     for name, own in by_case.items():

@@ -9,7 +9,7 @@ import pytest
 
 if TYPE_CHECKING:
     from agnostic.backend import Backend
-    from agnostic_conformance._runner import Run
+    from agnostic_conformance._runner import CaseRun
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -53,7 +53,7 @@ def backend(_agnostic_backend: str, pytestconfig: pytest.Config) -> Backend:
 
 @pytest.fixture
 def conformance_case(
-    _agnostic_run: Run, pytestconfig: pytest.Config
+    _agnostic_run: CaseRun, pytestconfig: pytest.Config
 ) -> Callable[[str | Backend], None]:
     """Each run of the conformance suite, as a function that checks it on a backend."""
 

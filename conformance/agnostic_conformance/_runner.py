@@ -17,7 +17,7 @@ import numpy as np
 from agnostic import DataError
 from agnostic.backend import Backend
 from agnostic_conformance._areas import AREAS, all_cases
-from agnostic_conformance._case import Broken, Case, Context, Skip
+from agnostic_conformance._case import Broken, Case, CaseContext, Skip
 from agnostic_conformance._compare import Difference, Step, first_difference, on_host
 from agnostic_conformance._traces import trace_of
 
@@ -25,7 +25,7 @@ Status = Literal["passed", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
-class Run:
+class CaseRun:
     """One case in one dtype and one mode."""
 
     case: Case
@@ -41,7 +41,7 @@ class Run:
         with switch, np.errstate(all="ignore"):  # some cases compute NaN on purpose
             if backend.stored_dtype(self.dtype) != self.dtype:
                 raise Skip(f"the backend has no {self.dtype}")
-            context = Context(backend, device, self.dtype, self.mode)
+            context = CaseContext(backend, device, self.dtype, self.mode)
             return [on_host(step) for step in self.case.compute(context, **self.case.given)]
 
     def on(self, backend: Backend, device: str | None = None) -> Result:
@@ -66,7 +66,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Result:
-    run: Run
+    run: CaseRun
     backend: str
     device: str
     status: Status
@@ -97,7 +97,7 @@ def select(
     quick: bool = False,
     dtype: str | None = None,
     mode: str | None = None,
-) -> list[Run]:
+) -> list[CaseRun]:
     """The runs of the cases that match any of `patterns`: names of areas or cases, with `*`."""
     cases = all_cases()
     for pattern in patterns:
@@ -106,7 +106,7 @@ def select(
             hint = f" Did you mean {near[0]!r}?" if near else ""
             raise DataError(f"No case matches {pattern!r}.{hint} --list shows them all.")
     runs = [
-        Run(case, each_dtype, each_mode)
+        CaseRun(case, each_dtype, each_mode)
         for case in cases
         if (case.quick or not quick) and any(_matches(case, x) for x in patterns or ["*"])
         for each_dtype in (case.dtypes[:1] if quick and not dtype else case.dtypes)

@@ -21,10 +21,10 @@ from agnostic.backend._registry import BUILT_IN, known_backends
 from agnostic.cli._main import run_reporting_errors
 from agnostic_conformance._case import DTYPES
 from agnostic_conformance._report import BackendReport
-from agnostic_conformance._runner import Result, Run
+from agnostic_conformance._runner import CaseRun, Result
 from agnostic_trace.fusion._host import default_threads
 
-Chooser = Callable[[], list[Run]]
+Chooser = Callable[[], list[CaseRun]]
 """Gives the runs. Cases cannot be pickled, so each process chooses them for itself."""
 
 MANY_RUNS = 200
@@ -37,7 +37,7 @@ class _Share(NamedTuple):
     name: str
     dtypes: tuple[str, ...]
 
-    def of(self, runs: list[Run]) -> list[Run]:
+    def of(self, runs: list[CaseRun]) -> list[CaseRun]:
         return [run for run in runs if run.dtype in self.dtypes]
 
 
@@ -65,7 +65,7 @@ def run_backends(
     return [_merged([x for x in parts if x.name == name], runs) for name in names]
 
 
-def _shares(names: list[str], runs: list[Run]) -> list[_Share]:
+def _shares(names: list[str], runs: list[CaseRun]) -> list[_Share]:
     """What other processes do: nothing, where one would do it all or has the only core."""
     dtypes = dict.fromkeys(run.dtype for run in runs)
     split = len(runs) >= MANY_RUNS and default_threads() > len(names)
@@ -74,7 +74,7 @@ def _shares(names: list[str], runs: list[Run]) -> list[_Share]:
     return shares if len(shares) > 1 and default_threads() > 1 else []
 
 
-def _merged(parts: list[BackendReport], runs: list[Run]) -> BackendReport:
+def _merged(parts: list[BackendReport], runs: list[CaseRun]) -> BackendReport:
     """One backend's report, with the results in the order of `runs`."""
     results = {result.run: result for part in parts for result in part.results}
     not_run = next((part for part in parts if part.not_run is not None), None)
@@ -105,7 +105,7 @@ def _check(report: BackendReport, required: bool) -> None:
         raise ag.BackendError(report.not_run)
 
 
-def _results(report: BackendReport, runs: list[Run]) -> Iterator[Result]:
+def _results(report: BackendReport, runs: list[CaseRun]) -> Iterator[Result]:
     if report.not_run is None:
         for run in runs:
             yield run.on(ag.get_backend(report.name), report.device)
@@ -124,7 +124,7 @@ def _collecting_rarely() -> Iterator[None]:
 
 def _side_by_side(
     shares: Sequence[_Share],
-    chosen: list[Run],
+    chosen: list[CaseRun],
     device: str | None,
     choose: Chooser,
     required: bool,
@@ -133,7 +133,7 @@ def _side_by_side(
     """A report for each share."""
     context = multiprocessing.get_context("spawn")
     reports: dict[_Share, BackendReport] = {}
-    workers: dict[Any, tuple[Any, _Share, list[Run]]] = {}
+    workers: dict[Any, tuple[Any, _Share, list[CaseRun]]] = {}
     with ExitStack() as stack:
         for share in shares:
             ours, theirs = context.Pipe(duplex=False)
@@ -178,7 +178,9 @@ def _work(share: _Share, device: str | None, choose: Chooser, pipe: Connection) 
         raise SystemExit(run_reporting_errors("agnostic-conformance", send_all))
 
 
-def _ended(name: str, status: int, report: BackendReport | None, runs: list[Run]) -> BackendReport:
+def _ended(
+    name: str, status: int, report: BackendReport | None, runs: list[CaseRun]
+) -> BackendReport:
     """The report of a worker that has ended. If it crashed, the run that it was in has failed."""
     ending = f"process ended with status {status}"
     if report is None:

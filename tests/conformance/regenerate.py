@@ -15,7 +15,7 @@ import agnostic as ag
 from agnostic_conformance import _traces
 from agnostic_conformance._areas import AREAS, cases_of
 from agnostic_conformance._compare import first_difference, on_host
-from agnostic_conformance._runner import Run
+from agnostic_conformance._runner import CaseRun
 
 ROUNDING = 1e-11
 """A trace is stored to 12 digits, and a change below this is none."""
@@ -34,7 +34,7 @@ def disagreement(case, steps):
 
 
 def recomputed(case):
-    run = Run(case, case.dtypes[-1], case.modes[0])
+    run = CaseRun(case, case.dtypes[-1], case.modes[0])
     source = f"NumPy backend, {run.dtype}; checked against {oracle_of(case).source}"
     return _traces.Trace(run.results(ag.get_backend("numpy"), "cpu"), case.tolerance, source)
 

@@ -15,7 +15,7 @@ from agnostic.optim._settings import with_values
 from agnostic.phase._cycle import Cycle
 from agnostic.random import _keys, _threefry
 from agnostic.train import _loop, _steps
-from agnostic.train._model import Model
+from agnostic.train._model import ModelState
 from agnostic.vae import _network
 from agnostic.vae._feed import Feed
 from agnostic_conformance._runner import select
@@ -236,13 +236,13 @@ def rows_counted_for_tokens(real, *args):
     return real(*args)._replace(weight=None)
 
 
-@fault(Model, "adopt", "learner/resume")
+@fault(ModelState, "adopt", "learner/resume")
 def optimizer_state_not_resumed(real, model, leaves, structure):
     saved = structure.unflatten(leaves)._replace(opt_state=model.state().opt_state)
     return real(model, *ag.tree.flatten(saved))
 
 
-@fault(Model, "adopt", "learner/carry", mode="compiled")
+@fault(ModelState, "adopt", "learner/carry", mode="compiled")
 def buffers_not_resumed(real, model, leaves, structure):
     saved = structure.unflatten(leaves)._replace(buffers=model.state().buffers)
     return real(model, *ag.tree.flatten(saved))

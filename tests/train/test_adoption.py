@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import agnostic as ag
-from agnostic.train._model import Model
+from agnostic.train._model import ModelState
 from agnostic.train._train_step import TrainState
 from agnostic.tree._structure import flatten
 from optim_support import draw
@@ -28,7 +28,7 @@ def assert_holds(model, held):
 
 @KINDS
 def test_the_state_is_the_very_arrays_that_were_adopted_but_a_copy_of_those_loaded(custom):
-    model = Model(draw(SHAPES, 0), RULE, custom=custom)
+    model = ModelState(draw(SHAPES, 0), RULE, custom=custom)
     for take, shares in [(model.load, False), (lambda held: model.adopt(*flatten(held)), True)]:
         saved = checkpoint(model)
         take(saved)
@@ -40,7 +40,7 @@ def test_the_state_is_the_very_arrays_that_were_adopted_but_a_copy_of_those_load
 
 @KINDS
 def test_an_array_that_is_converted_is_let_go_before_the_next(be, custom, monkeypatch):
-    model = Model(ag.convert(draw(SHAPES, 0), be), RULE, custom=custom)
+    model = ModelState(ag.convert(draw(SHAPES, 0), be), RULE, custom=custom)
     expected, (leaves, structure) = checkpoint(model), flatten(checkpoint(model))
     refs, alive = [weakref.ref(x) for x in leaves if x is not None], []
     asarray = be.asarray
@@ -61,7 +61,7 @@ def test_an_array_that_is_converted_is_let_go_before_the_next(be, custom, monkey
 @pytest.mark.parametrize("part", ["params", "buffers", "state"])
 def test_a_checkpoint_that_does_not_fit_changes_nothing(be, custom, part):
     params, buffers = ag.convert([draw(SHAPES, 0), draw({"w": (2,)}, 1)], be)
-    model = Model(params, RULE, buffers=buffers, custom=custom, donate=True)
+    model = ModelState(params, RULE, buffers=buffers, custom=custom, donate=True)
     before, saved = ag.convert(model.state(), "numpy"), checkpoint(model)
     holder, name = (saved.opt_state["leaves"]["w"], "v") if part == "state" else (None, "w")
     (holder or getattr(saved, part))[name] = np.zeros(5, "float32")
@@ -71,7 +71,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(be, custom, part):
 
 
 def test_slots_that_were_saved_as_one_array_get_memory_of_their_own():
-    model = Model(draw(SHAPES, 0), RULE)
+    model = ModelState(draw(SHAPES, 0), RULE)
     saved = checkpoint(model)
     slots = saved.opt_state["leaves"]["w"]
     slots["v"] = slots["m"]
@@ -81,7 +81,7 @@ def test_slots_that_were_saved_as_one_array_get_memory_of_their_own():
 
 def test_a_frozen_array_stays_if_the_saved_one_has_the_same_bits():
     params = {**draw(SHAPES, 0), "frozen": np.array([np.nan, 0.0], "float32")}
-    model = Model(params, RULE, donate=True)
+    model = ModelState(params, RULE, donate=True)
     for saved, stays in [([np.nan, 0.0], True), ([np.nan, -0.0], False)]:
         held = checkpoint(model)
         held = TrainState({**held.params, "frozen": np.array(saved, "float32")}, *held[1:])
@@ -105,7 +105,7 @@ def test_a_bound_optimizer_reuses_or_frees_the_parameters_that_it_was_donated(be
 
 
 def test_the_first_state_is_freed_before_a_saved_one_is_converted(monkeypatch):
-    model, be = Model(draw(SHAPES, 0), RULE), ag.get_backend("numpy")
+    model, be = ModelState(draw(SHAPES, 0), RULE), ag.get_backend("numpy")
     saved, slot = checkpoint(model), model.state().opt_state["leaves"]["w"]["m"]
     first, alive = weakref.ref(slot if slot.base is None else slot.base), []
     del slot

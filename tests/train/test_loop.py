@@ -6,8 +6,8 @@ import numpy as np
 
 import agnostic as ag
 from agnostic.train._checkpoints import Checkpoints
-from agnostic.train._loop import Level, Loop, Plan
-from agnostic.train._model import Model
+from agnostic.train._loop import Job, Task, TrainLoop
+from agnostic.train._model import ModelState
 from agnostic.train._source import Source
 from agnostic.train._steps import LossStep
 
@@ -33,13 +33,13 @@ def level(name):
             (params[name] + params["shared"] - batch * noise) ** 2
         )
 
-    return Level(LossStep(loss, lambda path: path in (name, "shared")), Draws())
+    return Task(LossStep(loss, lambda path: path in (name, "shared")), Draws())
 
 
 def new_loop(be, folder=None, rule=None, **options):
     params = {name: be.asarray([1.0]) for name in ("shared", "a", "b")}
-    model = Model(params, rule or ag.optim.AdamW(0.1), **options)
-    return Loop(model, checkpoints=folder and Checkpoints(folder))
+    model = ModelState(params, rule or ag.optim.AdamW(0.1), **options)
+    return TrainLoop(model, checkpoints=folder and Checkpoints(folder))
 
 
 def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):
@@ -47,7 +47,7 @@ def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):
         return {f"level {number}": part.sums["loss"] for number, part in enumerate(totals)}
 
     def plan(**options):
-        return Plan(levels, 2, summarize=summarize, metadata={"topics": 3}, **options)
+        return Job(levels, 2, summarize=summarize, metadata={"topics": 3}, **options)
 
     levels, loop, stop = [level("a"), level("b")], new_loop(be), threading.Event()
     assert loop.run(plan()) == "finished"

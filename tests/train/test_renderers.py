@@ -9,7 +9,7 @@ import pytest
 
 import agnostic as ag
 from agnostic.train import Aux, Learner, LiveRenderer, PlainRenderer, Progress, Renderer
-from agnostic.train._curve import Curve
+from agnostic.train._live import Curve
 
 BATCHES = [np.float32([1, 1])] * 3
 

@@ -36,7 +36,7 @@ from agnostic.data._messages import warn
 from agnostic.distributed import connect
 from agnostic.distributed._agreement import together
 from agnostic.errors import DataError
-from agnostic.train._display import renderer_of
+from agnostic.train._live import renderer_of
 from agnostic.train._renderers import Progress, Renderer
 from agnostic.vae import TopicModel
 from agnostic.vae._held_out import hidden_score, split
@@ -44,7 +44,7 @@ from agnostic.vae._held_out import hidden_score, split
 _INTERRUPTED, _MOST_WARNINGS = 130, 8
 
 
-class _Outcome(NamedTuple):
+class _FitOutcome(NamedTuple):
     model: TopicModel
     results: Results | None
     """`None` if the run was interrupted."""
@@ -144,7 +144,7 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
 
 
-def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> _Outcome:
+def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> _FitOutcome:
     settings, counts = record.settings, for_model(data, len(data) > 1)
     batch, shown = settings["batch"], "silent" if args.quiet else "auto"
     labels = labels_of(first_of(data), settings["label"], batch)
@@ -178,8 +178,8 @@ def _run(args: argparse.Namespace, folder: Path, record: Record, data: Data) -> 
             record.write(folder)
         _folder.write_text(folder / _folder.REPORT, [results.page(labels, record)])
     except KeyboardInterrupt:
-        return _Outcome(model, None, seconds)
-    return _Outcome(model, results if finished else None, seconds)
+        return _FitOutcome(model, None, seconds)
+    return _FitOutcome(model, results if finished else None, seconds)
 
 
 def _write_tables(results: Results, folder: Path) -> None:

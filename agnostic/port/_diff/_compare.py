@@ -13,7 +13,7 @@ from agnostic.port._diff._causes._optimizer import rule_differences
 from agnostic.port._diff._evidence import Evidence
 from agnostic.port._diff._numbers import GROSS, rms, spacing, wide
 from agnostic.port._diff._pairs import Alignment
-from agnostic.port._diff._recording import Step, read_recording
+from agnostic.port._diff._recording import RecordedStep, read_recording
 from agnostic.port._diff._result import Diff, Measure
 from agnostic.port._diff._stages import measure_start, measure_step
 from agnostic.port._findings import Remarks
@@ -40,7 +40,9 @@ def diff(
         return _compare(ours, theirs, Alignment(ours[0], theirs[0], names), tolerance)
 
 
-def _compare(a: list[Step], b: list[Step], alignment: Alignment, tolerance: float | None) -> Diff:
+def _compare(
+    a: list[RecordedStep], b: list[RecordedStep], alignment: Alignment, tolerance: float | None
+) -> Diff:
     tolerance = tolerance or max(TOLERANCE, 4 * _coarsest(a[0]), 4 * _coarsest(b[0]))
     notes, measures = Remarks(), list[Measure]()
     first, cause, drift, offset, idle = None, None, 0.0, 0.0, set[str]()
@@ -66,7 +68,7 @@ def _compare(a: list[Step], b: list[Step], alignment: Alignment, tolerance: floa
     return Diff(first, cause, tuple(notes.lines()), tuple(measures), pairs, frameworks)
 
 
-def _coarsest(step: Step) -> float:
+def _coarsest(step: RecordedStep) -> float:
     outputs = [x.output for x in step.layers.values() if x.output is not None]
     return max(map(spacing, [*outputs, *[x.value for x in step.before.held.values()]]))
 

@@ -6,7 +6,7 @@ import functools
 
 from agnostic.port._diff._numbers import rms
 from agnostic.port._diff._pairs import Alignment, Matched, Pair
-from agnostic.port._diff._recording import Step
+from agnostic.port._diff._recording import RecordedStep
 from agnostic.port._links import setting_differences
 from agnostic.port._rates import rate_of
 
@@ -18,7 +18,12 @@ class Evidence:
     """Step number `step`, from 1, of the recordings `a` and `b`."""
 
     def __init__(
-        self, a: list[Step], b: list[Step], step: int, alignment: Alignment, tolerance: float
+        self,
+        a: list[RecordedStep],
+        b: list[RecordedStep],
+        step: int,
+        alignment: Alignment,
+        tolerance: float,
     ) -> None:
         self.recordings, self.step, self.alignment = (a, b), step, alignment
         self.a, self.b = a[step - 1], b[step - 1]

@@ -12,12 +12,12 @@ import numpy as np
 from agnostic.optim import Clip, Rule
 from agnostic.optim._wrappers._wrapper import innermost
 from agnostic.port._diff._numbers import arranged, rms, wide
-from agnostic.port._diff._recording import Key, Step
+from agnostic.port._diff._recording import Key, RecordedStep
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._links import link_tensors
 from agnostic.port._model import GATES, NORMS, Layer, Shape, join
 from agnostic.port._names import match_names
-from agnostic.port._run import Run
+from agnostic.port._run import ExportedRun
 
 Rows = Callable[[np.ndarray], np.ndarray]
 _SPATIAL = ("conv", "conv_transpose", "batch_norm", "group_norm")
@@ -92,7 +92,7 @@ class Signal(NamedTuple):
 class Alignment:
     """Which layer and tensor of one recording is which of the other."""
 
-    def __init__(self, a: Step, b: Step, names: Any) -> None:
+    def __init__(self, a: RecordedStep, b: RecordedStep, names: Any) -> None:
         findings, ours, theirs = Findings(), a.before, b.before
         mapping = match_names(ours.model, theirs.model, names, findings.problems)
         trained = {join(*key) for key, x in theirs.held.items() if x.group}
@@ -118,7 +118,7 @@ class Alignment:
                     parameter = theirs.model.tensors[piece.tensor].parameter
                     self.pairs += [Pair(name, whole, both, link.rows, parameter)] if parts else []
 
-    def tensors(self, a: Step, b: Step) -> list[Matched]:
+    def tensors(self, a: RecordedStep, b: RecordedStep) -> list[Matched]:
         """Each pair, and what these steps did to it."""
         ours, theirs = _Side(a), _Side(b)
         return [
@@ -126,7 +126,7 @@ class Alignment:
             for x in self.pairs
         ]
 
-    def signals(self, a: Step, b: Step) -> list[Signal]:
+    def signals(self, a: RecordedStep, b: RecordedStep) -> list[Signal]:
         """The inputs and outputs that both steps show, and whose shapes can be reconciled."""
         rows = {x.layer: x.rows for x in self.pairs if x.role in ("kernel", "scale")}
         found = []
@@ -146,7 +146,7 @@ class Alignment:
                     found.append(Signal(name, end, x, fitted))
         return found
 
-    def misshapen(self, a: Step, b: Step) -> dict[str, tuple[Shape, Shape]]:
+    def misshapen(self, a: RecordedStep, b: RecordedStep) -> dict[str, tuple[Shape, Shape]]:
         """The shapes of each convolution's two outputs, where their sizes differ."""
         found = {}
         for name, (ours, theirs) in self.layers.items():
@@ -174,7 +174,7 @@ def _sum_of(role: str, ours: Layer) -> tuple[str, list[str]]:
     return role, [role]
 
 
-def _seen(step: Step, layer: Layer, end: str) -> np.ndarray | None:
+def _seen(step: RecordedStep, layer: Layer, end: str) -> np.ndarray | None:
     x = getattr(step.layers.get(layer.name), end, None)
     if x is None or not x.size or not x.ndim:
         return None
@@ -185,7 +185,7 @@ def _seen(step: Step, layer: Layer, end: str) -> np.ndarray | None:
 class _Side:
     """One step of one recording."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: RecordedStep) -> None:
         self._step, self._received = step, {**step.gradients, **step.received}
 
     @functools.cached_property
@@ -214,7 +214,7 @@ class _Side:
         return g
 
 
-def _moment(run: Run, keys: list[Key], rows: Rows) -> Moment:
+def _moment(run: ExportedRun, keys: list[Key], rows: Rows) -> Moment:
     lead = run.held[keys[0]]
     value = rows(functools.reduce(np.add, [run.held[key].value for key in keys]))
     state = {name: rows(x) for name, x in lead.state.items()}

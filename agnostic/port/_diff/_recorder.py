@@ -18,7 +18,7 @@ from agnostic.optim import Schedule
 from agnostic.port._diff._recording import FORMAT, VERSION, is_real
 from agnostic.port._findings import Findings, Remarks, refusal
 from agnostic.port._model import GATES, Layer, Model, host
-from agnostic.port._optimizer import Group, Optimizer, number
+from agnostic.port._optimizer import Group, OptimizerInfo, number
 from agnostic.port._rates import rate_of, upcoming
 from agnostic.port._run import write_run
 from agnostic.tree._structure import Tree
@@ -72,10 +72,10 @@ class BaseRecorder:
         """The model's tensor of this name."""
         raise NotImplementedError
 
-    def _describe_optimizer(self, problems: Remarks) -> Optimizer | None:
+    def _describe_optimizer(self, problems: Remarks) -> OptimizerInfo | None:
         raise NotImplementedError
 
-    def _optimizer(self) -> Optimizer | None:
+    def _optimizer(self) -> OptimizerInfo | None:
         problems = Remarks()
         found = self._describe_optimizer(problems)
         refuse(problems)

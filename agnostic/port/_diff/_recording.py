@@ -14,7 +14,7 @@ from agnostic._formats import check_version
 from agnostic.backend._arrays import describe_array
 from agnostic.errors import PortError
 from agnostic.port._model import host
-from agnostic.port._run import DAMAGE, Run, read_run
+from agnostic.port._run import DAMAGE, ExportedRun, read_run
 from agnostic.tree._structure import Tree
 
 FORMAT, VERSION = "agnostic.recording", 1
@@ -33,11 +33,11 @@ class Activity:
 
 
 @dataclass
-class Step:
+class RecordedStep:
     """One recorded step."""
 
-    before: Run
-    after: Run
+    before: ExportedRun
+    after: ExportedRun
     """Each of its rules has the rate that this step used."""
     batch: list[np.ndarray]
     layers: dict[str, Activity]
@@ -49,7 +49,7 @@ class Step:
     """The gradients that the loop changed before the optimizer got them."""
 
 
-def read_recording(source: Any, label: str) -> list[Step]:
+def read_recording(source: Any, label: str) -> list[RecordedStep]:
     """Check a recording, or the snapshot file of one. `label` names it in errors."""
     is_path = isinstance(source, str | os.PathLike)
     tree = snapshot.load(source) if is_path else source
@@ -74,7 +74,7 @@ def read_recording(source: Any, label: str) -> list[Step]:
         ) from error
 
 
-def _step(given: Tree, before: Run, after: Run) -> Step:
+def _step(given: Tree, before: ExportedRun, after: ExportedRun) -> RecordedStep:
     if before.model.tensors != after.model.tensors:
         raise ValueError("its tensors change from one step to the next")
     layers = {
@@ -85,10 +85,10 @@ def _step(given: Tree, before: Run, after: Run) -> Step:
     }
     batch, loss = [*map(_numbers, given["batch"])], _numbers(given["loss"]).reshape(())
     gradients = [_gradients(given[name], before) for name in ("gradients", "received")]
-    return Step(before, after, batch, layers, _optional(given["output"]), loss, *gradients)
+    return RecordedStep(before, after, batch, layers, _optional(given["output"]), loss, *gradients)
 
 
-def _gradients(given: Tree, run: Run) -> dict[Key, np.ndarray]:
+def _gradients(given: Tree, run: ExportedRun) -> dict[Key, np.ndarray]:
     found = {(name, role): _numbers(x) for name, own in given.items() for role, x in own.items()}
     for key, x in found.items():
         if x.shape != run.held[key].value.shape:

@@ -10,7 +10,7 @@ import numpy as np
 MOST_GROUPS = 200
 
 
-class Group(NamedTuple):
+class LabelGroup(NamedTuple):
     """The rows that share a label."""
 
     name: str
@@ -18,7 +18,7 @@ class Group(NamedTuple):
     mean: np.ndarray
 
 
-def grouped(proportions: np.ndarray, labels: Sequence[str] | None) -> list[Group]:
+def grouped(proportions: np.ndarray, labels: Sequence[str] | None) -> list[LabelGroup]:
     """The groups in natural order. Beyond `MOST_GROUPS`, the smallest are pooled in a last one."""
     if labels is None:
         return [_group("All rows", proportions)]
@@ -33,8 +33,8 @@ def grouped(proportions: np.ndarray, labels: Sequence[str] | None) -> list[Group
     return groups
 
 
-def _group(name: str, proportions: np.ndarray) -> Group:
-    return Group(name, proportions, proportions.mean(axis=0, dtype=np.float64))
+def _group(name: str, proportions: np.ndarray) -> LabelGroup:
+    return LabelGroup(name, proportions, proportions.mean(axis=0, dtype=np.float64))
 
 
 def _natural(name: str) -> tuple[float, list[str]]:

@@ -10,7 +10,7 @@ import numpy as np
 from agnostic import __version__
 from agnostic._html import Markup, document, tag
 from agnostic.vae._report._curves import curve
-from agnostic.vae._report._groups import Group, grouped
+from agnostic.vae._report._groups import LabelGroup, grouped
 from agnostic.vae._report._markup import short, swatch
 from agnostic.vae._report._palette import palette
 from agnostic.vae._report._structure import structure_plot, topics_drawn
@@ -83,7 +83,7 @@ def _warnings(messages: Sequence[str]) -> list[Markup]:
     return [tag("section", *parts, id="warnings")]
 
 
-def _structure(report: Report, groups: Sequence[Group]) -> Markup:
+def _structure(report: Report, groups: Sequence[LabelGroup]) -> Markup:
     # Radio buttons and the sibling selector single out a topic without any script.
     choices = [
         tag("input", type="radio", name="pick", id="pick-all", checked=""),
@@ -114,7 +114,7 @@ def _hints(report: Report) -> list[str]:
     return [x if fit and len(x) <= _SHORT_NAME and not x.isdigit() else "" for x in hints]
 
 
-def _topics(report: Report, groups: Sequence[Group]) -> Markup:
+def _topics(report: Report, groups: Sequence[LabelGroup]) -> Markup:
     twins = defaultdict(list)
     for first, second in report.duplicates:
         twins[first].append(second)

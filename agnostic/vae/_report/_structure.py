@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from agnostic._html import Markup, tag
-from agnostic.vae._report._groups import Group
+from agnostic.vae._report._groups import LabelGroup
 from agnostic.vae._report._markup import percent, short, swatch
 
 _HEIGHT = 200
@@ -17,7 +17,7 @@ _MOST_BANDS = 4_000
 _ACROSS, _MANY = 5, 40
 
 
-def structure_plot(groups: Sequence[Group], *, named: bool) -> Markup:
+def structure_plot(groups: Sequence[LabelGroup], *, named: bool) -> Markup:
     """The panels, in a grid that wraps to the width of the screen."""
     size = "few" if len(groups) <= _ACROSS else "some" if len(groups) <= _MANY else "many"
     panels = [_panel(group, len(groups), named) for group in groups]
@@ -29,7 +29,7 @@ def topics_drawn(panels: int) -> int:
     return _MOST_BANDS // panels
 
 
-def bars(group: Group, most: int) -> tuple[np.ndarray, np.ndarray]:
+def bars(group: LabelGroup, most: int) -> tuple[np.ndarray, np.ndarray]:
     """The mean proportions of at most `most` runs of like rows, and the runs' edges.
 
     Rows are ordered by their largest topic, the group's largest first, and then by its share.
@@ -42,7 +42,7 @@ def bars(group: Group, most: int) -> tuple[np.ndarray, np.ndarray]:
     return sums / np.diff(edges)[:, None], edges
 
 
-def _panel(group: Group, panels: int, named: bool) -> Markup:
+def _panel(group: LabelGroup, panels: int, named: bool) -> Markup:
     topics = np.argsort(-group.mean, kind="stable")[: topics_drawn(panels)]
     most = min(_CELLS // (panels * len(topics)), _BARS // min(panels, 2 * _ACROSS))
     heights, edges = bars(group, max(most, _FEWEST_BARS))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from agnostic._html import Markup, tag
-from agnostic.vae._report._groups import Group
+from agnostic.vae._report._groups import LabelGroup
 from agnostic.vae._report._markup import percent, short, swatch
 
 
@@ -23,7 +23,7 @@ def topic_card(
     topic: int,
     share: float,
     features: Sequence[Features],
-    groups: Sequence[Group],
+    groups: Sequence[LabelGroup],
     flags: Sequence[str],
 ) -> Markup:
     """The card of one topic. `flags` are short warnings."""

@@ -11,8 +11,8 @@ import numpy as np
 from agnostic.errors import PortError
 from agnostic.port._findings import Findings
 from agnostic.port._learner import Trainer, is_learner
-from agnostic.port._optimizer import Optimizer
-from agnostic.port._plan import Plan
+from agnostic.port._optimizer import OptimizerInfo
+from agnostic.port._plan import ImportPlan
 from agnostic.port._run import write_run
 from agnostic.tree._path import format_path
 from agnostic.tree._structure import Tree
@@ -70,7 +70,7 @@ def import_run(
     findings = Findings()
     described, weights = describe_model(params, roles, findings, module, example)
     target: Trainer | Training | None
-    found: Optimizer | None
+    found: OptimizerInfo | None
     if is_learner(opt_state):
         outer = int(weights.has_collections)
         target = Trainer(opt_state, lambda keys, own: format_path(keys[0 if own else outer :]))
@@ -78,7 +78,7 @@ def import_run(
     else:
         target = _training(opt_state, tx, weights, findings)
         found = target.described if target else None
-    plan = Plan(run, described, found, findings, names=names, approximate=approximate)
+    plan = ImportPlan(run, described, found, findings, names=names, approximate=approximate)
     place, planned = functools.partial(_placed, donate=donate), set(plan.tensors)
     params = weights.replaced(lambda name, x: place(plan.value(name), x) if name in planned else x)
     if isinstance(target, Trainer):

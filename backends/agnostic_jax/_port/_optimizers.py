@@ -11,13 +11,13 @@ import numpy as np
 from agnostic import optim
 from agnostic.errors import OptimError, PortError
 from agnostic.port._findings import Remarks
-from agnostic.port._optimizer import SEPARATE_CLIPPING, Optimizer, number, rule_groups
-from agnostic.port._plan import Plan
+from agnostic.port._optimizer import SEPARATE_CLIPPING, OptimizerInfo, number, rule_groups
+from agnostic.port._plan import ImportPlan
 from agnostic.tree._path import format_path, parse_path
 from agnostic_jax._optax import _keyed
 from agnostic_jax._port._layers import Weights, is_nnx
-from agnostic_jax._port._rules import CLIPS, Recipe, recipe_of
-from agnostic_jax._port._stages import Stage, Stages
+from agnostic_jax._port._rules import CLIPS, OptaxGroup, recipe_of
+from agnostic_jax._port._stages import Stages, Transformation
 
 
 class Training:
@@ -32,7 +32,7 @@ class Training:
             )
         leaves, self._structure = jax.tree.flatten(inner)
         self._leaves = [_with_value(x) for x in leaves]
-        self.described = Optimizer("optax", {}, self._slots, self._counter)
+        self.described = OptimizerInfo("optax", {}, self._slots, self._counter)
         self._homes: dict[str, dict[str, int]] = {}
         self._shared: dict[str, int] = {}
         self._negated: set[str] = set()
@@ -59,7 +59,7 @@ class Training:
         self.described.pattern = lambda name: format_path(paths.get(name, parse_path(name)))
         walk = Stages(params, self._weights.name_of, self._leaves)
         stages = list(walk.of(tx.update, positions, set(paths)))
-        routes: dict[tuple[Stage, ...], list[str]] = {}
+        routes: dict[tuple[Transformation, ...], list[str]] = {}
         for name in paths:
             route = tuple(stage for stage in stages if name in stage.tensors)
             if all(stage.maker != "set_to_zero" for stage in route):
@@ -70,7 +70,7 @@ class Training:
         if any(set(self.described.groups) - span for span in spans):
             self.described.caveats.append(SEPARATE_CLIPPING)
 
-    def _add(self, route: list[Stage], paths: dict[str, str], problems: Remarks) -> None:
+    def _add(self, route: list[Transformation], paths: dict[str, str], problems: Remarks) -> None:
         """Enter the tensors that pass through the stages of `route`."""
         clips = []
         while route and route[0].maker in CLIPS:
@@ -99,7 +99,7 @@ class Training:
                 raise ValueError(f"the state of {name} has another shape")
         self.described.groups.update(groups)
 
-    def _locate(self, recipe: Recipe, names: list[str]) -> None:
+    def _locate(self, recipe: OptaxGroup, names: list[str]) -> None:
         for name in names:
             self._homes[name] = {}
         for slot, home in recipe.homes.items():
@@ -123,7 +123,7 @@ class Training:
     def _signed(self, name: str, slots: dict[str, Any]) -> dict[str, Any]:
         return {**slots, "m": -slots["m"]} if name in self._negated and "m" in slots else slots
 
-    def _updates(self, plan: Plan) -> Iterator[tuple[int, np.ndarray]]:
+    def _updates(self, plan: ImportPlan) -> Iterator[tuple[int, np.ndarray]]:
         for name in self.described.groups:
             slots = self._signed(name, plan.slots(name, residual=True))
             yield from ((at, slots[slot]) for slot, at in self._homes[name].items())
@@ -134,7 +134,7 @@ class Training:
             if group.sample is not None:
                 yield from ((at, np.asarray(plan.counter(clock))) for at in clock)
 
-    def loaded(self, plan: Plan, place: Callable[[np.ndarray, Any], Any]) -> Any:
+    def loaded(self, plan: ImportPlan, place: Callable[[np.ndarray, Any], Any]) -> Any:
         """The state that `plan` has. `place(new, old)` makes each of its arrays."""
         leaves, boxes = self._leaves, []
         if self._in_place:

@@ -12,7 +12,7 @@ import numpy as np
 from agnostic.errors import PortError
 from agnostic.port._diff._recorder import BaseRecorder, check_loss_function, refuse
 from agnostic.port._findings import Findings, Remarks
-from agnostic.port._optimizer import Optimizer
+from agnostic.port._optimizer import OptimizerInfo
 from agnostic_jax._optax import _keyed
 from agnostic_jax._port._layers import Weights, describe_model, is_nnx
 from agnostic_jax._port._optimizers import Training
@@ -103,7 +103,7 @@ class Recorder(BaseRecorder):
     def _read(self, name: str) -> Any:
         return self._weights.read(name)
 
-    def _describe_optimizer(self, problems: Remarks) -> Optimizer | None:
+    def _describe_optimizer(self, problems: Remarks) -> OptimizerInfo | None:
         if self._state is None:
             return None
         return Training(self._state, self._tx, self._weights, problems).described

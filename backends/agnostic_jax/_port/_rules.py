@@ -17,7 +17,7 @@ from agnostic.optim import Rule
 from agnostic.port._optimizer import Group, number
 from agnostic.port._rates import scaled
 from agnostic_jax._port._closures import formula, opened
-from agnostic_jax._port._stages import Stage
+from agnostic_jax._port._stages import Transformation
 
 CLIPS = {"clip_by_global_norm": ("global_norm", "max_norm"), "clip": ("value", "max_delta")}
 _MOMENTS = {"m": "mu", "v": "nu", "step": "count"}
@@ -48,7 +48,7 @@ _FIXED = {
 
 
 @dataclass
-class Recipe:
+class OptaxGroup:
     """A group, and where optax keeps its slots."""
 
     group: Group
@@ -58,11 +58,11 @@ class Recipe:
     """Whether the momentum has the opposite sign of our rule's."""
 
 
-def recipe_of(stages: list[Stage]) -> Recipe:
+def recipe_of(stages: list[Transformation]) -> OptaxGroup:
     """Raises an `OptimError` if no rule of ours does what `stages`, without clipping, do."""
     rest = list(stages)
 
-    def take(*makers: str) -> Stage | None:
+    def take(*makers: str) -> Transformation | None:
         return rest.pop(0) if rest and rest[0].maker in makers else None
 
     coupled, core = take("add_decayed_weights"), take(*_CORES)
@@ -100,7 +100,7 @@ def recipe_of(stages: list[Stage]) -> Recipe:
     cls = _with_decay(cls, settings, _decay(coupled), _decay(decoupled))
     group = _rated(cls(**settings), scales)
     homes = {slot: x for slot, x in homes.items() if slot in group.rule._leaf_slots("")}
-    return Recipe(group, homes, negated=late_momentum is not None and cls is optim.RMSprop)
+    return OptaxGroup(group, homes, negated=late_momentum is not None and cls is optim.RMSprop)
 
 
 def _require(holds: bool, what: str) -> None:
@@ -108,7 +108,7 @@ def _require(holds: bool, what: str) -> None:
         raise OptimError(f"{what} has no counterpart here.")
 
 
-def _settings(core: Stage) -> dict[str, Any]:
+def _settings(core: Transformation) -> dict[str, Any]:
     s, found = core.settings, dict[str, Any]()
     decay = "momentum" if core.maker == "trace" else "alpha"
     names = {"eps": "eps", "rho": "rho", "decay": decay}
@@ -124,7 +124,7 @@ def _settings(core: Stage) -> dict[str, Any]:
     return {**found, flag: True} if flag else found
 
 
-def _decay(stage: Stage | None) -> float:
+def _decay(stage: Transformation | None) -> float:
     _require(not (stage and callable(stage.settings["weight_decay"])), "a schedule of weight decay")
     return number(stage.settings["weight_decay"]) if stage else 0.0
 
@@ -145,7 +145,7 @@ def _with_decay(cls: type[Rule], settings: dict[str, Any], coupled: float, decou
     return optim.AdamW if cls is optim.Adam else cls
 
 
-def _rated(rule: Rule, scales: list[Stage]) -> Group:
+def _rated(rule: Rule, scales: list[Transformation]) -> Group:
     """`rule` at the rate that the scaling stages multiply to."""
     factor = -math.prod(number(x.settings["step_size"]) for x in scales if x.maker == "scale")
     scheduled = [x for x in scales if x.maker != "scale"]

@@ -16,7 +16,7 @@ from agnostic_jax._port._layers import Keys
 
 
 @dataclass(eq=False)
-class Stage:
+class Transformation:
     """One of optax's elementary transformations."""
 
     maker: str
@@ -34,7 +34,7 @@ class Stages:
     def __init__(self, params: Any, name_of: Callable[[Keys], str], leaves: list[Any]) -> None:
         self._params, self._name_of, self._leaves = params, name_of, leaves
 
-    def of(self, update: Any, state: Any, tensors: set[str]) -> Iterator[Stage]:
+    def of(self, update: Any, state: Any, tensors: set[str]) -> Iterator[Transformation]:
         """The stages of the transformation with this `update`, which acts on `tensors`."""
         maker, held = opened(update)
         if maker == "with_extra_args_support":
@@ -56,7 +56,7 @@ class Stages:
         elif maker == "inject_hyperparams":
             yield from self._injected(held, state, tensors)
         elif maker != "identity":
-            yield Stage(maker, held, state, tensors)
+            yield Transformation(maker, held, state, tensors)
 
     def _labels(self, given: Any) -> dict[str, Any]:
         """What a mask or labels, which may be a function or a prefix, give each tensor."""
@@ -65,7 +65,9 @@ class Stages:
         full = jax.tree.map(lambda x, part: jax.tree.map(lambda _: x, part), labels, self._params)
         return {self._name_of(keys): x for keys, x in _keyed(full)}
 
-    def _injected(self, held: dict[str, Any], state: Any, tensors: set[str]) -> Iterator[Stage]:
+    def _injected(
+        self, held: dict[str, Any], state: Any, tensors: set[str]
+    ) -> Iterator[Transformation]:
         numbers = {name: number(self._leaves[at]) for name, at in state.hyperparams.items()}
         scheduled = held["sched_hps"]
         if set(scheduled) - {"learning_rate"}:
@@ -77,5 +79,7 @@ class Stages:
             if scheduled and stage.maker == "scale":
                 settings = {"step_size_fn": scheduled["learning_rate"].schedule_fn}
                 clock = state.hyperparams_states["learning_rate"]
-                yield Stage("scale_by_schedule", settings, clock, stage.tensors, [state.count])
+                yield Transformation(
+                    "scale_by_schedule", settings, clock, stage.tensors, [state.count]
+                )
             yield stage

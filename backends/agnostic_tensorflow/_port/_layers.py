@@ -14,7 +14,7 @@ from agnostic.backend._arrays import describe_array
 from agnostic.errors import PortError
 from agnostic.port._describe import describe
 from agnostic.port._findings import Remarks
-from agnostic.port._flatten import Stage, follow
+from agnostic.port._flatten import Upstream, follow
 from agnostic.port._forms import Unit, batch_norm_settings, conv_settings
 from agnostic.port._model import Model, Spec, join
 
@@ -156,7 +156,7 @@ def _cell(path: str, cell: Any, own: dict[str, str]) -> Unit:
     return Unit(path, "lstm:in,out", tensors)
 
 
-def _stages(layer: Any) -> Iterator[Stage]:
+def _stages(layer: Any) -> Iterator[Upstream]:
     """The way back from the input of a layer in a functional or sequential model."""
     node = layer._inbound_nodes[-1] if layer._inbound_nodes else None
     while node is not None and node.input_tensors and node.parent_nodes:
@@ -164,21 +164,21 @@ def _stages(layer: Any) -> Iterator[Stage]:
         operation, shape = node.operation, node.outputs[0].shape
         name, first = type(operation).__name__, _is_channels_first(operation)
         if isinstance(operation, (*_CONV, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)):
-            yield Stage("conv", shape[1 if first else -1], first)
+            yield Upstream("conv", shape[1 if first else -1], first)
         elif isinstance(operation, layers.Dense):
-            yield Stage("dense")
+            yield Upstream("dense")
         elif name in ("Flatten", "Reshape") and len(shape) == 2:
-            yield Stage("flatten")
+            yield Upstream("flatten")
             if first:  # such a Flatten moves the channels to the end
-                yield Stage("permute", axes=(0, *range(2, len(node.input_tensors[0].shape)), 1))
+                yield Upstream("permute", axes=(0, *range(2, len(node.input_tensors[0].shape)), 1))
         elif isinstance(operation, layers.Permute):
-            yield Stage("permute", axes=(0, *operation.dims))
+            yield Upstream("permute", axes=(0, *operation.dims))
         elif name == "Transpose":
-            yield Stage("permute", axes=tuple(operation.axes or ()))
+            yield Upstream("permute", axes=tuple(operation.axes or ()))
         elif name.startswith("Global"):
-            yield Stage("pool")
+            yield Upstream("pool")
         elif not _KEEPS_ORDER.fullmatch(name):
-            yield Stage("other")
+            yield Upstream("other")
 
 
 def _is_channels_first(operation: Any) -> bool:

@@ -16,8 +16,8 @@ from agnostic import optim
 from agnostic.errors import OptimError
 from agnostic.optim import schedules
 from agnostic.port._findings import Remarks
-from agnostic.port._optimizer import Group, Optimizer, Sample, number, rule_groups
-from agnostic.port._plan import Plan
+from agnostic.port._optimizer import Group, OptimizerInfo, Sample, number, rule_groups
+from agnostic.port._plan import ImportPlan
 from agnostic.tree import format_path
 from agnostic_tensorflow._keras import KerasOptimizer, _unique_keys
 
@@ -49,7 +49,7 @@ class KerasOptimizerState:
         self._outer = optimizer
         self._optimizer = optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         self._kind, self._ours = type(optimizer).__name__, isinstance(optimizer, KerasOptimizer)
-        self.described = Optimizer(self._kind, {}, self._slots)
+        self.described = OptimizerInfo(self._kind, {}, self._slots)
         native = self._kind in _NATIVE and type(optimizer) is getattr(keras.optimizers, self._kind)
         if not (native or self._ours) or optimizer.gradient_accumulation_steps:
             problems.add(
@@ -128,7 +128,7 @@ class KerasOptimizerState:
             return {"step": 0}
         return {slot: tf.convert_to_tensor(x.value) for slot, x in self._variables(name).items()}
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: ImportPlan) -> None:
         """Take on the state that `plan` has."""
         optimizer = self._optimizer
         if not optimizer.built:

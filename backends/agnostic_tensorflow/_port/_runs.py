@@ -22,8 +22,8 @@ from agnostic.port._diff._recorder import (
 from agnostic.port._findings import Findings, Remarks
 from agnostic.port._learner import Trainer, is_learner
 from agnostic.port._model import GATES
-from agnostic.port._optimizer import Optimizer
-from agnostic.port._plan import Plan
+from agnostic.port._optimizer import OptimizerInfo
+from agnostic.port._plan import ImportPlan
 from agnostic.port._run import write_run
 from agnostic.tree._structure import Tree
 from agnostic_tensorflow._model import _named
@@ -76,7 +76,7 @@ def import_run(
     elif optimizer is not None:
         target = KerasOptimizerState(optimizer, model, variables, findings.problems)
         found = target.described
-    plan = Plan(run, described, found, findings, names=names, approximate=approximate)
+    plan = ImportPlan(run, described, found, findings, names=names, approximate=approximate)
     for name in plan.tensors:
         assign(variables[name], plan.value(name))
     if target is not None:
@@ -155,7 +155,7 @@ class Recorder(BaseRecorder):
     def _read(self, name: str) -> Any:
         return tf.convert_to_tensor(self._variables[name].value)
 
-    def _describe_optimizer(self, problems: Remarks) -> Optimizer | None:
+    def _describe_optimizer(self, problems: Remarks) -> OptimizerInfo | None:
         if self._native is None:
             return None
         return KerasOptimizerState(self._native, self._keras, self._variables, problems).described

@@ -15,7 +15,7 @@ from agnostic.backend._arrays import describe_array, dtype_name
 from agnostic.errors import PortError
 from agnostic.port._describe import describe
 from agnostic.port._findings import Remarks
-from agnostic.port._flatten import Stage, follow
+from agnostic.port._flatten import Upstream, follow
 from agnostic.port._forms import Unit, conv_settings
 from agnostic.port._model import Model, Spec, join
 
@@ -145,25 +145,25 @@ def _find_flattened(model: nn.Module, units: dict[str, Unit]) -> None:
             follow(units[node.target], _stages(model, node))
 
 
-def _stages(model: nn.Module, node: Any) -> Iterator[Stage]:
+def _stages(model: nn.Module, node: Any) -> Iterator[Upstream]:
     while node.args and isinstance(node := node.args[0], fx.Node):
         module = model.get_submodule(node.target) if node.op == "call_module" else None
         called = node.target if module is None else type(module)
         name = getattr(called, "__name__", str(called)).lower()
         if isinstance(module, nn.modules.conv._ConvNd):
-            yield Stage("conv", module.out_channels, True)
+            yield Upstream("conv", module.out_channels, True)
         elif isinstance(module, nn.Linear):
-            yield Stage("dense")
+            yield Upstream("dense")
         elif name in ("flatten", "view", "reshape"):
-            yield Stage("flatten" if _gives_rows(name, module, node) else "other")
+            yield Upstream("flatten" if _gives_rows(name, module, node) else "other")
         elif name in ("permute", "transpose", "movedim", "swapaxes"):
             axes = node.args[1] if len(node.args) == 2 else node.args[1:]
             known = name == "permute" and isinstance(axes, tuple | list)
-            yield Stage("permute", axes=tuple(axes) if known else ())
+            yield Upstream("permute", axes=tuple(axes) if known else ())
         elif "adaptive" in name and _is_global(module, node):
-            yield Stage("pool")
+            yield Upstream("pool")
         elif node.op == "placeholder" or not _KEEPS_ORDER.fullmatch(name):
-            yield Stage("other")
+            yield Upstream("other")
 
 
 def _gives_rows(name: str, module: Any, node: fx.Node) -> bool:

@@ -12,8 +12,8 @@ from agnostic import optim
 from agnostic.backend import convert
 from agnostic.errors import OptimError
 from agnostic.port._findings import Remarks
-from agnostic.port._optimizer import Group, Optimizer, rule_groups
-from agnostic.port._plan import Plan
+from agnostic.port._optimizer import Group, OptimizerInfo, rule_groups
+from agnostic.port._plan import ImportPlan
 from agnostic_torch._host import from_numpy
 from agnostic_torch._optimizer import Optimizer as DropIn
 from agnostic_torch._port._schedulers import Scheduler
@@ -48,7 +48,7 @@ class TorchOptimizerState:
     ) -> None:
         self._optimizer, self._tensors, self._kind = optimizer, tensors, type(optimizer).__name__
         self._scheduler = None if scheduler is None else Scheduler(scheduler, optimizer, interval)
-        self.described = Optimizer(self._kind, {}, self._slots, sees_clipping=False)
+        self.described = OptimizerInfo(self._kind, {}, self._slots, sees_clipping=False)
         self.steps: int | None = None
         native = self._kind in _SLOTS and type(optimizer) is getattr(torch.optim, self._kind)
         if not (native or isinstance(optimizer, DropIn)):
@@ -118,7 +118,7 @@ class TorchOptimizerState:
         found = {x: state[known[x]] for x in wanted if state.get(known[x]) is not None}
         return found if self._kind == "SGD" else {"step": 0, **found}
 
-    def load(self, plan: Plan) -> None:
+    def load(self, plan: ImportPlan) -> None:
         """Take on the state that `plan` has."""
         groups = self.described.groups
         if not isinstance(self._optimizer, DropIn):
@@ -132,7 +132,7 @@ class TorchOptimizerState:
                 {self._index[k]: shared[x] for k, x in groups.items() if x in shared}
             )
 
-    def _load_drop_in(self, plan: Plan) -> None:
+    def _load_drop_in(self, plan: ImportPlan) -> None:
         state, shared = dict(self._optimizer.state), self._running.binding.shared()
         for name in self.described.groups:
             slots = plan.slots(name, residual=True)

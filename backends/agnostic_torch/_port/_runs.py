@@ -13,8 +13,8 @@ from agnostic.errors import PortError
 from agnostic.port._diff._recorder import BaseRecorder, Calls, refuse
 from agnostic.port._findings import Findings, Remarks
 from agnostic.port._learner import Trainer, is_learner
-from agnostic.port._optimizer import Optimizer
-from agnostic.port._plan import Plan
+from agnostic.port._optimizer import OptimizerInfo
+from agnostic.port._plan import ImportPlan
 from agnostic.port._run import write_run
 from agnostic.tree._structure import Tree
 from agnostic_torch._host import from_numpy
@@ -69,14 +69,14 @@ def import_run(
     findings = Findings()
     described, tensors = describe_model(model, roles, findings.problems)
     target: Trainer | TorchOptimizerState | None
-    found: Optimizer | None
+    found: OptimizerInfo | None
     if is_learner(optimizer) and scheduler is None:
         target = Trainer(optimizer, lambda keys, trained: str(keys[-1]))
         found = target.optimizer(described, findings.problems)
     else:
         target = _training(optimizer, scheduler, scheduler_interval, tensors, findings)
         found = target.described if target else None
-    plan = Plan(run, described, found, findings, names=names, approximate=approximate)
+    plan = ImportPlan(run, described, found, findings, names=names, approximate=approximate)
     with torch.no_grad():
         for name in plan.tensors:
             tensors[name].copy_(from_numpy(plan.value(name), copy=False))
@@ -164,7 +164,7 @@ class Recorder(BaseRecorder):
     def _read(self, name: str) -> Any:
         return self._tensors[name]
 
-    def _describe_optimizer(self, problems: Remarks) -> Optimizer | None:
+    def _describe_optimizer(self, problems: Remarks) -> OptimizerInfo | None:
         if self._native is None:
             return None
         return TorchOptimizerState(self._native, None, None, self._tensors, problems).described

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from agnostic_trace._indexing import SLOT, Key, along
 
 
-class Piece(NamedTuple):
+class SliceGradient(NamedTuple):
     """A gradient that is zero outside `key`. All pieces of an array go into one buffer."""
 
     key: Key
@@ -23,7 +23,9 @@ def _concat(xp: Any, g: Any, y: Any, *arrays: Any, axis: int) -> list[Any]:
 
 
 def _getitem(xp: Any, g: Any, y: Any, x: Any, *arrays: Any, key: Key) -> Any:
-    return xp.call("scatter", g, *arrays, key=key, shape=x.shape) if arrays else Piece(key, g)
+    return (
+        xp.call("scatter", g, *arrays, key=key, shape=x.shape) if arrays else SliceGradient(key, g)
+    )
 
 
 def _take(xp: Any, g: Any, y: Any, x: Any, indices: Any, axis: int | None = None) -> Any:

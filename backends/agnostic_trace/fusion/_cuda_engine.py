@@ -14,14 +14,14 @@ import numpy as np
 from agnostic.backend._interrupts import Commit
 from agnostic_trace.fusion import _cuda
 from agnostic_trace.fusion._loop import Loop, chunk_table
-from agnostic_trace.fusion._plan import Engine, Launch
+from agnostic_trace.fusion._plan import Launch, Launcher
 
 CHUNK = 1 << 13
 
 Kernel = Callable[[tuple[int], tuple[int], tuple[Any, ...]], None]
 
 
-class CudaEngine(Engine):
+class CudaEngine(Launcher):
     """`build(source, name)` gives a kernel that is called as a `cupy.RawKernel` is.
 
     With `to_host`, which reads an array of `device_xp`, the scalars are worked out on the host.

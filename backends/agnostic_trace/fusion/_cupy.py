@@ -18,7 +18,7 @@ from agnostic_trace.fusion._cuda import OPTIONS
 from agnostic_trace.fusion._cuda_engine import CudaEngine
 from agnostic_trace.fusion._in_place import InPlaceStepper
 from agnostic_trace.fusion._memory import Memory
-from agnostic_trace.fusion._recording import Recorder
+from agnostic_trace.fusion._recording import StepRecorder
 
 
 class CudaStepper(InPlaceStepper):
@@ -33,7 +33,7 @@ class CudaStepper(InPlaceStepper):
     ) -> None:
         self._scope = scope
         dtypes = [dtype_name(leaf.p.dtype) for leaf in spec.leaves]
-        reduces = any(Recorder(spec).record(spec._function, dtypes)[0].depths())
+        reduces = any(StepRecorder(spec).record(spec._function, dtypes)[0].depths())
         # On the device each scalar operation is a launch; on the host a norm would be waited for.
         engine = CudaEngine(array_api_compat.cupy, _build, None if reduces else cupy.asnumpy)
         with scope():

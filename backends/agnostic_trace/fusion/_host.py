@@ -17,7 +17,7 @@ from agnostic.backend._interrupts import Commit
 from agnostic.backend._stepper import Tuning
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._loop import Loop, chunk_table
-from agnostic_trace.fusion._plan import Engine, Launch
+from agnostic_trace.fusion._plan import Launch, Launcher
 
 CHUNK = 1 << 14
 """Elements in a chunk. Sums are rounded chunk by chunk, so no result depends on the threads."""
@@ -52,7 +52,7 @@ class HostLaunch(Launch):
         return self._reducers[row].reduceat(self._partials[row], self._firsts)
 
 
-class HostEngine(Engine):
+class HostEngine(Launcher):
     """Loops compiled by Numba. They are serial and release the GIL, so a fork cannot hurt them."""
 
     name = "numba"

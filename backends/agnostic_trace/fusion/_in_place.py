@@ -22,9 +22,9 @@ from agnostic.errors import BackendError
 from agnostic.tree._path import describe
 from agnostic_trace.fusion._memory import Memory
 from agnostic_trace.fusion._passes import cost, rounds
-from agnostic_trace.fusion._plan import Engine, Plan, Scalars
+from agnostic_trace.fusion._plan import Launcher, LaunchPlan, Scalars
 from agnostic_trace.fusion._recipe import PARAM
-from agnostic_trace.fusion._recording import Recorder
+from agnostic_trace.fusion._recording import StepRecorder
 
 MAX_PLANS = 64
 """Patterns of missing gradients that are remembered; beyond it the oldest is laid out again."""
@@ -33,7 +33,7 @@ MAX_PLANS = 64
 class _Pattern(NamedTuple):
     """The plan for one choice of which gradients are there, and what those last looked like."""
 
-    plan: Plan
+    plan: LaunchPlan
     present: list[int]
     nbytes: np.ndarray
     written: list[Array]
@@ -43,7 +43,7 @@ class _Pattern(NamedTuple):
 class InPlaceStepper(Stepper):
     """Steps the given arrays themselves. The state takes the memory order of its parameter."""
 
-    def __init__(self, backend: Backend, spec: StepSpec, memory: Memory, engine: Engine) -> None:
+    def __init__(self, backend: Backend, spec: StepSpec, memory: Memory, engine: Launcher) -> None:
         self.engine = engine.name
         self._backend, self._memory, self._engine = backend, memory, engine
         self._finish, self._validate = spec._finish, spec.validate
@@ -56,7 +56,7 @@ class InPlaceStepper(Stepper):
                     f"the parameter at {describe(leaf.path)} is read-only, strided or on another "
                     "device"
                 )
-        self._recorder = Recorder(spec)
+        self._recorder = StepRecorder(spec)
         self._sizes = np.array([np.prod(leaf.shape, dtype=int) for leaf in self._recorder.leaves])
         self._take_state(spec)
         self._slots = [x for slots in self._per_element for x in slots.values()]
@@ -176,7 +176,7 @@ class InPlaceStepper(Stepper):
         if key not in self._patterns:
             names = [None if dtype is None else dtype_name(dtype) for dtype in key]
             recipe, constants = self._recorder.record(self._function, names)
-            plan = Plan(recipe, self._engine, self._sizes, self._addresses)
+            plan = LaunchPlan(recipe, self._engine, self._sizes, self._addresses)
             plan.tune(self._recorder.hyperparams, constants, self._scalars)
             present = [index for index, name in enumerate(names) if name is not None]
             itemsizes = [numpy_dtype(names[index]).itemsize for index in present]

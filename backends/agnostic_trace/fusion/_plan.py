@@ -1,4 +1,4 @@
-"""`Plan`: a recipe laid out as scalar arithmetic on small arrays, with loops in between.
+"""`LaunchPlan`: a recipe laid out as scalar arithmetic on small arrays, with loops in between.
 
 Scalars, such as the learning rate or a bias correction, are computed by the array library for all
 tensors of a batch at once. Only the work for each element is compiled, so a new schedule or a new
@@ -38,7 +38,7 @@ class Launch(ABC):
         """One of the loop's reductions, for each tensor, once the loop has run."""
 
 
-class Engine(ABC):
+class Launcher(ABC):
     """Compiles and runs loops on one device."""
 
     name: str
@@ -71,11 +71,11 @@ class Scalars:
         self.leaves, self.shared = leaves, shared
 
 
-class Plan:
+class LaunchPlan:
     """One recipe, ready to run on tensors of `sizes` whose arrays are at `addresses`, by name."""
 
     def __init__(
-        self, recipe: Recipe, engine: Engine, sizes: np.ndarray, addresses: dict[str, np.ndarray]
+        self, recipe: Recipe, engine: Launcher, sizes: np.ndarray, addresses: dict[str, np.ndarray]
     ) -> None:
         self.recipe, self._engine = recipe, engine
         self._members = [np.array(batch) for batch in recipe.batches]

@@ -38,7 +38,7 @@ class LeafLayout(NamedTuple):
     """The slots of codes and scales."""
 
 
-class Recorder:
+class StepRecorder:
     """Makes recipes for the leaves of `spec`, whose arrays it does not keep."""
 
     def __init__(self, spec: StepSpec) -> None:

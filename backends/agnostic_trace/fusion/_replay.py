@@ -21,7 +21,7 @@ from agnostic.errors import BackendError
 from agnostic_trace.fusion._evaluation import Blocks, Key, evaluate
 from agnostic_trace.fusion._passes import cost
 from agnostic_trace.fusion._recipe import Recipe
-from agnostic_trace.fusion._recording import Recorder
+from agnostic_trace.fusion._recording import StepRecorder
 
 SMALL = 1 << 12
 """The most elements that a tensor may have to be stacked with others."""
@@ -59,7 +59,7 @@ class ReplayStepper(Stepper):
         if len(devices) > 1:
             raise BackendError("the parameters are on several devices")
         (self.device,) = devices
-        self._recorder, self._function = Recorder(spec), spec._function
+        self._recorder, self._function = StepRecorder(spec), spec._function
         self._programs: dict[tuple[Any, ...], _Compiled] = {}
         self._numbers: tuple[list[float], Array] = [], None
         key = tuple(leaf.p.dtype for leaf in spec.leaves)
@@ -122,7 +122,7 @@ class ReplayStepper(Stepper):
         self.overwrite([self.backend.unwrap(p) for p in placed], None)
 
     def _reload(self, spec: StepSpec) -> bool:
-        if Recorder(spec).leaves != self._recorder.leaves:
+        if StepRecorder(spec).leaves != self._recorder.leaves:
             return False
         buffers = self._gathered(self._keys, [leaf.state for leaf in spec.leaves], spec.shared)
         self.overwrite([self.backend.unwrap(leaf.p) for leaf in spec.leaves], buffers)

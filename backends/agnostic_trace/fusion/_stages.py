@@ -12,7 +12,7 @@ from typing import NamedTuple
 from agnostic_trace.fusion._loop import Loop
 
 
-class Stage(NamedTuple):
+class LoopStage(NamedTuple):
     """Line numbers, in order."""
 
     once: list[int]
@@ -27,7 +27,7 @@ class Stage(NamedTuple):
     """What an earlier stage kept, and this one needs."""
 
 
-def stages(loop: Loop) -> list[Stage]:
+def stages(loop: Loop) -> list[LoopStage]:
     """The stages of `loop`. All loads are in the first, so any stage may store."""
     number_of: list[int] = []
     alike: list[bool] = []  # whether a line is the same for all elements of a block
@@ -39,7 +39,7 @@ def stages(loop: Loop) -> list[Stage]:
         else:
             alike.append(line.op == "peak" or all(alike[x] for x in operands))
     _postpone(loop, number_of, alike)
-    result = [Stage([], [], [], [], []) for _ in range(max(number_of) + 1)]
+    result = [LoopStage([], [], [], [], []) for _ in range(max(number_of) + 1)]
     for index, (line, number) in enumerate(zip(loop.lines, number_of, strict=True)):
         if line.op == "peak":
             stage = result[number - 1]

@@ -7,14 +7,14 @@ import numpy as np
 
 import agnostic as ag
 from agnostic.backend._arrays import Array
-from agnostic_conformance._case import Context
+from agnostic_conformance._case import CaseContext
 
 Inputs = Mapping[str, list[np.ndarray]]
 """The arguments of each function, by its name."""
 
 
 def derivatives(
-    context: Context, apply: Callable[..., Array], inputs: Inputs, order: int, fixed: Any = None
+    context: CaseContext, apply: Callable[..., Array], inputs: Inputs, order: int, fixed: Any = None
 ) -> list[Any]:
     """Each `y = apply(name, fixed, *arguments)`, and the gradient of `Σ (y + ½)²` in the arguments.
 

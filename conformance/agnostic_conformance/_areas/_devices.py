@@ -7,19 +7,19 @@ import numpy as np
 import agnostic as ag
 from agnostic.backend._arrays import Array
 from agnostic.tree._structure import Tree
-from agnostic_conformance._case import DTYPES, MODES, Case, Context
+from agnostic_conformance._case import DTYPES, MODES, Case, CaseContext
 
 _ONCE: dict[str, Any] = {"tolerance": 0, "dtypes": DTYPES[:1], "modes": MODES[:1]}
 
 
-def _where(context: Context, x: Array) -> str:
+def _where(context: CaseContext, x: Array) -> str:
     if not context.backend.owns(x):
         return f"a {type(x).__module__}.{type(x).__name__} of another backend"
     found = context.backend.device_of(x)
     return "in place" if found == context.device else f"on {found}"
 
 
-def _placement(context: Context) -> list[Tree]:
+def _placement(context: CaseContext) -> list[Tree]:
     backend, x = context.backend, context.place(np.ones(4))
     key = ag.random.key(0, backend, device=context.device)
 
@@ -34,7 +34,7 @@ def _placement(context: Context) -> list[Tree]:
     return [{name: _where(context, array) for name, array in arrays.items()}]
 
 
-def _transfers(context: Context) -> list[Tree]:
+def _transfers(context: CaseContext) -> list[Tree]:
     """From the host to the device, on to every device that the backend lists, and back."""
     backend, source = context.backend, np.arange(4, dtype=context.dtype)
     x = backend.asarray(source, device=context.device)
@@ -50,7 +50,7 @@ def _transfers(context: Context) -> list[Tree]:
     ]
 
 
-def _listing(context: Context) -> list[Tree]:
+def _listing(context: CaseContext) -> list[Tree]:
     backend, devices = context.backend, context.backend.devices()
     try:
         unknown = _where(context, backend.asarray([1.0], device="gpu:4096"))
@@ -65,7 +65,7 @@ def _listing(context: Context) -> list[Tree]:
     ]
 
 
-def _memory(context: Context, size: int) -> list[Tree]:
+def _memory(context: CaseContext, size: int) -> list[Tree]:
     """A figure may be `None`. One that is given must fit the others, and an array just made."""
     held = context.place(np.ones(size // 4, np.float32))
     context.backend.to_host(held)  # waits for the device

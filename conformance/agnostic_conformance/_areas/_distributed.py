@@ -12,14 +12,14 @@ from agnostic.distributed import (
     GradientCompressionOptimizer,
 )
 from agnostic.tree._structure import Tree
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import normal
 
 _RULE = ag.optim.SGD(lr=1.0)
 
 
-def _compressed(context: Context, method: str, k: int, grads: list[Tree]) -> list[Tree]:
+def _compressed(context: CaseContext, method: str, k: int, grads: list[Tree]) -> list[Tree]:
     """This backend reads what NumPy wrote, and must have written the same."""
     config, steps = CompressionConfig(method, k=k, rank=1), []
     on_numpy = ag.convert(grads, "numpy", dtype=context.dtype)
@@ -37,7 +37,7 @@ def _compressed(context: Context, method: str, k: int, grads: list[Tree]) -> lis
     return steps
 
 
-def _low_rank(context: Context, grads: list[Tree]) -> list[Tree]:
+def _low_rank(context: CaseContext, grads: list[Tree]) -> list[Tree]:
     """Gradients of full rank, which factors of rank 2 only approach, each from the last one's."""
     config, steps = CompressionConfig("powersgd", rank=2), []
     params = context.place(grads[0])
@@ -51,7 +51,7 @@ def _low_rank(context: Context, grads: list[Tree]) -> list[Tree]:
 
 
 def _federated(
-    context: Context, params: Tree, updates: list[Tree], examples: list[int]
+    context: CaseContext, params: Tree, updates: list[Tree], examples: list[int]
 ) -> list[Tree]:
     clients, results = [ClientInfo(*pair) for pair in enumerate(examples)], {}
     compile = context.mode == "bound"
@@ -62,7 +62,7 @@ def _federated(
     return [results]
 
 
-def _delayed(context: Context, params: Tree, grads: list[Tree], ages: list[int]) -> list[Tree]:
+def _delayed(context: CaseContext, params: Tree, grads: list[Tree], ages: list[int]) -> list[Tree]:
     compile, steps = context.mode == "bound", []
     opt = AsyncOptimizer(_RULE, context.place(params), max_staleness=4, compile=compile)
     for each, age in zip(context.place(grads), ages, strict=True):

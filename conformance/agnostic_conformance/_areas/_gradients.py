@@ -9,17 +9,17 @@ from agnostic.backend._arrays import Array
 from agnostic.tree._structure import Tree
 from agnostic_conformance._areas._calls import ARRAYS, DIFFERENTIABLE, Calls, arguments
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 
 
-def _gradients(context: Context, calls: Calls, inputs: Inputs) -> list[Tree]:
+def _gradients(context: CaseContext, calls: Calls, inputs: Inputs) -> list[Tree]:
     xp = context.backend.xp
     (results,) = derivatives(context, lambda name, _, *x: calls[name](xp, *x), inputs, 1)
     return [results["gradient"]]
 
 
-def _network(context: Context, params: Tree, x: np.ndarray, y: np.ndarray) -> list[Tree]:
+def _network(context: CaseContext, params: Tree, x: np.ndarray, y: np.ndarray) -> list[Tree]:
     """Three steps of descent, so that a compiled function is also called on new values."""
     backend, xp = context.backend, context.backend.xp
 
@@ -40,7 +40,7 @@ def _network(context: Context, params: Tree, x: np.ndarray, y: np.ndarray) -> li
     return steps
 
 
-def _promises(context: Context, v: np.ndarray) -> list[Tree]:
+def _promises(context: CaseContext, v: np.ndarray) -> list[Tree]:
     backend, xp = context.backend, context.backend.xp
 
     def loss(params: Tree) -> tuple[Array, Tree]:
@@ -53,7 +53,7 @@ def _promises(context: Context, v: np.ndarray) -> list[Tree]:
     return [{"loss": value, **aux, "grads": grads, "argument": one}]
 
 
-def _branching(context: Context) -> list[Tree]:
+def _branching(context: CaseContext) -> list[Tree]:
     """Reading a value in compiled code is an error, and never a branch that is frozen."""
     xp = context.backend.xp
     run = context.function(lambda x: x if xp.sum(x) > 0 else -x)

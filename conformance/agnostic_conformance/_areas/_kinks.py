@@ -8,7 +8,7 @@ from agnostic.backend._arrays import Array, Namespace
 from agnostic.tree._structure import Tree
 from agnostic_conformance._areas._calls import Calls, arguments
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 
 _ARRAYS = {
     "x": np.array([[0.0, 0, 0, 0], [1, 1, 0, -1], [2, -2, 2, 0.5]]),
@@ -75,7 +75,7 @@ _NORMS: Calls = {
 }
 
 
-def _at_kinks(context: Context, calls: Calls, inputs: Inputs, order: int) -> list[Tree]:
+def _at_kinks(context: CaseContext, calls: Calls, inputs: Inputs, order: int) -> list[Tree]:
     xp = context.backend.xp
     return derivatives(context, lambda name, _, *x: calls[name](xp, *x), inputs, order)
 

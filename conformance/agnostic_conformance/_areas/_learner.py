@@ -10,7 +10,7 @@ import agnostic as ag
 from agnostic.backend._arrays import Array
 from agnostic.train import Aux, Batches, Callback, Learner, LearningResult
 from agnostic.tree._structure import Tree
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._inputs import normal
 
 
@@ -41,7 +41,7 @@ def _loss(params: Tree, batch: Tree, ctx: ag.train.Context) -> tuple[Array, Aux]
     return xp.sum(squares * batch["mask"]) / count, Aux(buffers, metrics, weight=count)
 
 
-def _fit(context: Context, given: dict[str, Any], folder: str, watch: _Watch) -> LearningResult:
+def _fit(context: CaseContext, given: dict[str, Any], folder: str, watch: _Watch) -> LearningResult:
     """A new learner's run, which goes on from the checkpoint in `folder` if there is one."""
     params, buffers, data = context.place([given["params"], {"mean": np.zeros(4)}, given["data"]])
     learner = Learner(
@@ -63,9 +63,9 @@ def _fit(context: Context, given: dict[str, Any], folder: str, watch: _Watch) ->
     )
 
 
-def _run(context: Context, **given: Any) -> list[Tree]:
+def _run(context: CaseContext, **given: Any) -> list[Tree]:
     """One run in parts, which end at `stops`. Those numbered in `elsewhere` are on NumPy."""
-    on_numpy = Context(ag.get_backend("numpy"), "cpu", context.dtype, "eager")
+    on_numpy = CaseContext(ag.get_backend("numpy"), "cpu", context.dtype, "eager")
     watches = [_Watch(last) for last in (*given["stops"], None)]
     with tempfile.TemporaryDirectory() as folder:
         results = [

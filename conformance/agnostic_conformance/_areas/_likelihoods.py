@@ -9,7 +9,7 @@ from agnostic.backend._arrays import Array
 from agnostic.tree._structure import Tree
 from agnostic.vae._decoders import DECODERS
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._inputs import normal, rounded, uniform
 
 _FUNCTIONS: dict[str, Any] = {
@@ -37,7 +37,7 @@ def decoder_params(likelihood: str, seed: int = 0) -> dict[str, np.ndarray]:
 
 
 def _likelihood(
-    context: Context,
+    context: CaseContext,
     likelihood: str,
     inputs: Inputs,
     names: list[str],

@@ -11,10 +11,10 @@ from agnostic_conformance._areas._calls import (
     arguments,
 )
 from agnostic_conformance._areas._derivatives import Inputs
-from agnostic_conformance._case import DTYPES, Case, Context, Skip
+from agnostic_conformance._case import DTYPES, Case, CaseContext, Skip
 
 
-def _values(context: Context, calls: Calls, inputs: Inputs) -> list[Any]:
+def _values(context: CaseContext, calls: Calls, inputs: Inputs) -> list[Any]:
     def compute(inputs: Inputs) -> dict[str, Any]:
         return {name: calls[name](context.backend.xp, *inputs[name]) for name in inputs}
 

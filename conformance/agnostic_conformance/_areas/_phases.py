@@ -6,7 +6,7 @@ import numpy as np
 
 import agnostic as ag
 from agnostic.tree._structure import Tree
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import normal, rounded
 
@@ -28,7 +28,7 @@ _SETTINGS = {
 
 
 def _phases(
-    context: Context, settings: dict[str, Any], grads: np.ndarray, losses: list[float]
+    context: CaseContext, settings: dict[str, Any], grads: np.ndarray, losses: list[float]
 ) -> list[Tree]:
     """Each step's phase, and the gradient that it takes."""
     config, steps = ag.phase.DeterministicPhaseConfig(**settings), []

@@ -3,12 +3,12 @@
 from agnostic import optim
 from agnostic.tree._structure import Tree
 from agnostic_conformance._areas._stepping import problem, stepped
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 
 _PROBLEM = problem(w=(3, 45))
 
 
-def _adamw(context: Context, bits: int, params: Tree, grads: list[Tree]) -> list[Tree]:
+def _adamw(context: CaseContext, bits: int, params: Tree, grads: list[Tree]) -> list[Tree]:
     rule = optim.Quantized(optim.AdamW(lr=0.01, betas=(0.75, 0.9375)), bits)
     return [{"params": step["params"]} for step in stepped(context, rule, params, grads)]
 

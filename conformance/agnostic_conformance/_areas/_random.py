@@ -7,7 +7,7 @@ import numpy as np
 import agnostic as ag
 from agnostic.backend._arrays import Array
 from agnostic.random._threefry import blocks, threefry
-from agnostic_conformance._case import DTYPES, Case, Context
+from agnostic_conformance._case import DTYPES, Case, CaseContext
 from agnostic_conformance._inputs import generator
 
 _ONLY_INTEGERS = DTYPES[:1]
@@ -18,7 +18,7 @@ _KEYS = np.array([[0, 0], [0xFFFFFFFF, 0xFFFFFFFF], [0x13198A2E, 0x03707344]], n
 _COUNTERS = np.array([[0, 0], [0xFFFFFFFF, 0xFFFFFFFF], [0x243F6A88, 0x85A308D3]], np.uint32)
 
 
-def _blocks(context: Context, keys: np.ndarray, counters: np.ndarray) -> list[Any]:
+def _blocks(context: CaseContext, keys: np.ndarray, counters: np.ndarray) -> list[Any]:
     backend = context.backend
     run = context.function(
         lambda key, x: {"primitive": blocks(backend, key, x), "twin": threefry(backend.xp, key, x)}
@@ -26,12 +26,12 @@ def _blocks(context: Context, keys: np.ndarray, counters: np.ndarray) -> list[An
     return [run(*context.place(pair)) for pair in zip(keys, counters, strict=True)]
 
 
-def _keys(context: Context, seeds: tuple[int, ...]) -> list[Array]:
+def _keys(context: CaseContext, seeds: tuple[int, ...]) -> list[Array]:
     return [ag.random.key(seed, context.backend, device=context.device) for seed in seeds]
 
 
 def _folds(
-    context: Context, seeds: tuple[int, ...], parts: dict[str, Any], index: int
+    context: CaseContext, seeds: tuple[int, ...], parts: dict[str, Any], index: int
 ) -> list[Any]:
     def fold(key: Array, array: Array) -> dict[str, Array]:
         folded = {name: ag.random.fold(key, *each) for name, each in parts.items()}
@@ -41,7 +41,7 @@ def _folds(
     return [run(key, array) for key in _keys(context, seeds)]
 
 
-def _draws(context: Context, seeds: tuple[int, ...], kind: str, shape: Any) -> list[Any]:
+def _draws(context: CaseContext, seeds: tuple[int, ...], kind: str, shape: Any) -> list[Any]:
     dtype = [context.dtype] if kind in ("uniform", "normal") else []
     run = context.function(lambda key: {kind: getattr(ag.random, kind)(key, shape, *dtype)})
     return [run(key) for key in _keys(context, seeds)]

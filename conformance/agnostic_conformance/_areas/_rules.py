@@ -8,7 +8,7 @@ import agnostic as ag
 from agnostic.backend._arrays import Array
 from agnostic.tree._structure import Tree
 from agnostic_conformance._areas._stepping import problem, stepped
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import normal, rounded
 
@@ -92,7 +92,7 @@ def _rule(name: str, like: str, settings: dict[str, Any]) -> ag.optim.Rule:
 
 
 def _first_order(
-    context: Context,
+    context: CaseContext,
     name: str,
     like: str,
     settings: dict[str, Any],
@@ -109,7 +109,7 @@ def _first_order(
 
 
 def _second_order(
-    context: Context, name: str, like: str, settings: dict[str, Any], start: np.ndarray, a: Any
+    context: CaseContext, name: str, like: str, settings: dict[str, Any], start: np.ndarray, a: Any
 ) -> list[Tree]:
     """Three steps down `½ ‖A x‖² + Σ (exp(x) − 2 x)`."""
     xp, rule = context.backend.xp, _rule(name, like, settings)

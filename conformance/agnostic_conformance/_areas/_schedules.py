@@ -9,7 +9,7 @@ from agnostic import optim
 from agnostic.backend._arrays import Array
 from agnostic.optim import schedules as s
 from agnostic.tree._structure import Tree
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 
 _LR = 0.1
@@ -31,7 +31,7 @@ def _schedules(like: str | None) -> dict[str, optim.Schedule]:
     return table if like == "keras" else table | {"OneCycle": s.OneCycle(_LR, 24, like=like)}
 
 
-def _rates(like: str | None, context: Context, steps: int) -> list[Tree]:
+def _rates(like: str | None, context: CaseContext, steps: int) -> list[Tree]:
     def compute(t: Array) -> dict[str, Array]:
         # Calling a schedule gives float32. This is what a rule calls, in its parameters' dtype.
         return {name: x._at(context.backend.xp, t, {}) for name, x in _schedules(like).items()}
@@ -40,7 +40,7 @@ def _rates(like: str | None, context: Context, steps: int) -> list[Tree]:
     return [{name: x[t] for name, x in rates.items()} for t in range(steps)]
 
 
-def _plateau(context: Context, metrics: list[float], settings: dict[str, Any]) -> list[Tree]:
+def _plateau(context: CaseContext, metrics: list[float], settings: dict[str, Any]) -> list[Tree]:
     """The distance that SGD has gone, with one step after each report."""
     rules = {
         str(like): optim.SGD(s.ReduceOnPlateau(_LR, **settings, like=like)) for like in _CONVENTIONS

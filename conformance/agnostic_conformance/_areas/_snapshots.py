@@ -13,12 +13,12 @@ from agnostic.backend._arrays import dtype_name
 from agnostic.snapshot._io import dumps
 from agnostic.tree._structure import Tree
 from agnostic_conformance._areas._stepping import problem
-from agnostic_conformance._case import DTYPES, Case, Context
+from agnostic_conformance._case import DTYPES, Case, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import normal
 
 
-def _described(context: Context, x: Any) -> str:
+def _described(context: CaseContext, x: Any) -> str:
     """A leaf as text that shows its every bit."""
     if not context.backend.owns(x):
         return repr(x)
@@ -26,12 +26,12 @@ def _described(context: Context, x: Any) -> str:
     return f"{dtype_name(x.dtype)}{list(x.shape)} on {_device(context, x)}: {bits}"
 
 
-def _device(context: Context, x: Any) -> str:
+def _device(context: CaseContext, x: Any) -> str:
     found = context.backend.device_of(x)
     return "the device" if found == context.device else found
 
 
-def _round_trip(context: Context, arrays: dict[str, np.ndarray], others: Tree) -> list[Tree]:
+def _round_trip(context: CaseContext, arrays: dict[str, np.ndarray], others: Tree) -> list[Tree]:
     backend = context.backend
     placed = ag.convert(arrays, backend, device=context.device)
     view = backend.unwrap(backend.xp.matrix_transpose(backend.wrap(placed["w"])))
@@ -51,7 +51,7 @@ def _round_trip(context: Context, arrays: dict[str, np.ndarray], others: Tree) -
     ]
 
 
-def _resume(context: Context, params: Tree, grads: list[Tree]) -> list[Tree]:
+def _resume(context: CaseContext, params: Tree, grads: list[Tree]) -> list[Tree]:
     """At each step, an optimizer that is saved and restored beside one that runs on."""
     rule = ag.optim.AdamW(ag.optim.schedules.Linear(0.01, 10), eps=1e-3)
     compile, steps = context.mode == "bound", []

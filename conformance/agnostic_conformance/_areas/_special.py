@@ -9,11 +9,11 @@ from agnostic.backend._arrays import Array
 from agnostic.special import _twins
 from agnostic.special._gamma import portable_lgamma
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
-from agnostic_conformance._case import Case, Context
+from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._inputs import normal, rounded
 
 
-def _dense(context: Context, inputs: Inputs, order: int, twin: bool = False) -> list[Any]:
+def _dense(context: CaseContext, inputs: Inputs, order: int, twin: bool = False) -> list[Any]:
     def apply(name: str, fixed: None, x: Array) -> Array:
         if twin:
             return portable_lgamma(context.backend.xp, x)
@@ -22,7 +22,7 @@ def _dense(context: Context, inputs: Inputs, order: int, twin: bool = False) -> 
     return derivatives(context, apply, inputs, order)
 
 
-def _edges(context: Context, inputs: dict[str, np.ndarray]) -> list[Any]:
+def _edges(context: CaseContext, inputs: dict[str, np.ndarray]) -> list[Any]:
     def compute(inputs: dict[str, Array]) -> dict[str, Array]:
         return {name: getattr(ag.special, name)(x) for name, x in inputs.items()}
 
@@ -30,7 +30,7 @@ def _edges(context: Context, inputs: dict[str, np.ndarray]) -> list[Any]:
 
 
 def _sparse(
-    context: Context, inputs: Inputs, indices: list[np.ndarray], size: int, twin: bool
+    context: CaseContext, inputs: Inputs, indices: list[np.ndarray], size: int, twin: bool
 ) -> list[Any]:
     def apply(name: str, indices: list[Array], *arrays: Array) -> Array:
         arguments = {

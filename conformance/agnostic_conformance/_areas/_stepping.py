@@ -8,7 +8,7 @@ import numpy as np
 from agnostic.backend import Backend
 from agnostic.optim import Rule
 from agnostic.tree._structure import Tree
-from agnostic_conformance._case import Broken, Context
+from agnostic_conformance._case import Broken, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import generator, normal, rounded
 
@@ -26,7 +26,7 @@ def problem(**shapes: tuple[int, ...]) -> dict[str, Any]:
 
 
 def stepped(
-    context: Context,
+    context: CaseContext,
     rule: Rule,
     params: Tree,
     grads: Sequence[Tree],
@@ -42,7 +42,7 @@ def stepped(
         yield dict(zip(("params", "evaluated", "shared"), map(on_host, trees), strict=True))
 
 
-def _pure(context: Context, rule: Rule, params: Tree, steps: Any) -> Iterator[tuple[Tree, ...]]:
+def _pure(context: CaseContext, rule: Rule, params: Tree, steps: Any) -> Iterator[tuple[Tree, ...]]:
     update = context.function(lambda *args: rule.update(*args[:3], **args[3]))
     state = rule.init(params)
     for grads, inputs in steps:
@@ -52,7 +52,9 @@ def _pure(context: Context, rule: Rule, params: Tree, steps: Any) -> Iterator[tu
         yield params, rule.eval_params(params, state), state["shared"]
 
 
-def _bound(context: Context, rule: Rule, params: Tree, steps: Any) -> Iterator[tuple[Tree, ...]]:
+def _bound(
+    context: CaseContext, rule: Rule, params: Tree, steps: Any
+) -> Iterator[tuple[Tree, ...]]:
     opt: Any = rule.bind(params)
     fuses = type(context.backend).fused_step is not Backend.fused_step
     for grads, inputs in steps:

@@ -10,7 +10,7 @@ from agnostic.tree._structure import Tree
 from agnostic.vae._decoders import DECODERS
 from agnostic_conformance._areas import _likelihoods
 from agnostic_conformance._areas._likelihoods import decoder_params
-from agnostic_conformance._case import DTYPES, Case, Context
+from agnostic_conformance._case import DTYPES, Case, CaseContext
 from agnostic_conformance._inputs import generator, normal, rounded, uniform
 
 _TOLERANCE = 1e-4
@@ -34,7 +34,7 @@ def _check_finished(status: str) -> None:
 
 
 def _trainer(
-    context: Context,
+    context: CaseContext,
     levels: list[dict[str, Any]],
     params: Tree,
     settings: dict[str, Any],
@@ -61,14 +61,14 @@ def _trainer(
     return [{"llik": fit.scores.llik, "kl": fit.scores.kl, "params": fit.params}]
 
 
-def _level_llik(context: Context, levels: list[dict[str, Any]], params: Tree) -> list[Tree]:
+def _level_llik(context: CaseContext, levels: list[dict[str, Any]], params: Tree) -> list[Tree]:
     data, encoder, decoders = _parts(levels)
     compile, flat = context.mode != "eager", [own for (own,) in decoders]
     means = vae.level_llik(data, encoder, flat, context.place(params), 0.01, 4, compile=compile)
     return [{"llik": means}]
 
 
-def _topic_model(context: Context, counts: np.ndarray, n_topics: int, top: int) -> list[Tree]:
+def _topic_model(context: CaseContext, counts: np.ndarray, n_topics: int, top: int) -> list[Tree]:
     """The model chooses its own start and rates, which a release may improve. So its scores are
     held to those of NumPy, whose trainer the other cases hold to the oracle."""
 

@@ -9,7 +9,7 @@ import numpy as np
 from agnostic import optim
 from agnostic.tree._structure import Tree
 from agnostic_conformance._areas._stepping import STEPS, problem, stepped
-from agnostic_conformance._case import DTYPES, MODES, Case, Context
+from agnostic_conformance._case import DTYPES, MODES, Case, CaseContext
 from agnostic_conformance._compare import on_host
 
 _ADAMW = optim.AdamW(lr=0.01, eps=1e-3, weight_decay=0.1)
@@ -17,7 +17,7 @@ _SGD = optim.SGD(lr=0.05, momentum=0.5)
 
 
 def _wrapped(
-    rule: optim.Rule, shown: tuple[str, ...], context: Context, **given: Any
+    rule: optim.Rule, shown: tuple[str, ...], context: CaseContext, **given: Any
 ) -> list[Tree]:
     return [{what: step[what] for what in shown} for step in stepped(context, rule, **given)]
 
@@ -32,7 +32,7 @@ def _with_b(values: dict[int, Any]) -> list[Tree]:
     return [{**g, "b": values.get(t, g["b"])} for t, g in enumerate(problem()["grads"])]
 
 
-def _half_precision(context: Context, lr: float, steps: int) -> list[Tree]:
+def _half_precision(context: CaseContext, lr: float, steps: int) -> list[Tree]:
     """Steps so short that each alone would be rounded away."""
     halves = {"bfloat16": np.ones(4, ml_dtypes.bfloat16), "float16": np.ones(4, np.float16)}
     ones = {name: context.backend.asarray(x, device=context.device) for name, x in halves.items()}
