@@ -1,23 +1,19 @@
 """Names and labels as plain Python values, whichever way a library stored them."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from agnostic.backend import get_backend
 from agnostic.backend._arrays import describe_array
+from agnostic.data._encoding import decoded
 from agnostic.errors import DataError
 
 
-def as_text(value: Any) -> str:
-    """A name as a plain string. Bytes are UTF-8, or failing that Latin-1."""
-    if not isinstance(value, bytes):
-        return "" if value is None else str(value)
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("latin-1")
+def as_texts(values: Iterable[Any]) -> list[str]:
+    """Names as plain strings."""
+    return ["" if value is None else str(value) for value in decoded(values)]
 
 
 def as_column(values: Any) -> np.ndarray:
@@ -36,14 +32,14 @@ def as_column(values: Any) -> np.ndarray:
         raise DataError(f"Expected one value for each row, but got the shape {values.shape}.")
     if values.dtype.kind in "biuf" and not np.ma.isMaskedArray(values):
         return values
-    return np.fromiter(map(_plain, values), object, len(values))
+    return np.fromiter(map(_plain, decoded(values)), object, len(values))
 
 
 def _plain(value: Any) -> Any:
     if type(value) in (str, int, float) or value is None:
         return value if value == value else None
-    if isinstance(value, (str, bytes)):
-        return as_text(value)
+    if isinstance(value, str):
+        return str(value)
     if type(value).__name__ in ("NAType", "MaskedConstant") or np.any(value != value):
         return None
     return value.item() if isinstance(value, (np.number, np.bool_)) else value

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from agnostic.data._columns import as_column, as_text
+from agnostic.data._columns import as_column, as_texts
 from agnostic.data._matrix import as_csr
 from agnostic.data._messages import listing, quote
 from agnostic.errors import DataError
@@ -44,7 +44,7 @@ class Counts:
         self.obs: dict[str, np.ndarray] = {}
         self.source = source
         for name, values in ({} if obs is None else obs).items():
-            self.obs[as_text(name)] = column = as_column(values)
+            self.obs[as_texts([name])[0]] = column = as_column(values)
             check_length(len(column), self.shape[0], "rows", f"values in column {quote(name)}")
 
     @property
@@ -80,6 +80,6 @@ def check_length(length: int, size: int, side: str, what: str) -> None:
 def _names(names: Iterable[Any] | None, size: int, side: str) -> list[str]:
     if names is None:
         return list(map(str, range(size)))
-    texts = [name if type(name) is str else as_text(name) for name in names]
+    texts = as_texts(names)
     check_length(len(texts), size, side, "names for them")
     return texts

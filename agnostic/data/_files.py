@@ -1,7 +1,6 @@
 """Opening files, compressed or not, and telling their format from their first bytes."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -10,31 +9,20 @@ import stat
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import IO, Any
 
 from agnostic._formats import describe_kind, file_kind
+from agnostic.data._encoding import encoding_of, undecodable
+from agnostic.data._messages import quote
 from agnostic.errors import DataError
 
 MAX_LINE = 2**26
 FORMATS = "h5ad, 10x HDF5, a 10x folder, Matrix Market, SciPy .npz, CSV or TSV"
 
 _COMPRESSED: dict[str | None, Any] = {"gzip": gzip.open, "bzip2": bz2.open, "xz": lzma.open}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-def _as_windows(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeDecodeError):
-        raise error
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("agnostic.windows", _as_windows)
+_SAMPLE = 2**18
 
 
 @contextmanager
@@ -57,24 +45,23 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 def read_lines(path: Path) -> Generator[tuple[int, str], None, None]:
-    """The numbered lines of a text file, without their ends.
-
-    The text is UTF-8, UTF-16 or UTF-32. Bytes that are not valid UTF-8 count as Windows-1252.
-    """
+    """The numbered lines of a text file, without their ends."""
     with open_bytes(path) as stream:
-        encoding = _encoding(stream.read(1024))
+        # What tells encodings apart may come after any amount of ASCII.
+        head = stream.read(_SAMPLE)
+        blocks = chain([head], iter(lambda: stream.read(_SAMPLE), b""))
+        sample = next(filterfalse(bytes.isascii, blocks), head) + stream.read(_SAMPLE)
         stream.seek(0)
-        errors = "agnostic.windows" if encoding == "utf-8-sig" else "strict"
-        with io.TextIOWrapper(stream, encoding, errors) as text:
+        with io.TextIOWrapper(stream, encoding_of(sample, quote(path.name))) as text:
             try:
                 for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
                     if len(line) > MAX_LINE:
                         raise DataError(
                             f"Line {number} is beyond the limit of {MAX_LINE:,} characters."
                         )
-                    yield number, line.rstrip("\n\x1a")
+                    yield number, line.removeprefix("\ufeff").rstrip("\n\x1a")
             except UnicodeError as error:
-                raise DataError(f"Its {encoding} text is cut off or damaged ({error}).") from None
+                raise undecodable(error) from None
 
 
 def detect_format(path: Path) -> str:
@@ -92,7 +79,7 @@ def detect_format(path: Path) -> str:
         return "npz" if kind == "zip" else kind
     if kind is not None:
         raise DataError(f"Expected {FORMATS}, but it is {describe_kind(kind)}.")
-    text = head.decode(_encoding(head), "replace").lstrip()
+    text = head.decode(encoding_of(head), "replace").removeprefix("\ufeff").lstrip()
     if re.search(r"[\x00-\x08\x0e-\x19]", text):
         raise DataError(f"Expected {FORMATS}, but it is binary, or text with NUL or control bytes.")
     if re.match(r"(?i)%+MatrixMarket", text):
@@ -101,13 +88,3 @@ def detect_format(path: Path) -> str:
         # As a table, its three columns of coordinates would pass for counts.
         raise DataError("Its first line should be the %%MatrixMarket banner, which is missing.")
     return "table"
-
-
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if head[high::2].count(0) > len(head) / 4 > 8 * head[low::2].count(0):
-            return encoding
-    return "utf-8-sig"

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from agnostic.data._buffers import blocks, from_dense
-from agnostic.data._columns import as_column, as_text
+from agnostic.data._columns import as_column, as_texts
 from agnostic.data._counts import Counts, check_length
 from agnostic.data._hdf5 import Node, attribute, dataset, find, is_group, read_compressed
 from agnostic.data._limits import checked_shape
@@ -99,7 +99,7 @@ def _read_columns(frame: Node | None) -> dict[str, np.ndarray]:
     if frame is None:
         return {}
     names = frame.attrs.get("column-order", ()) if is_group(frame) else frame.dtype.names[1:]
-    columns = {name: _read_column(frame, name) for name in map(as_text, np.ravel(names).tolist())}
+    columns = {name: _read_column(frame, name) for name in as_texts(np.ravel(names).tolist())}
     return {name: column for name, column in columns.items() if column is not None}
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from agnostic.data._buffers import blocks, gather
-from agnostic.data._columns import as_text
+from agnostic.data._columns import as_texts
 from agnostic.data._counts import check_length
 from agnostic.data._limits import MAX_ENTRIES, check_stored, checked_shape
 from agnostic.data._messages import quote
@@ -82,14 +82,14 @@ def dataset(group: Node, name: str) -> Node:
 
 def attribute(node: Node, name: str) -> str:
     """A text attribute, or the empty string."""
-    return as_text(node.attrs.get(name))
+    return as_texts([node.attrs.get(name)])[0]
 
 
 def read_texts(group: Node, name: str, size: int, side: str) -> list[str]:
     """The vector `name`, which has one string for each of `size` rows or features."""
     node = dataset(group, name)
     check_length(node.shape[0], size, side, f"values in {quote(node.name)}")
-    return [as_text(value) for value in node[()].tolist()]
+    return as_texts(node[()].tolist())
 
 
 def read_compressed(group: Node, layout: str, shape: Any) -> sparse.csr_array:

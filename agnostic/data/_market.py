@@ -144,7 +144,7 @@ def _parse(text: bytes, header: MarketHeader, first_line: int) -> list[np.ndarra
         with suppress(ValueError, OverflowError):
             block = mmread(io.BytesIO(banner % (*header.shape, count) + text))
             return [block.row, block.col, block.data]
-    lines = text.decode("latin-1").split("\n")
+    lines = text.decode("ascii", "replace").split("\n")
     with suppress(ValueError):
         return _parse_strictly(lines, header)
     low, high = 0, len(lines)
@@ -196,4 +196,4 @@ def _assemble(entries: Iterator[Entries], shape: tuple[int, int]) -> sparse.csr_
 
 
 def _quote(line: bytes) -> str:
-    return quote(line.decode("latin-1"))
+    return quote(line.decode("ascii", "replace"))

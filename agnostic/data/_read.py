@@ -9,6 +9,7 @@ from pathlib import Path
 from agnostic.backend._arrays import describe_array
 from agnostic.data import _tenx
 from agnostic.data._counts import Counts
+from agnostic.data._encoding import using_encoding
 from agnostic.data._files import detect_format
 from agnostic.data._h5ad import count_layers, is_h5ad, read_h5ad
 from agnostic.data._hdf5 import open_hdf5
@@ -31,6 +32,7 @@ def read_counts(
     row_names: bool | None = None,
     fractions: bool = False,
     real: bool = False,
+    encoding: str | None = None,
 ) -> Counts:
     """Read a matrix of rows (cells, documents) by features (genes, words), and check its values.
 
@@ -50,6 +52,8 @@ def read_counts(
         row_names: Whether a table's first column names its rows. By default this is detected.
         fractions: Admit any finite value from zero up.
         real: Admit any finite value.
+        encoding: That of the file's text, such as "cp1251". By default it is detected, with a
+            warning if that is a guess.
 
     Raises:
         DataError: The file cannot be read, is ambiguous, or holds a value that is no count.
@@ -60,10 +64,8 @@ def read_counts(
     source = os.fspath(path)
     options = _Options(layer, raw, genome, feature_type, features_in_rows, header, row_names)
     try:
-        with _read(Path(os.path.expanduser(source)), options, fractions or real) as (
-            counts,
-            others,
-        ):
+        reading = _read(Path(os.path.expanduser(source)), options, fractions or real)
+        with using_encoding(encoding), reading as (counts, others):
             check_values(counts, fractions=fractions, real=real, alternatives=others)
     except DataError as error:
         raise DataError(f"Cannot read {source!r}. {error}") from error.__cause__

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from agnostic_trace._tape import Recorded, Tape, concrete
-from agnostic_trace.derivatives import RULES, Piece
+from agnostic_trace.derivatives import RULES, SliceGradient
 
 
 def gradients(tape: Tape, loss: Any, inputs: Sequence[Recorded]) -> list[Any]:
     """The gradient of the scalar `loss` in each of `inputs`. This uses the tape up."""
     xp = tape.backend.xp
     totals: dict[int, Any] = {}
-    pieces: dict[int, list[Piece]] = defaultdict(list)
+    pieces: dict[int, list[SliceGradient]] = defaultdict(list)
 
     def collect(node: Recorded) -> Any:
         total = totals.pop(node.index, None)
@@ -28,7 +28,7 @@ def gradients(tape: Tape, loss: Any, inputs: Sequence[Recorded]) -> list[Any]:
         node = tape.nodes.pop()
         if node.op is not None and (g := collect(node)) is not None:
             for operand, part in _backward(xp, node, g):
-                if isinstance(part, Piece):
+                if isinstance(part, SliceGradient):
                     pieces[operand.index].append(part)
                 elif part is not None:
                     part, total = _fit(xp, part, concrete(operand)), totals.get(operand.index)

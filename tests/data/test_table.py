@@ -52,9 +52,7 @@ SAVED = {
     "padded": CLEAN.replace(",", " , "),
     "byte-order mark": CLEAN.encode("utf-8-sig"),
     "Excel's Unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 without a mark": CLEAN.encode("utf-16-be"),
     "UTF-32": CLEAN.encode("utf-32"),
-    "Windows-1252": CLEAN.encode("cp1252"),
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.rstrip(),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -163,7 +161,7 @@ def test_layouts(read, text, options, expected):
         ("cell,a,b\n", r"no numbers below a header"),
         ("It was a dark\nand stormy night\n", r"Expected a table of counts"),
         ("\n\n,,\n", r"only blank lines"),
-        (CLEAN.encode("utf-16")[:-1], r"utf-16 text is cut off"),
+        (CLEAN.encode("utf-16")[:-1], r"text is cut off.*utf-16"),
         (gzip.compress(CLEAN.encode())[:-9], r"compressed file is cut off"),
     ],
 )
@@ -227,3 +225,44 @@ def test_whatever_pandas_writes_comes_back(read, rows, features, separator, seed
     values = np.random.default_rng(seed).poisson(1, (len(rows), len(features)))
     text = pd.DataFrame(values, rows, features).to_csv(sep=separator)
     assert contents(read(text)) == (rows, features, values.tolist())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "named"),
+    [("cp1252", "windows-1252"), ("utf-16-be", "utf-16-be"), ("utf-16-le", "utf-16-le")],
+)
+def test_a_guessed_encoding_is_named_in_a_warning(read, encoding, named):
+    with pytest.warns(UserWarning, match=rf"'counts.csv' as {named}, which is a guess.*encoding="):
+        assert contents(read(CLEAN.encode(encoding))) == (ROWS, FEATURES, VALUES)
+    assert contents(read(CLEAN.encode(encoding), encoding=encoding)) == (ROWS, FEATURES, VALUES)
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "koi8-r", "shift_jis", "utf-8-sig"])
+def test_any_encoding_can_be_given(read, encoding):
+    counts = read("doc,кот,b\nодин,1,2\n".encode(encoding), encoding=encoding.removesuffix("-sig"))
+    assert contents(counts) == (["один"], ["кот", "b"], [[1, 2]])
+
+
+@pytest.mark.parametrize("padding", range(4))
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.*as windows-1252")
+def test_the_first_accent_may_come_anywhere(read, monkeypatch, encoding, padding):
+    monkeypatch.setattr(_files, "_SAMPLE", 64)
+    rows = ["a" * (173 + padding), *["€é"] * 40]
+    text = "cell,a,b\n" + "".join(f"{name},1,2\n" for name in rows)
+    assert read(text.encode(encoding)).rows == rows
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [("utf-8", "in another encoding"), ("cp9", "no encoding 'cp9'"), ("hex", "no encoding 'hex'")],
+)
+def test_a_wrong_encoding_is_an_error(read, encoding, message):
+    with pytest.raises(ag.DataError, match=message):
+        read(CLEAN.encode("cp1252"), encoding=encoding)
+
+
+def test_names_in_bytes_are_decoded_together():
+    with pytest.warns(UserWarning, match="as windows-1252"):
+        counts = ag.data.Counts(np.ones((1, 2)), features=[b"Gr\xf6\xdfe", b"a"])
+    assert counts.features == ["Größe", "a"]

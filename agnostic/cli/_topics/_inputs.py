@@ -12,6 +12,7 @@ import xxhash
 from agnostic._fingerprint import digest_values
 from agnostic.cli._topics._settings import READING_ALL, READING_EACH, Settings
 from agnostic.data import Counts, read_counts
+from agnostic.data._encoding import using_encoding
 from agnostic.data._files import read_lines
 from agnostic.data._messages import listing, quote
 from agnostic.errors import DataError
@@ -63,7 +64,8 @@ def read_data(paths: Mapping[str, str], settings: Settings) -> Data:
         if counts.shape[0] == first.shape[0]:  # or else the model refuses them
             first.obs |= {name: x for name, x in counts.obs.items() if name not in first.obs}
     if settings.get("obs"):
-        first.obs |= _read_obs(settings["obs"], first.rows)
+        with using_encoding(settings.get("encoding")):
+            first.obs |= _read_obs(settings["obs"], first.rows)
     return data
 
 

@@ -116,6 +116,7 @@ def _reading_options(add: Callable[..., Any]) -> None:
     add("--features-in-rows", action=either, help="whether the file has a feature in each row")
     add("--header", action=either, help="table: whether the first line names the columns")
     add("--row-names", action=either, help="table: whether the first column names the rows")
+    add("--encoding", metavar="NAME", help="of the text, such as cp1251 (default: detected)")
     add("--fractions", action="store_true", default=None, help="admit values that are not whole")
 
 

@@ -14,7 +14,7 @@ from agnostic.vae._decoders import DECODERS
 Settings = dict[str, Any]
 
 READING_EACH = ("layer", "genome", "feature_type")
-READING_ALL = ("raw", "features_in_rows", "header", "row_names", "fractions")
+READING_ALL = ("raw", "features_in_rows", "header", "row_names", "fractions", "encoding")
 _AS_THEY_ARE = (
     "seed",
     "minibatch_size",
@@ -67,7 +67,7 @@ def resumed(saved: Settings, given: Settings) -> Settings:
     """The saved settings with the changes that a run allows. Others are refused by name."""
     changes = []
     for name in (name for name in _FIXED if name in given):
-        before, now = saved[name], given[name]
+        before, now = saved.get(name), given[name]
         if isinstance(before, dict) and name != "anchor":
             now = before | now
         if now != before and not (now is False and before is None):

@@ -1,31 +1,25 @@
 """The CSV files, in which no name can become a spreadsheet formula."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
 
 import numpy as np
 
 _FORMULA = re.compile(r"[\t\r\n']|[\s\x00-\x1f\ufeff]*[-=+@－＝＋＠]")
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
-
-
-def cell(name: str) -> str:
-    """A name as a CSV field. One that a spreadsheet would evaluate gets an apostrophe in front.
-
-    So does one that starts with an apostrophe, so dropping a leading one always gives the name.
-
-    >>> print(cell("=1+1"), cell("a,b"), cell("HLA-A"))
-    '=1+1 "a,b" HLA-A
-    """
-    text = f"'{name}" if _FORMULA.match(name) else name
-    text = text.encode(errors="backslashreplace").decode()
-    return '"{}"'.format(text.replace('"', '""')) if _NEEDS_QUOTES.search(text) else text
+_SPLIT_OR_TRIMMED = re.compile(r"[;\t\r]|^\s|\s$")
+"""What a spreadsheet would change in a field without quotes, which `csv` does not know."""
+_line, _quoted_line = (
+    csv.writer(SimpleNamespace(write=str), lineterminator="\n", quoting=quoting).writerow
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL)
+)
 
 
 def proportions_csv(rows: Iterable[str], proportions: np.ndarray) -> Iterator[str]:
     """The lines of ``proportions.csv``."""
     yield _header(["row"], proportions.shape[1])
-    yield from _lines(map(cell, rows), proportions)
+    yield from map(_row, zip(rows), proportions)
 
 
 def topics_csv(modalities: Sequence[tuple[str | None, list[str], np.ndarray]]) -> Iterator[str]:
@@ -33,22 +27,26 @@ def topics_csv(modalities: Sequence[tuple[str | None, list[str], np.ndarray]]) -
     name, _, components = modalities[0]
     yield _header(["feature"] if name is None else ["feature", "modality"], len(components))
     for name, features, components in modalities:
-        suffix = "" if name is None else f",{cell(name)}"
-        yield from _lines((cell(feature) + suffix for feature in features), components.T)
+        yield from map(_row, ([x] if name is None else [x, name] for x in features), components.T)
 
 
 def trace_csv(llik: Sequence[float], kl: Sequence[float]) -> Iterator[str]:
     """The lines of ``trace.csv``, with every digit."""
-    yield "epoch,llik,kl\n"
+    yield _line(["epoch", "llik", "kl"])
     for epoch, pair in enumerate(zip(llik, kl, strict=True), 1):
-        yield f"{epoch},{float(pair[0])!r},{float(pair[1])!r}\n"
+        yield _line([epoch, *map(float, pair)])
 
 
 def _header(first: list[str], topics: int) -> str:
-    return ",".join(first + [f"topic_{topic}" for topic in range(topics)]) + "\n"
+    return _line(first + [f"topic_{topic}" for topic in range(topics)])
 
 
-def _lines(starts: Iterable[str], values: np.ndarray) -> Iterator[str]:
-    numbers = ",%.7g" * values.shape[1] + "\n"
-    for start, row in zip(starts, values, strict=True):
-        yield start + numbers % tuple(row.tolist())
+def _row(names: Sequence[str], values: np.ndarray) -> str:
+    """A name that a spreadsheet would evaluate gets an apostrophe in front.
+
+    So does one that starts with an apostrophe, so dropping a leading one always gives the name.
+    """
+    guarded = [f"'{name}" if _FORMULA.match(name) else name for name in names]
+    line = _quoted_line if any(map(_SPLIT_OR_TRIMMED.search, guarded)) else _line
+    text = line(guarded + [f"{x:.7g}" for x in values.tolist()])
+    return text.encode(errors="backslashreplace").decode()
