@@ -42,9 +42,9 @@ def test_what_scipy_writes(path, kind, compressed):
         ({"shape": (2, 10**12)}, "limit of 50,000,000"),
         ({"shape": (2, 10**7)}, "limit of 1,048,576"),
         ({"shape": (2, np.nan)}, "damaged"),
-        ({"format": "dia"}, r"Save matrix.tocsr\(\)"),
-        ({"format": "coo", "row": [0, 0, 2], "col": [1, 2, 0]}, "an index is 2"),
-        ({"format": "coo"}, "damaged.*row.npy"),
+        ({"format": "dia", "data": [[1, 2, 3]], "offsets": [0]}, r"Save matrix.tocsr\(\)"),
+        ({"format": "coo", "row": [0, 0, 2], "col": [1, 2, 0]}, "damaged.*index 2"),
+        ({"format": "coo"}, "damaged.*row is not"),
     ],
 )
 def test_refusals_name_the_cause(path, change, message):
