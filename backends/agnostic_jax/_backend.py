@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import find_top_trace
 
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._arrays import Array, describe_array, numpy_dtype
@@ -18,6 +17,7 @@ from agnostic.errors import BackendError
 from agnostic.tree._static import Splitter
 from agnostic.tree._structure import Tree, flatten
 from agnostic_jax import _namespace
+from agnostic_jax._internals import is_tracing
 from agnostic_jax._primitives import PRIMITIVES
 from agnostic_jax._pytrees import splitter
 
@@ -113,7 +113,7 @@ class JaxBackend(Backend):
         return splitter(kind)
 
     def _tracing(self) -> bool:
-        return type(find_top_trace(())).__name__ != "EvalTrace"
+        return is_tracing()
 
     def _refuse_deleted(self, tree: Tree) -> None:
         for x in flatten(tree)[0]:

@@ -18,9 +18,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import find_top_trace
 
 from agnostic.backend._arrays import Array
+from agnostic_jax._internals import find_top_trace
 from agnostic_trace import _linalg
 
 Function = Callable[..., Array]

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.extend.random import threefry2x32_p
 
 from agnostic.backend._arrays import Array
-from agnostic_jax._sparse import sampled_matmul, scatter_add, sparse_matmul
+from agnostic_jax._internals import Primitive, ad, batching, buffer_callback, mlir, threefry2x32_p
 
 Elementwise = Callable[[Array], Array]
 
@@ -32,10 +31,14 @@ def _with_derivative(fn: Elementwise, derivative: Elementwise) -> Elementwise:
     return custom
 
 
-PRIMITIVES = {
+PRIMITIVES: dict[str, Callable[..., Array]] = {
     "lgamma": _with_derivative(jax.lax.lgamma, _with_derivative(jax.lax.digamma, _trigamma)),
-    "scatter_add": scatter_add,
-    "sparse_matmul": sparse_matmul,
-    "sampled_matmul": sampled_matmul,
-    "threefry": threefry,
 }
+if threefry2x32_p:
+    PRIMITIVES["threefry"] = threefry
+if all((Primitive, buffer_callback, ad, batching, mlir)):
+    from agnostic_jax._sparse import sampled_matmul, scatter_add, sparse_matmul
+
+    PRIMITIVES["scatter_add"] = scatter_add
+    PRIMITIVES["sparse_matmul"] = sparse_matmul
+    PRIMITIVES["sampled_matmul"] = sampled_matmul

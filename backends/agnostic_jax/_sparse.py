@@ -12,13 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from agnostic.backend._arrays import Array
 from agnostic.errors import DataError
 from agnostic.special._twins import in_range, or_nan
+from agnostic_jax._internals import Primitive, ad, batching, buffer_callback, mlir
 from agnostic_trace import host
 
 MIN_HOST_TERMS = 50_000

@@ -1,36 +1,48 @@
-"""Every use of a private part of TensorFlow, in one place."""
+"""The private names of TensorFlow and Keras. One that has moved costs only its feature."""
 
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.autograph.core import config
-from tensorflow.python.eager import record
-from tensorflow.python.framework import composite_tensor_gradient, op_callbacks
-from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
-from tensorflow.python.framework.ops import EagerTensor
-from tensorflow.python.ops import gradients_util
 
-__all__ = ["get_read_write_resource_inputs", "gradients_util", "op_callbacks", "record"]
+from agnostic_trace._private import private
 
-CompositeGradient: Any = composite_tensor_gradient.CompositeTensorGradient
+_autograph = private("tensorflow.python.autograph.core.config")
+_could_record = private("tensorflow.python.eager.record:could_possibly_record") or (lambda: True)
+_should_record = private("tensorflow.python.eager.record:should_record_backprop") or (
+    lambda tensors: _could_record()
+)
+_EagerTensor = private("tensorflow.python.framework.ops:EagerTensor")
+CompositeGradient = private(
+    "tensorflow.python.framework.composite_tensor_gradient:CompositeTensorGradient"
+)
+
+# For a Keras model as a `Trainable`
+record = private("tensorflow.python.eager.record")
+op_callbacks = private("tensorflow.python.framework.op_callbacks")
+gradients_util = private("tensorflow.python.ops.gradients_util")
+get_read_write_resource_inputs = private(
+    "tensorflow.python.framework.auto_control_deps_utils:get_read_write_resource_inputs"
+)
+keras_globals = private("keras.src.backend.common.global_state")
 
 _PACKAGES = ("agnostic", "agnostic_conformance", "agnostic_tensorflow", "agnostic_trace")
 
 
 def exempt_from_autograph() -> None:
     """List our packages beside NumPy and Keras as libraries that AutoGraph calls as they are."""
-    config.CONVERSION_RULES = (*config.CONVERSION_RULES, *map(config.DoNotConvert, _PACKAGES))
+    if _autograph:
+        _autograph.CONVERSION_RULES += tuple(map(_autograph.DoNotConvert, _PACKAGES))
 
 
 def may_differentiate() -> bool:
     """Whether the next operation could be differentiated: a tape is on, or a graph is built."""
-    return record.could_possibly_record() or not tf.executing_eagerly()
+    return _could_record() or not tf.executing_eagerly()
 
 
 def is_watched(tensor: Any) -> bool:
     """Whether a gradient could flow from `tensor` to something that a running tape watches."""
-    return record.should_record_backprop([tensor])
+    return _should_record([tensor])
 
 
 def flat_call(concrete: Any) -> Callable[[list[Any]], Any]:
@@ -40,6 +52,7 @@ def flat_call(concrete: Any) -> Callable[[list[Any]], Any]:
 
 def eager_shapes(tensors: Any) -> list[tuple[int, ...]] | None:
     """The shapes of eager tensors, without a `TensorShape` for each; `None` if one is no such."""
-    if not {EagerTensor}.issuperset(map(type, tensors)):
-        return None
-    return [x._shape_tuple() for x in tensors]
+    if {_EagerTensor}.issuperset(map(type, tensors)):
+        return [x._shape_tuple() for x in tensors]
+    eager = all(isinstance(x, tf.Tensor) and hasattr(x, "numpy") for x in tensors)
+    return [tuple(x.shape) for x in tensors] if eager else None

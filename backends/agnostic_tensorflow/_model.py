@@ -36,7 +36,7 @@ from agnostic.train._trainable import (
 )
 from agnostic_tensorflow import _variables
 from agnostic_tensorflow._array import Tensor
-from agnostic_tensorflow._internals import is_watched
+from agnostic_tensorflow._internals import is_watched, keras_globals
 
 
 def trainable(model: Any, loss: ModelLoss) -> Trainable:
@@ -216,16 +216,14 @@ class _KerasModel:
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         """Inside, draws without a seed come from ours, and no other call's losses are seen."""
-        from keras.src.backend.common import global_state
-
-        generator = global_state.get_global_attribute("global_seed_generator")
-        global_state.set_global_attribute("global_seed_generator", self._unseeded)
+        generator = keras_globals.get_global_attribute("global_seed_generator")
+        keras_globals.set_global_attribute("global_seed_generator", self._unseeded)
         self._model._clear_losses()
         try:
             yield
         finally:
             self._model._clear_losses()
-            global_state.set_global_attribute("global_seed_generator", generator)
+            keras_globals.set_global_attribute("global_seed_generator", generator)
 
     def _check_weights(self) -> None:
         if created := [x.path for x in self._model.weights if id(x) not in self._known]:

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from agnostic.backend._protocol import FlatFunction
 from agnostic.errors import BackendError
-from agnostic_torch._recording import memory_of
+from agnostic_torch._internals import in_func_transform, memory_of
 
 Tensors = list[Tensor]
 UNREACHED = "_agnostic_unreached"
@@ -27,7 +27,7 @@ Again = Callable[[Tensors, Callable[[Tensors], Gradients]], Gradients]
 
 def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
     """As in `torch.func`, the results have a graph only if something outside may need it."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or in_func_transform():
         return _functional(fn, arrays)
     watched = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.enable_grad():

@@ -11,6 +11,7 @@ from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._arrays import Array
 from agnostic.backend._protocol import FlatFunction
 from agnostic_torch import _autograd, _host, _namespace
+from agnostic_torch._internals import CAN_RECORD
 from agnostic_torch._primitives import PRIMITIVES
 from agnostic_torch._replay import Traced
 
@@ -51,7 +52,7 @@ class TorchBackend(Backend):
         return hasattr(gradient, _autograd.UNREACHED)
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
-        return Traced(fn)
+        return Traced(fn) if CAN_RECORD else fn
 
     def compile(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         replayed = super().compile(fn)

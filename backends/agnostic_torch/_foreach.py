@@ -18,6 +18,7 @@ from agnostic.backend._interrupts import Commit
 from agnostic.errors import BackendError
 from agnostic_torch import _namespace
 from agnostic_torch._host import torch_dtype
+from agnostic_torch._internals import foreach
 from agnostic_trace.fusion._in_place import InPlaceStepper
 from agnostic_trace.fusion._loop import Line, Loop
 from agnostic_trace.fusion._plan import Launch, Launcher
@@ -66,7 +67,7 @@ class _ForeachLaunch(Launch):
             if number not in left:
                 left.setdefault(number, self._worked_out(group))
             for targets, values in left[number]:
-                torch._foreach_copy_(targets, values)
+                foreach("copy_")(targets, values)
             left[number] = []
 
     def _worked_out(self, group: np.ndarray) -> Copies:
@@ -111,14 +112,14 @@ def _at_once(line: Line, operands: list[Value]) -> Value | None:
     if op == "where" and numbers == [True, False, False]:
         return [a if chosen else b for chosen, a, b in zip(*operands, strict=True)]
     if op == "square":
-        return torch._foreach_mul(operands[0], operands[0])
+        return foreach("mul")(operands[0], operands[0])
     if op in _UNARY and line.dtype.startswith("float"):
-        return getattr(torch, f"_foreach_{_UNARY[op]}")(operands[0])
+        return foreach(_UNARY[op])(operands[0])
     if op in _BINARY and line.dtype.startswith("float"):
         if not numbers[0]:
-            return getattr(torch, f"_foreach_{_BINARY[op]}")(*operands)
+            return foreach(_BINARY[op])(*operands)
         if op in _SYMMETRIC:
-            return getattr(torch, f"_foreach_{_BINARY[op]}")(*reversed(operands))
+            return foreach(_BINARY[op])(*reversed(operands))
     return None
 
 

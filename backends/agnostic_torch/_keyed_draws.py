@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from agnostic import random
+from agnostic_torch._internals import no_dispatch_modes, no_func_transforms, no_function_modes
 from agnostic_torch._recording import DispatchMode, arguments_of, draws
 
 _aten = torch.ops.aten
@@ -40,7 +41,7 @@ class KeyedDraws(DispatchMode):
         kwargs = kwargs or {}
         if not draws(op, args, kwargs) or _count() is None:
             return op(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             result = self._keyed(op.overloadpacket, arguments_of(op, args, kwargs), kwargs)
         if result is not None:
             return result
@@ -94,8 +95,7 @@ def _count() -> int | None:
 
 def _relabel(seed: int) -> None:
     """Set the generator's initial seed, which is the first word of its state, and nothing else."""
-    core = torch._C
-    with core.DisableTorchFunction(), core._DisableTorchDispatch(), core._DisableFuncTorch():
+    with no_function_modes(), no_dispatch_modes(), no_func_transforms():
         state = torch.get_rng_state()
         state.numpy()[:8].view("uint64")[0] = seed
         torch.set_rng_state(state)

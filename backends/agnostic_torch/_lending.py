@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from agnostic.errors import DataError
+from agnostic_torch._internals import memory_of, memory_users, no_dispatch_modes, no_function_modes
 from agnostic_torch._keyed_draws import KeyedDraws
-from agnostic_torch._recording import current_recording, is_subclass, memory_of, written_by
+from agnostic_torch._recording import current_recording, is_subclass, written_by
 from agnostic_torch._watcher import PythonState, Tensors, named_tensors
 
 
@@ -95,8 +96,8 @@ class Loan(KeyedDraws):
             recording.stand_ins[id(own)] = value
             undo.callback(recording.stand_ins.pop, id(own))
         # A recording must not see this, but a subclass that does its own dispatching has to.
-        hidden = nullcontext if is_subclass(own) else torch._C._DisableTorchDispatch
-        with torch._C.DisableTorchFunction(), hidden():
+        hidden = nullcontext if is_subclass(own) else no_dispatch_modes
+        with no_function_modes(), hidden():
             undo.callback(_put_back, own, own.data, own.grad_fn, own.grad if own.is_leaf else None)
             own.grad, own.data = None, value
 
@@ -124,7 +125,7 @@ class Loan(KeyedDraws):
         if not self.replaced and all(_uses(x) <= self._uses[k] + ours[k] for k, x in lent.items()):
             return []
         parted = {view.name for view in self._views if view.name in self.replaced}
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with no_function_modes(), no_dispatch_modes():
             for x, name, base in self._views:
                 if name in parted:
                     x.data = _same_view(x, base, lent[name]).clone()
@@ -179,7 +180,7 @@ class Loan(KeyedDraws):
 
 
 def _put_back(own: Tensor, data: Tensor, graph: Any, grad: Tensor | None) -> None:
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         if graph is None and own.grad_fn is not None:  # a buffer that took in a trained value
             own.detach_()
         own.grad, own.data = None, data
@@ -194,7 +195,7 @@ def slot_of(model: torch.nn.Module, name: str) -> tuple[Any, str]:
 
 
 def _place(x: Tensor) -> Any:
-    with torch._C.DisableTorchFunction():
+    with no_function_modes():
         strided = x.layout is torch.strided
         return x.shape, x.dtype, strided and (memory_of(x), x.stride(), x.storage_offset())
 
@@ -224,12 +225,12 @@ def views_of(named: Tensors, others: list[Tensor]) -> list[TensorView]:
 
 def _uses(x: Tensor) -> int:
     """How many tensors have the memory of `x`."""
-    return torch._C._storage_Use_Count(memory_of(x)) if torch._C._has_storage(x) else 0
+    return memory_users(x)
 
 
 def sharing_memory(named: Tensors, among: Container[str]) -> set[tuple[str, str]]:
     """The pairs of names whose tensors have an element in common, and of which one is `among`."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with no_function_modes(), no_dispatch_modes():
         return {
             (a, b)
             for names in _by_memory(named).values()

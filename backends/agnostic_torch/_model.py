@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from agnostic import random
 from agnostic.backend import convert
@@ -32,10 +31,11 @@ from agnostic.tree._path import describe_all, format_path
 from agnostic.tree._structure import flatten
 from agnostic.tree._structure import map as tree_map
 from agnostic_torch._autograd import attach
+from agnostic_torch._internals import in_forward_ad, in_func_transform, memory_of
 from agnostic_torch._keyed_draws import KeyedDraws
 from agnostic_torch._lending import Loan, sharing_memory, slot_of, views_of
 from agnostic_torch._modes import Attributes, Modes, swap
-from agnostic_torch._recording import current_recording, memory_of, tensors_in
+from agnostic_torch._recording import current_recording, tensors_in
 from agnostic_torch._watcher import PythonState, Tensors, Watcher, has_hooks, named_tensors
 
 _LOCK = threading.RLock()
@@ -120,7 +120,7 @@ class _Runner:
         with _LOCK:
             if self._modes.stale():
                 self._learn_modes()
-            if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            if in_func_transform() or in_forward_ad():
                 return self._functional(params, batch, ctx, lambda result: result)
             if recording := current_recording():
                 self._watcher.guard(recording)

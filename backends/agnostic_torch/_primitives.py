@@ -11,6 +11,7 @@ from torch import Tensor
 
 from agnostic.random._threefry import threefry as portable_threefry
 from agnostic_torch import _namespace
+from agnostic_torch._internals import in_func_transform
 from agnostic_trace import host
 
 _library = torch.library.Library("agnostic", "FRAGMENT")
@@ -102,7 +103,7 @@ def native_threefry(key: Tensor, counters: Tensor) -> Tensor:
 def _by_device(kernel: Any, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def primitive(*args: Any) -> Tensor:
         # torch.func cannot differentiate an operator whose backward was registered from Python.
-        ours = args[0].is_cpu and not torch._C._are_functorch_transforms_active()
+        ours = args[0].is_cpu and not in_func_transform()
         return kernel(*args) if ours else native(*args)
 
     return primitive

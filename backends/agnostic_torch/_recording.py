@@ -11,9 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from agnostic.backend._transforms import branch_error
+from agnostic_torch._internals import (
+    TorchDispatchMode,
+    dispatch_modes,
+    has_kernel_for,
+    hidden_from_dynamo,
+    memory_of,
+    no_function_modes,
+)
 
 MAX_MODEL_BYTES = 2**29
 """A recording holds every intermediate tensor. Beyond this, a model gains too little from one."""
@@ -56,14 +63,6 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, (list, tuple, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from tensors_in(item)
-
-
-def hidden_from_dynamo(method: Any) -> Any:
-    """A `torch.compile`d module would otherwise try to compile the modes that it runs under."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(method.__code__, skip)
-    return method
 
 
 class DispatchMode(TorchDispatchMode):
@@ -131,7 +130,7 @@ class Recording(DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             if _is_composite(op):
                 with self:
                     return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -191,7 +190,7 @@ class Recording(DispatchMode):
 
 def current_recording() -> Recording | None:
     """The recording that sees this thread's operations."""
-    modes = _get_current_dispatch_mode_stack()
+    modes = dispatch_modes()
     return next((mode for mode in modes if isinstance(mode, Recording)), None)
 
 
@@ -253,7 +252,7 @@ class ReadGuard(TorchFunctionMode):
 @cache
 def _is_composite(op: Any) -> bool:
     """Whether `op` only calls others. Autograd unpacks these, but not in inference mode."""
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    has_kernel = partial(has_kernel_for, op.name())
     backed = ("CPU", "CUDA", "CompositeExplicitAutograd")
     aten = op.namespace == "aten"
     return aten and has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, backed))
@@ -269,11 +268,6 @@ def _is_position(x: Any) -> bool:
 
 def _axes_taken(part: Any) -> int:
     return 0 if part is None else part.ndim if _is_mask(part) else 1
-
-
-def memory_of(x: torch.Tensor) -> int:
-    """Equal for a tensor and its views."""
-    return torch._C._storage_id(x) if torch._C._has_storage(x) else id(x)
 
 
 def is_subclass(x: torch.Tensor) -> bool:

@@ -15,13 +15,19 @@ import numpy as np
 import torch
 
 from agnostic.backend._protocol import FlatFunction
+from agnostic_torch._internals import (
+    BINDINGS,
+    count_dispatch_modes,
+    in_autocast,
+    in_func_transform,
+    memory_of,
+)
 from agnostic_torch._recording import (
     Call,
     DispatchMode,
     ReadGuard,
     Recording,
     is_subclass,
-    memory_of,
     tensors_in,
     written_by,
 )
@@ -31,7 +37,6 @@ _aten = torch.ops.aten
 _DETACH = _aten.detach.default
 _TRIES = 2
 """Recordings in a row that may be of no use. A first call often fills caches."""
-_HOMES = (torch._C._VariableFunctions, torch._C.TensorBase, torch._C._nn)
 _ARITHMETIC = {_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.lt, _aten.le, _aten.gt, _aten.ge}
 _FLOATS, _INTEGERS = (torch.float32, torch.float64), (torch.int32, torch.int64)
 
@@ -47,12 +52,8 @@ class Traced:
 
     def __call__(self, arrays: Tensors) -> Tensors:
         # The first two rewrite calls above the level that is recorded. A mode wants to see them.
-        core, program = torch._C, self._program
-        if (
-            core._is_any_autocast_enabled()
-            or core._are_functorch_transforms_active()
-            or core._len_torch_dispatch_stack()
-        ):
+        program = self._program
+        if in_autocast() or in_func_transform() or count_dispatch_modes():
             return self._fn(arrays)
         if program is None:
             return self._record(arrays) if self._tries else self._fn(arrays)
@@ -274,7 +275,7 @@ def _quickest(call: Call) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     """
     op, args, kwargs = _with_tensor_operand(call)
     if op.namespace == "aten":
-        for home in _HOMES:
+        for home in BINDINGS:
             binding = getattr(home, op.overloadpacket.__name__, None)
             if callable(binding) and _same(_dispatched(binding, args, kwargs), (op, args, kwargs)):
                 return binding, args, kwargs

@@ -14,6 +14,7 @@ import torch
 
 from agnostic.backend._interrupts import Commit
 from agnostic.backend._stepper import Tuning
+from agnostic_torch._internals import LIBRARY
 from agnostic_trace.fusion._host import HostEngine, HostLaunch
 
 _LEAST_SHARED = 1 << 16
@@ -51,7 +52,7 @@ class TeamEngine(HostEngine):
 def _open_mp() -> Any:
     """The call that runs a function on each thread of PyTorch's team, or `None` if it has none."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = ctypes.CDLL(LIBRARY).GOMP_parallel
     except (AttributeError, OSError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

@@ -29,14 +29,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from agnostic._fingerprint import digest
 from agnostic.train._compiling import model_fallback
 from agnostic.train._effects import Effects, current_effects
 from agnostic.train._trainable import OwnValues, is_probing
 from agnostic_torch._host import to_numpy
-from agnostic_torch._recording import ReadGuard, Recording, is_subclass, memory_of
+from agnostic_torch._internals import (
+    function_mode,
+    memory_of,
+    no_dispatch_modes,
+    no_function_modes,
+    without_function_mode,
+)
+from agnostic_torch._recording import ReadGuard, Recording, is_subclass
 from agnostic_torch._replay import host_random_state
 
 Tensors = dict[str, torch.Tensor]
@@ -99,8 +105,8 @@ class Watcher:
         attention = [x for x in self._model.modules() if isinstance(x, torch.nn.MultiheadAttention)]
         if any(x.batch_first and not (train and x.training) for x in attention):
             recording.give_up("a recording would turn off the fast path of its attention")
-        if recording.abandoned and isinstance(_get_current_function_mode(), ReadGuard):
-            with _pop_mode_temporarily():
+        if recording.abandoned and isinstance(function_mode(), ReadGuard):
+            with without_function_mode():
                 yield
             return
         state = PythonState(self._model, self._loss)
@@ -130,7 +136,7 @@ class Watcher:
 
 def _digests(model: torch.nn.Module, caches: Container[str]) -> dict[str, str]:
     """Of the values, since a write through `data` leaves no other trace."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with no_function_modes(), no_dispatch_modes():
         named = named_tensors(model).items()
         return {k: digest(to_numpy(x)) for k, x in named if k not in caches and not is_subclass(x)}
 
@@ -144,7 +150,7 @@ class PythonState:
         self._getters: list[Callable[[], Any]] = []
         self._seen: dict[int, Any] = {}
         pending = deque([(model, 0), (loss, 0)])
-        with torch._C.DisableTorchFunction():
+        with no_function_modes():
             while pending:
                 x, depth = pending.popleft()
                 if not isinstance(x, _PLAIN) and id(x) not in self._seen:

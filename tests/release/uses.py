@@ -14,7 +14,7 @@ import numpy as np
 
 import agnostic as ag
 
-OPTIONAL = {"cupy", "flax", "jax", "optax", "pytest", "tensorflow", "torch"}
+OPTIONAL = {"cupy", "flax", "jax", "mlx", "optax", "pytest", "tensorflow", "torch"}
 X = np.float32([[1, 0], [0, 1], [1, 1], [2, 1]])
 Y = X @ np.float32([[2], [-1]])
 
@@ -68,6 +68,28 @@ def no_extras():
     refused("pip install h5py", ag.data.read_counts, "cells.h5ad")
     refused('pip install "agnostic-train[mpi]"', ag.distributed.connect, "mpi")
     refused('pip install "agnostic-train[privacy]"', private_epsilon)
+
+
+def flax():
+    import optax
+    from flax import nnx
+
+    import agnostic_jax
+
+    model = nnx.Linear(2, 1, use_bias=False, rngs=nnx.Rngs(0))
+    fit(agnostic_jax.trainable(model, lambda m, batch, ctx: ((m(batch[0]) - batch[1]) ** 2).mean()))
+    np.testing.assert_allclose(model(X), Y, atol=1e-3)
+    rule, params = agnostic_jax.as_optax(ag.optim.SGD(lr=1.0)), ag.convert({"w": X}, "jax")
+    updates, _ = rule.update(params, rule.init(params), params)
+    np.testing.assert_allclose(optax.apply_updates(params, updates)["w"], 0)
+
+
+def mlx():
+    installed_alone("mlx")
+    opt = ag.optim.SGD(lr=1.0).bind(ag.convert(X, "mlx"))
+    opt.step(opt.params)
+    assert opt.execution == "fused"
+    np.testing.assert_allclose(opt.params, 0)
 
 
 def torch():

@@ -18,6 +18,7 @@ from agnostic.port._findings import Remarks
 from agnostic.port._flatten import Upstream, follow
 from agnostic.port._forms import Unit, conv_settings
 from agnostic.port._model import Model, Spec, join
+from agnostic_torch._internals import BatchNorm, ConvNd
 
 _RECURRENT = {
     "weight_ih": "input_kernel",
@@ -87,13 +88,13 @@ def _form(module: Any) -> tuple[str | None, dict[str, Any]]:
         return "dense:out,in", {}
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's dense layer
         return "dense:in,out", {}
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, ConvNd):
         axes = len(module.kernel_size)
         seen = conv_settings(module.stride, module.dilation, module.groups, module.padding, axes)
         return "conv_transpose:in,out,window" if module.transposed else "conv:out,in,window", seen
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "embedding", {"padding_index": module.padding_idx}
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+    if isinstance(module, BatchNorm):
         seen = {"eps": module.eps, "momentum": module.momentum, "running_variance": "unbiased"}
         return "batch_norm", seen
     if isinstance(module, nn.GroupNorm):
@@ -150,7 +151,7 @@ def _stages(model: nn.Module, node: Any) -> Iterator[Upstream]:
         module = model.get_submodule(node.target) if node.op == "call_module" else None
         called = node.target if module is None else type(module)
         name = getattr(called, "__name__", str(called)).lower()
-        if isinstance(module, nn.modules.conv._ConvNd):
+        if isinstance(module, ConvNd):
             yield Upstream("conv", module.out_channels, True)
         elif isinstance(module, nn.Linear):
             yield Upstream("dense")

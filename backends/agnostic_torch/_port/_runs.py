@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 import torch
-from torch.utils import _pytree
 
 from agnostic.errors import PortError
 from agnostic.port._diff._recorder import BaseRecorder, Calls, refuse
@@ -18,6 +17,7 @@ from agnostic.port._plan import ImportPlan
 from agnostic.port._run import write_run
 from agnostic.tree._structure import Tree
 from agnostic_torch._host import from_numpy
+from agnostic_torch._internals import backward_pass_id, pytree
 from agnostic_torch._port._layers import describe_model, unwrapped
 from agnostic_torch._port._optimizers import TorchOptimizerState
 
@@ -121,7 +121,7 @@ class Recorder(BaseRecorder):
         """Start a step on `batch`: tensors, or lists and dicts of them."""
         if not self._may_begin():
             return
-        self._open(_kept(x) if torch.is_tensor(x) else x for x in _pytree.tree_leaves(batch))
+        self._open(_kept(x) if torch.is_tensor(x) else x for x in pytree.tree_leaves(batch))
         self._calls, self._gradients, watched = Calls(), dict[str, torch.Tensor](), self._watched()
         self._hooks = [
             module.register_forward_hook(functools.partial(self._called, path), with_kwargs=True)
@@ -148,7 +148,7 @@ class Recorder(BaseRecorder):
         self._close()
 
     def _called(self, path: str, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-        if torch._C._current_graph_task_id() < 0:  # or else a checkpoint is being recomputed
+        if backward_pass_id() < 0:  # or else a checkpoint is being recomputed
             self._calls.add(path, (*args, *kwargs.values()), output, _kept)
 
     def _accumulated(self, name: str, p: Any) -> None:

@@ -1,0 +1,20 @@
+"""The names for which JAX promises no stability. One that has moved costs only its feature."""
+
+from agnostic_trace._private import private
+
+# Without it, operators keep JAX's own derivatives at kinks.
+find_top_trace = private("jax.extend.core:find_top_trace") or (lambda arrays: None)
+
+# For primitives, in whose place the portable twins would run
+threefry2x32_p = private("jax.extend.random:threefry2x32_p")
+Primitive = private("jax.extend.core:Primitive")
+buffer_callback = private("jax.experimental.buffer_callback:buffer_callback")
+ad, batching, mlir = (private(f"jax.interpreters.{name}") for name in ("ad", "batching", "mlir"))
+
+# For porting
+get_opaque_trace_state = private("jax.extend.core:get_opaque_trace_state")
+
+
+def is_tracing() -> bool:
+    """Whether a transform of JAX is running."""
+    return type(find_top_trace(())).__name__ not in ("EvalTrace", "NoneType")

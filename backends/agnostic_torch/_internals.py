@@ -1,0 +1,76 @@
+"""PyTorch's private names. Without those of recording, `compile` runs eagerly."""
+
+from typing import Any
+
+import torch
+
+from agnostic_trace._private import private
+
+TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
+dispatch_modes = private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
+count_dispatch_modes = private("torch._C:_len_torch_dispatch_stack")
+no_function_modes = private("torch._C:DisableTorchFunction")
+no_dispatch_modes = private("torch._C:_DisableTorchDispatch")
+has_kernel_for = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+in_autocast = private("torch._C:_is_any_autocast_enabled")
+_storage_id, _has_storage = private("torch._C:_storage_id"), private("torch._C:_has_storage")
+CAN_RECORD = all(
+    (
+        *(TorchDispatchMode, dispatch_modes, count_dispatch_modes, no_function_modes),
+        *(no_dispatch_modes, has_kernel_for, in_autocast, _storage_id, _has_storage),
+    )
+)
+BINDINGS = [
+    x for name in ("_VariableFunctions", "TensorBase", "_nn") if (x := private(f"torch._C:{name}"))
+]
+"""Where the quickest Python bindings of ATen's operations are."""
+
+# The path for `torch.func` is slower, and right everywhere.
+in_func_transform = private("torch._C:_are_functorch_transforms_active") or (lambda: True)
+
+# For a module as a `Trainable`
+no_func_transforms = private("torch._C:_DisableFuncTorch")
+function_mode = private("torch.overrides:_get_current_function_mode")
+without_function_mode = private("torch.overrides:_pop_mode_temporarily")
+_storage_users = private("torch._C:_storage_Use_Count")
+
+# For porting
+pytree = private("torch.utils:_pytree")
+backward_pass_id = private("torch._C:_current_graph_task_id")
+ConvNd = private("torch.nn.modules.conv:_ConvNd")
+BatchNorm = private("torch.nn.modules.batchnorm:_BatchNorm")
+
+# For the fused step
+LIBRARY = private("torch._C:__file__") or None
+
+
+def foreach(name: str) -> Any:
+    """The operation `name` on lists of tensors."""
+    return getattr(torch, f"_foreach_{name}")
+
+
+def memory_of(x: torch.Tensor) -> int:
+    """A number that is equal for tensors that share memory."""
+    if _storage_id and _has_storage:
+        return _storage_id(x) if _has_storage(x) else id(x)
+    return x.untyped_storage().data_ptr() if x.layout is torch.strided else id(x)
+
+
+def memory_users(x: torch.Tensor) -> int:
+    """How many tensors hold the memory of `x`."""
+    return _storage_users(memory_of(x)) if _has_storage(x) else 0
+
+
+def in_forward_ad() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def hidden_from_dynamo(method: Any) -> Any:
+    """A `torch.compile`d module would otherwise try to compile the modes that it runs under."""
+    frames = private("torch._C:_dynamo.eval_frame")
+    names = ("_FrameExecStrategy", "_FrameAction", "set_code_exec_strategy")
+    if frames and all(hasattr(frames, name) for name in names):
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(method.__code__, skip)
+    return method
