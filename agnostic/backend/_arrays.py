@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from agnostic.errors import BackendError
-from agnostic.tree._structure import Structure, filtered
+from agnostic.tree import Structure
+from agnostic.tree._internal import filtered
 
 Array = Any
 Namespace = Any

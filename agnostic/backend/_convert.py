@@ -5,8 +5,8 @@ from typing import Any
 from agnostic.backend._arrays import FLOATING, dtype_name, is_array
 from agnostic.backend._registry import get_backend
 from agnostic.errors import BackendError
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, flatten
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree, describe
 
 
 def convert(

@@ -8,7 +8,7 @@ import numpy as np
 from agnostic.backend._arrays import Array, describe_array, is_array
 from agnostic.backend._registry import common_backend
 from agnostic.errors import DataError
-from agnostic.tree._structure import flatten
+from agnostic.tree import flatten
 
 
 def portable(compute: Callable[..., Array], /, **arrays: Any) -> Array:

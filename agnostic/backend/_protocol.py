@@ -16,8 +16,7 @@ from agnostic.backend import _registry, _transforms
 from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array, numpy_dtype
 from agnostic.backend._memory import MemoryInfo, host_memory
 from agnostic.errors import BackendError
-from agnostic.tree._static import Splitter
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Splitter, Tree
 
 if TYPE_CHECKING:
     from agnostic.backend._stepper import Stepper, StepSpec

@@ -12,9 +12,8 @@ import numpy as np
 
 from agnostic.backend._arrays import Namespace, describe_array, is_array, trace_time_constant
 from agnostic.errors import BackendError
-from agnostic.tree._path import describe
-from agnostic.tree._static import Splitter
-from agnostic.tree._structure import SPLITTER_SOURCES, Structure, flatten
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import SPLITTER_SOURCES, Splitter, describe
 
 if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend

@@ -21,9 +21,8 @@ from agnostic.backend._arrays import (
 )
 from agnostic.backend._registry import backend_of
 from agnostic.errors import BackendError
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, align, flatten
-from agnostic.tree._unrolled import filler, flattener
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree, align, describe, filler, flattener
 
 if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend._registry import get_backend, known_backends, why_unavailable
+from agnostic.backend import get_backend
+from agnostic.backend._internal import known_backends, why_unavailable
 from agnostic.cli._terminal import say, say_table
 from agnostic.errors import AgnosticError
 

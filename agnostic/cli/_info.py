@@ -5,7 +5,8 @@ import platform
 from typing import Any
 
 from agnostic import __version__
-from agnostic.backend._registry import get_backend, known_backends, why_unavailable
+from agnostic.backend import get_backend
+from agnostic.backend._internal import known_backends, why_unavailable
 from agnostic.cli._terminal import say, say_table
 
 

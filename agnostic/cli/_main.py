@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from agnostic import __version__
-from agnostic._text import printable
+from agnostic._internal import printable
 from agnostic.cli._flags import with_flags
 from agnostic.cli._terminal import say
 from agnostic.errors import AgnosticError

@@ -6,13 +6,18 @@ from typing import Any
 
 from agnostic.cli._terminal import counted, say
 from agnostic.errors import SnapshotError
-from agnostic.snapshot._compare import Container, Inspected, describe_node, differences
-from agnostic.snapshot._faults import DamagedError
-from agnostic.snapshot._index import NOTE_KEY
-from agnostic.snapshot._io import resolve
-from agnostic.snapshot._outline import Stored
-from agnostic.snapshot._repository import Repository
-from agnostic.snapshot._retention import Note
+from agnostic.snapshot import Repository
+from agnostic.snapshot._internal import (
+    NOTE_KEY,
+    Container,
+    DamagedError,
+    Inspected,
+    Note,
+    Stored,
+    describe_node,
+    differences,
+    resolve,
+)
 
 _WIDEST_COLUMN = 60
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from agnostic._text import aligned, printable
+from agnostic._internal import aligned, printable
 
 
 def say(line: str = "", *, error: bool = False) -> None:

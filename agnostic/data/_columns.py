@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import get_backend
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.data._encoding import decoded
 from agnostic.errors import DataError
 

@@ -13,7 +13,7 @@ from itertools import chain, filterfalse
 from pathlib import Path
 from typing import IO, Any
 
-from agnostic._formats import describe_kind, file_kind
+from agnostic._internal import describe_kind, file_kind
 from agnostic.data._encoding import encoding_of, undecodable
 from agnostic.data._messages import quote
 from agnostic.errors import DataError

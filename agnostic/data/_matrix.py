@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from agnostic.backend import get_backend
-from agnostic.backend._arrays import describe_array, is_array
+from agnostic.backend._internal import describe_array, is_array
 from agnostic.data._buffers import BLOCK, blocks, from_dense, gather
 from agnostic.data._limits import checked_shape
 from agnostic.data._messages import listing

@@ -26,7 +26,7 @@ def check_values(
     """
     offset = 0
     for values in blocks(counts.matrix.data):
-        valid = _valid(values, fractions, real)
+        valid = admitted(values, fractions, real)
         if not valid.all():
             entry = offset + int(valid.argmin())
             raise _refusal(counts, entry, fractions, real, list(alternatives()))
@@ -36,10 +36,12 @@ def check_values(
 def holds_counts(values: Any) -> bool:
     """Whether the first block of a dense matrix, or of a sparse one's values, is counts."""
     block = np.asarray(next(blocks(values), ()))
-    return block.dtype.kind in "iuf" and block.size > 0 and _valid(block, False, False).all().item()
+    return (
+        block.dtype.kind in "iuf" and block.size > 0 and admitted(block, False, False).all().item()
+    )
 
 
-def _valid(values: np.ndarray, fractions: bool, real: bool) -> np.ndarray:
+def admitted(values: np.ndarray, fractions: bool, real: bool) -> np.ndarray:
     if values.dtype.kind != "f":
         return (values >= (-LARGEST if real else 0)) & (values <= LARGEST)
     with np.errstate(over="ignore"):

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from agnostic import errors
-from agnostic.backend._arrays import describe_array, is_array
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import backend_of, describe_array, is_array
 from agnostic.distributed._communicator import Communicator
-from agnostic.optim._rule import Rule
-from agnostic.tree._structure import Tree, to_paths
+from agnostic.optim import Rule
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree
 
 _Result = TypeVar("_Result")
 

@@ -6,25 +6,25 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.distributed._agreement import together
 from agnostic.distributed._buckets import wide
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._optimizer import DistributedOptimizer
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
-from agnostic.optim._settings import (
+from agnostic.optim._internal import (
     NON_NEGATIVE,
     SHARE,
-    _plain,
     integer,
     one_of,
     optional,
+    plain_value,
     require,
     setting,
     settle,
 )
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 _COUNT = integer(0)
 
@@ -49,7 +49,7 @@ class StalenessCompensation:
 
     def factor(self, staleness: int) -> float:
         """What a gradient of this age is multiplied by."""
-        require("StalenessCompensation", "staleness", staleness := _plain(staleness), _COUNT)
+        require("StalenessCompensation", "staleness", staleness := plain_value(staleness), _COUNT)
         if self.kind == "exponential":
             return self.decay**staleness
         return (1.0 + staleness) ** -{"none": 0, "linear": 1, "polynomial": self.degree}[self.kind]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import HALF, Array, dtype_name
+from agnostic.backend._internal import HALF, Array, dtype_name
 from agnostic.distributed._agreement import raise_together
 from agnostic.distributed._communicator import Communicator
 

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic.backend._arrays import FLOATING, describe_array, dtype_name, is_array
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import FLOATING, backend_of, describe_array, dtype_name, is_array
 from agnostic.distributed._buckets import Layout
 from agnostic.errors import DataError
-from agnostic.optim._settings import Check, required, settle
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, to_paths
+from agnostic.optim._internal import Check, required, settle
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree, describe, describe_mismatch
 
 Id = str | int
 _ID = Check("a string or an integer", lambda x: type(x) is int or isinstance(x, str))

@@ -7,12 +7,18 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
-from agnostic.backend._primitives import is_whole
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import (
+    HALF,
+    Array,
+    backend_of,
+    describe_array,
+    dtype_name,
+    is_array,
+    is_whole,
+)
 from agnostic.errors import AgnosticError, BackendError, DataError
-from agnostic.snapshot._io import dumps, loads
-from agnostic.tree._structure import Tree
+from agnostic.snapshot._internal import dumps, loads
+from agnostic.tree._internal import Tree
 
 PIECE = 2**30
 """The most bytes that are handed to an engine in one call, since some count in 32 bits."""

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import describe_array, is_array, numpy_dtype
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import backend_of, describe_array, is_array, numpy_dtype
 from agnostic.distributed._agreement import raise_together, together
 from agnostic.distributed._buckets import wide
 from agnostic.distributed._communicator import Communicator
@@ -19,9 +18,8 @@ from agnostic.distributed._optimizer import DistributedOptimizer, Gradients
 from agnostic.distributed._wire import NOT_FINITE, Wire
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
-from agnostic.optim._settings import Check, suggest
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree
+from agnostic.optim._internal import Check, suggest
+from agnostic.tree._internal import Tree, describe
 
 _BYTES = Check("a whole number that is not negative", lambda x: type(x) is int and x >= 0)
 

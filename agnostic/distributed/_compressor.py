@@ -12,7 +12,7 @@ from agnostic.distributed import _low_rank
 from agnostic.distributed._buckets import Layout, wide
 from agnostic.distributed._codecs import CODECS, DENSE, LOW_RANK, matrix_shape
 from agnostic.distributed._wire import ABSENT, NOT_FINITE, WireEntry, scaled
-from agnostic.optim._settings import FLAG, SHARE, integer, one_of, optional, setting, settle
+from agnostic.optim._internal import FLAG, SHARE, integer, one_of, optional, setting, settle
 
 Tensors = Sequence[np.ndarray | None]
 

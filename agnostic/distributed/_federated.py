@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from agnostic import random
-from agnostic.backend._arrays import FLOATING, describe_array, dtype_name, is_array, numpy_dtype
-from agnostic.backend._convert import convert
+from agnostic.backend import convert
+from agnostic.backend._internal import FLOATING, describe_array, dtype_name, is_array, numpy_dtype
 from agnostic.distributed import _privacy
 from agnostic.distributed._agreement import from_first, layout_of, together
 from agnostic.distributed._buckets import wide
@@ -32,9 +32,9 @@ from agnostic.distributed._privacy import PrivacyConfig
 from agnostic.distributed._replica import first_ranks
 from agnostic.errors import AgnosticError, DataError, OptimError
 from agnostic.optim import Rule
-from agnostic.optim._settings import FLAG, Check, integer, number, one_of
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, flatten, to_paths
+from agnostic.optim._internal import FLAG, Check, integer, number, one_of
+from agnostic.tree import flatten, to_paths
+from agnostic.tree._internal import Tree, describe
 
 _AGGREGATION = one_of("mean", "median", "trimmed_mean")
 _TRIM = number("a number in [0, 0.5)", lambda x: 0 <= x < 0.5)

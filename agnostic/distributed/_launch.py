@@ -6,10 +6,10 @@ import importlib
 import os
 import sys
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.distributed._communicator import Communicator
 from agnostic.errors import BackendError, DataError
-from agnostic.optim._settings import number, suggest
+from agnostic.optim._internal import number, suggest
 
 ENGINE, TIMEOUT = "AGNOSTIC_DISTRIBUTED", "AGNOSTIC_DISTRIBUTED_TIMEOUT"
 DEFAULT_TIMEOUT = 600.0

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, describe_array, dtype_name
+from agnostic.backend._internal import Array, describe_array, dtype_name
 from agnostic.distributed._agreement import agree, layout_of, together
 from agnostic.distributed._buckets import Buckets, wide
 from agnostic.distributed._communicator import Communicator
@@ -18,10 +18,19 @@ from agnostic.distributed._saved import check_state, reading, written
 from agnostic.distributed._shard import Shard
 from agnostic.errors import AgnosticError, OptimError
 from agnostic.optim import Rule
-from agnostic.optim._parameters import Parameters
-from agnostic.optim._pure import needs_no_gradients, step_inputs
-from agnostic.optim._settings import FLAG, Check, _plain, number, require, unknown_setting
-from agnostic.tree._structure import Tree, to_paths
+from agnostic.optim._internal import (
+    FLAG,
+    Check,
+    Parameters,
+    needs_no_gradients,
+    number,
+    plain_value,
+    require,
+    step_inputs,
+    unknown_setting,
+)
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree
 
 _ROWS = number("a number from 0 to 2**31", lambda x: 0 <= x <= 2**31)
 
@@ -250,7 +259,7 @@ class DistributedOptimizer:
         ]
 
     def _checked(self, name: str, value: Any, check: Check) -> Any:
-        require(type(self).__name__, name, value := _plain(value), check)
+        require(type(self).__name__, name, value := plain_value(value), check)
         return value
 
     def _agree(self, layout: Mapping[str, str] | None = None, **settings: Any) -> None:

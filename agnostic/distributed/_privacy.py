@@ -14,7 +14,7 @@ from agnostic import random
 from agnostic.distributed._buckets import Layout
 from agnostic.distributed._cohort import weighted_sum
 from agnostic.errors import BackendError, OptimError
-from agnostic.optim._settings import (
+from agnostic.optim._internal import (
     FRACTION,
     NON_NEGATIVE,
     POSITIVE,

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from agnostic.backend._arrays import Array, is_array
-from agnostic.backend._convert import convert
-from agnostic.backend._registry import backend_of
+from agnostic.backend import convert
+from agnostic.backend._internal import Array, backend_of, is_array
 from agnostic.distributed._communicator import Communicator
-from agnostic.optim._binding import Binding
-from agnostic.optim._optimizer import view
-from agnostic.optim._rule import Rule
-from agnostic.tree._structure import Tree, flatten, to_paths
+from agnostic.optim import Rule
+from agnostic.optim._internal import Binding, view
+from agnostic.tree import flatten, to_paths
+from agnostic.tree._internal import Tree
 
 
 class Replica:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from agnostic._formats import check_version
-from agnostic.backend._arrays import describe_array
+from agnostic._internal import check_version
+from agnostic.backend._internal import describe_array
 from agnostic.errors import AgnosticError, SnapshotError
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 FORMAT, VERSION = "agnostic.distributed", 1
 

@@ -8,10 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, describe_array, is_array, numpy_dtype
-from agnostic.backend._convert import convert
-from agnostic.backend._registry import backend_of
-from agnostic.backend._stepper import StepFunction
+from agnostic.backend import convert
+from agnostic.backend._internal import (
+    Array,
+    StepFunction,
+    backend_of,
+    describe_array,
+    is_array,
+    numpy_dtype,
+)
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._replica import Replica
 from agnostic.errors import OptimError
@@ -26,15 +31,11 @@ from agnostic.optim import (
     Groups,
     Lookahead,
     NovoGrad,
+    Rule,
 )
-from agnostic.optim._base import BaseRule
-from agnostic.optim._binding import Binding
-from agnostic.optim._optimizer import view
-from agnostic.optim._parameters import Parameters
-from agnostic.optim._rule import Rule
-from agnostic.optim._state import slot_error, split_state
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, to_paths
+from agnostic.optim._internal import BaseRule, Binding, Parameters, slot_error, split_state, view
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree, describe, describe_mismatch
 
 
 class _SummingBinding(Binding):

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_digest
 
-from agnostic._formats import check_version
-from agnostic.backend._arrays import describe_array
+from agnostic._internal import check_version
+from agnostic.backend._internal import describe_array
 from agnostic.distributed._buckets import Layout, wide
 from agnostic.distributed._codecs import BY_CODE, Codec, Shape
 from agnostic.errors import DataError
-from agnostic.tree._path import describe
+from agnostic.tree._internal import describe
 
 MAGIC, VERSION = b"AGGR", 1
 _HEAD, _ENTRY, _CHECKSUM = struct.Struct("<4sH8s"), struct.Struct("<BhI"), 8

@@ -5,12 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from agnostic.backend._arrays import Array
+from agnostic.backend._internal import Array
 from agnostic.hardware._meter import Meter, device_of, measured
 from agnostic.hardware._moving import copy_of
-from agnostic.optim._binding import Binding
-from agnostic.optim._pure import needs_no_gradients
-from agnostic.tree._structure import flatten
+from agnostic.optim._internal import Binding, needs_no_gradients
+from agnostic.tree import flatten
 
 SECONDS = 0.04
 """About how long each choice is timed for."""

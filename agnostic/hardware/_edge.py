@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from agnostic.errors import OptimError
 from agnostic.hardware._autotune import optimize
 from agnostic.hardware._optimizer import HardwareOptimizer
-from agnostic.optim._settings import _plain, optional, require
-from agnostic.optim._wrappers._quantized import BITS, Quantized, code_kinds, with_bits
+from agnostic.optim import Quantized
+from agnostic.optim._internal import BITS, code_kinds, optional, plain_value, require, with_bits
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class EdgeOptimizer(HardwareOptimizer):
 
         What they hold is kept. Afterwards `rule` is a rule that starts in this form anywhere.
         """
-        require("reduce_precision", "bits", bits := _plain(bits), optional(BITS))
+        require("reduce_precision", "bits", bits := plain_value(bits), optional(BITS))
         rule = with_bits(self.rule, bits)
         if bits and not any(isinstance(x, Quantized) and code_kinds(x.rule) for x in rule._walk()):
             raise OptimError(

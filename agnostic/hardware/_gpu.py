@@ -9,7 +9,7 @@ from agnostic.backend import Backend, MemoryInfo, convert
 from agnostic.errors import BackendError, OptimError
 from agnostic.hardware._moving import find_device
 from agnostic.hardware._optimizer import HardwareOptimizer
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from agnostic.backend._stepper import Cost
+from agnostic.backend._internal import Cost
 from agnostic.hardware import _counters, _energy
-from agnostic.optim._binding import Binding
+from agnostic.optim._internal import Binding
 
 FIRST = 8
 """How many steps are measured in a row, after one that may have had to compile."""

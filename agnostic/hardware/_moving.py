@@ -5,7 +5,7 @@ from __future__ import annotations
 from agnostic.backend import Backend, convert, get_backend
 from agnostic.errors import BackendError
 from agnostic.hardware._meter import device_of, wait
-from agnostic.optim._binding import Binding
+from agnostic.optim._internal import Binding
 
 
 def find_device(backend: Backend, wanted: str) -> tuple[Backend, str]:

@@ -6,17 +6,15 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import OptimError
 from agnostic.hardware._autotune import Autotuner, can_time, optimize
 from agnostic.hardware._meter import Meter, device_of
 from agnostic.hardware._moving import move
 from agnostic.hardware._peaks import peaks
 from agnostic.optim import Rule, SerializableOptimizer, StatefulOptimizer
-from agnostic.optim._binding import Binding
-from agnostic.optim._optimizer import _OMITTED, view
-from agnostic.optim._subrule import Subrule
-from agnostic.tree._structure import Tree
+from agnostic.optim._internal import OMITTED, Binding, Subrule, view
+from agnostic.tree._internal import Tree
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ class HardwareOptimizer(StatefulOptimizer, SerializableOptimizer):
         """Where the parameters and the state are, such as ``"cpu"`` or ``"gpu:0"``."""
         return device_of(self._binding)
 
-    def step(self, grads: Tree = _OMITTED, **inputs: Any) -> None:
+    def step(self, grads: Tree = OMITTED, **inputs: Any) -> None:
         """Take one step. `grads` and `inputs` are as for `Rule.update`."""
         step = super().step
         with self._binding.lock:

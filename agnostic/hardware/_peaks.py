@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.hardware._autotune import timed
 from agnostic.optim import SGD, ElementwiseRule, Rule
-from agnostic.optim._binding import Binding
+from agnostic.optim._internal import Binding
 
 STREAMED = 1 << 25
 """Elements in each of the streaming loop's two arrays, which is more than caches hold."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from agnostic.hardware._optimizer import HardwareOptimizer
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 
 class SIMDOptimizer(HardwareOptimizer):

@@ -10,8 +10,7 @@ import math
 from collections.abc import Hashable
 from typing import Any, ClassVar, NamedTuple, Self
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._settings import settle, suggest
 from agnostic.optim._step import Outcome, StepContext

@@ -8,10 +8,13 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from agnostic.backend._arrays import HALF, Array, Namespace, is_array
-from agnostic.backend._interrupts import Commit, Commits
-from agnostic.backend._stepper import (
+from agnostic.backend._internal import (
+    HALF,
+    Array,
+    Commit,
+    Commits,
     Leaf,
+    Namespace,
     ParametersMoved,
     Slots,
     StepFunction,
@@ -19,6 +22,7 @@ from agnostic.backend._stepper import (
     StepSpec,
     Total,
     Tuning,
+    is_array,
 )
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
@@ -36,9 +40,8 @@ from agnostic.optim._state import (
     state_tree,
 )
 from agnostic.optim._step import Outcome
-from agnostic.tree._path import describe_mismatch
-from agnostic.tree._structure import Structure, Tree, flatten
-from agnostic.tree._unrolled import flattener
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree, describe_mismatch, flattener
 
 
 class Binding:

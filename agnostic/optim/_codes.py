@@ -13,10 +13,21 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from agnostic.backend import _blocks
-from agnostic.backend._arrays import Array, Namespace, dtype_name
-from agnostic.backend._blocks import BLOCK, CODE_BITS, SCALE
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import (
+    BLOCK,
+    CODE_BITS,
+    SCALE,
+    Array,
+    Namespace,
+    Slots,
+    dtype_name,
+    from_blocks,
+    lanes,
+    pack,
+    peaks,
+    to_blocks,
+    unpack,
+)
 from agnostic.optim._step import step_slot
 
 SIGNED, NONZERO, POSITIVE = "signed", "nonzero", "positive"
@@ -50,10 +61,10 @@ def _code(kind: str, dtype: Any) -> _Code:
 
 def encode(xp: Namespace, x: Array, kind: str, dtype: Any, noise: tuple[Array, Array]) -> Any:
     """The codes and scales of `x`. `noise` is a pair from `_noise`."""
-    code, x = _code(kind, dtype), _blocks.to_blocks(xp, x)
+    code, x = _code(kind, dtype), to_blocks(xp, x)
     highest = code.level(float(code.top))
     # With this least scale no level is subnormal, which some hardware would read as zero.
-    scale = xp.clip(_blocks.peaks(xp, x), 2.0**-124 * highest, None)
+    scale = xp.clip(peaks(xp, x), 2.0**-124 * highest, None)
     size = x if kind == POSITIVE else xp.abs(x)
     units = size * (highest * (1 / scale))
     # These comparisons also remove a NaN, which the scale keeps.
@@ -66,11 +77,11 @@ def encode(xp: Namespace, x: Array, kind: str, dtype: Any, noise: tuple[Array, A
     last = xp.full_like(scale, code.top - 1)
     below = xp.where(below < last, below, last)
     above = below + 1
-    draw = xp.astype((_blocks.lanes(xp, x) * noise[0] + noise[1]) & (PERIOD - 1), x.dtype)
+    draw = xp.astype((lanes(xp, x) * noise[0] + noise[1]) & (PERIOD - 1), x.dtype)
     low, high = code.level(below), code.level(above)
     c = xp.where((units - low) * PERIOD > draw * (high - low), above, below)
     c = xp.astype(c if kind == POSITIVE else xp.copysign(c, x), xp.int32)
-    return _blocks.pack(xp, c + code.zero if code.zero else c, dtype), scale
+    return pack(xp, c + code.zero if code.zero else c, dtype), scale
 
 
 def _at_least(xp: Namespace, x: Array, least: float) -> Array:
@@ -81,10 +92,10 @@ def _at_least(xp: Namespace, x: Array, least: float) -> Array:
 
 def decode(xp: Namespace, codes: Array, scale: Array, kind: str, p: Array) -> Array:
     """The values of `codes`, in the shape of `p`."""
-    code, c = _code(kind, codes.dtype), _blocks.unpack(xp, codes)
+    code, c = _code(kind, codes.dtype), unpack(xp, codes)
     c = xp.astype(c - code.zero if code.zero else c, scale.dtype)
     units = code.level(c) if kind == POSITIVE else c * xp.abs(c)
-    return _blocks.from_blocks(xp, units * (scale * (1 / code.level(float(code.top)))), p)
+    return from_blocks(xp, units * (scale * (1 / code.level(float(code.top)))), p)
 
 
 def _mixed(x: Array) -> Array:

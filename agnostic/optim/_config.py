@@ -11,8 +11,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from agnostic.backend._arrays import describe_array, is_array
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import backend_of, describe_array, is_array
 from agnostic.errors import OptimError
 from agnostic.optim._rates import Schedule
 from agnostic.optim._rule import Rule

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agnostic.backend._arrays import Array, Namespace, describe_array, dtype_name
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots, describe_array, dtype_name
 from agnostic.errors import OptimError
 from agnostic.optim._hooks import Hooks, joined
 from agnostic.optim._rates import Schedule, rate_at

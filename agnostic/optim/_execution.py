@@ -8,8 +8,16 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, compute_dtype
-from agnostic.backend._stepper import Leaf, Slots, StepFunction, Stepper, StepSpec, plain_total
+from agnostic.backend._internal import (
+    Array,
+    Leaf,
+    Slots,
+    StepFunction,
+    Stepper,
+    StepSpec,
+    compute_dtype,
+    plain_total,
+)
 from agnostic.errors import BackendError
 from agnostic.optim._base import BaseRule
 from agnostic.optim._pure import rule_compiles

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace, dtype_name
-from agnostic.backend._registry import array_namespace
-from agnostic.backend._stepper import Slots
+from agnostic.backend import array_namespace
+from agnostic.backend._internal import Array, Namespace, Slots, dtype_name
 from agnostic.optim._step import CLEARED_AT, scalar_beside
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from agnostic.backend._arrays import Array, Namespace, describe_array, is_array
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots, describe_array, is_array
 from agnostic.errors import OptimError
 from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._rule import Rule
 from agnostic.optim._step import Outcome, StepContext, with_state
-from agnostic.tree._path import describe
+from agnostic.tree._internal import describe
 
 
 class Hooks(Rule):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Leaf, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._hooks import Hooks
 from agnostic.optim._rates import metric_followers
@@ -17,7 +17,7 @@ from agnostic.optim._step import Outcome, StepContext
 from agnostic.optim._wrappers._groups import Groups
 from agnostic.optim._wrappers._quantized import Quantized
 from agnostic.optim._wrappers._wrapper import Nest, Wrapper, innermost
-from agnostic.tree._path import describe_all
+from agnostic.tree._internal import describe_all
 
 
 def keeps_average(rule: Rule) -> bool:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from agnostic.backend._convert import convert
+from agnostic.backend import convert
 from agnostic.errors import OptimError
 from agnostic.optim._binding import Binding
 from agnostic.optim._execution import Execution
@@ -15,7 +15,7 @@ from agnostic.optim._pure import needs_no_gradients
 from agnostic.optim._rates import Route, as_number
 from agnostic.optim._settings import unknown_setting
 from agnostic.optim._subrule import Subrule
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 if TYPE_CHECKING:
     from agnostic.optim._rule import Rule
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 Class = TypeVar("Class", bound=type)
 
-_OMITTED: Any = object()
+OMITTED: Any = object()
 _VIEWS: list[tuple[int, type, Callable[[Any, bool], object]]] = []
 
 
@@ -40,9 +40,9 @@ class Optimizer:
         self._subrule, self._binding, self._bare = subrule, subrule.binding, bare
         self._one_rate = len(Subrule(subrule.binding).cores()) == 1
 
-    def step(self, grads: Tree = _OMITTED, **inputs: Any) -> None:
+    def step(self, grads: Tree = OMITTED, **inputs: Any) -> None:
         """Take one step. `grads` and `inputs` are as for `Rule.update`."""
-        if grads is not None and grads is not _OMITTED:
+        if grads is not None and grads is not OMITTED:
             self._binding.step(grads, inputs)
         elif needs_no_gradients(self._binding.rule):
             self._binding.step_leaves([None] * len(self._binding.tree.paths), inputs)

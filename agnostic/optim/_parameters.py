@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from agnostic.backend._arrays import (
+from agnostic.backend._internal import (
     FLOATING,
     HALF,
     Array,
+    backend_of,
+    common_backend,
     describe_array,
     dtype_name,
     is_array,
     non_parameters,
 )
-from agnostic.backend._registry import backend_of, common_backend
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim._base import BaseRule
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Structure, Tree, flatten, static_paths
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree, describe, describe_mismatch, static_paths
 
 RESIDUAL = "residual"
 """The slot for what is lost when a float32 result is rounded into a half-precision parameter."""

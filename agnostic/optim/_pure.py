@@ -7,15 +7,25 @@ from __future__ import annotations
 
 from typing import Any
 
-from agnostic.backend._arrays import HALF, Array, Namespace, compute_dtype, dtype_name, is_array
-from agnostic.backend._stepper import Leaf, Slots, Total, plain_total
+from agnostic.backend._internal import (
+    HALF,
+    Array,
+    Leaf,
+    Namespace,
+    Slots,
+    Total,
+    compute_dtype,
+    dtype_name,
+    is_array,
+    plain_total,
+)
 from agnostic.errors import OptimError
 from agnostic.optim._base import BaseRule
 from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.optim._settings import suggest
 from agnostic.optim._state import read_state, state_tree
 from agnostic.optim._step import LIMIT, Outcome, StepContext, scalar_beside, with_room
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 
 def init(rule: BaseRule, params: Tree) -> Tree:

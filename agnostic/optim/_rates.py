@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, Namespace, is_array
-from agnostic.backend._registry import backend_of
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots, backend_of, is_array
 from agnostic.errors import OptimError
 from agnostic.optim._base import BaseRule
 from agnostic.optim._settings import NON_NEGATIVE, require, settle, with_values

@@ -9,7 +9,7 @@ from agnostic.optim import _pure
 from agnostic.optim._base import BaseRule
 from agnostic.optim._binding import Binding
 from agnostic.optim._optimizer import Optimizer, view
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 
 @dataclasses.dataclass(frozen=True)

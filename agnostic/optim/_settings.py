@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic.backend._arrays import describe_array, is_array
+from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import AgnosticError, DataError, OptimError
 
 
@@ -116,7 +116,7 @@ def settle(owner: Any) -> None:
         value = getattr(owner, field.name)
         if isinstance(value, _Default):
             value = value.by_convention.get(str(like), value.usual)
-        value = _plain(value)
+        value = plain_value(value)
         require(type(owner).__name__, field.name, value, check)
         object.__setattr__(owner, field.name, value)
 
@@ -149,10 +149,10 @@ def suggest(name: str, known: Any) -> str:
     return f"{hint}Choose from: {', '.join(known) or 'nothing'}."
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()
-    return tuple([_plain(x) for x in value]) if isinstance(value, (list, tuple)) else value
+    return tuple([plain_value(x) for x in value]) if isinstance(value, (list, tuple)) else value
 
 
 def with_values(owner: Any, **values: Any) -> Any:

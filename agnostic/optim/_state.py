@@ -6,16 +6,22 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import HALF, Array, describe_array, dtype_name, is_array
-from agnostic.backend._blocks import blocked_shape
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import (
+    HALF,
+    Array,
+    Leaf,
+    Slots,
+    blocked_shape,
+    describe_array,
+    dtype_name,
+    is_array,
+)
 from agnostic.errors import OptimError
 from agnostic.optim._base import BaseRule
 from agnostic.optim._codes import decoded, encoded
 from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.optim._step import CLEARED_AT, step_slot
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree, describe, describe_mismatch
 
 
 def state_tree(

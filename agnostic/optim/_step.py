@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array
-from agnostic.backend._stepper import Leaf, Slots, Total
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots, Total, dtype_name, is_array
 
 Outcome = tuple[list[Leaf], Slots]
 

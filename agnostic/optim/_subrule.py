@@ -9,8 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from agnostic.backend._blocks import SCALE
-from agnostic.backend._stepper import Leaf, Slots, plain_total
+from agnostic.backend._internal import SCALE, Leaf, Slots, plain_total
 from agnostic.errors import OptimError
 from agnostic.optim import _pure
 from agnostic.optim._base import BaseRule

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agnostic.optim._settings import (
+from agnostic.optim._internal import (
     DECAY,
     FLAG,
     FRACTION,

@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, is_array
-from agnostic.backend._stepper import Leaf, Slots
-from agnostic.optim._binding import Binding
+from agnostic.backend._internal import (
+    FLOATING,
+    Array,
+    Leaf,
+    Slots,
+    describe_array,
+    dtype_name,
+    is_array,
+)
+from agnostic.optim._internal import Binding
 from agnostic.phase._predictor import Predictor
 from agnostic.phase._saved import fields, unfit
 from agnostic.phase._shapes import Gradients, Shapes
-from agnostic.tree._path import describe, extend
-from agnostic.tree._structure import Tree
-from agnostic.tree._structure import map as tree_map
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree, describe, extend
 
 
 class History:

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
-from agnostic.optim._step import StepContext, with_state
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
+from agnostic.optim._internal import StepContext, with_state
 from agnostic.phase._predictor import TINY, Observation, Predictor
 
 _RESIDUAL_DECAY = 0.95

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import Array, backend_of, describe_array, dtype_name, is_array
 from agnostic.errors import DataError
 
 KEPT = 100

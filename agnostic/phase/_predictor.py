@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
-from agnostic.optim._rule import Rule
-from agnostic.optim._step import (
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
+from agnostic.optim import Rule
+from agnostic.optim._internal import (
     Outcome,
     StepContext,
     below_limit,

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import OptimError
-from agnostic.tree._path import describe_mismatch
+from agnostic.tree._internal import describe_mismatch
 
 
 def unfit(fault: str) -> OptimError:

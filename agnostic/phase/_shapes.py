@@ -6,12 +6,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, is_array
-from agnostic.backend._primitives import is_whole
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import (
+    FLOATING,
+    Array,
+    backend_of,
+    describe_array,
+    dtype_name,
+    is_array,
+    is_whole,
+)
 from agnostic.errors import BackendError, OptimError
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import to_paths
+from agnostic.tree import to_paths
+from agnostic.tree._internal import describe, describe_mismatch
 
 Shapes = dict[str, tuple[int, ...]]
 Gradients = dict[str, Array | None]

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from agnostic._formats import check_version
+from agnostic._internal import check_version
 from agnostic.backend import get_backend
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import OptimError
-from agnostic.optim._settings import FLAG, require
+from agnostic.optim._internal import FLAG, require
 from agnostic.phase._config import DeterministicPhaseConfig
 from agnostic.phase._cycle import Cycle
 from agnostic.phase._history import History
@@ -23,7 +23,7 @@ from agnostic.phase._reports import DeterministicPhase as Phase
 from agnostic.phase._reports import DeterministicStepInfo, DeterministicTrainerStats
 from agnostic.phase._saved import check_same, fields, unfit
 from agnostic.phase._shapes import Gradients, checked_gradients, checked_shapes
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 _PREDICTORS = {"mean": MeanPredictor, "linear": LinearPredictor}
 _VERSION = 1

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.optim import Groups, Rule, Schedule
-from agnostic.optim._step import CLEARED_AT
-from agnostic.optim._wrappers._wrapper import Wrapper, innermost
+from agnostic.optim._internal import CLEARED_AT, Wrapper, innermost
 from agnostic.port import _traits
 from agnostic.port._findings import Findings
 from agnostic.port._links import Link

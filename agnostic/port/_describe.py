@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from agnostic.optim._settings import suggest
+from agnostic.optim._internal import suggest
 from agnostic.port._findings import Remarks
 from agnostic.port._forms import FORMS, Unit, usual_form
 from agnostic.port._model import Layer, Model, Piece, Spec, join

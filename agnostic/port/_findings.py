@@ -6,9 +6,9 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 
-from agnostic._text import printable
+from agnostic._internal import printable
 from agnostic.errors import PortError
-from agnostic.tree._path import describe_all
+from agnostic.tree._internal import describe_all
 
 MOST_SHOWN = 40
 _INSIDE = ("agnostic.", "agnostic_")

@@ -7,10 +7,10 @@ from typing import Any, Protocol, runtime_checkable
 
 from agnostic import optim
 from agnostic.backend import convert, get_backend
-from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic.backend._internal import describe_array, dtype_name, is_array
 from agnostic.errors import PortError
 from agnostic.optim import Rule
-from agnostic.optim._config import classes_in
+from agnostic.optim._internal import classes_in
 from agnostic.port._continuation import joined
 from agnostic.port._describe import describe
 from agnostic.port._findings import Findings, Remarks
@@ -20,8 +20,8 @@ from agnostic.port._optimizer import OptimizerInfo, rule_groups
 from agnostic.port._plan import ImportPlan
 from agnostic.port._run import ExportedRun, read_run
 from agnostic.port._trees import Modules, modules_of, tree_units
-from agnostic.tree._path import Key, format_path, parse_path
-from agnostic.tree._structure import Tree, flatten, to_paths
+from agnostic.tree import flatten, format_path, parse_path, to_paths
+from agnostic.tree._internal import Key, Tree
 
 Namer = Callable[[tuple[Key, ...], bool], str]
 """The name of the tensor under some keys of the parameters or, if not, of the buffers."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import dtype_name
+from agnostic.backend._internal import dtype_name
 from agnostic.port._findings import Findings
 from agnostic.port._flatten import reorder
 from agnostic.port._model import NORMS, Layer, Model, Piece, join

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import backend_of
 
 Shape = tuple[int, ...]
 

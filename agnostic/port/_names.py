@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from agnostic.port._findings import Remarks
 from agnostic.port._model import NORMS, Layer, Model, join
 from agnostic.port._patterns import checked, filled, matches, most_specific_first
-from agnostic.tree._path import describe_all
+from agnostic.tree._internal import describe_all
 
 Layers = list[Layer]
 

@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.optim import Clip, Groups, Rule
-from agnostic.optim._settings import with_values
-from agnostic.optim._wrappers._quantized import Quantized
-from agnostic.optim._wrappers._wrapper import Wrapper
+from agnostic.optim import Clip, Groups, Quantized, Rule
+from agnostic.optim._internal import Wrapper, with_values
 from agnostic.port._findings import Remarks
 from agnostic.port._model import host
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from agnostic._text import match_stars
+from agnostic._internal import match_stars
 from agnostic.errors import PortError
 
 MOST_STARS = 4

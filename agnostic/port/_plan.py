@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import HALF
+from agnostic.backend._internal import HALF
 from agnostic.errors import PortError
 from agnostic.optim import Rule
-from agnostic.optim._config import classes_in
-from agnostic.optim._parameters import RESIDUAL
-from agnostic.optim._settings import FLAG, checked
+from agnostic.optim._internal import FLAG, RESIDUAL, checked, classes_in
 from agnostic.port._continuation import Continuation, as_code, joined, rescaled, step_of
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._links import Link, link_tensors

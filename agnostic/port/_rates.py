@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.optim import Schedule
-from agnostic.optim._wrappers._wrapper import innermost
+from agnostic.optim._internal import innermost
 from agnostic.optim.schedules import Cosine, Joined, OneCycle, ReduceOnPlateau, Warmup
 from agnostic.port._optimizer import Group, number, settings_of
 

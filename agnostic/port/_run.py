@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
-from agnostic._formats import check_version
-from agnostic.backend._arrays import describe_array, dtype_name, is_array
+from agnostic._internal import check_version
+from agnostic.backend._internal import describe_array, dtype_name, is_array
 from agnostic.errors import AgnosticError, PortError, SnapshotError
-from agnostic.optim._config import from_config, to_config
+from agnostic.optim._internal import from_config, to_config
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._flatten import UNCLEAR
 from agnostic.port._model import KINDS, Layer, Layout, Model, Piece, Spec, host, join
 from agnostic.port._optimizer import Group, OptimizerInfo, Sample
 from agnostic.port._rates import has_formula, rate_of, upcoming
-from agnostic.tree._structure import Tree, leaves
+from agnostic.tree import leaves
+from agnostic.tree._internal import Tree
 
 FORMAT, VERSION = "agnostic.run", 1
 DAMAGE = AgnosticError, AttributeError, LookupError, OverflowError, TypeError, ValueError

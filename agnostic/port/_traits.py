@@ -9,7 +9,7 @@ import numpy as np
 
 from agnostic import optim
 from agnostic.optim import Clip, Rule, Schedule
-from agnostic.optim._wrappers._wrapper import Wrapper, innermost
+from agnostic.optim._internal import Wrapper, innermost
 from agnostic.port._optimizer import settings_of
 
 CLIPPING = "clipping"

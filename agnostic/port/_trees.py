@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from agnostic.port._forms import Unit
 from agnostic.port._model import GATES, Spec, join
-from agnostic.tree._path import Key
+from agnostic.tree._internal import Key
 
 Modules = dict[str, dict[str, str]]
 """For each dotted path, the names of the tensors directly under it, by their last key."""

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, Namespace, dtype_name
-from agnostic.backend._primitives import device_near, is_whole, portable
+from agnostic.backend._internal import Array, Namespace, device_near, dtype_name, is_whole, portable
 from agnostic.errors import BackendError, DataError
 from agnostic.random._keys import checked, fold
 from agnostic.random._threefry import blocks, top_bits

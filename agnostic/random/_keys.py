@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend, get_backend
-from agnostic.backend._arrays import (
+from agnostic.backend._internal import (
     Array,
     describe_array,
+    device_near,
     dtype_name,
     is_array,
+    is_whole,
+    portable,
     trace_time_constant,
 )
-from agnostic.backend._primitives import device_near, is_whole, portable
 from agnostic.errors import DataError
 from agnostic.random._threefry import blocks
 

@@ -5,10 +5,10 @@ alike in both, so only the right shift differs.
 """
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._internal import Array, Namespace
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_PARITY = 0x1BD11BDA
+ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+PARITY = 0x1BD11BDA
 
 
 def top_bits(words: Array, count: int) -> Array:
@@ -19,10 +19,10 @@ def top_bits(words: Array, count: int) -> Array:
 def threefry(xp: Namespace, key: Array, counters: Array) -> Array:
     """The portable twin of the primitive: one block for each column of `counters[2, n]`."""
     # Slices and not elements, since NumPy warns when a scalar wraps around.
-    schedule = (key[:1], key[1:], key[:1] ^ key[1:] ^ _PARITY)
+    schedule = (key[:1], key[1:], key[:1] ^ key[1:] ^ PARITY)
     x, y = counters[0, :] + schedule[0], counters[1, :] + schedule[1]
     for group in range(1, 6):
-        for distance in _ROTATIONS[1 - group % 2]:
+        for distance in ROTATIONS[1 - group % 2]:
             x = x + y
             y = ((y << distance) | top_bits(y, distance)) ^ x
         x, y = x + schedule[group % 3], y + (schedule[(group + 1) % 3] + group)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from agnostic.backend._arrays import Array, trace_time_constant
+from agnostic.backend._internal import Array, trace_time_constant
 from agnostic.random._keys import fold
 
 Lengths = tuple[int, ...]

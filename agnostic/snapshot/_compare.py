@@ -6,15 +6,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from agnostic.backend._arrays import is_array
+from agnostic.backend._internal import is_array
 from agnostic.snapshot._faults import DamagedError, reporting
 from agnostic.snapshot._io import resolve
 from agnostic.snapshot._limits import check_header_size
 from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._scalars import scalar_to_json
-from agnostic.tree._path import extend
-from agnostic.tree._structure import Tree, children_of
+from agnostic.tree._internal import Tree, children_of, extend
 
 _BLOCK = 1 << 16
 

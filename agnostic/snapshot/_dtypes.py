@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic.backend._arrays import dtype_name, numpy_dtype
+from agnostic.backend._internal import dtype_name, numpy_dtype
 from agnostic.errors import BackendError, SnapshotError
 
 Shape = tuple[int, ...]

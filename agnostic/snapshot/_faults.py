@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agnostic._formats import describe_kind, file_kind
+from agnostic._internal import describe_kind, file_kind
 from agnostic.errors import BackendError, SnapshotError
 
 _UNMARKED = {

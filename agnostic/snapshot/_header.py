@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64
 
-from agnostic._formats import check_version
+from agnostic._internal import check_version
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._dtypes import WIDTHS, Shape
 from agnostic.snapshot._faults import DamagedError, brief, describe_file

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import FolderWatch, atomic_write
 from agnostic.snapshot._background import PendingSave, settle
@@ -16,7 +16,7 @@ from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
 from agnostic.snapshot._write import write
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 PathLike = str | os.PathLike[str]
 

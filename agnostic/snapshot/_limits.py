@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from agnostic.errors import SnapshotError
-from agnostic.tree._structure import MAX_DEPTH, Tree, children_of
+from agnostic.tree._internal import MAX_DEPTH, Tree, children_of
 
 MAX_HEADER_BYTES = 100_000_000
 """The limit of the safetensors library, which has to open every snapshot."""

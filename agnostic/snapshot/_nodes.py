@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, describe_array, is_array
+from agnostic.backend._internal import Array, describe_array, is_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._scalars import Json, Scalar, is_scalar, scalar_to_json
 from agnostic.snapshot._tensors import Tensor
-from agnostic.tree._path import Key
-from agnostic.tree._structure import Tree, children_of
+from agnostic.tree._internal import Key, Tree, children_of
 
 
 def is_tensor(node: Any) -> bool:

@@ -13,8 +13,7 @@ from agnostic.snapshot._limits import check_header_size, check_tree
 from agnostic.snapshot._nodes import checked_key, is_list, is_tensor, not_a_node
 from agnostic.snapshot._scalars import is_scalar, scalar_to_json, text_size
 from agnostic.snapshot._tensors import Tensor, Ties
-from agnostic.tree._path import Key, describe, extend
-from agnostic.tree._structure import Tree, children_of, is_box, is_filtered
+from agnostic.tree._internal import Key, Tree, children_of, describe, extend, is_box, is_filtered
 
 
 class FilePlan:

@@ -11,9 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from agnostic.backend._arrays import describe_array, is_array
-from agnostic.backend._primitives import is_whole
-from agnostic.backend._protocol import host_array
+from agnostic.backend._internal import describe_array, host_array, is_array, is_whole
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._background import PendingSave, settle
 from agnostic.snapshot._collector import collector_paused
@@ -24,7 +22,7 @@ from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
 from agnostic.snapshot._retention import NonFinite, Note, Policy, diverged, non_finite_leaves
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 
 class Repository:

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend, get_backend
-from agnostic.backend._arrays import (
+from agnostic.backend._internal import (
     FLOATING,
     Array,
+    backend_of,
     describe_array,
     dtype_name,
     is_array,
     numpy_dtype,
 )
-from agnostic.backend._registry import backend_of
 from agnostic.errors import BackendError, DataError, SnapshotError
 from agnostic.snapshot._dtypes import carrier
 from agnostic.snapshot._limits import check_tree
@@ -24,9 +24,18 @@ from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._read import Reader
 from agnostic.snapshot._scalars import is_scalar
 from agnostic.snapshot._tensors import Tensor
-from agnostic.tree._path import Key, describe, describe_all, extend, format_path, parse_path
-from agnostic.tree._static import fields_of
-from agnostic.tree._structure import Structure, Tree, children_of, flatten, is_box, is_filtered
+from agnostic.tree import Structure, flatten, format_path, parse_path
+from agnostic.tree._internal import (
+    Key,
+    Tree,
+    children_of,
+    describe,
+    describe_all,
+    extend,
+    fields_of,
+    is_box,
+    is_filtered,
+)
 
 
 class Restorer:

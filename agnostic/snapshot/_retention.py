@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from agnostic.backend._primitives import is_whole
+from agnostic.backend._internal import is_whole
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._header import parse_json
 from agnostic.snapshot._plan import FilePlan

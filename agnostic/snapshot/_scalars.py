@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._limits import check_tree
 

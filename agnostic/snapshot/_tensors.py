@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, dtype_name
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import Array, backend_of, dtype_name
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import _dtypes
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeVar
 
-from agnostic.backend._arrays import Array, describe_array, is_array
+from agnostic.backend._internal import Array, describe_array, is_array
 from agnostic.errors import DataError, SnapshotError
 from agnostic.snapshot._nodes import is_tensor, not_a_node
 from agnostic.snapshot._scalars import Scalar, is_scalar
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Structure, Tree, filtered, flatten
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree, describe, filtered
 
 T = TypeVar("T")
 

@@ -3,8 +3,7 @@
 import math
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, describe_array
-from agnostic.backend._primitives import is_whole
+from agnostic.backend._internal import Array, describe_array, is_whole
 from agnostic.errors import DataError
 from agnostic.special._precision import of_real
 

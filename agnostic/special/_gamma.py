@@ -3,7 +3,7 @@
 import math
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._internal import Array, Namespace
 from agnostic.special._precision import of_real
 
 # B(2k) / (2k (2k - 1)) for the Bernoulli numbers B, from k = 7 down to 1.

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name
-from agnostic.backend._primitives import portable
+from agnostic.backend._internal import FLOATING, Array, describe_array, dtype_name, portable
 from agnostic.errors import DataError
 
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, describe_array, dtype_name
-from agnostic.backend._primitives import is_whole, portable
+from agnostic.backend._internal import Array, describe_array, dtype_name, is_whole, portable
 from agnostic.errors import DataError
 from agnostic.special import _twins
 from agnostic.special._precision import cast, on_reals

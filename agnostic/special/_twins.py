@@ -4,9 +4,9 @@ An index out of range is an error, or gives NaN in compiled code, which cannot r
 """
 
 import math
+from collections.abc import Callable
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._primitives import device_near, index_error
+from agnostic.backend._internal import Array, Namespace, device_near, index_error
 from agnostic.errors import BackendError
 
 
@@ -70,3 +70,8 @@ def or_nan(xp: Namespace, valid: Array, result: Array) -> Array:
     """`result` if `valid`, and otherwise NaN, or the lowest value of an integer dtype."""
     integral = xp.isdtype(result.dtype, "integral")
     return xp.where(valid, result, xp.iinfo(result.dtype).min if integral else math.nan)
+
+
+TWINS: dict[str, Callable[..., Array]] = {
+    x.__name__: x for x in (scatter_add, sparse_matmul, sampled_matmul)
+}

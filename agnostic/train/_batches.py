@@ -10,10 +10,9 @@ import numpy as np
 
 from agnostic import random
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, describe_array, is_array, numpy_dtype
-from agnostic.backend._primitives import device_near
+from agnostic.backend._internal import Array, describe_array, device_near, is_array, numpy_dtype
 from agnostic.errors import DataError
-from agnostic.optim._settings import flag, whole_number
+from agnostic.optim._internal import flag, whole_number
 from agnostic.train._compiling import TreeLayout
 from agnostic.train._source import (
     Batch,
@@ -24,9 +23,9 @@ from agnostic.train._source import (
     summarize,
     take_rows,
 )
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, flatten, to_paths
-from agnostic.tree._structure import map as tree_map
+from agnostic.tree import flatten, to_paths
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree, describe
 
 MAX_ROWS = 2**31 - 1
 MAX_MOVED_BYTES = 256 * 2**20

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from agnostic.errors import DataError
-from agnostic.optim._settings import flag, whole_number
+from agnostic.optim._internal import flag, whole_number
 from agnostic.train._loop import TrainLoop
 from agnostic.train._metrics import VALID, Record
-from agnostic.tree._path import describe_all
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree, describe_all
 
 
 class Run:

@@ -15,22 +15,20 @@ from contextlib import ExitStack
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-from agnostic._formats import check_version
-from agnostic.backend._arrays import describe_array, dtype_name, is_array, numpy_dtype
+from agnostic._internal import check_version
+from agnostic.backend._internal import describe_array, dtype_name, is_array, numpy_dtype
 from agnostic.errors import DataError, SnapshotError
-from agnostic.optim._settings import whole_number
+from agnostic.optim._internal import whole_number
 from agnostic.snapshot import Repository
-from agnostic.snapshot._atomic import make_folder
-from agnostic.snapshot._lock import FolderLock
-from agnostic.snapshot._restore import Restorer
+from agnostic.snapshot._internal import FolderLock, Restorer, make_folder
 from agnostic.train._divergence import Suspicion, diverged_steps
 from agnostic.train._history import LINES_FILE, HistoryStore
 from agnostic.train._metrics import Position, Record, Totals
 from agnostic.train._renderers import JsonRenderer
 from agnostic.train._source import Fingerprint
 from agnostic.train._train_step import TrainState
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, flatten, to_paths
+from agnostic.tree import flatten, to_paths
+from agnostic.tree._internal import Tree, describe, describe_mismatch
 
 FORMAT, VERSION = "agnostic.train", 2
 KEEP_LAST = 3

@@ -13,11 +13,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array
-from agnostic.backend._transforms import MAX_TRACES
+from agnostic.backend._internal import MAX_TRACES, Array
 from agnostic.errors import BackendError
-from agnostic.tree._structure import Structure, Tree, flatten
-from agnostic.tree._unrolled import filler
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree, filler
 
 _ARRAY = object()
 _TRACING: ContextVar[Fallback | None] = ContextVar("fallback", default=None)

@@ -16,14 +16,18 @@ from time import monotonic
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import FLOATING, dtype_name
+from agnostic.backend._internal import FLOATING, dtype_name
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import Repository
-from agnostic.snapshot._faults import DamagedError
-from agnostic.snapshot._plan import FilePlan
-from agnostic.snapshot._retention import NonFinite, diverged, non_finite_leaves
-from agnostic.tree._path import describe_all
-from agnostic.tree._structure import Tree, flatten
+from agnostic.snapshot._internal import (
+    DamagedError,
+    FilePlan,
+    NonFinite,
+    diverged,
+    non_finite_leaves,
+)
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree, describe_all
 
 _PART = re.compile(r"(params|buffers|optimizer)\b")
 _LEAST_SECONDS, _SHARE = 10.0, 200

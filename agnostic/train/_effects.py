@@ -11,9 +11,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from agnostic.backend._arrays import Array
+from agnostic.backend._internal import Array
 from agnostic.errors import DataError
-from agnostic.tree._structure import Structure, Tree, flatten
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree
 
 _CURRENT: ContextVar[Effects | None] = ContextVar("effects", default=None)
 

@@ -15,12 +15,9 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, is_array
-from agnostic.optim._binding import Binding
-from agnostic.optim._execution import Execution
-from agnostic.optim._parameters import Parameters
-from agnostic.optim._pure import rule_compiles
-from agnostic.optim._state import split_state, state_tree
+from agnostic.backend._internal import Array, is_array
+from agnostic.optim import Execution
+from agnostic.optim._internal import Binding, Parameters, rule_compiles, split_state, state_tree
 from agnostic.train._compiling import TreeLayout
 from agnostic.train._metrics import Names
 from agnostic.train._parallel import DataParallel
@@ -40,8 +37,9 @@ from agnostic.train._train_step import (
     unpacked,
     with_writes,
 )
-from agnostic.tree._structure import Tree, align, flatten
-from agnostic.tree._structure import map as tree_map
+from agnostic.tree import flatten
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree, align
 
 
 def engine_for(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from agnostic.backend._arrays import Array
+from agnostic.backend._internal import Array
 from agnostic.errors import DataError
 from agnostic.train._compiling import Fallback, TreeLayout
 from agnostic.train._effects import Effects
@@ -20,7 +20,8 @@ from agnostic.train._train_step import (
     with_writes,
     writes,
 )
-from agnostic.tree._structure import Tree, flatten
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree
 
 
 class Evaluator:

@@ -18,8 +18,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from agnostic.snapshot._atomic import FolderWatch, sync, sync_folder
-from agnostic.snapshot._faults import reporting
+from agnostic.snapshot._internal import FolderWatch, reporting, sync, sync_folder
 from agnostic.train._metrics import Record
 from agnostic.train._renderers import json_line
 

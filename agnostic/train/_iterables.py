@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import describe_array, is_array
+from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import DataError
 from agnostic.train._batches import ArraySource, Batches
 from agnostic.train._epochs import out_of_reach, set_epoch
 from agnostic.train._metrics import WEIGHT
 from agnostic.train._source import Batch, DataPass, Place, Source
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Structure, Tree, flatten
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree, describe
 
 _END = object()
 

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agnostic import random
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.distributed import Communicator
-from agnostic.distributed._launch import communicator_of
+from agnostic.distributed._internal import communicator_of
 from agnostic.errors import DataError
-from agnostic.optim import Rule
-from agnostic.optim._execution import Execution
-from agnostic.optim._hosts import keeps_average
-from agnostic.optim._settings import flag, whole_number
+from agnostic.optim import Execution, Rule
+from agnostic.optim._internal import flag, keeps_average, whole_number
 from agnostic.phase import DeterministicPhaseConfig, DeterministicTrainerStats
 from agnostic.train._callbacks import (
     Callback,
@@ -43,7 +41,7 @@ from agnostic.train._steps import (
     inference_of,
 )
 from agnostic.train._train_step import TrainState, Writes, with_writes
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from agnostic.errors import DataError
-from agnostic.optim._settings import suggest
+from agnostic.optim._internal import suggest
 from agnostic.train._metrics import VALID
 from agnostic.train._renderers import PlainRenderer, Progress, Renderer, listed, number, shown
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from agnostic import random
-from agnostic.distributed._agreement import together
+from agnostic.distributed._internal import together
 from agnostic.errors import DataError, OptimError
-from agnostic.optim._settings import whole_number
+from agnostic.optim._internal import whole_number
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
 from agnostic.train._divergence import StateWatch
 from agnostic.train._metrics import Position, Record, Totals, Unread, means
@@ -26,8 +26,8 @@ from agnostic.train._renderers import Renderer, Reporter
 from agnostic.train._signals import Interruptions
 from agnostic.train._source import Batch, DataPass, Source, check_same_data
 from agnostic.train._steps import TrainStep
-from agnostic.tree._path import describe_mismatch
-from agnostic.tree._structure import Structure, Tree, flatten
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree, describe_mismatch
 
 MAX_SKIPPED = 50
 _CALL_SECONDS = 0.02

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, describe_array, dtype_name, is_array
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import Array, backend_of, describe_array, dtype_name, is_array
 from agnostic.errors import DataError
-from agnostic.tree._structure import children_of
+from agnostic.tree._internal import children_of
 
 MAX_METRICS = 127
 LOG_LENGTH = 512

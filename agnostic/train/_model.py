@@ -7,21 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from agnostic._fingerprint import digest
+from agnostic._internal import digest
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, compute_dtype, describe_array, is_array
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import Array, backend_of, compute_dtype, describe_array, is_array
 from agnostic.distributed import Communicator
-from agnostic.distributed._agreement import agree, layout_of
-from agnostic.distributed._replica import first_ranks
+from agnostic.distributed._internal import agree, first_ranks, layout_of
 from agnostic.errors import DataError, OptimError
-from agnostic.optim import Accumulate, Clip, Rule
-from agnostic.optim._execution import Execution
-from agnostic.optim._parameters import Parameters
-from agnostic.optim._pure import needs_no_gradients
-from agnostic.optim._rates import metric_followers, observed
-from agnostic.optim._settings import flag, whole_number
-from agnostic.optim._state import fitting
+from agnostic.optim import Accumulate, Clip, Execution, Rule
+from agnostic.optim._internal import (
+    Parameters,
+    fitting,
+    flag,
+    metric_followers,
+    needs_no_gradients,
+    observed,
+    whole_number,
+)
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
 from agnostic.train._engine import engine_for
@@ -30,9 +31,9 @@ from agnostic.train._parallel import DataParallel, Devices, Ranks
 from agnostic.train._phases import Phases
 from agnostic.train._source import Place
 from agnostic.train._train_step import Setup, TrainState
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Structure, Tree, flatten, to_paths
-from agnostic.tree._structure import map as tree_map
+from agnostic.tree import Structure, flatten, to_paths
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree, describe
 
 
 class ModelState:

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from agnostic._fingerprint import digest_values
-from agnostic.backend._arrays import FLOATING, Array, dtype_name
+from agnostic._internal import digest_values
+from agnostic.backend._internal import FLOATING, Array, dtype_name
 from agnostic.distributed import Communicator
-from agnostic.distributed._buckets import NamedBuckets
+from agnostic.distributed._internal import NamedBuckets
 from agnostic.errors import DataError
 from agnostic.train._compiling import TreeLayout
 from agnostic.train._metrics import WEIGHT, negative_weight
@@ -25,7 +25,8 @@ from agnostic.train._source import Batch, Place, Share
 from agnostic.train._steps import Context, TrainStep
 from agnostic.train._train_step import Gradients, Setup, Writes, context, optimizer_inputs, unpacked
 from agnostic.train._windows import ShareView, Windows
-from agnostic.tree._structure import Tree, flatten, to_paths
+from agnostic.tree import flatten, to_paths
+from agnostic.tree._internal import Tree
 
 Named = dict[tuple[str, Any], Array]
 """Arrays by kind and by name or position, such as ``("metric", "loss")``."""

@@ -7,17 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from agnostic.backend._arrays import Array
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Slots
 from agnostic.optim import Accumulate, Clip
-from agnostic.optim._parameters import Parameters
-from agnostic.optim._step import Outcome, StepContext
-from agnostic.optim._wrappers._wrapper import Wrapper
+from agnostic.optim._internal import Outcome, Parameters, StepContext, Wrapper
 from agnostic.phase import DeterministicPhaseConfig, DeterministicPhaseTrainer
-from agnostic.phase._saved import fields
+from agnostic.phase._internal import fields
 from agnostic.train._source import Place
 from agnostic.train._train_step import Gradients
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 
 @dataclass(frozen=True)

@@ -11,16 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import is_array
+from agnostic.backend._internal import is_array
 from agnostic.distributed import Communicator
-from agnostic.distributed._agreement import agree, from_first, together
+from agnostic.distributed._internal import agree, from_first, together
 from agnostic.optim import Rule
 from agnostic.train._checkpoints import Checkpoint, Checkpoints
 from agnostic.train._loop import MAX_SKIPPED, Job, Task, TrainLoop
 from agnostic.train._model import ModelState
 from agnostic.train._source import Batch
 from agnostic.train._steps import TrainStep
-from agnostic.tree._structure import Tree, flatten
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree
 
 _STOPS: Sequence[str] = ("interrupted", "failed", "stopped")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import IO, NamedTuple
 
-from agnostic.snapshot._atomic import atomic_write
+from agnostic.snapshot._internal import atomic_write
 from agnostic.train._metrics import Position, Record, Totals
 
 

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic._fingerprint import summaries_match, summary
+from agnostic._internal import summaries_match, summary
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, is_array
-from agnostic.backend._registry import backend_of
+from agnostic.backend._internal import Array, backend_of, is_array
 from agnostic.errors import BackendError, DataError
 from agnostic.train._compiling import TreeLayout
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, flatten
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree, describe
 
 Fingerprint = dict[str, list[float]]
 """A few numbers for each array of a source, by path, that other values would not share."""

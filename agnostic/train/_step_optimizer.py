@@ -6,16 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace, compute_dtype, is_array
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots, compute_dtype, is_array
 from agnostic.errors import OptimError
 from agnostic.optim import Rule, Schedule
-from agnostic.optim._parameters import Parameters
-from agnostic.optim._rates import DEFAULT, map_rates, named_rates, rate_at
-from agnostic.optim._settings import RATE
-from agnostic.optim._step import StepContext, scoped
-from agnostic.tree._path import describe_mismatch
-from agnostic.tree._structure import Tree
+from agnostic.optim._internal import (
+    DEFAULT,
+    RATE,
+    Parameters,
+    StepContext,
+    map_rates,
+    named_rates,
+    rate_at,
+    scoped,
+)
+from agnostic.tree._internal import Tree, describe_mismatch
 
 
 class StepOptimizer:

@@ -7,14 +7,15 @@ from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name, is_array
-from agnostic.backend._registry import get_backend
+from agnostic.backend import get_backend
+from agnostic.backend._internal import FLOATING, Array, describe_array, dtype_name, is_array
 from agnostic.errors import DataError
 from agnostic.train._effects import Effects, current_effects
 from agnostic.train._metrics import PerRow, mean_over_rows
 from agnostic.train._step_optimizer import StepOptimizer
-from agnostic.tree._structure import Tree, flatten
-from agnostic.tree._structure import map as tree_map
+from agnostic.tree import flatten
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree
 
 
 class Context(NamedTuple):

@@ -17,22 +17,19 @@ import numpy as np
 
 from agnostic import random
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, describe_array
-from agnostic.backend._primitives import device_near
+from agnostic.backend._internal import Array, describe_array, device_near
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Clip
-from agnostic.optim._parameters import Parameters
-from agnostic.optim._pure import step_inputs
-from agnostic.optim._step import LIMIT
+from agnostic.optim._internal import LIMIT, Parameters, step_inputs
 from agnostic.train._compiling import Compiled, Fallback, TreeLayout
 from agnostic.train._effects import Constraint, Effects
 from agnostic.train._metrics import LOG_LENGTH, WEIGHT, MetricFunctions, measure
 from agnostic.train._source import Place
 from agnostic.train._step_optimizer import StepOptimizer
 from agnostic.train._steps import Context, TrainOutput, TrainStep, checked_output, customizes_update
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, align, flatten, to_paths
-from agnostic.tree._structure import map as tree_map
+from agnostic.tree import flatten, to_paths
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree, align, describe, describe_mismatch
 
 Metrics = dict[str, Array]
 """Scalars by name, with the step's weight under `WEIGHT` if it states one."""

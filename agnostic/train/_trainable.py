@@ -9,14 +9,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from agnostic.backend._arrays import Array, describe_array
+from agnostic.backend._internal import Array, describe_array
 from agnostic.errors import DataError
 from agnostic.train._checkpoints import like
 from agnostic.train._compiling import model_fallback
 from agnostic.train._effects import Effects, current_effects
 from agnostic.train._steps import Context, LossFunction, split_loss
-from agnostic.tree._path import describe_all, describe_mismatch
-from agnostic.tree._structure import Tree, leaves, to_paths
+from agnostic.tree import leaves, to_paths
+from agnostic.tree._internal import Tree, describe_all, describe_mismatch
 
 ModelLoss = Callable[[Any, Tree, Context], Any]
 """`loss(model, batch, ctx)`: a loss function that is given the model in place of parameters."""

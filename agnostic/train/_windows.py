@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 
 from agnostic import random
-from agnostic.backend._arrays import HALF, Array, dtype_name
-from agnostic.random._window import Draw, Lengths, UnforeseenDraw, Window
+from agnostic.backend._internal import HALF, Array, dtype_name
+from agnostic.random._internal import Draw, Lengths, UnforeseenDraw, Window
 from agnostic.train._source import Batch, Share
 from agnostic.train._steps import Context, TrainStep
 from agnostic.train._train_step import Gradients, Setup, gradients
 from agnostic.train._trainable import probing
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 Draws = tuple[Draw | None, ...]
 Inputs = Callable[[Sequence[int]], tuple[Tree, Tree, Context]]

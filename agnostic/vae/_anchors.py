@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from agnostic.backend import array_namespace
-from agnostic.backend._arrays import Array
-from agnostic.backend._primitives import device_near, is_whole
+from agnostic.backend._internal import Array, device_near, is_whole
 from agnostic.errors import DataError
-from agnostic.optim._settings import NON_NEGATIVE, whole_number
+from agnostic.optim._internal import NON_NEGATIVE, whole_number
 from agnostic.special import log_softmax
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 from agnostic.vae._checks import checked
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from agnostic.backend import array_namespace
-from agnostic.backend._arrays import Array
-from agnostic.backend._primitives import device_near
+from agnostic.backend._internal import Array, device_near
 from agnostic.special import sampled_matmul, scatter_add, sparse_matmul
 
 

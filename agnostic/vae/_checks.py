@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 
 from agnostic.errors import DataError, OptimError
-from agnostic.optim import _settings
-from agnostic.optim._settings import whole_number
+from agnostic.optim._internal import Check, whole_number
+from agnostic.optim._internal import checked as checked_setting
 
 MAX_TOPICS = 4096
 MAX_PARAMETERS = 2**31 - 1
 """The most numbers in one tensor: indices are int32."""
 
 
-def checked(name: str, value: Any, check: _settings.Check) -> float:
+def checked(name: str, value: Any, check: Check) -> float:
     """`value` as a Python float, if it passes `check`."""
-    return float(_settings.checked(name, value, check))
+    return float(checked_setting(name, value, check))
 
 
 def topic_count(n_topics: Any) -> int:

@@ -12,9 +12,9 @@ from agnostic import random
 from agnostic.backend import Backend
 from agnostic.errors import DataError
 from agnostic.optim import AdamW, Average, Clip, Groups, Rule, Schedule
-from agnostic.optim._settings import DECAY, NON_NEGATIVE, POSITIVE, SHARE, flag, whole_number
+from agnostic.optim._internal import DECAY, NON_NEGATIVE, POSITIVE, SHARE, flag, whole_number
 from agnostic.train import Renderer
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 from agnostic.vae._checks import checked
 
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from agnostic import random
 from agnostic.backend import array_namespace
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._primitives import device_near
-from agnostic.optim._settings import whole_number
+from agnostic.backend._internal import Array, Namespace, device_near
+from agnostic.optim._internal import whole_number
 from agnostic.special import sigmoid, softmax
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 from agnostic.vae import _likelihoods as terms
 from agnostic.vae._batch import Entries, SparseBatch, as_null, densified, entries
 from agnostic.vae._checks import check_size, per_feature, topic_count

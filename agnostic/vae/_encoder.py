@@ -8,11 +8,11 @@ from typing import Any
 
 from agnostic import random
 from agnostic.backend import array_namespace
-from agnostic.backend._arrays import Array
+from agnostic.backend._internal import Array
 from agnostic.errors import DataError
-from agnostic.optim._settings import whole_number
+from agnostic.optim._internal import whole_number
 from agnostic.special import log_softmax
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 from agnostic.vae._batch import BatchNull, SparseBatch, as_null, entries
 from agnostic.vae._checks import check_size, topic_count
 

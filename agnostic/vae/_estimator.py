@@ -10,10 +10,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from agnostic.data._counts import Counts, are_named
-from agnostic.data._matrix import is_frame
+from agnostic.data import Counts
+from agnostic.data._internal import are_named, is_frame
 from agnostic.errors import DataError
-from agnostic.optim._settings import suggest
+from agnostic.optim._internal import suggest
 
 
 class NotFittedError(DataError, AttributeError):

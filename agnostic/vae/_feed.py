@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnostic import random
-from agnostic.train._source import Batch, DataPass, Place, Share, Source
+from agnostic.train._internal import Batch, DataPass, Place, Share, Source
 from agnostic.vae._levels import Level
 from agnostic.vae._rows import Gather, Rows
 

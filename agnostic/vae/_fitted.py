@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
-from agnostic._formats import check_version
+from agnostic._internal import check_version
 from agnostic.errors import AgnosticError, DataError, SnapshotError
-from agnostic.optim._settings import NON_NEGATIVE
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree, to_paths
-from agnostic.tree._structure import map as tree_map
+from agnostic.optim._internal import NON_NEGATIVE
+from agnostic.tree import map as tree_map
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree, describe
 from agnostic.vae._checks import checked
 from agnostic.vae._config import TrainScores
 from agnostic.vae._decoders import DECODERS

@@ -11,11 +11,11 @@ from scipy import sparse
 
 from agnostic import random
 from agnostic.backend import convert
-from agnostic.data._counts import Counts
-from agnostic.data._messages import quote
+from agnostic.data import Counts
+from agnostic.data._internal import quote
 from agnostic.errors import DataError
-from agnostic.train._checkpoints import check_settings
-from agnostic.tree._structure import flatten
+from agnostic.train._internal import check_settings
+from agnostic.tree import flatten
 from agnostic.vae import _settings
 from agnostic.vae._anchors import AnchorPenalty
 from agnostic.vae._checks import check_finite

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from agnostic import random
-from agnostic.backend._arrays import Array
+from agnostic.backend._internal import Array
 from agnostic.vae._null import row_blocks
 
 SKETCH_WIDTH = 32

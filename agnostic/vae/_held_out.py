@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic.data._counts import Counts
+from agnostic.data import Counts
 from agnostic.errors import DataError
 from agnostic.vae import _settings
 from agnostic.vae._modalities import batch_index, named, read

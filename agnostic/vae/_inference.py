@@ -9,12 +9,11 @@ from weakref import WeakMethod
 import numpy as np
 
 from agnostic import random
-from agnostic.backend._arrays import Array
-from agnostic.data._align import align_features
-from agnostic.data._messages import listing
+from agnostic.backend._internal import Array
+from agnostic.data._internal import align_features, listing
 from agnostic.errors import DataError
-from agnostic.train._source import Place
-from agnostic.tree._structure import Tree
+from agnostic.train._internal import Place
+from agnostic.tree._internal import Tree
 from agnostic.vae._batch import SparseBatch
 from agnostic.vae._checks import check_finite
 from agnostic.vae._feed import Feed

@@ -10,10 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from agnostic.backend import get_backend
-from agnostic.backend._arrays import describe_array, is_array
-from agnostic.data._buffers import blocks
-from agnostic.data._coerce import as_counts
-from agnostic.data._values import _valid
+from agnostic.backend._internal import describe_array, is_array
+from agnostic.data._internal import admitted, as_counts, blocks
 from agnostic.errors import DataError
 from agnostic.vae._batch import BatchNull
 from agnostic.vae._checks import check_size
@@ -183,7 +181,7 @@ def _rows_of(x: Any, name: str, fractions: bool, real: bool) -> Rows:
     x = _on_host(x)
     plain = type(x) is np.ndarray and x.ndim == 2 and x.dtype.kind in "iuf"
     dense = plain and np.count_nonzero(x) > LEAST_DENSITY * x.size
-    if dense and all(_valid(block, fractions, real).all() for block in blocks(x)):
+    if dense and all(admitted(block, fractions, real).all() for block in blocks(x)):
         return DenseRows(x)
     return SparseRows(as_counts(x, fractions=fractions, real=real, name=name).matrix)
 

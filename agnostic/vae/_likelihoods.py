@@ -9,10 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, Namespace, describe_array
-from agnostic.backend._primitives import portable
+from agnostic.backend._internal import Array, Namespace, describe_array, portable
 from agnostic.errors import DataError
-from agnostic.optim._settings import DECAY
+from agnostic.optim._internal import DECAY
 from agnostic.special import lgamma
 from agnostic.vae._checks import checked
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from agnostic.backend import array_namespace, get_backend
-from agnostic.backend._arrays import Array
-from agnostic.tree._structure import Tree
+from agnostic.backend._internal import Array
+from agnostic.tree._internal import Tree
 from agnostic.vae._batch import BatchNull, Entries
 
 

@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from agnostic.data._coerce import as_counts
-from agnostic.data._counts import Counts, are_named
-from agnostic.data._labels import row_labels
-from agnostic.data._messages import listing, quote
+from agnostic.data import Counts
+from agnostic.data._internal import are_named, as_counts, listing, quote, row_labels
 from agnostic.errors import DataError
 from agnostic.vae._checks import check_size
 from agnostic.vae._decoders import DECODERS, BernoulliDecoder, GaussianDecoder

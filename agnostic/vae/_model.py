@@ -9,10 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from agnostic.data._counts import are_named
-from agnostic.data._messages import listing
+from agnostic.data._internal import are_named, listing
 from agnostic.errors import DataError
-from agnostic.optim._settings import flag, whole_number
+from agnostic.optim._internal import flag, whole_number
 from agnostic.train import Renderer
 from agnostic.vae import _fitting, _settings
 from agnostic.vae._config import TrainScores

@@ -8,10 +8,10 @@ from typing import Any
 
 from agnostic import random
 from agnostic.backend import array_namespace
-from agnostic.backend._arrays import Array, describe_array, is_array
+from agnostic.backend._internal import Array, describe_array, is_array
 from agnostic.errors import DataError
-from agnostic.optim._settings import NON_NEGATIVE
-from agnostic.tree._structure import Tree
+from agnostic.optim._internal import NON_NEGATIVE
+from agnostic.tree._internal import Tree
 from agnostic.vae._batch import as_null, densified, entries
 from agnostic.vae._checks import checked
 from agnostic.vae._levels import Level, View

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from agnostic.data._buffers import BLOCK
+from agnostic.data._internal import BLOCK
 
 SHRINKAGE = 2.0
 """Counts added to both what a batch has of a feature and what it is expected to have."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agnostic.train._source import Place
+from agnostic.train._internal import Place
 
 FIRST_SIZE = 16
 

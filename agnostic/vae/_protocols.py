@@ -2,8 +2,8 @@
 
 from typing import Any, Protocol, runtime_checkable
 
-from agnostic.backend._arrays import Array
-from agnostic.tree._structure import Tree
+from agnostic.backend._internal import Array
+from agnostic.tree._internal import Tree
 
 
 @runtime_checkable

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from agnostic._fingerprint import digest_values
+from agnostic._internal import digest_values
 from agnostic.backend import array_namespace
-from agnostic.backend._arrays import Array
-from agnostic.backend._primitives import device_near
-from agnostic.data._buffers import INT32_MAX
-from agnostic.train._source import Place
+from agnostic.backend._internal import Array, device_near
+from agnostic.data._internal import INT32_MAX
+from agnostic.train._internal import Place
 from agnostic.vae._batch import BatchNull, SparseBatch
 
 LEAST_CAPACITY = 1024

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from agnostic import random
-from agnostic.backend._arrays import is_array
-from agnostic.backend._registry import get_backend
-from agnostic.optim._settings import DECAY, flag, whole_number
-from agnostic.train._source import Place
-from agnostic.tree._structure import Tree, flatten
+from agnostic.backend import get_backend
+from agnostic.backend._internal import is_array
+from agnostic.optim._internal import DECAY, flag, whole_number
+from agnostic.train._internal import Place
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree
 from agnostic.vae._checks import checked
 from agnostic.vae._feed import Feed
 from agnostic.vae._levels import LevelData, checked_levels

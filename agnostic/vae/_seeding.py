@@ -13,8 +13,8 @@ import numpy as np
 from scipy import sparse
 
 from agnostic import random
-from agnostic.backend._arrays import Array
-from agnostic.tree._structure import Tree
+from agnostic.backend._internal import Array
+from agnostic.tree._internal import Tree
 from agnostic.vae._batch import SparseBatch
 from agnostic.vae._encoder import LEAST_NULL
 from agnostic.vae._levels import Level, View

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._primitives import is_whole
-from agnostic.data._messages import listing, quote
+from agnostic.backend._internal import is_whole
+from agnostic.data._internal import listing, quote
 from agnostic.errors import DataError
-from agnostic.optim._settings import NON_NEGATIVE, POSITIVE, flag, suggest, whole_number
+from agnostic.optim._internal import NON_NEGATIVE, POSITIVE, flag, suggest, whole_number
 from agnostic.vae._checks import checked, topic_count
 from agnostic.vae._decoders import DECODERS
 from agnostic.vae._modalities import Modality, Name

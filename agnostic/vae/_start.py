@@ -1,9 +1,9 @@
 """Checking parameters that come from outside against those that a model would draw."""
 
-from agnostic.backend._arrays import describe_array, is_array
+from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import DataError
-from agnostic.tree._path import describe, describe_mismatch
-from agnostic.tree._structure import Tree, to_paths
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree, describe, describe_mismatch
 
 
 def check_params(expected: Tree, given: Tree) -> None:

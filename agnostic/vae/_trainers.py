@@ -11,21 +11,26 @@ from typing import Any
 import numpy as np
 
 from agnostic import random
-from agnostic.backend._arrays import Array, describe_array
-from agnostic.backend._registry import get_backend
+from agnostic.backend import get_backend
+from agnostic.backend._internal import Array, describe_array
 from agnostic.distributed import connect
 from agnostic.errors import DataError
-from agnostic.optim._settings import flag
+from agnostic.optim._internal import flag
 from agnostic.train import Aux, Context
-from agnostic.train._checkpoints import Checkpoint
-from agnostic.train._live import renderer_of
-from agnostic.train._loop import Job, Task
-from agnostic.train._metrics import Totals
-from agnostic.train._ranks import checkpoints_for, loop_for
-from agnostic.train._renderers import listed
-from agnostic.train._source import Place
-from agnostic.train._steps import LossStep
-from agnostic.tree._structure import Tree, to_paths
+from agnostic.train._internal import (
+    Checkpoint,
+    Job,
+    LossStep,
+    Place,
+    Task,
+    Totals,
+    checkpoints_for,
+    listed,
+    loop_for,
+    renderer_of,
+)
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree
 from agnostic.vae._config import Fit, TrainConfig, TrainScores, rule_of, settings_of, takes_params
 from agnostic.vae._feed import Feed, Sampler, feeds_on
 from agnostic.vae._levels import Level, LevelData, checked_levels

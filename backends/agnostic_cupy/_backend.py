@@ -10,15 +10,13 @@ import cupy
 import numpy as np
 
 from agnostic.backend import MemoryInfo
-from agnostic.backend._arrays import Array, numpy_dtype
-from agnostic.backend._protocol import FlatFunction
 from agnostic.errors import BackendError
+from agnostic.extend import Array, FlatFunction, numpy_dtype
 from agnostic_cupy._kernels import KERNELS
-from agnostic_trace import TapeBackend
-from agnostic_trace._tape import Recorded, read
+from agnostic_trace import Recorded, TapeBackend, read
 
 if TYPE_CHECKING:
-    from agnostic.backend._stepper import Stepper, StepSpec
+    from agnostic.extend import Stepper, StepSpec
 
 
 def create_backend() -> CuPyBackend:

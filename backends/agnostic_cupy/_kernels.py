@@ -14,7 +14,7 @@ import array_api_compat.cupy
 import cupy
 import numpy as np
 
-from agnostic.special._twins import or_nan
+from agnostic.special._internal import or_nan
 
 SOURCE = """
 typedef long long Index;

@@ -7,9 +7,8 @@ from typing import Any
 import cupy
 
 from agnostic.backend import Backend
-from agnostic.backend._stepper import Stepper, StepSpec
-from agnostic_trace.fusion._cupy import CudaStepper
-from agnostic_trace.fusion._memory import Memory
+from agnostic.extend import Stepper, StepSpec
+from agnostic_trace.fusion import CudaStepper, Memory
 
 _LAYOUT = attrgetter("__class__", "shape", "strides", "data.device_id")
 

@@ -10,19 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from agnostic.backend import Backend, MemoryInfo
-from agnostic.backend._arrays import Array, describe_array, numpy_dtype
-from agnostic.backend._protocol import FlatFunction
-from agnostic.backend._transforms import branch_error
+from agnostic.backend._internal import describe_array
 from agnostic.errors import BackendError
-from agnostic.tree._static import Splitter
-from agnostic.tree._structure import Tree, flatten
+from agnostic.extend import Array, FlatFunction, Tree, branch_error, numpy_dtype
+from agnostic.tree import flatten
+from agnostic.tree._internal import Splitter
 from agnostic_jax import _namespace
 from agnostic_jax._internals import is_tracing
 from agnostic_jax._primitives import PRIMITIVES
 from agnostic_jax._pytrees import splitter
 
 if TYPE_CHECKING:
-    from agnostic.backend._stepper import Stepper, StepSpec
+    from agnostic.extend import Stepper, StepSpec
 
 _VALUE_WAS_READ = (
     jax.errors.ConcretizationTypeError,

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from agnostic.backend import convert
-from agnostic.random._window import apart
-from agnostic.train._steps import Context
+from agnostic.random._internal import apart
+from agnostic.train import Context
 
 
 def step_key(ctx: Context) -> jax.Array:

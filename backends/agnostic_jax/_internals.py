@@ -1,6 +1,6 @@
 """The names for which JAX promises no stability. One that has moved costs only its feature."""
 
-from agnostic_trace._private import private
+from agnostic_trace import private
 
 # Without it, operators keep JAX's own derivatives at kinks.
 find_top_trace = private("jax.extend.core:find_top_trace") or (lambda arrays: None)

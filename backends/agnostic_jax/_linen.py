@@ -13,10 +13,10 @@ from flax.core import Scope, meta
 from flax.errors import ModifyScopeVariableError
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
-from agnostic.random._window import note_own_draws
-from agnostic.train._steps import Context, split_loss
-from agnostic.train._trainable import Forward, ModelLoss
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
+from agnostic.random._internal import note_own_draws
+from agnostic.train import Context
+from agnostic.train._internal import Forward, ModelLoss, split_loss
 from agnostic_jax._flax import placed, restored, step_key, stored
 
 

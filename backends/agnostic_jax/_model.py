@@ -6,8 +6,8 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from agnostic.errors import BackendError, DataError
-from agnostic.train._steps import Context
-from agnostic.train._trainable import Forward, ModelLoss, Trainable, check_arguments, make_trainable
+from agnostic.train import Context, Trainable
+from agnostic.train._internal import Forward, ModelLoss, check_arguments, make_trainable
 from agnostic_jax._namespace import operators
 
 

@@ -19,9 +19,10 @@ import numpy as np
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
-from agnostic.backend._arrays import Array
+from agnostic.extend import Array
 from agnostic_jax._internals import find_top_trace
-from agnostic_trace import _linalg
+from agnostic_trace import matrix_norm as portable_matrix_norm
+from agnostic_trace import vector_norm as portable_vector_norm
 
 Function = Callable[..., Array]
 
@@ -191,13 +192,13 @@ def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: A
 def _norm(x: Array, axis: Any, keepdims: bool, ord: float) -> Array:
     if ord == 2:
         return _root(jnp.sum(x * x, axis=axis, keepdims=keepdims))
-    return _linalg.vector_norm(xp, x, axis=axis, keepdims=keepdims, ord=ord)
+    return portable_vector_norm(xp, x, axis=axis, keepdims=keepdims, ord=ord)
 
 
 @_replaces(xp.linalg)
 def matrix_norm(x: Array, /, *, keepdims: bool = False, ord: Any = "fro") -> Array:
     if x.size and x.ndim > 1 and ord in ("fro", None, 1, -1, math.inf, -math.inf):
-        return _linalg.matrix_norm(xp, x, keepdims=keepdims, ord=ord)
+        return portable_matrix_norm(xp, x, keepdims=keepdims, ord=ord)
     if x.size and ord == 2:
         norm = jnp.max(jnp.linalg.svdvals(x), axis=-1)
         return norm[..., None, None] if keepdims else norm

@@ -13,15 +13,22 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from agnostic.backend._arrays import is_array
+from agnostic.backend._internal import is_array
 from agnostic.errors import DataError
-from agnostic.random._window import note_own_draws
-from agnostic.train._compiling import Fallback, model_fallback
-from agnostic.train._effects import current_effects
-from agnostic.train._steps import Context
-from agnostic.train._trainable import Forward, ModelLoss, OwnValues, is_probing
-from agnostic.tree._path import format_path
-from agnostic.tree._structure import Tree, nest, to_paths
+from agnostic.extend import Tree
+from agnostic.random._internal import note_own_draws
+from agnostic.train import Context
+from agnostic.train._internal import (
+    Fallback,
+    Forward,
+    ModelLoss,
+    OwnValues,
+    current_effects,
+    is_probing,
+    model_fallback,
+)
+from agnostic.tree import format_path, to_paths
+from agnostic.tree._internal import nest
 from agnostic_jax._flax import is_key, placed, restored, step_key, stored
 
 Path = tuple[Any, ...]

@@ -10,15 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from agnostic.backend._stepper import Slots
 from agnostic.errors import BackendError, OptimError
+from agnostic.extend import Slots
 from agnostic.optim import Average, Composite, Rule, ScheduleFreeAdamW
-from agnostic.optim._hosts import cores, warn_of_plateau
-from agnostic.optim._parameters import RESIDUAL
-from agnostic.optim._pure import rule_compiles, step_inputs
-from agnostic.tree import to_paths
-from agnostic.tree._path import Key, describe_all, format_path
-from agnostic.tree._structure import nest
+from agnostic.optim._internal import RESIDUAL, cores, rule_compiles, step_inputs, warn_of_plateau
+from agnostic.tree import format_path, to_paths
+from agnostic.tree._internal import Key, describe_all, nest
 from agnostic_jax._pytrees import key_of
 
 

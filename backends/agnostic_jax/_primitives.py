@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from agnostic.backend._arrays import Array
+from agnostic.extend import Array
 from agnostic_jax._internals import Primitive, ad, batching, buffer_callback, mlir, threefry2x32_p
 
 Elementwise = Callable[[Array], Array]

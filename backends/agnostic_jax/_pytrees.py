@@ -7,8 +7,7 @@ from typing import Any
 
 import jax
 
-from agnostic.tree._path import Key
-from agnostic.tree._static import Children, Splitter, StaticKeys, from_fields, split_fields
+from agnostic.tree._internal import Children, Key, Splitter, StaticKeys, from_fields, split_fields
 
 
 def splitter(kind: type) -> Splitter | None:

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agnostic.backend._arrays import Array
 from agnostic.errors import DataError
-from agnostic.special._twins import in_range, or_nan
+from agnostic.extend import Array
+from agnostic.special._internal import in_range, or_nan
 from agnostic_jax._internals import Primitive, ad, batching, buffer_callback, mlir
 from agnostic_trace import host
 

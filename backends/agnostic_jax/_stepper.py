@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array
-from agnostic.backend._interrupts import uninterrupted
-from agnostic.backend._stepper import Stepper, StepSpec
+from agnostic.backend._internal import uninterrupted
 from agnostic.errors import BackendError
-from agnostic_trace.fusion._replay import Misfit, Program, ReplayStepper, Run
+from agnostic.extend import Array, Stepper, StepSpec
+from agnostic_trace.fusion import Misfit, Program, ReplayStepper, Run
 
 _FORM = attrgetter("__class__", "committed", "aval.weak_type")
 

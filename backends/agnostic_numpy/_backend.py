@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import array_api_compat.numpy
 import numpy as np
 
-from agnostic.backend._arrays import Array, is_array, numpy_dtype
+from agnostic.backend._internal import is_array
+from agnostic.extend import Array, numpy_dtype
 from agnostic_numpy._half import HALF_PRECISION
 from agnostic_numpy._kernels import KERNELS
 from agnostic_numpy._shortcuts import SHORTCUTS
-from agnostic_trace import TapeBackend
-from agnostic_trace._tape import Recorded, read
+from agnostic_trace import Recorded, TapeBackend, read
 
 if TYPE_CHECKING:
-    from agnostic.backend._stepper import Stepper, StepSpec
+    from agnostic.extend import Stepper, StepSpec
 
 
 class NumPyBackend(TapeBackend):

@@ -11,7 +11,8 @@ from typing import Any
 import array_api_compat.numpy as base
 import numpy as np
 
-from agnostic.backend._arrays import HALF, dtype_name, numpy_dtype
+from agnostic.backend._internal import HALF
+from agnostic.extend import dtype_name, numpy_dtype
 from agnostic_numpy._shortcuts import SHORTCUTS
 
 

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._stepper import Stepper, StepSpec
-from agnostic_trace.fusion._host import HostEngine
-from agnostic_trace.fusion._in_place import InPlaceStepper
-from agnostic_trace.fusion._memory import Memory
+from agnostic.extend import Stepper, StepSpec
+from agnostic_trace.fusion import HostEngine, InPlaceStepper, Memory
 
 _LAYOUT = attrgetter("__class__", "shape", "strides", "flags.aligned")
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError, DataError
+from agnostic.extend import branch_error
 from agnostic_tensorflow._devices import device_of, moved
 from agnostic_tensorflow._internals import CompositeGradient, is_watched
 from agnostic_tensorflow._promotion import KIND, DType

@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from agnostic.backend import Backend, MemoryInfo
-from agnostic.backend._protocol import FlatFunction
-from agnostic.extend import branch_error
+from agnostic.extend import FlatFunction, branch_error
 from agnostic_tensorflow import _devices, _namespace
 from agnostic_tensorflow._array import Array, Tensor, compiling, differentiating, host_values
 from agnostic_tensorflow._internals import exempt_from_autograph, flat_call
@@ -19,7 +18,7 @@ from agnostic_tensorflow._operators import install_operators
 from agnostic_tensorflow._primitives import PRIMITIVES
 
 if TYPE_CHECKING:
-    from agnostic.backend._stepper import Stepper, StepSpec
+    from agnostic.extend import Stepper, StepSpec
 
 install_operators()
 exempt_from_autograph()

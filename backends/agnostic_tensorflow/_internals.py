@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from agnostic_trace._private import private
+from agnostic_trace import private
 
 _autograph = private("tensorflow.python.autograph.core.config")
 _could_record = private("tensorflow.python.eager.record:could_possibly_record") or (lambda: True)

@@ -13,21 +13,23 @@ import tensorflow as tf
 
 from agnostic import tree
 from agnostic.errors import BackendError, OptimError
+from agnostic.extend import NON_NEGATIVE
 from agnostic.optim import SGD, Lion, Rule, ScheduleFreeAdamW
-from agnostic.optim._config import from_config, to_config
-from agnostic.optim._hosts import (
+from agnostic.optim._internal import (
     cores,
+    from_config,
+    innermost,
     keeps_average,
+    named_rates,
     own_settings,
+    require,
+    rule_compiles,
+    to_config,
     warn_of_own_settings,
     warn_of_plateau,
     without_decay,
 )
-from agnostic.optim._pure import rule_compiles
-from agnostic.optim._rates import named_rates
-from agnostic.optim._settings import NON_NEGATIVE, require
-from agnostic.optim._wrappers._wrapper import innermost
-from agnostic.tree._structure import nest
+from agnostic.tree._internal import nest
 from agnostic_tensorflow._array import Array
 from agnostic_tensorflow._operands import tensor
 

@@ -18,21 +18,21 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from agnostic import random, tree
-from agnostic._fingerprint import digest
+from agnostic._internal import digest
 from agnostic.backend import convert, get_backend
 from agnostic.errors import BackendError, DataError
-from agnostic.random._window import apart, note_own_draws
-from agnostic.train._compiling import model_fallback
-from agnostic.train._effects import current_effects
-from agnostic.train._steps import Aux, Context, split_loss
-from agnostic.train._trainable import (
+from agnostic.random._internal import apart, note_own_draws
+from agnostic.train import Aux, Context, Trainable
+from agnostic.train._internal import (
     Forward,
     ModelLoss,
     OwnValues,
-    Trainable,
     check_arguments,
+    current_effects,
     is_probing,
     make_trainable,
+    model_fallback,
+    split_loss,
 )
 from agnostic_tensorflow import _variables
 from agnostic_tensorflow._array import Tensor

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agnostic.backend._protocol import host_array
+from agnostic.backend._internal import host_array
 from agnostic.errors import BackendError, DataError
 from agnostic_tensorflow._array import Array, Tensor, shape_of
 from agnostic_tensorflow._promotion import (

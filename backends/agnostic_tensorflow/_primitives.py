@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agnostic.random._threefry import _PARITY, _ROTATIONS
-from agnostic.special._twins import in_range, or_nan
+from agnostic.random._internal import PARITY, ROTATIONS
+from agnostic.special._internal import in_range, or_nan
 from agnostic_tensorflow import _namespace as xp
 from agnostic_tensorflow._array import Array, Tensor, host_values
 from agnostic_tensorflow._devices import device_of, on_device
@@ -60,10 +60,10 @@ PRIMITIVES = MappingProxyType(
 def unsigned_threefry(key: Tensor, counters: Tensor) -> Tensor:
     """XLA compiles a training step three times sooner with these words than with signed ones."""
     k0, k1, x, y = (w for a in (key, counters) for w in tf.unstack(tf.bitcast(a, tf.uint32), 2))
-    schedule = k0, k1, k0 ^ k1 ^ _PARITY
+    schedule = k0, k1, k0 ^ k1 ^ PARITY
     x, y = x + k0, y + k1
     for group in range(1, 6):
-        for distance in _ROTATIONS[1 - group % 2]:
+        for distance in ROTATIONS[1 - group % 2]:
             x += y
             y = (tf.bitwise.left_shift(y, distance) | tf.bitwise.right_shift(y, 32 - distance)) ^ x
         x, y = x + schedule[group % 3], y + (schedule[(group + 1) % 3] + group)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agnostic.backend._arrays import dtype_name
 from agnostic.errors import DataError
+from agnostic.extend import dtype_name
 
 DType = Any
 

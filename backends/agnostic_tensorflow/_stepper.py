@@ -9,7 +9,7 @@ import tensorflow as tf
 from agnostic_tensorflow import _devices
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._internals import eager_shapes, flat_call
-from agnostic_trace.fusion._replay import Misfit, Program, ReplayStepper, Run
+from agnostic_trace.fusion import Misfit, Program, ReplayStepper, Run
 
 
 class XlaStepper(ReplayStepper):

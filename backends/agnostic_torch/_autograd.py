@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from agnostic.backend._protocol import FlatFunction
 from agnostic.errors import BackendError
+from agnostic.extend import FlatFunction
 from agnostic_torch._internals import in_func_transform, memory_of
 
 Tensors = list[Tensor]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from agnostic.backend._interrupts import finish
+from agnostic.backend._internal import finish
 
 Weights = dict[torch.Tensor, torch.Tensor]
 Aside = dict[torch.Tensor, tuple[torch.Tensor, int]]

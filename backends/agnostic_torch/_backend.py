@@ -8,15 +8,14 @@ import numpy as np
 import torch
 
 from agnostic.backend import Backend, MemoryInfo
-from agnostic.backend._arrays import Array
-from agnostic.backend._protocol import FlatFunction
+from agnostic.extend import Array, FlatFunction
 from agnostic_torch import _autograd, _host, _namespace
 from agnostic_torch._internals import CAN_RECORD
 from agnostic_torch._primitives import PRIMITIVES
 from agnostic_torch._replay import Traced
 
 if TYPE_CHECKING:
-    from agnostic.backend._stepper import Stepper, StepSpec
+    from agnostic.extend import Stepper, StepSpec
 
 
 class TorchBackend(Backend):

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from agnostic.backend._arrays import Array
 from agnostic.distributed import Communicator
 from agnostic.errors import BackendError
+from agnostic.extend import Array
 
 
 class TorchCommunicator(Communicator):

@@ -13,15 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from agnostic.backend._arrays import numpy_dtype
-from agnostic.backend._interrupts import Commit
+from agnostic.backend._internal import Commit
 from agnostic.errors import BackendError
+from agnostic.extend import numpy_dtype
 from agnostic_torch import _namespace
 from agnostic_torch._host import torch_dtype
 from agnostic_torch._internals import foreach
-from agnostic_trace.fusion._in_place import InPlaceStepper
-from agnostic_trace.fusion._loop import Line, Loop
-from agnostic_trace.fusion._plan import Launch, Launcher
+from agnostic_trace.fusion import InPlaceStepper, Launch, Launcher, Line, Loop
 
 GROUP = 1 << 24
 """About how many elements go into one call, which bounds the memory that temporaries take."""

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from agnostic.backend._arrays import dtype_name, numpy_dtype
 from agnostic.errors import BackendError
+from agnostic.extend import dtype_name, numpy_dtype
 
 
 def _is_extended(name: str) -> bool:

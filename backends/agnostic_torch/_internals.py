@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from agnostic_trace._private import private
+from agnostic_trace import private
 
 TorchDispatchMode = private("torch.utils._python_dispatch:TorchDispatchMode")
 dispatch_modes = private("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")

@@ -15,21 +15,21 @@ import torch
 
 from agnostic import random
 from agnostic.backend import convert
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import DataError
-from agnostic.train._effects import current_effects
-from agnostic.train._steps import Context, split_loss
-from agnostic.train._trainable import (
+from agnostic.train import Context, Trainable
+from agnostic.train._internal import (
     Forward,
     ModelLoss,
-    Trainable,
     check_arguments,
+    current_effects,
     is_probing,
     make_trainable,
+    split_loss,
 )
-from agnostic.tree._path import describe_all, format_path
-from agnostic.tree._structure import flatten
-from agnostic.tree._structure import map as tree_map
+from agnostic.tree import flatten, format_path
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import describe_all
 from agnostic_torch._autograd import attach
 from agnostic_torch._internals import in_forward_ad, in_func_transform, memory_of
 from agnostic_torch._keyed_draws import KeyedDraws

@@ -13,13 +13,11 @@ from typing import Any
 import torch
 
 from agnostic import tree
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import OptimError
-from agnostic.optim import Rule
-from agnostic.optim._execution import Execution
-from agnostic.optim._hosts import keeps_average, warn_of_plateau
-from agnostic.optim._wrappers._wrapper import innermost
-from agnostic.tree._path import describe_mismatch
+from agnostic.optim import Execution, Rule
+from agnostic.optim._internal import innermost, keeps_average, warn_of_plateau
+from agnostic.tree._internal import describe_mismatch
 from agnostic_torch._averages import Averages
 from agnostic_torch._param_groups import (
     OPTIONS,

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 
 from agnostic.errors import OptimError
-from agnostic.optim import Adam, AdamW, Groups, Muon, Rule, Schedule
-from agnostic.optim._pure import needs_no_gradients
-from agnostic.optim._wrappers._quantized import Quantized
-from agnostic.optim._wrappers._wrapper import Wrapper, innermost
+from agnostic.extend import Wrapper
+from agnostic.optim import Adam, AdamW, Groups, Muon, Quantized, Rule, Schedule
+from agnostic.optim._internal import innermost, needs_no_gradients
 
 Group = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agnostic.random._threefry import threefry as portable_threefry
+from agnostic.random._internal import threefry as portable_threefry
 from agnostic_torch import _namespace
 from agnostic_torch._internals import in_func_transform
 from agnostic_trace import host

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from agnostic.backend._transforms import branch_error
+from agnostic.extend import branch_error
 from agnostic_torch._internals import (
     TorchDispatchMode,
     dispatch_modes,

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from agnostic.backend._protocol import FlatFunction
+from agnostic.extend import FlatFunction
 from agnostic_torch._internals import (
     BINDINGS,
     count_dispatch_modes,

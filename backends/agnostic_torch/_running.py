@@ -8,15 +8,12 @@ from typing import Any
 
 import torch
 
-from agnostic.backend._interrupts import finish
+from agnostic.backend._internal import finish
 from agnostic.errors import OptimError
 from agnostic.optim import Adam, AdamW, Rule
-from agnostic.optim._binding import Binding
-from agnostic.optim._hosts import own_settings, warn_of_own_settings
-from agnostic.optim._subrule import Subrule
-from agnostic.optim._wrappers._wrapper import innermost
+from agnostic.optim._internal import Binding, Subrule, innermost, own_settings, warn_of_own_settings
 from agnostic.tree import format_path
-from agnostic.tree._path import describe_all
+from agnostic.tree._internal import describe_all
 from agnostic_torch._param_groups import (
     Group,
     check_options,

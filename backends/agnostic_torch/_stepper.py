@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from agnostic.backend import Backend
-from agnostic.backend._stepper import Stepper, StepSpec
 from agnostic.errors import BackendError
+from agnostic.extend import Stepper, StepSpec
 from agnostic_torch._foreach import ForeachEngine, ForeachStepper
 from agnostic_torch._threads import TeamEngine
-from agnostic_trace.fusion._in_place import InPlaceStepper
-from agnostic_trace.fusion._memory import Memory
+from agnostic_trace.fusion import CudaStepper, InPlaceStepper, Memory
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SHAPE = attrgetter("shape")
@@ -77,8 +76,6 @@ def foreach_stepper(backend: Backend, spec: StepSpec) -> Stepper:
 def cuda_stepper(backend: Backend, spec: StepSpec) -> Stepper:
     """The generated kernel, which CuPy launches on the stream that PyTorch is using."""
     import cupy
-
-    from agnostic_trace.fusion._cupy import CudaStepper
 
     device = spec.leaves[0].p.device
 

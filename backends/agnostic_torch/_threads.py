@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 
-from agnostic.backend._interrupts import Commit
-from agnostic.backend._stepper import Tuning
+from agnostic.backend._internal import Commit, Tuning
 from agnostic_torch._internals import LIBRARY
-from agnostic_trace.fusion._host import HostEngine, HostLaunch
+from agnostic_trace.fusion import HostEngine, HostLaunch
 
 _LEAST_SHARED = 1 << 16
 """The fewest elements that are worth more than one thread."""

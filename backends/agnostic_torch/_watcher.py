@@ -30,10 +30,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from agnostic._fingerprint import digest
-from agnostic.train._compiling import model_fallback
-from agnostic.train._effects import Effects, current_effects
-from agnostic.train._trainable import OwnValues, is_probing
+from agnostic._internal import digest
+from agnostic.train._internal import Effects, OwnValues, current_effects, is_probing, model_fallback
 from agnostic_torch._host import to_numpy
 from agnostic_torch._internals import (
     function_mode,

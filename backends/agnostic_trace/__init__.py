@@ -4,5 +4,6 @@ It serves the adapters that ship with it. Nothing in it or in its subpackages is
 """
 
 from agnostic_trace._backend import TapeBackend
-
-__all__ = ["TapeBackend"]
+from agnostic_trace._linalg import matrix_norm, vector_norm
+from agnostic_trace._private import private
+from agnostic_trace._tape import Recorded, read

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import BackendError
 from agnostic_trace._indexing import getitem
 from agnostic_trace._names import ELEMENTWISE

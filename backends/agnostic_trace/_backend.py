@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array
-from agnostic.backend._protocol import FlatFunction
+from agnostic.extend import Array, FlatFunction
 from agnostic_trace._array import Tracer
 from agnostic_trace._namespace import Namespace
 from agnostic_trace._program import Program

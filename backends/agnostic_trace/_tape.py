@@ -11,8 +11,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
-from agnostic.backend._transforms import branch_error
 from agnostic.errors import BackendError
+from agnostic.extend import branch_error
 
 MAX_COPIED_BYTES = 2**20
 """The largest constant that a gradient's tape copies. A tape that is replayed copies them all."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import agnostic as ag
 from agnostic.backend import Backend
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
 
 DTYPES = ("float32", "float64")
 MODES = ("eager", "compiled", "bound")

@@ -14,9 +14,9 @@ from rich.markup import escape
 from rich.progress import Progress
 
 import agnostic as ag
-from agnostic.backend._registry import known_backends
-from agnostic.cli._main import run_reporting_errors
-from agnostic.snapshot._atomic import atomic_write
+from agnostic.backend._internal import known_backends
+from agnostic.cli._internal import run_reporting_errors
+from agnostic.snapshot._internal import atomic_write
 from agnostic_conformance._case import DTYPES, MODES
 from agnostic_conformance._page import as_html
 from agnostic_conformance._report import as_json, as_text

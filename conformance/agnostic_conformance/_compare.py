@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import FLOATING, dtype_name, is_array
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree
+from agnostic.backend._internal import FLOATING, is_array
+from agnostic.extend import Tree, dtype_name
+from agnostic.tree._internal import describe
 
 FLOAT64_TOLERANCE = 1e-9
 FLOAT32_CAP = 2e-4

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from agnostic import __version__
-from agnostic._html import Markup, document, preformatted, tag
+from agnostic._internal import Markup, document, preformatted, tag
 from agnostic_conformance._report import (
     BackendReport,
     Table,

@@ -27,7 +27,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     # The parameters go to private fixtures, which leaves a project's own `backend` alone.
     if "_agnostic_backend" in metafunc.fixturenames:
-        from agnostic.backend._registry import known_backends
+        from agnostic.backend._internal import known_backends
 
         names = metafunc.config.getoption("agnostic_backend") or known_backends()
         metafunc.parametrize("_agnostic_backend", list(dict.fromkeys(names)))
@@ -42,7 +42,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def backend(_agnostic_backend: str, pytestconfig: pytest.Config) -> Backend:
     """Each of agnostic's backends. One that cannot run is skipped, or fails if it was named."""
     from agnostic import get_backend
-    from agnostic.backend._registry import why_unavailable
+    from agnostic.backend._internal import why_unavailable
 
     if reason := why_unavailable(_agnostic_backend):
         if pytestconfig.getoption("agnostic_backend"):

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from agnostic import __version__
-from agnostic._text import aligned, printable
+from agnostic._internal import aligned, printable
 from agnostic_conformance._runner import Result
 
 FORMAT = 1

@@ -17,12 +17,12 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 import agnostic as ag
-from agnostic.backend._registry import BUILT_IN, known_backends
-from agnostic.cli._main import run_reporting_errors
+from agnostic.backend._internal import BUILT_IN, known_backends
+from agnostic.cli._internal import run_reporting_errors
 from agnostic_conformance._case import DTYPES
 from agnostic_conformance._report import BackendReport
 from agnostic_conformance._runner import CaseRun, Result
-from agnostic_trace.fusion._host import default_threads
+from agnostic_trace.fusion import default_threads
 
 Chooser = Callable[[], list[CaseRun]]
 """Gives the runs. Cases cannot be pickled, so each process chooses them for itself."""

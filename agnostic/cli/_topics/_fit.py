@@ -32,14 +32,14 @@ from agnostic.cli._topics._settings import (
     with_defaults,
 )
 from agnostic.cli._topics._tables import proportions_csv, topics_csv, trace_csv
-from agnostic.data._messages import warn
+from agnostic.data._internal import warn
 from agnostic.distributed import connect
-from agnostic.distributed._agreement import together
+from agnostic.distributed._internal import together
 from agnostic.errors import DataError
-from agnostic.train._live import renderer_of
-from agnostic.train._renderers import Progress, Renderer
+from agnostic.train import Progress, Renderer
+from agnostic.train._internal import renderer_of
 from agnostic.vae import TopicModel
-from agnostic.vae._held_out import hidden_score, split
+from agnostic.vae._internal import hidden_score, split
 
 _INTERRUPTED, _MOST_WARNINGS = 130, 8
 

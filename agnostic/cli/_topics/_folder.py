@@ -13,11 +13,10 @@ from typing import Any
 
 import xxhash
 
-from agnostic._formats import check_version
+from agnostic._internal import check_version
 from agnostic.errors import DataError
-from agnostic.snapshot._atomic import atomic_write, make_folder, sync_folder
-from agnostic.snapshot._lock import FolderLock
-from agnostic.train._history import BLOCKS_FILE
+from agnostic.snapshot._internal import FolderLock, atomic_write, make_folder, sync_folder
+from agnostic.train._internal import BLOCKS_FILE
 
 MODEL, RECORD, REPORT, CHECKPOINTS = "model.safetensors", "run.json", "report.html", "checkpoints"
 TOPICS, PROPORTIONS, TRACE = "topics.csv", "proportions.csv", "trace.csv"

@@ -9,12 +9,10 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from agnostic._fingerprint import digest_values
+from agnostic._internal import digest_values
 from agnostic.cli._topics._settings import READING_ALL, READING_EACH, Settings
 from agnostic.data import Counts, read_counts
-from agnostic.data._encoding import using_encoding
-from agnostic.data._files import read_lines
-from agnostic.data._messages import listing, quote
+from agnostic.data._internal import listing, quote, read_lines, using_encoding
 from agnostic.errors import DataError
 
 Data = dict[str, Counts]

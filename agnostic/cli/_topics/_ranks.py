@@ -9,8 +9,8 @@ from agnostic.cli._topics._folder import Record
 from agnostic.cli._topics._inputs import for_model, read_data
 from agnostic.cli._topics._settings import model_of
 from agnostic.distributed import Communicator
-from agnostic.distributed._agreement import raise_together, together
-from agnostic.vae._held_out import split
+from agnostic.distributed._internal import raise_together, together
+from agnostic.vae._internal import split
 
 
 def lead(world: Communicator, args: argparse.Namespace, record: Record) -> None:

@@ -11,12 +11,9 @@ from agnostic.cli._topics._folder import Record
 from agnostic.cli._topics._inputs import Data, for_model
 from agnostic.cli._topics._settings import shown
 from agnostic.data import Counts
-from agnostic.data._labels import row_labels
+from agnostic.data._internal import row_labels
 from agnostic.vae import TopicModel
-from agnostic.vae._diagnostics import diagnose
-from agnostic.vae._report._groups import MOST_GROUPS
-from agnostic.vae._report._page import Report, render
-from agnostic.vae._report._topics import Features
+from agnostic.vae._internal import MOST_GROUPS, Features, Report, diagnose, render
 
 _USUAL_LABELS = (
     "label",

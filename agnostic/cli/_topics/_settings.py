@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from agnostic.cli._topics._parser import positive
-from agnostic.data._messages import listing, quote
+from agnostic.data._internal import listing, quote
 from agnostic.errors import DataError
 from agnostic.vae import TopicModel
-from agnostic.vae._decoders import DECODERS
+from agnostic.vae._internal import DECODERS
 
 Settings = dict[str, Any]
 

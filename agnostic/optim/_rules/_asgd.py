@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import scalar_slot
 from agnostic.optim._rates import Rate

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from agnostic.backend._arrays import Array, Namespace, describe_array
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots, describe_array
 from agnostic.optim._rules._objective import Objective, Point, dot
 from agnostic.optim._state import slot_error
-from agnostic.tree._path import describe
+from agnostic.tree._internal import describe
 
 SLOTS = ("s", "y", "previous_p", "previous_g")
 """The latest moves and changes of the gradient, oldest first and then zeros; the latest point."""

@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Slots
 from agnostic.optim._rates import Rate
 from agnostic.optim._rules._curvature import Curvature
 from agnostic.optim._rules._line_search import OptaxSearch, Search, Trial

@@ -4,8 +4,7 @@ import math
 import warnings
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._elementwise import TensorRule
 from agnostic.optim._formulas import (
@@ -32,7 +31,7 @@ from agnostic.optim._settings import (
     several,
     with_values,
 )
-from agnostic.tree._path import describe_all
+from agnostic.tree._internal import describe_all
 
 _ADAMW, _NADAMW = AdamW(), NAdam(decoupled_weight_decay=True, like="optax")
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array
+from agnostic.backend._internal import Array
 from agnostic.optim._rates import Rate
 from agnostic.optim._rules._curvature import Curvature
 from agnostic.optim._rules._objective import Objective, Point, dot

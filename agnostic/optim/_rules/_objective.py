@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, describe_array, is_array
-from agnostic.backend._stepper import Leaf
+from agnostic.backend._internal import Array, Leaf, describe_array, is_array
 from agnostic.errors import OptimError
 from agnostic.optim._parameters import Parameters
 from agnostic.optim._step import StepContext
-from agnostic.tree import _structure
-from agnostic.tree._structure import Tree
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree
 
 
 class Point(NamedTuple):
@@ -126,7 +125,7 @@ class Objective:
     def _loss(self, arrays: list[Array]) -> Array:
         backend = self._tree.backend
         params = self._tree.rebuild(self._params(arrays))
-        return self._fn(_structure.map(lambda x: backend.wrap(x) if backend.owns(x) else x, params))
+        return self._fn(tree_map(lambda x: backend.wrap(x) if backend.owns(x) else x, params))
 
     def _called(self, arrays: list[Array]) -> tuple[Any, list[Array]]:
         tree = self._tree

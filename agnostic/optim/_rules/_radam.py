@@ -3,8 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace, dtype_name
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots, dtype_name
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._elementwise import ElementwiseRule
 from agnostic.optim._formulas import (

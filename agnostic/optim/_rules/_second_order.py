@@ -7,9 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._registry import backend_of
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots, backend_of
 from agnostic.errors import OptimError
 from agnostic.optim._rates import Rate, Schedule, rate_at
 from agnostic.optim._rule import Rule
@@ -25,7 +23,7 @@ from agnostic.optim._step import (
     with_numbers,
     with_state,
 )
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 REASONS = (
     None,

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._elementwise import ElementwiseRule

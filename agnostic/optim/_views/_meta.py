@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from agnostic.backend._arrays import Array
+from agnostic.backend._internal import Array
 from agnostic.errors import OptimError
 from agnostic.optim._optimizer import Optimizer, Setting, view, view_of
 from agnostic.optim._rates import as_number, metric_followers, named_rates, observed
@@ -16,7 +16,7 @@ from agnostic.optim._wrappers._averages import Follower, Lookahead
 from agnostic.optim._wrappers._composite import Composite
 from agnostic.optim._wrappers._groups import Groups
 from agnostic.optim._wrappers._wrapper import Nest
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 _METRIC = Check("a number", lambda x: isinstance(x, (int, float)) and not isinstance(x, bool))
 _SCHEDULE = Check("a schedule or a function of the step count", callable)

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf
+from agnostic.backend._internal import Array, Leaf, Namespace
 from agnostic.errors import OptimError
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._formulas import bias_correction
@@ -16,8 +15,8 @@ from agnostic.optim._rates import as_number
 from agnostic.optim._settings import integer, require
 from agnostic.optim._step import CLEARED_AT, with_state
 from agnostic.optim._views._stateful import StatefulOptimizer
-from agnostic.tree import _structure
-from agnostic.tree._structure import Tree
+from agnostic.tree import map as tree_map
+from agnostic.tree._internal import Tree
 
 
 @view_of(lambda rule, bare: rule._first_moment, rank=4)
@@ -125,6 +124,6 @@ class AdaptiveMomentumOptimizer(MomentumOptimizer):
 
         def corrected(tree: Tree, decay: float) -> Tree:
             correction = float(bias_correction(np, decay, np.float64(step)))
-            return _structure.map(lambda x: None if x is None else x / correction, tree)
+            return tree_map(lambda x: None if x is None else x / correction, tree)
 
         return corrected(momentum, self.momentum_coeff), corrected(variance, self.variance_coeff)

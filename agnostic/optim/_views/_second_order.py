@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from agnostic.backend._arrays import Array
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._optimizer import view_of
 from agnostic.optim._pure import step_inputs
@@ -15,8 +14,7 @@ from agnostic.optim._rules._objective import Objective, quietly
 from agnostic.optim._rules._second_order import SecondOrderRule, stored
 from agnostic.optim._step import Outcome, StepContext
 from agnostic.optim._views._stateful import StatefulOptimizer
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree, describe
 
 
 @view_of(lambda rule, bare: isinstance(rule, SecondOrderRule), rank=4)

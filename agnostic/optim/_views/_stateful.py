@@ -6,18 +6,17 @@ import json
 import math
 from typing import Any, ClassVar
 
-from agnostic._formats import check_version
-from agnostic.backend._arrays import dtype_name, numpy_dtype
-from agnostic.backend._convert import convert
+from agnostic._internal import check_version
+from agnostic.backend import convert
+from agnostic.backend._internal import dtype_name, numpy_dtype
 from agnostic.errors import OptimError, SnapshotError
 from agnostic.optim._binding import Binding
 from agnostic.optim._config import Config, classes_in, from_config, to_config
 from agnostic.optim._optimizer import Optimizer, view, view_of
 from agnostic.optim._pure import first_leaf, first_shared
 from agnostic.optim._state import check_names
-from agnostic.snapshot._io import dumps, loads
-from agnostic.tree._path import describe
-from agnostic.tree._structure import Tree
+from agnostic.snapshot._internal import dumps, loads
+from agnostic.tree._internal import Tree, describe
 
 _FORMAT = "agnostic.optimizer"
 

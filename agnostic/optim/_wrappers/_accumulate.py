@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.optim._settings import integer, required
 from agnostic.optim._step import (
     Outcome,

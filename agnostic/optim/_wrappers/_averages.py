@@ -7,8 +7,7 @@ not move them.
 import math
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.optim._settings import DECAY, FRACTION, integer, optional, setting
 from agnostic.optim._step import Outcome, StepContext, with_state
 from agnostic.optim._wrappers._wrapper import Wrapper

@@ -5,8 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._settings import POSITIVE, conventions, optional, setting
 from agnostic.optim._step import (

@@ -6,8 +6,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._hosts import keeps_average
 from agnostic.optim._rule import Rule

@@ -7,15 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from agnostic._text import match_stars
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic._internal import match_stars
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import require, with_values
 from agnostic.optim._step import Outcome, StepContext, prefixed, scoped
 from agnostic.optim._wrappers._wrapper import RULE, Wrapper, check_size
-from agnostic.tree._path import describe_all
+from agnostic.tree._internal import describe_all
 
 FROZEN = "frozen"
 

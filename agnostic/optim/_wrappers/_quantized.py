@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._blocks import BLOCK, CODE_BITS, SCALE
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import BLOCK, CODE_BITS, SCALE, Array, Leaf, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._codes import NONZERO, PERIOD, POSITIVE, SIGNED, decoded, encode, encoded
 from agnostic.optim._elementwise import TensorRule

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Self
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Leaf, Slots
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._hooks import Hooks, joined
 from agnostic.optim._rule import Rule

@@ -3,8 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._formulas import between
 from agnostic.optim._rates import Numbers, Schedule

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._internal import Array, Namespace
 from agnostic.errors import OptimError
 from agnostic.optim._formulas import between, half_cosine, periods, power, remaining
 from agnostic.optim._rates import Schedule

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._stepper import Slots
+from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._rates import Numbers, Schedule
 from agnostic.optim._settings import (
     DECAY,

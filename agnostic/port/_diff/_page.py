@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from importlib import resources
 
-from agnostic._html import Markup, document, tag
+from agnostic._internal import Markup, document, tag
 from agnostic.port._diff._result import STAGES, Diff, Measure, telling
 
 _FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "keras": "Keras"}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.optim import Clip, Rule
-from agnostic.optim._wrappers._wrapper import innermost
+from agnostic.optim._internal import innermost
 from agnostic.port._diff._numbers import arranged, rms, wide
 from agnostic.port._diff._recording import Key, RecordedStep
 from agnostic.port._findings import Findings, refusal

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
-from agnostic.backend._arrays import describe_array, is_array
+from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import PortError
 from agnostic.optim import Schedule
 from agnostic.port._diff._recording import FORMAT, VERSION, is_real
@@ -21,7 +21,7 @@ from agnostic.port._model import GATES, Layer, Model, host
 from agnostic.port._optimizer import Group, OptimizerInfo, number
 from agnostic.port._rates import rate_of, upcoming
 from agnostic.port._run import write_run
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 MOST_STEPS = 1_000
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from agnostic import snapshot
-from agnostic._formats import check_version
-from agnostic.backend._arrays import describe_array
+from agnostic._internal import check_version
+from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
 from agnostic.port._model import host
 from agnostic.port._run import DAMAGE, ExportedRun, read_run
-from agnostic.tree._structure import Tree
+from agnostic.tree._internal import Tree
 
 FORMAT, VERSION = "agnostic.recording", 1
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from agnostic._text import aligned, printable
+from agnostic._internal import aligned, printable
 from agnostic.port._findings import bullets
 
 STAGES = ("start", "batch", "forward", "loss", "gradient", "clipping", "rate", "state", "update")
@@ -63,7 +63,7 @@ class Diff:
     def write_page(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the error by layer and step."""
         from agnostic.port._diff._page import page
-        from agnostic.snapshot._atomic import atomic_write
+        from agnostic.snapshot._internal import atomic_write
 
         with atomic_write(path, "wb") as file:
             file.write(page(self).encode())

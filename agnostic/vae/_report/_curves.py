@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from agnostic._html import Markup, tag
+from agnostic._internal import Markup, tag
 
 _WIDTH, _HEIGHT = 440, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 424, 12, 178

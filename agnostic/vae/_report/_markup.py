@@ -1,6 +1,6 @@
 """Names, shares and colours as the page shows them."""
 
-from agnostic._html import Markup, tag
+from agnostic._internal import Markup, tag
 
 _LONGEST_NAME = 80
 

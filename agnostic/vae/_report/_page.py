@@ -8,7 +8,7 @@ from importlib import resources
 import numpy as np
 
 from agnostic import __version__
-from agnostic._html import Markup, document, tag
+from agnostic._internal import Markup, document, tag
 from agnostic.vae._report._curves import curve
 from agnostic.vae._report._groups import LabelGroup, grouped
 from agnostic.vae._report._markup import short, swatch

@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from agnostic._html import Markup, tag
+from agnostic._internal import Markup, tag
 from agnostic.vae._report._groups import LabelGroup
 from agnostic.vae._report._markup import percent, short, swatch
 

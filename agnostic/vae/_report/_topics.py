@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agnostic._html import Markup, tag
+from agnostic._internal import Markup, tag
 from agnostic.vae._report._groups import LabelGroup
 from agnostic.vae._report._markup import percent, short, swatch
 

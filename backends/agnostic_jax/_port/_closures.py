@@ -9,7 +9,7 @@ from typing import Any
 
 from agnostic.errors import OptimError
 from agnostic.optim import Schedule, schedules
-from agnostic.port._optimizer import number
+from agnostic.port._internal import number
 
 
 def opened(function: Any) -> tuple[str, dict[str, Any]]:

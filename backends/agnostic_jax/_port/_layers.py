@@ -8,14 +8,22 @@ from typing import Any
 
 import jax
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
-from agnostic.port._describe import describe
-from agnostic.port._findings import Findings
-from agnostic.port._forms import Unit, batch_norm_settings, conv_settings
-from agnostic.port._model import Model, Spec, join
-from agnostic.port._trees import modules_of, tree_units
-from agnostic.tree._path import Key, format_path
+from agnostic.port._internal import (
+    Findings,
+    Model,
+    Spec,
+    Unit,
+    batch_norm_settings,
+    conv_settings,
+    describe,
+    join,
+    modules_of,
+    tree_units,
+)
+from agnostic.tree import format_path
+from agnostic.tree._internal import Key
 from agnostic_jax._optax import _keyed
 
 Keys = tuple[Key, ...]

@@ -9,13 +9,16 @@ import jax
 import numpy as np
 
 from agnostic.errors import PortError
-from agnostic.port._findings import Findings
-from agnostic.port._learner import Trainer, is_learner
-from agnostic.port._optimizer import OptimizerInfo
-from agnostic.port._plan import ImportPlan
-from agnostic.port._run import write_run
-from agnostic.tree._path import format_path
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
+from agnostic.port._internal import (
+    Findings,
+    ImportPlan,
+    OptimizerInfo,
+    Trainer,
+    is_learner,
+    write_run,
+)
+from agnostic.tree import format_path
 from agnostic_jax._port._layers import Weights, describe_model
 from agnostic_jax._port._optimizers import Training
 

@@ -10,10 +10,15 @@ import numpy as np
 
 from agnostic import optim
 from agnostic.errors import OptimError, PortError
-from agnostic.port._findings import Remarks
-from agnostic.port._optimizer import SEPARATE_CLIPPING, OptimizerInfo, number, rule_groups
-from agnostic.port._plan import ImportPlan
-from agnostic.tree._path import format_path, parse_path
+from agnostic.port._internal import (
+    SEPARATE_CLIPPING,
+    ImportPlan,
+    OptimizerInfo,
+    Remarks,
+    number,
+    rule_groups,
+)
+from agnostic.tree import format_path, parse_path
 from agnostic_jax._optax import _keyed
 from agnostic_jax._port._layers import Weights, is_nnx
 from agnostic_jax._port._rules import CLIPS, OptaxGroup, recipe_of

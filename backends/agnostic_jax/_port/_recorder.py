@@ -10,9 +10,14 @@ import jax
 import numpy as np
 
 from agnostic.errors import PortError
-from agnostic.port._diff._recorder import BaseRecorder, check_loss_function, refuse
-from agnostic.port._findings import Findings, Remarks
-from agnostic.port._optimizer import OptimizerInfo
+from agnostic.port._internal import (
+    BaseRecorder,
+    Findings,
+    OptimizerInfo,
+    Remarks,
+    check_loss_function,
+    refuse,
+)
 from agnostic_jax._optax import _keyed
 from agnostic_jax._port._layers import Weights, describe_model, is_nnx
 from agnostic_jax._port._optimizers import Training

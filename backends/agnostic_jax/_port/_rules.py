@@ -14,8 +14,7 @@ import numpy as np
 from agnostic import optim
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
-from agnostic.port._optimizer import Group, number
-from agnostic.port._rates import scaled
+from agnostic.port._internal import Group, number, scaled
 from agnostic_jax._port._closures import formula, opened
 from agnostic_jax._port._stages import Transformation
 

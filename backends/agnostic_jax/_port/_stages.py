@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from agnostic.errors import OptimError
-from agnostic.port._optimizer import number
+from agnostic.port._internal import number
 from agnostic_jax._optax import _keyed
 from agnostic_jax._port._closures import opened
 from agnostic_jax._port._layers import Keys

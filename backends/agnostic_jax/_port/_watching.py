@@ -11,10 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
-from agnostic.port._diff._recorder import Calls, loss_in, patched
-from agnostic.port._model import join
+from agnostic.port._internal import Calls, join, loss_in, patched
 from agnostic_jax._internals import get_opaque_trace_state
 from agnostic_jax._port._layers import _nnx_layers, is_nnx
 

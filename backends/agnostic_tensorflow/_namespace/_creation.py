@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agnostic.backend._protocol import host_array
+from agnostic.backend._internal import host_array
 from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._devices import moved, on_device

@@ -35,7 +35,6 @@ from agnostic_tensorflow._operands import (
     tensor,
 )
 from agnostic_tensorflow._promotion import DType
-from agnostic_trace import _linalg as composites
 
 
 def matmul(x1: Any, x2: Any, /) -> Array:
@@ -113,7 +112,7 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Array:
         return Array(tf.ensure_shape(x, wanted))
 
     x, y = map(triples, pair(x1, x2))
-    return composites.cross(x.__array_namespace__(), x, y, axis=axis)
+    return portable_cross(x.__array_namespace__(), x, y, axis=axis)
 
 
 def det(x: Any, /) -> Array:
@@ -195,7 +194,7 @@ def matrix_power(x: Any, n: int, /) -> Array:
     if n == 0:
         *batch, _, size = sizes(x.tensor)
         return Array(tf.eye(size, batch_shape=batch or None, dtype=x.dtype))
-    return composites.matrix_power(x.__array_namespace__(), x, n)
+    return portable_matrix_power(x.__array_namespace__(), x, n)
 
 
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> Array:

@@ -10,13 +10,20 @@ from typing import Any
 import keras
 from keras import layers
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
-from agnostic.port._describe import describe
-from agnostic.port._findings import Remarks
-from agnostic.port._flatten import Upstream, follow
-from agnostic.port._forms import Unit, batch_norm_settings, conv_settings
-from agnostic.port._model import Model, Spec, join
+from agnostic.port._internal import (
+    Model,
+    Remarks,
+    Spec,
+    Unit,
+    Upstream,
+    batch_norm_settings,
+    conv_settings,
+    describe,
+    follow,
+    join,
+)
 
 _CONV = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)

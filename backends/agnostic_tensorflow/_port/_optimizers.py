@@ -15,9 +15,15 @@ from keras.optimizers import schedules as native
 from agnostic import optim
 from agnostic.errors import OptimError
 from agnostic.optim import schedules
-from agnostic.port._findings import Remarks
-from agnostic.port._optimizer import Group, OptimizerInfo, Sample, number, rule_groups
-from agnostic.port._plan import ImportPlan
+from agnostic.port._internal import (
+    Group,
+    ImportPlan,
+    OptimizerInfo,
+    Remarks,
+    Sample,
+    number,
+    rule_groups,
+)
 from agnostic.tree import format_path
 from agnostic_tensorflow._keras import KerasOptimizer, _unique_keys
 

@@ -11,21 +11,23 @@ import keras
 import tensorflow as tf
 
 from agnostic.errors import PortError
-from agnostic.port._diff._recorder import (
+from agnostic.extend import Tree
+from agnostic.port._internal import (
+    GATES,
     BaseRecorder,
     Calls,
+    Findings,
+    ImportPlan,
+    OptimizerInfo,
+    Remarks,
+    Trainer,
     check_loss_function,
+    is_learner,
     loss_in,
     patched,
     refuse,
+    write_run,
 )
-from agnostic.port._findings import Findings, Remarks
-from agnostic.port._learner import Trainer, is_learner
-from agnostic.port._model import GATES
-from agnostic.port._optimizer import OptimizerInfo
-from agnostic.port._plan import ImportPlan
-from agnostic.port._run import write_run
-from agnostic.tree._structure import Tree
 from agnostic_tensorflow._model import _named
 from agnostic_tensorflow._port._layers import describe_model, named_layers
 from agnostic_tensorflow._port._optimizers import KerasOptimizerState, assign

@@ -11,13 +11,20 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from agnostic.backend._arrays import describe_array, dtype_name
+from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
-from agnostic.port._describe import describe
-from agnostic.port._findings import Remarks
-from agnostic.port._flatten import Upstream, follow
-from agnostic.port._forms import Unit, conv_settings
-from agnostic.port._model import Model, Spec, join
+from agnostic.extend import dtype_name
+from agnostic.port._internal import (
+    Model,
+    Remarks,
+    Spec,
+    Unit,
+    Upstream,
+    conv_settings,
+    describe,
+    follow,
+    join,
+)
 from agnostic_torch._internals import BatchNorm, ConvNd
 
 _RECURRENT = {

@@ -11,9 +11,7 @@ import torch
 from agnostic import optim
 from agnostic.backend import convert
 from agnostic.errors import OptimError
-from agnostic.port._findings import Remarks
-from agnostic.port._optimizer import Group, OptimizerInfo, rule_groups
-from agnostic.port._plan import ImportPlan
+from agnostic.port._internal import Group, ImportPlan, OptimizerInfo, Remarks, rule_groups
 from agnostic_torch._host import from_numpy
 from agnostic_torch._optimizer import Optimizer as DropIn
 from agnostic_torch._port._schedulers import Scheduler

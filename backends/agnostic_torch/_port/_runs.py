@@ -9,13 +9,19 @@ from typing import Any
 import torch
 
 from agnostic.errors import PortError
-from agnostic.port._diff._recorder import BaseRecorder, Calls, refuse
-from agnostic.port._findings import Findings, Remarks
-from agnostic.port._learner import Trainer, is_learner
-from agnostic.port._optimizer import OptimizerInfo
-from agnostic.port._plan import ImportPlan
-from agnostic.port._run import write_run
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
+from agnostic.port._internal import (
+    BaseRecorder,
+    Calls,
+    Findings,
+    ImportPlan,
+    OptimizerInfo,
+    Remarks,
+    Trainer,
+    is_learner,
+    refuse,
+    write_run,
+)
 from agnostic_torch._host import from_numpy
 from agnostic_torch._internals import backward_pass_id, pytree
 from agnostic_torch._port._layers import describe_model, unwrapped

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from torch.optim import lr_scheduler as native
 
-from agnostic.backend._arrays import describe_array
+from agnostic.backend._internal import describe_array
 from agnostic.errors import OptimError, PortError
 from agnostic.optim import schedules
-from agnostic.port._optimizer import Group, number
+from agnostic.port._internal import Group, number
 
 MOST_REPLAYED = 5_000_000
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from agnostic.backend import _blocks
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.backend._blocks import BLOCK, SCALE
+from agnostic.backend._internal import BLOCK, SCALE, from_blocks, pack, peaks, to_blocks, unpack
+from agnostic.extend import Array, Namespace
 from agnostic_trace.fusion._recording import LeafLayout
 
 
@@ -21,24 +20,24 @@ class BlockRows(NamedTuple):
     def opened(self, name: str, x: Array) -> Array:
         """The rows of the array `x` with this name."""
         if name not in self.leaf.blocked:
-            return _blocks.to_blocks(self.xp, x)
-        return x if SCALE in name else self.xp.astype(_blocks.unpack(self.xp, x), x.dtype)
+            return to_blocks(self.xp, x)
+        return x if SCALE in name else self.xp.astype(unpack(self.xp, x), x.dtype)
 
     def closed(self, name: str, x: Array, old: Array) -> Array:
         """The inverse of `opened`. What fills up the last row of codes stays as it is in `old`."""
         xp = self.xp
         if name not in self.leaf.blocked:
-            return _blocks.from_blocks(xp, self.spread(x), self.p)
+            return from_blocks(xp, self.spread(x), self.p)
         if SCALE in name:
             return x
-        whole = self._only_real(xp.astype(x, xp.int32), _blocks.unpack(xp, old))
-        return _blocks.pack(xp, whole, old.dtype)
+        whole = self._only_real(xp.astype(x, xp.int32), unpack(xp, old))
+        return pack(xp, whole, old.dtype)
 
     def spread(self, x: Array) -> Array:
         return self.xp.broadcast_to(x, (-(-math.prod(self.leaf.shape) // BLOCK), BLOCK))
 
     def peak(self, x: Array) -> Array:
-        return _blocks.peaks(self.xp, self._only_real(self.spread(x), 0.0))
+        return peaks(self.xp, self._only_real(self.spread(x), 0.0))
 
     def lane(self) -> Array:
         return self.xp.arange(BLOCK, dtype=self.xp.int32)

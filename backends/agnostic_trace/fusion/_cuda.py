@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-from agnostic.backend._arrays import HALF
-from agnostic.backend._blocks import BLOCK, HALF_BLOCK
+from agnostic.backend._internal import BLOCK, HALF, HALF_BLOCK
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._loop import OPERATORS, Line, Loop
 from agnostic_trace.fusion._stages import stages

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._interrupts import Commit
+from agnostic.backend._internal import Commit
 from agnostic_trace.fusion import _cuda
 from agnostic_trace.fusion._loop import Loop, chunk_table
 from agnostic_trace.fusion._plan import Launch, Launcher

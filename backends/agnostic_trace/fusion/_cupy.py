@@ -7,13 +7,10 @@ from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
-import array_api_compat.cupy
-import cupy
-
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, dtype_name
-from agnostic.backend._stepper import Slots, StepFunction, StepSpec
+from agnostic.backend._internal import StepFunction
 from agnostic.errors import BackendError
+from agnostic.extend import Array, Slots, StepSpec, dtype_name
 from agnostic_trace.fusion._cuda import OPTIONS
 from agnostic_trace.fusion._cuda_engine import CudaEngine
 from agnostic_trace.fusion._in_place import InPlaceStepper
@@ -31,6 +28,9 @@ class CudaStepper(InPlaceStepper):
         memory: Memory,
         scope: Callable[[], AbstractContextManager[Any]],
     ) -> None:
+        import array_api_compat.cupy
+        import cupy
+
         self._scope = scope
         dtypes = [dtype_name(leaf.p.dtype) for leaf in spec.leaves]
         reduces = any(StepRecorder(spec).record(spec._function, dtypes)[0].depths())
@@ -58,6 +58,8 @@ class CudaStepper(InPlaceStepper):
 
 @cache
 def _build(source: str, name: str) -> Any:
+    import cupy
+
     kernel = cupy.RawKernel(source, name, options=OPTIONS)
     try:
         kernel.compile()

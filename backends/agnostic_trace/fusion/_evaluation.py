@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, numpy_dtype
+from agnostic.extend import Array, numpy_dtype
 from agnostic_trace.fusion._block_rows import BlockRows
 from agnostic_trace.fusion._recipe import GRAD, PARAM, REDUCTIONS, Recipe, Value
 from agnostic_trace.fusion._recording import LeafLayout

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._interrupts import Commit
-from agnostic.backend._stepper import Tuning
+from agnostic.backend._internal import Commit, Tuning
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._loop import Loop, chunk_table
 from agnostic_trace.fusion._plan import Launch, Launcher

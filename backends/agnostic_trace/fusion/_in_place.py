@@ -8,18 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
-from agnostic.backend._stepper import (
-    Cost,
-    ParametersMoved,
-    Slots,
-    StepFunction,
-    Stepper,
-    StepSpec,
-    Tuning,
-)
+from agnostic.backend._internal import Cost, ParametersMoved, StepFunction, Tuning
 from agnostic.errors import BackendError
-from agnostic.tree._path import describe
+from agnostic.extend import Array, Slots, Stepper, StepSpec, dtype_name, numpy_dtype
+from agnostic.tree._internal import describe
 from agnostic_trace.fusion._memory import Memory
 from agnostic_trace.fusion._passes import cost, rounds
 from agnostic_trace.fusion._plan import Launcher, LaunchPlan, Scalars

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
-from agnostic.backend._blocks import BLOCK
+from agnostic.backend._internal import BLOCK
 
 __all__ = [
     "add_in_any_order",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agnostic.backend._blocks import CODE_BITS, SCALE
+from agnostic.backend._internal import CODE_BITS, SCALE
 from agnostic_trace.fusion._recipe import Recipe
 
 OPERATORS = {

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import HALF, dtype_name
-from agnostic.backend._blocks import CODE_BITS
+from agnostic.backend._internal import CODE_BITS, HALF
 from agnostic.errors import BackendError
+from agnostic.extend import dtype_name
 from agnostic_trace._names import ELEMENTWISE
 from agnostic_trace._tape import Recorded
 from agnostic_trace.fusion._recipe import REDUCTIONS, Recipe, Value

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from agnostic.backend._arrays import Array
+from agnostic.extend import Array
 
 
 class Memory(ABC):

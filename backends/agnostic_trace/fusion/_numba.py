@@ -7,8 +7,7 @@ from typing import Any
 
 import numba
 
-from agnostic.backend._arrays import HALF
-from agnostic.backend._blocks import BLOCK, HALF_BLOCK
+from agnostic.backend._internal import BLOCK, HALF, HALF_BLOCK
 from agnostic.errors import BackendError
 from agnostic_trace.fusion import _assembly
 from agnostic_trace.fusion._cache import assembly, compile_cached

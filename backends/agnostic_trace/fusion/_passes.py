@@ -5,9 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from agnostic.backend._arrays import numpy_dtype
-from agnostic.backend._blocks import BLOCK
-from agnostic.backend._stepper import Cost
+from agnostic.backend._internal import BLOCK, Cost
+from agnostic.extend import numpy_dtype
 from agnostic_trace.fusion._loop import Loop, Pass, make_pass
 from agnostic_trace.fusion._recipe import REDUCTIONS, Recipe
 from agnostic_trace.fusion._stages import stages

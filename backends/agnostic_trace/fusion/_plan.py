@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, numpy_dtype
-from agnostic.backend._interrupts import Commit, finish
-from agnostic.backend._stepper import Tuning
+from agnostic.backend._internal import Commit, Tuning, finish
+from agnostic.extend import Array, numpy_dtype
 from agnostic_trace.fusion._loop import Loop, Pass
 from agnostic_trace.fusion._passes import rounds
 from agnostic_trace.fusion._recipe import GRAD, REDUCTIONS, Recipe, Value

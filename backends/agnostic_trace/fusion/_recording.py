@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import get_backend
-from agnostic.backend._arrays import Array, compute_dtype, dtype_name, numpy_dtype
-from agnostic.backend._blocks import BLOCK, blocked_shape
-from agnostic.backend._stepper import Leaf, StepFunction, StepSpec
+from agnostic.backend._internal import BLOCK, StepFunction, blocked_shape, compute_dtype
 from agnostic.errors import BackendError, OptimError
+from agnostic.extend import Array, Leaf, StepSpec, dtype_name, numpy_dtype
 from agnostic_trace._array import Tracer
 from agnostic_trace._tape import Op, Tape, apply
 from agnostic_trace.fusion._lowering import Lowering

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._arrays import Array, dtype_name, numpy_dtype
-from agnostic.backend._stepper import Cost, Slots, StepFunction, Stepper, StepSpec
+from agnostic.backend._internal import Cost, StepFunction
 from agnostic.errors import BackendError
+from agnostic.extend import Array, Slots, Stepper, StepSpec, dtype_name, numpy_dtype
 from agnostic_trace.fusion._evaluation import Blocks, Key, evaluate
 from agnostic_trace.fusion._passes import cost
 from agnostic_trace.fusion._recipe import Recipe

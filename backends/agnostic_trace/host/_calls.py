@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import describe_array
-from agnostic.backend._primitives import index_error
+from agnostic.backend._internal import describe_array, index_error
 from agnostic.errors import DataError
 
 MAX_WIDTH = 64

@@ -11,7 +11,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from agnostic.random._threefry import _PARITY, _ROTATIONS
+from agnostic.random._internal import PARITY, ROTATIONS
 from agnostic_trace.host._lanes import add_scaled, dot, load, store
 
 Kernel = Callable[..., int]
@@ -95,12 +95,12 @@ def scatter_add(index: np.dtype[Any], real: np.dtype[Any]) -> Kernel:
 @cache
 def threefry() -> Kernel:
     def threefry_loop(key: Any, counters: Any, out: Any) -> int:
-        schedule = (key[0], key[1], np.uint32(key[0] ^ key[1] ^ np.uint32(_PARITY)))
+        schedule = (key[0], key[1], np.uint32(key[0] ^ key[1] ^ np.uint32(PARITY)))
         for i in range(counters.shape[1]):
             out[0, i] = counters[0, i] + key[0]
             out[1, i] = counters[1, i] + key[1]
         for group in range(1, 6):
-            distances = _ROTATIONS[1 - group % 2]
+            distances = ROTATIONS[1 - group % 2]
             first, second = schedule[group % 3], np.uint32(schedule[(group + 1) % 3] + group)
             for i in range(counters.shape[1]):
                 x, y = out[0, i], out[1, i]

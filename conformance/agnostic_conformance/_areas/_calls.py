@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array
+from agnostic.extend import Array
 from agnostic_conformance._inputs import generator, normal, rounded, uniform
 
 Calls = dict[str, Callable[..., Array]]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import Array
+from agnostic.extend import Array
 from agnostic_conformance._case import CaseContext
 
 Inputs = Mapping[str, list[np.ndarray]]

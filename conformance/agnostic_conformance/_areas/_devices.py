@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import Array
-from agnostic.tree._structure import Tree
+from agnostic.extend import Array, Tree
 from agnostic_conformance._case import DTYPES, MODES, Case, CaseContext
 
 _ONCE: dict[str, Any] = {"tolerance": 0, "dtypes": DTYPES[:1], "modes": MODES[:1]}

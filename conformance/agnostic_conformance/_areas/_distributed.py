@@ -11,7 +11,7 @@ from agnostic.distributed import (
     FederatedOptimizer,
     GradientCompressionOptimizer,
 )
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
 from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import normal

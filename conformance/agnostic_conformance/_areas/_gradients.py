@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import Array
-from agnostic.tree._structure import Tree
+from agnostic.extend import Array, Tree
 from agnostic_conformance._areas._calls import ARRAYS, DIFFERENTIABLE, Calls, arguments
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
 from agnostic_conformance._case import Case, CaseContext

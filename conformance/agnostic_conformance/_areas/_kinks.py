@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, Namespace
-from agnostic.tree._structure import Tree
+from agnostic.extend import Array, Namespace, Tree
 from agnostic_conformance._areas._calls import Calls, arguments
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
 from agnostic_conformance._case import Case, CaseContext

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import Array
+from agnostic.extend import Array, Tree
 from agnostic.train import Aux, Batches, Callback, Learner, LearningResult
-from agnostic.tree._structure import Tree
 from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._inputs import normal
 

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from agnostic import vae
-from agnostic.backend._arrays import Array
-from agnostic.tree._structure import Tree
-from agnostic.vae._decoders import DECODERS
+from agnostic.extend import Array, Tree
+from agnostic.vae._internal import DECODERS
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
 from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._inputs import normal, rounded, uniform

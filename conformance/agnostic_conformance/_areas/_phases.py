@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
 from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import normal, rounded

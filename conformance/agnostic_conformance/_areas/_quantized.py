@@ -1,7 +1,7 @@
 """Quantized state: AdamW with its moments in 16, 8 and 4 bits, on one block and a part of one."""
 
 from agnostic import optim
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
 from agnostic_conformance._areas._stepping import problem, stepped
 from agnostic_conformance._case import Case, CaseContext
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import Array
-from agnostic.random._threefry import blocks, threefry
+from agnostic.extend import Array
+from agnostic.random._internal import blocks, threefry
 from agnostic_conformance._case import DTYPES, Case, CaseContext
 from agnostic_conformance._inputs import generator
 

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import Array
-from agnostic.tree._structure import Tree
+from agnostic.extend import Array, Tree
 from agnostic_conformance._areas._stepping import problem, stepped
 from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host

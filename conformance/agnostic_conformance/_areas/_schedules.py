@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from agnostic import optim
-from agnostic.backend._arrays import Array
+from agnostic.extend import Array, Tree
 from agnostic.optim import schedules as s
-from agnostic.tree._structure import Tree
 from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._compare import on_host
 

@@ -9,9 +9,8 @@ import ml_dtypes
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import dtype_name
-from agnostic.snapshot._io import dumps
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree, dtype_name
+from agnostic.snapshot._internal import dumps
 from agnostic_conformance._areas._stepping import problem
 from agnostic_conformance._case import DTYPES, Case, CaseContext
 from agnostic_conformance._compare import on_host

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 import agnostic as ag
-from agnostic.backend._arrays import Array
-from agnostic.special import _twins
-from agnostic.special._gamma import portable_lgamma
+from agnostic.extend import Array
+from agnostic.special._internal import TWINS, portable_lgamma
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
 from agnostic_conformance._case import Case, CaseContext
 from agnostic_conformance._inputs import normal, rounded
@@ -39,7 +38,7 @@ def _sparse(
             "sampled_matmul": [*indices, *arrays],
         }[name]
         if twin:
-            return getattr(_twins, name)(context.backend.xp, *arguments)
+            return TWINS[name](context.backend.xp, *arguments)
         return getattr(ag.special, name)(*arguments)
 
     return derivatives(context, apply, inputs, 1 if twin else 2, indices)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
+from agnostic.extend import Tree
 from agnostic.optim import Rule
-from agnostic.tree._structure import Tree
 from agnostic_conformance._case import Broken, CaseContext
 from agnostic_conformance._compare import on_host
 from agnostic_conformance._inputs import generator, normal, rounded

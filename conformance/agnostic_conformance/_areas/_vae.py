@@ -6,8 +6,8 @@ import numpy as np
 from scipy import sparse
 
 from agnostic import vae
-from agnostic.tree._structure import Tree
-from agnostic.vae._decoders import DECODERS
+from agnostic.extend import Tree
+from agnostic.vae._internal import DECODERS
 from agnostic_conformance._areas import _likelihoods
 from agnostic_conformance._areas._likelihoods import decoder_params
 from agnostic_conformance._case import DTYPES, Case, CaseContext

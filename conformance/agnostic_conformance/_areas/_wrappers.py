@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from agnostic import optim
-from agnostic.tree._structure import Tree
+from agnostic.extend import Tree
 from agnostic_conformance._areas._stepping import STEPS, problem, stepped
 from agnostic_conformance._case import DTYPES, MODES, Case, CaseContext
 from agnostic_conformance._compare import on_host

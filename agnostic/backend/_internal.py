@@ -1,0 +1,51 @@
+"""What the project's other packages may use of this one. None of it is public."""
+
+from agnostic.backend._arrays import (
+    FLOATING,
+    HALF,
+    Array,
+    Namespace,
+    compute_dtype,
+    describe_array,
+    dtype_name,
+    is_array,
+    non_parameters,
+    numpy_dtype,
+    trace_time_constant,
+)
+from agnostic.backend._blocks import (
+    BLOCK,
+    CODE_BITS,
+    HALF_BLOCK,
+    SCALE,
+    blocked_shape,
+    from_blocks,
+    lanes,
+    pack,
+    peaks,
+    to_blocks,
+    unpack,
+)
+from agnostic.backend._interrupts import Commit, Commits, finish, uninterrupted
+from agnostic.backend._primitives import device_near, index_error, is_whole, portable
+from agnostic.backend._protocol import FlatFunction, host_array
+from agnostic.backend._registry import (
+    BUILT_IN,
+    backend_of,
+    common_backend,
+    known_backends,
+    why_unavailable,
+)
+from agnostic.backend._stepper import (
+    Cost,
+    Leaf,
+    ParametersMoved,
+    Slots,
+    StepFunction,
+    Stepper,
+    StepSpec,
+    Total,
+    Tuning,
+    plain_total,
+)
+from agnostic.backend._transforms import MAX_TRACES, branch_error

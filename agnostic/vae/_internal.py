@@ -1,0 +1,8 @@
+"""What the project's other packages may use of this one. None of it is public."""
+
+from agnostic.vae._decoders import DECODERS
+from agnostic.vae._diagnostics import diagnose
+from agnostic.vae._held_out import hidden_score, split
+from agnostic.vae._report._groups import MOST_GROUPS
+from agnostic.vae._report._page import Report, render
+from agnostic.vae._report._topics import Features
