@@ -15,7 +15,7 @@ import pytest
 import agnostic as ag
 from agnostic_numpy._stepper import _NumPyMemory
 from agnostic_trace.fusion import _cuda
-from agnostic_trace.fusion._cuda_engine import CudaEngine
+from agnostic_trace.fusion._cupy import CudaEngine
 from agnostic_trace.fusion._in_place import InPlaceStepper
 
 # A block's threads are real threads here, so that the sums across a block are tested too.

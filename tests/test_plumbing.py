@@ -11,7 +11,7 @@ import agnostic as ag
 from agnostic._fingerprint import digest_values
 from agnostic._formats import check_version
 from agnostic._text import match_stars
-from agnostic.port._patterns import matches
+from agnostic.port._names import matches
 
 
 def words(letters, longest):

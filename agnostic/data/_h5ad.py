@@ -6,13 +6,12 @@ from contextlib import suppress
 import numpy as np
 from scipy import sparse
 
-from agnostic.data._buffers import blocks, from_dense
 from agnostic.data._columns import as_column, as_texts
-from agnostic.data._counts import Counts, check_length
+from agnostic.data._counts import Counts, check_length, holds_counts
 from agnostic.data._hdf5 import Node, attribute, dataset, find, is_group, read_compressed
 from agnostic.data._limits import checked_shape
 from agnostic.data._messages import listing, quote
-from agnostic.data._values import holds_counts
+from agnostic.data._sparse import blocks, from_dense
 from agnostic.errors import DataError
 
 

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from agnostic.data._buffers import blocks, gather
 from agnostic.data._columns import as_texts
 from agnostic.data._counts import check_length
 from agnostic.data._limits import MAX_ENTRIES, check_stored, checked_shape
 from agnostic.data._messages import quote
-from agnostic.data._sparse import from_compressed
+from agnostic.data._sparse import blocks, from_compressed, gather
 from agnostic.errors import DataError
 
 Node = Any

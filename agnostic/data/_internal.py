@@ -1,12 +1,9 @@
 """What the project's other packages may use of this one. None of it is public."""
 
-from agnostic.data._align import align_features
-from agnostic.data._buffers import BLOCK, INT32_MAX, blocks
-from agnostic.data._coerce import as_counts
-from agnostic.data._counts import are_named
+from agnostic.data._coerce import align_features, as_counts, row_labels
+from agnostic.data._counts import admitted, are_named
 from agnostic.data._encoding import using_encoding
 from agnostic.data._files import read_lines
-from agnostic.data._labels import row_labels
 from agnostic.data._matrix import is_frame
 from agnostic.data._messages import listing, quote, warn
-from agnostic.data._values import admitted
+from agnostic.data._sparse import BLOCK, INT32_MAX, blocks

@@ -17,11 +17,10 @@ import numpy as np
 from scipy import sparse
 from scipy.io import mmread
 
-from agnostic.data._buffers import Buffer
 from agnostic.data._files import open_bytes
 from agnostic.data._limits import MAX_EXPANSION, checked_shape
 from agnostic.data._messages import quote
-from agnostic.data._sparse import from_compressed, from_coordinates
+from agnostic.data._sparse import Buffer, from_compressed, from_coordinates
 from agnostic.errors import DataError
 
 _CHUNK = 2**20

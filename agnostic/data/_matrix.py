@@ -7,10 +7,17 @@ from scipy import sparse
 
 from agnostic.backend import get_backend
 from agnostic.backend._internal import describe_array, is_array
-from agnostic.data._buffers import BLOCK, blocks, from_dense, gather
 from agnostic.data._limits import checked_shape
 from agnostic.data._messages import listing
-from agnostic.data._sparse import from_compressed, from_coordinates, from_scipy
+from agnostic.data._sparse import (
+    BLOCK,
+    blocks,
+    from_compressed,
+    from_coordinates,
+    from_dense,
+    from_scipy,
+    gather,
+)
 from agnostic.errors import DataError
 
 

@@ -8,10 +8,9 @@ from pathlib import Path
 from numpy.lib import format as npy
 from scipy import sparse
 
-from agnostic.data._buffers import compact
 from agnostic.data._limits import check_stored, checked_shape
 from agnostic.data._messages import listing, quote
-from agnostic.data._sparse import from_compressed, from_coordinates
+from agnostic.data._sparse import compact, from_compressed, from_coordinates
 from agnostic.errors import DataError
 
 _INDICES = ("indices", "indptr", "row", "col", "coords", "offsets")

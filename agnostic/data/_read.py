@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agnostic.backend._internal import describe_array
 from agnostic.data import _tenx
-from agnostic.data._counts import Counts
+from agnostic.data._counts import Counts, check_values
 from agnostic.data._encoding import using_encoding
 from agnostic.data._files import detect_format
 from agnostic.data._h5ad import count_layers, is_h5ad, read_h5ad
@@ -16,7 +16,6 @@ from agnostic.data._hdf5 import open_hdf5
 from agnostic.data._messages import listing
 from agnostic.data._npz import read_npz
 from agnostic.data._table import read_table
-from agnostic.data._values import check_values
 from agnostic.errors import DataError
 
 

@@ -9,14 +9,19 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from agnostic.data._buffers import BLOCK, from_dense
-from agnostic.data._cells import Numbers, is_missing, split
 from agnostic.data._counts import Counts
 from agnostic.data._files import read_lines
-from agnostic.data._header import is_comment
-from agnostic.data._layout import Line, TableLayout, find_layout
+from agnostic.data._layout import (
+    Line,
+    Numbers,
+    TableLayout,
+    find_layout,
+    is_comment,
+    is_missing,
+    split,
+)
 from agnostic.data._messages import listing, quote, warn
-from agnostic.data._sparse import keep_columns
+from agnostic.data._sparse import BLOCK, from_dense, keep_columns
 from agnostic.errors import DataError
 
 _FILLED = re.compile(r'[^\s,;|"]')

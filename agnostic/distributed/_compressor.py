@@ -1,18 +1,62 @@
-"""`Compressor`: the settings of compression, and what it remembers from step to step."""
+"""Compressing one rank's gradients, by a codec or by PowerSGD (Vogels et al., 2019).
+
+    P ← orthonormal(mean(M Q))        Q ← mean(Mᵀ P)        mean(M) ≈ P Qᵀ
+
+Both products are linear in `M`, so ranks add up their factors and never gather them.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from agnostic.distributed import _low_rank
+from agnostic import random
 from agnostic.distributed._buckets import Layout, wide
 from agnostic.distributed._codecs import CODECS, DENSE, LOW_RANK, matrix_shape
 from agnostic.distributed._wire import ABSENT, NOT_FINITE, WireEntry, scaled
 from agnostic.optim._internal import FLAG, SHARE, integer, one_of, optional, setting, settle
+
+Mean = Callable[[list[np.ndarray]], list[np.ndarray]]
+"""Takes each array's mean over the ranks."""
+
+
+def factors(
+    matrices: list[np.ndarray], starts: list[np.ndarray], mean: Mean
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """`P` and `Q` for each matrix, from the `Q` that each starts with."""
+    products = mean([m @ q for m, q in zip(matrices, starts, strict=True)])
+    left = [_orthonormal(p) for p in products]
+    return left, mean([m.T @ p for m, p in zip(matrices, left, strict=True)])
+
+
+def first_start(path: str, columns: int, rank: int) -> np.ndarray:
+    """The first `Q` of a parameter, with the same bits on every rank."""
+    key = random.fold(random.key(0), "powersgd", path)
+    return random.uniform(key, (columns, rank)) - np.float32(0.5)
+
+
+def next_start(q: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """`q` with columns of one size. One that is zero would stay so for good, and keeps its old."""
+    sizes = np.max(np.abs(q), axis=0)
+    usable = (sizes > 0) & np.isfinite(sizes)
+    return np.where(usable, q / np.where(usable, sizes, 1), old).astype(np.float32)
+
+
+def _orthonormal(p: np.ndarray) -> np.ndarray:
+    """Gram-Schmidt without BLAS, whose rounding could differ between two ranks' processors."""
+    columns = np.array(p.T, np.float64, order="C")
+    for at, column in enumerate(columns):
+        column /= np.max(np.abs(column)) or 1.0
+        for earlier in columns[:at]:
+            column -= np.sum(column * earlier) * earlier
+        length = np.sqrt(np.sum(column * column))
+        # What is left of a column that depends on the others is rounding, and has no direction.
+        column *= 1 / length if length > 1e-6 else 0.0
+    return columns.T.astype(p.dtype)
+
 
 Tensors = Sequence[np.ndarray | None]
 
@@ -83,7 +127,7 @@ class Compressor:
             for at, (x, peak) in enumerate(zip(targets, peaks, strict=True))
         ]
 
-    def low_rank_mean(self, targets: Tensors, mean: _low_rank.Mean) -> list[np.ndarray | None]:
+    def low_rank_mean(self, targets: Tensors, mean: Mean) -> list[np.ndarray | None]:
         """PowerSGD's form of the mean of all ranks' targets, whose `None` must coincide."""
         given = {at: x for at, x in enumerate(targets) if x is not None}
         large = {at: x for at, x in given.items() if self.start_shape(at)}
@@ -122,14 +166,14 @@ class Compressor:
         return WireEntry.of(codec, shape, exponent, count, codec.encode(x, count))
 
     def _factors(
-        self, tensors: dict[int, np.ndarray], mean: _low_rank.Mean
+        self, tensors: dict[int, np.ndarray], mean: Mean
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         matrices = [x.reshape(matrix_shape(self._layout[at][0])) for at, x in tensors.items()]
         paths, starts = [self._paths[at] for at in tensors], self.starts
         for path, matrix in zip(paths, matrices, strict=True):
             if path not in starts:
-                starts[path] = _low_rank.first_start(path, matrix.shape[1], self.config.rank)
-        left, right = _low_rank.factors(matrices, [starts[path] for path in paths], mean)
+                starts[path] = first_start(path, matrix.shape[1], self.config.rank)
+        left, right = factors(matrices, [starts[path] for path in paths], mean)
         for path, q in zip(paths, right, strict=True):
-            starts[path] = _low_rank.next_start(q, starts[path])
+            starts[path] = next_start(q, starts[path])
         return list(zip(left, right, strict=True))

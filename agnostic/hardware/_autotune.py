@@ -1,13 +1,20 @@
-"""Autotuning. Steps are timed on a copy of the optimizer, so that the run itself never changes."""
+"""Timing steps on copies, so that a run never changes: to autotune, and to find a device's peak."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
-from agnostic.backend._internal import Array
+import numpy as np
+
+from agnostic.backend import Backend
+from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.hardware._meter import Meter, device_of, measured
 from agnostic.hardware._moving import copy_of
+from agnostic.optim import SGD, ElementwiseRule, Rule
 from agnostic.optim._internal import Binding, needs_no_gradients
 from agnostic.tree import flatten
 
@@ -95,3 +102,47 @@ def _fuse_if_better(binding: Binding, expense: Callable[[Autotuner], float]) -> 
     if fused.outcome() == plain.outcome() and expense(fused) < GAIN * expense(plain):
         del fused, plain
         binding.adopt(copy_of(binding, binding.backend, device_of(binding), compile=True))
+
+
+STREAMED = 1 << 25
+"""Elements in each of the streaming loop's two arrays, which is more than caches hold."""
+COMPUTED = 1 << 23
+PEAK_SECONDS = 0.15
+
+
+class Peaks(NamedTuple):
+    """For each second, in float32. They are `None` where the backend fuses nothing."""
+
+    bytes: float | None
+    operations: float | None
+
+
+@dataclass(frozen=True)
+class _Arithmetic(ElementwiseRule):
+    """Independent chains of products and sums, enough to keep every arithmetic unit busy."""
+
+    def update_leaf(
+        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
+    ) -> tuple[Array, Slots]:
+        chains = [p + offset for offset in range(1, 11)]
+        for _ in range(8):
+            chains = [x * g + g for x in chains]
+        return sum(chains[1:], chains[0]), {}
+
+
+@cache
+def peaks(backend: Backend, device: str) -> Peaks:
+    """The peaks of `device`. Measuring them takes about a second, once."""
+    room = (backend.memory_info(device).free or 32 * STREAMED) // 32
+    moved = _rates(SGD(), backend, device, min(STREAMED, room))
+    computed = _rates(_Arithmetic(), backend, device, min(COMPUTED, room))
+    return Peaks(moved.bytes, computed.operations)
+
+
+def _rates(rule: Rule, backend: Backend, device: str, size: int) -> Peaks:
+    p, g = (backend.asarray(np.full(size, 0.5, "float32"), device=device, copy=False) for _ in "pg")
+    meter = timed(Binding(rule, p, donate=True), [g], PEAK_SECONDS)
+    if meter.cost is None:
+        return Peaks(None, None)
+    seconds = min(sample.seconds for sample in meter.samples)
+    return Peaks(meter.cost.bytes / seconds, meter.cost.operations / seconds)

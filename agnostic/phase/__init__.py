@@ -1,7 +1,7 @@
 """Phase training: optimizer steps on predicted gradients, between those on true ones."""
 
 from agnostic.phase._config import DeterministicPhaseConfig
-from agnostic.phase._reports import (
+from agnostic.phase._cycle import (
     DeterministicPhase,
     DeterministicStepInfo,
     DeterministicTrainerStats,

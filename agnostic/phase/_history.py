@@ -20,8 +20,7 @@ from agnostic.backend._internal import (
 )
 from agnostic.optim._internal import Binding
 from agnostic.phase._predictor import Predictor
-from agnostic.phase._saved import fields, unfit
-from agnostic.phase._shapes import Gradients, Shapes
+from agnostic.phase._shapes import Gradients, Shapes, fields, unfit
 from agnostic.tree import map as tree_map
 from agnostic.tree._internal import Tree, describe, extend
 

@@ -13,16 +13,24 @@ from agnostic.backend._internal import describe_array
 from agnostic.errors import OptimError
 from agnostic.optim._internal import FLAG, require
 from agnostic.phase._config import DeterministicPhaseConfig
-from agnostic.phase._cycle import Cycle
+from agnostic.phase._cycle import (
+    Cycle,
+    DeterministicStepInfo,
+    DeterministicTrainerStats,
+    Losses,
+    checked_loss,
+)
+from agnostic.phase._cycle import DeterministicPhase as Phase
 from agnostic.phase._history import History
-from agnostic.phase._linear import LinearPredictor
-from agnostic.phase._losses import Losses, checked_loss
-from agnostic.phase._mean import MeanPredictor
-from agnostic.phase._predictor import REFUSED
-from agnostic.phase._reports import DeterministicPhase as Phase
-from agnostic.phase._reports import DeterministicStepInfo, DeterministicTrainerStats
-from agnostic.phase._saved import check_same, fields, unfit
-from agnostic.phase._shapes import Gradients, checked_gradients, checked_shapes
+from agnostic.phase._predictor import REFUSED, LinearPredictor, MeanPredictor
+from agnostic.phase._shapes import (
+    Gradients,
+    check_same,
+    checked_gradients,
+    checked_shapes,
+    fields,
+    unfit,
+)
 from agnostic.tree._internal import Tree
 
 _PREDICTORS = {"mean": MeanPredictor, "linear": LinearPredictor}

@@ -10,7 +10,7 @@ from agnostic.optim._internal import suggest
 from agnostic.port._findings import Remarks
 from agnostic.port._forms import FORMS, Unit, usual_form
 from agnostic.port._model import Layer, Model, Piece, Spec, join
-from agnostic.port._patterns import checked, matches, most_specific_first
+from agnostic.port._names import checked, matches, most_specific_first
 
 SKIP = "skip"
 _FLATTEN = "flatten:"

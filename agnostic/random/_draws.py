@@ -7,8 +7,7 @@ from typing import Any
 from agnostic.backend import Backend
 from agnostic.backend._internal import Array, Namespace, device_near, dtype_name, is_whole, portable
 from agnostic.errors import BackendError, DataError
-from agnostic.random._keys import checked, fold
-from agnostic.random._threefry import blocks, top_bits
+from agnostic.random._keys import blocks, checked, fold, top_bits
 from agnostic.random._window import Part, part_of
 
 MAX_ELEMENTS = 2**31 - 1

@@ -1,7 +1,6 @@
 """Trees of tensors and metadata that any backend can write and any other can read."""
 
-from agnostic.snapshot._background import PendingSave
-from agnostic.snapshot._io import load, save
+from agnostic.snapshot._io import PendingSave, load, save
 from agnostic.snapshot._nodes import (
     boolean,
     floating,

@@ -7,6 +7,6 @@ from agnostic.snapshot._index import NOTE_KEY
 from agnostic.snapshot._io import dumps, loads, resolve
 from agnostic.snapshot._lock import FolderLock
 from agnostic.snapshot._outline import Stored
-from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._restore import Restorer
 from agnostic.snapshot._retention import NonFinite, Note, diverged, non_finite_leaves
+from agnostic.snapshot._write import FilePlan

@@ -1,22 +1,95 @@
-"""Saving and loading one snapshot."""
+"""Saving and loading one snapshot, at once or in a thread."""
 
+import gc
 import io
 import os
-from collections.abc import Callable, Mapping
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from agnostic.backend._internal import describe_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import FolderWatch, atomic_write
-from agnostic.snapshot._background import PendingSave, settle
-from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import reporting
-from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
-from agnostic.snapshot._write import write
+from agnostic.snapshot._write import FilePlan, write
 from agnostic.tree._internal import Tree
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """No collections in the block. They would make its time grow faster than the tree."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+_running: dict[Path, threading.Thread] = {}
+
+
+class PendingSave:
+    """A save in the background. The interpreter does not exit before it ends.
+
+    If it fails and `wait` is never called, the error comes as a `RuntimeWarning`.
+    """
+
+    def __init__(self, path: Path, work: Callable[[], None]) -> None:
+        self.path = path
+        self._errors: list[BaseException] = []
+        self._unreported = weakref.finalize(self, _warn, self._errors)
+        self._thread = threading.Thread(
+            target=self._run, args=(work,), name="agnostic-save", daemon=False
+        )
+        _running[path] = self._thread
+        self._thread.start()
+
+    def done(self) -> bool:
+        """Whether the save has ended, well or badly."""
+        return not self._thread.is_alive()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait until the file is durable. Raises the save's error, or `TimeoutError`."""
+        self._thread.join(timeout)
+        if not self.done():
+            raise TimeoutError(f"{self.path} is still being saved after {timeout} s.")
+        self._unreported.detach()
+        if self._errors:
+            raise self._errors[0]
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            # A traceback would keep the copied tensors alive, and this handle with them.
+            link: BaseException | None = error
+            while link is not None:
+                link.__traceback__, link = None, link.__cause__ or link.__context__
+            self._errors.append(error)
+        finally:
+            if _running.get(self.path) is self._thread:
+                del _running[self.path]
+
+
+def settle(path: Path) -> None:
+    """Wait for this process's save to `path`, so that saves and loads keep their order."""
+    thread = _running.get(path)
+    if thread is not None and thread.is_alive():
+        thread.join()
+
+
+def _warn(errors: list[BaseException]) -> None:
+    if errors:
+        warnings.warn(f"A background save failed. {errors[0]}", RuntimeWarning, stacklevel=1)
+
 
 PathLike = str | os.PathLike[str]
 

@@ -13,15 +13,21 @@ from typing import Any
 
 from agnostic.backend._internal import describe_array, host_array, is_array, is_whole
 from agnostic.errors import SnapshotError
-from agnostic.snapshot._background import PendingSave, settle
-from agnostic.snapshot._collector import collector_paused
 from agnostic.snapshot._faults import DamagedError, reporting
 from agnostic.snapshot._index import NOTE_KEY, StepIndex, file_name, list_steps, read_note
-from agnostic.snapshot._io import PathLike, resolve, start_save, write_file
-from agnostic.snapshot._plan import FilePlan
+from agnostic.snapshot._io import (
+    PathLike,
+    PendingSave,
+    collector_paused,
+    resolve,
+    settle,
+    start_save,
+    write_file,
+)
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
 from agnostic.snapshot._retention import NonFinite, Note, Policy, diverged, non_finite_leaves
+from agnostic.snapshot._write import FilePlan
 from agnostic.tree._internal import Tree
 
 

@@ -18,8 +18,8 @@ import numpy as np
 from agnostic.backend._internal import is_whole
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._header import parse_json
-from agnostic.snapshot._plan import FilePlan
 from agnostic.snapshot._scalars import scalar_from_json, scalar_to_json
+from agnostic.snapshot._write import FilePlan
 
 _POSITION = re.compile(r"\[-?[0-9]+\]")
 

@@ -1,7 +1,6 @@
 """Special functions and sparse products, for arrays of any backend and differentiable twice."""
 
-from agnostic.special._exponential import log_softmax, logsumexp, sigmoid, softmax, softplus
-from agnostic.special._gamma import lgamma
+from agnostic.special._elementwise import lgamma, log_softmax, logsumexp, sigmoid, softmax, softplus
 from agnostic.special._sparse import sampled_matmul, scatter_add, sparse_matmul
 
 __all__ = [

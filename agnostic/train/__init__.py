@@ -6,8 +6,7 @@ from agnostic.train._learner import Learner, LearningResult
 from agnostic.train._live import LiveRenderer
 from agnostic.train._metrics import accuracy
 from agnostic.train._renderers import JsonRenderer, PlainRenderer, Progress, Renderer
-from agnostic.train._step_optimizer import StepOptimizer
-from agnostic.train._steps import Aux, Context, InferenceStep, TrainOutput, TrainStep
+from agnostic.train._steps import Aux, Context, InferenceStep, StepOptimizer, TrainOutput, TrainStep
 from agnostic.train._trainable import Trainable
 
 __all__ = [

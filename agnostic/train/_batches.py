@@ -14,15 +14,7 @@ from agnostic.backend._internal import Array, describe_array, device_near, is_ar
 from agnostic.errors import DataError
 from agnostic.optim._internal import flag, whole_number
 from agnostic.train._compiling import TreeLayout
-from agnostic.train._source import (
-    Batch,
-    DataPass,
-    Fingerprint,
-    Place,
-    Source,
-    summarize,
-    take_rows,
-)
+from agnostic.train._source import Batch, DataPass, Fingerprint, Place, Source, summarize, take_rows
 from agnostic.tree import flatten, to_paths
 from agnostic.tree import map as tree_map
 from agnostic.tree._internal import Tree, describe

@@ -25,8 +25,14 @@ from agnostic.train._compiling import Compiled, Fallback, TreeLayout
 from agnostic.train._effects import Constraint, Effects
 from agnostic.train._metrics import LOG_LENGTH, WEIGHT, MetricFunctions, measure
 from agnostic.train._source import Place
-from agnostic.train._step_optimizer import StepOptimizer
-from agnostic.train._steps import Context, TrainOutput, TrainStep, checked_output, customizes_update
+from agnostic.train._steps import (
+    Context,
+    StepOptimizer,
+    TrainOutput,
+    TrainStep,
+    checked_output,
+    customizes_update,
+)
 from agnostic.tree import flatten, to_paths
 from agnostic.tree import map as tree_map
 from agnostic.tree._internal import Tree, align, describe, describe_mismatch

@@ -12,6 +12,7 @@ from agnostic.vae._decoders import (
     PoissonDecoder,
 )
 from agnostic.vae._encoder import TopicEncoder
+from agnostic.vae._inference import level_llik
 from agnostic.vae._levels import LevelData
 from agnostic.vae._likelihoods import (
     ambient_llik,
@@ -23,8 +24,7 @@ from agnostic.vae._likelihoods import (
     smooth_topics,
 )
 from agnostic.vae._model import TopicModel
-from agnostic.vae._protocols import Decoder, Encoder
-from agnostic.vae._scoring import level_llik
+from agnostic.vae._network import Decoder, Encoder
 from agnostic.vae._trainers import train_mixed, train_mixed_multi_decoder
 
 __all__ = [

@@ -23,8 +23,7 @@ from agnostic.vae._config import TrainScores
 from agnostic.vae._decoders import DECODERS
 from agnostic.vae._encoder import TopicEncoder
 from agnostic.vae._modalities import Modality
-from agnostic.vae._network import Network
-from agnostic.vae._start import check_params
+from agnostic.vae._network import Network, check_params
 
 FORMAT, VERSION = "agnostic.topics", 1
 

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from agnostic import random
 from agnostic.backend._internal import Array
-from agnostic.vae._null import row_blocks
+from agnostic.vae._modalities import row_blocks
 
 SKETCH_WIDTH = 32
 SKETCH_ROWS = 20_000

@@ -1,28 +1,32 @@
-"""Proportions and scores for new rows: the encoder's guess, refined by EM."""
+"""Proportions and scores without training: the encoder's guess, which EM may refine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, cast
 from weakref import WeakMethod
 
 import numpy as np
 
 from agnostic import random
-from agnostic.backend._internal import Array
+from agnostic.backend import get_backend
+from agnostic.backend._internal import Array, is_array
 from agnostic.data._internal import align_features, listing
 from agnostic.errors import DataError
+from agnostic.optim._internal import DECAY, flag, whole_number
 from agnostic.train._internal import Place
+from agnostic.tree import flatten
 from agnostic.tree._internal import Tree
 from agnostic.vae._batch import SparseBatch
-from agnostic.vae._checks import check_finite
+from agnostic.vae._checks import check_finite, checked
 from agnostic.vae._feed import Feed
 from agnostic.vae._fitted import Fitted
 from agnostic.vae._levels import Level, LevelData, checked_levels
 from agnostic.vae._likelihoods import EPSILON, multinomial_terms
 from agnostic.vae._mixture import Dictionary, Mixture
 from agnostic.vae._modalities import batch_index, named, read
-from agnostic.vae._network import viewed
+from agnostic.vae._network import Encoder, Network, check_params, viewed
 
 ROWS = 256
 PSEUDO_COUNT = 0.1
@@ -167,3 +171,42 @@ class Inference:
     def _parts(self, level: Level, params: Tree, dictionaries: list[Dictionary]) -> Iterator[Any]:
         parts = self._decoders, params[0], dictionaries, level.targets, self._network.weights
         return zip(*parts, strict=True)
+
+
+def level_llik(
+    level_data: Sequence[LevelData],
+    encoder: Encoder,
+    decoders: Sequence[Any],
+    params: Tree,
+    topic_smoothing: float = 1e-4,
+    minibatch_size: int = 128,
+    *,
+    decoder_weights: Sequence[float] | None = None,
+    compile: bool = True,
+) -> list[float]:
+    """Each level's mean log-likelihood per row, with the encoder in evaluation mode.
+
+    It runs where `params` are and changes nothing. `decoders` is as for `train_mixed`, or, with
+    `decoder_weights`, as for `train_mixed_multi_decoder`.
+    """
+    size = whole_number("minibatch_size", minibatch_size, least=1)
+    smoothing = checked("topic_smoothing", topic_smoothing, DECAY)
+    nested = isinstance(decoders, Sequence) and any(isinstance(x, Sequence) for x in decoders)
+    network = Network.of(encoder, decoders, decoder_weights, nested=nested)
+    levels = checked_levels(level_data, encoder, network.decoders)
+    check_params(network.init(0), params)
+    backend = get_backend(params)
+    place = Place(backend, backend.device_of(next(filter(is_array, flatten(params)[0]))))
+    params, key = place.put((params, random.key(0)), "params")
+
+    def llik(number: int, params: Tree, batch: Tree, key: Any) -> Any:
+        return network.forward(params, number, levels[number], batch, key, False, smoothing)[0]
+
+    means = []
+    for number, level in enumerate(levels):
+        run: Any = partial(llik, number)
+        run, total = backend.compile(run) if flag("compile", compile) else run, 0.0
+        for batch, rows in Feed(level).in_order(place, min(size, level.rows)):
+            total += backend.to_numpy(run(params, batch, key))[:rows].sum(dtype=np.float64)
+        means.append(float(total / level.rows))
+    return means

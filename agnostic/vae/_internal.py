@@ -3,6 +3,5 @@
 from agnostic.vae._decoders import DECODERS
 from agnostic.vae._diagnostics import diagnose
 from agnostic.vae._held_out import hidden_score, split
-from agnostic.vae._report._groups import MOST_GROUPS
+from agnostic.vae._report._figures import MOST_GROUPS, Features
 from agnostic.vae._report._page import Report, render
-from agnostic.vae._report._topics import Features

@@ -1,4 +1,4 @@
-"""`TopicModel`."""
+"""`TopicModel`: the estimator for count data."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ from agnostic.vae._config import TrainScores
 from agnostic.vae._estimator import Estimator, NotFittedError
 from agnostic.vae._fitted import Fitted, damaged, load, save
 from agnostic.vae._inference import Inference
-from agnostic.vae._ranking import ranked
 from agnostic.vae._trainers import place_of
 
 
@@ -254,3 +253,20 @@ class TopicModel(Estimator):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "_engine"}
+
+
+def ranked(dictionary: np.ndarray, continuous: bool, distinctive: bool) -> np.ndarray:
+    """For each topic, the positions of its features from first to last.
+
+    A distinctive feature has a large `√β log(β / β')`, where `β'` is the mean of the other topics.
+    That is its fold change over the sampling noise of one, so neither the commonest features nor
+    the rarest lead. A continuous one lies far above the mean of the others.
+    """
+    merit, topics = dictionary, len(dictionary)
+    if distinctive and topics > 1:
+        others = (dictionary.sum(axis=0) - dictionary) / (topics - 1)
+        if continuous:
+            merit = dictionary - others
+        else:
+            merit = np.sqrt(dictionary) * np.log((dictionary + 1e-12) / (others + 1e-12))
+    return np.argsort(-merit, axis=1, kind="stable")

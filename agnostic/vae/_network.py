@@ -1,22 +1,76 @@
-"""An encoder with its decoders: their parameters, and the forward pass on one level's batch."""
+"""An encoder and its decoders as one model: their protocols, parameters and forward pass."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from agnostic import random
 from agnostic.backend import array_namespace
 from agnostic.backend._internal import Array, describe_array, is_array
 from agnostic.errors import DataError
 from agnostic.optim._internal import NON_NEGATIVE
-from agnostic.tree._internal import Tree
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree, describe, describe_mismatch
 from agnostic.vae._batch import as_null, densified, entries
 from agnostic.vae._checks import checked
 from agnostic.vae._levels import Level, View
 from agnostic.vae._likelihoods import smooth_topics
-from agnostic.vae._protocols import Decoder, Encoder
+
+
+@runtime_checkable
+class Encoder(Protocol):
+    """From rows to topic proportions. Its methods are pure, and `apply` is compiled.
+
+    `x` and `null` are dense arrays, or tuples of them where the level's input is a tuple. With the
+    attribute `accepts_sparse = True`, rows of a sparse matrix arrive as a `SparseBatch` instead,
+    and a null as a `BatchNull`.
+    """
+
+    dim_latent: int
+    """The number of topics."""
+
+    def init(self, key: Array) -> Tree:
+        """The first parameters. `key` is a NumPy array, and the trainer moves the result."""
+
+    def apply(
+        self, params: Tree, x: Any, null: Any, key: Array, train: bool
+    ) -> tuple[Array, Array]:
+        """`log_z[rows, topics]` and `kl[rows]`. No row's result may depend on another row."""
+
+
+@runtime_checkable
+class Decoder(Protocol):
+    """From topic proportions to the likelihood of rows. `accepts_sparse` works as for `Encoder`."""
+
+    name: str
+    dim_obs: int
+    """The number of features."""
+
+    def init(self, key: Array) -> Tree:
+        """The first parameters. `key` is a NumPy array, and the trainer moves the result."""
+
+    def forward_with_llik(self, params: Tree, log_z: Array, y: Any, null: Any) -> tuple[Any, Array]:
+        """The reconstruction of `y`, and the log-likelihood of each of its rows."""
+
+
+def check_params(expected: Tree, given: Tree) -> None:
+    """Refuse `given` unless it has the paths and shapes of `expected`."""
+    wanted, got = to_paths(expected), to_paths(given)
+    faults = [mismatch] if (mismatch := describe_mismatch(wanted, got)) else []
+    faults += [
+        f"{describe(path)} needs the shape {tuple(x.shape)}, but is {describe_array(got[path])}"
+        for path, x in wanted.items()
+        if path in got
+        and is_array(x)
+        and tuple(getattr(got[path], "shape", [-1])) != tuple(x.shape)
+    ]
+    if faults:
+        raise DataError(
+            f"The parameters do not fit the encoder and decoders: {'; '.join(faults[:8])}."
+        )
+
 
 _NEEDS = {
     "encoder": ("dim_latent", "init", "apply"),

@@ -32,12 +32,9 @@ from agnostic.train._internal import (
 from agnostic.tree import to_paths
 from agnostic.tree._internal import Tree
 from agnostic.vae._config import Fit, TrainConfig, TrainScores, rule_of, settings_of, takes_params
-from agnostic.vae._feed import Feed, Sampler, feeds_on
+from agnostic.vae._feed import Feed, Sampler, feeds_on, fitting_size
 from agnostic.vae._levels import Level, LevelData, checked_levels
-from agnostic.vae._network import Network
-from agnostic.vae._probe import fitting_size
-from agnostic.vae._protocols import Decoder, Encoder
-from agnostic.vae._start import check_params
+from agnostic.vae._network import Decoder, Encoder, Network, check_params
 
 STEPS_BETWEEN_SAVES = 250
 """Checkpoints are written after whole epochs, about this many steps apart, and at the end."""

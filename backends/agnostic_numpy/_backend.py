@@ -9,9 +9,8 @@ import numpy as np
 
 from agnostic.backend._internal import is_array
 from agnostic.extend import Array, numpy_dtype
-from agnostic_numpy._half import HALF_PRECISION
 from agnostic_numpy._kernels import KERNELS
-from agnostic_numpy._shortcuts import SHORTCUTS
+from agnostic_numpy._namespace import HALF_PRECISION, SHORTCUTS
 from agnostic_trace import Recorded, TapeBackend, read
 
 if TYPE_CHECKING:

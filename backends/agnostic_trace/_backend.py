@@ -1,9 +1,10 @@
-"""`TapeBackend`: gradients and `compile` for an array library that has neither."""
+"""`TapeBackend`: reverse-mode gradients and `compile` for an array library that has neither."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,64 @@ from agnostic.extend import Array, FlatFunction
 from agnostic_trace._array import Tracer
 from agnostic_trace._namespace import Namespace
 from agnostic_trace._program import Program
-from agnostic_trace._reverse import gradients
 from agnostic_trace._tape import Recorded, Tape, apply, concrete
+from agnostic_trace.derivatives import RULES, SliceGradient
+
+
+def gradients(tape: Tape, loss: Any, inputs: Sequence[Recorded]) -> list[Any]:
+    """The gradient of the scalar `loss` in each of `inputs`. This uses the tape up."""
+    xp = tape.backend.xp
+    totals: dict[int, Any] = {}
+    pieces: dict[int, list[SliceGradient]] = defaultdict(list)
+
+    def collect(node: Recorded) -> Any:
+        total = totals.pop(node.index, None)
+        if node.index not in pieces:
+            return total
+        keys, values = zip(*pieces.pop(node.index), strict=True)
+        assembled = xp.call("assemble", *values, keys=keys, shape=node.value.shape)
+        return assembled if total is None else total + assembled
+
+    if tape.holds(loss):
+        totals[loss.index] = xp.ones_like(concrete(loss))
+    while tape.nodes:
+        node = tape.nodes.pop()
+        if node.op is not None and (g := collect(node)) is not None:
+            for operand, part in _backward(xp, node, g):
+                if isinstance(part, SliceGradient):
+                    pieces[operand.index].append(part)
+                elif part is not None:
+                    part, total = _fit(xp, part, concrete(operand)), totals.get(operand.index)
+                    totals[operand.index] = part if total is None else total + part
+        node.args = ()  # frees the forward values as the walk goes
+    found = [collect(x) for x in inputs]
+    return [
+        xp.zeros_like(concrete(x)) if g is None else g for x, g in zip(inputs, found, strict=True)
+    ]
+
+
+def _backward(xp: Any, node: Any, g: Any) -> Iterator[tuple[Recorded, Any]]:
+    """Each recorded operand of `node`, with its part of the gradient."""
+    holds, rules = node.tape.holds, RULES[node.op.name]
+    values = [arg.value if holds(arg) else arg for arg in node.args]
+    if callable(rules):
+        parts = rules(xp, g, node.value, *values, **node.options)
+        yield from ((arg, part) for arg, part in zip(node.args, parts, strict=True) if holds(arg))
+        return
+    for arg, rule in zip(node.args, rules, strict=False):
+        if rule is not None and holds(arg):
+            yield arg, rule(xp, g, node.value, *values, **node.options)
+
+
+def _fit(xp: Any, g: Any, x: Any) -> Any:
+    """`g` summed over the axes that `x` was broadcast along, in the dtype of `x`."""
+    if g.shape != x.shape:
+        extra = g.ndim - x.ndim
+        axes = tuple(a for a, n in enumerate(g.shape) if a < extra or x.shape[a - extra] != n)
+        wide = xp.float32 if g.dtype.itemsize < 4 else None
+        g = xp.reshape(xp.sum(g, axis=axes, dtype=wide), x.shape)
+    return g if g.dtype == x.dtype else xp.astype(g, x.dtype)
+
 
 _PRIMITIVES = ("lgamma", "sampled_matmul", "scatter_add", "sparse_matmul", "threefry")
 

@@ -1,10 +1,16 @@
-"""A case, and the context in which it runs once."""
+"""A case, the context in which it runs once, and seeded inputs for it.
+
+Cases share the shapes [3, 4] and [4] where they can, since eager JAX compiles each call anew for
+each shape.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 import agnostic as ag
 from agnostic.backend import Backend
@@ -67,3 +73,21 @@ class Case:
 def wrapped(backend: Backend, tree: Tree) -> Tree:
     """`tree` with the arrays of `backend` as its namespace takes them."""
     return ag.tree.map(lambda x: backend.wrap(x) if backend.owns(x) else x, tree)
+
+
+def generator(seed: int) -> np.random.RandomState:
+    """NumPy's legacy generator, the one whose stream NumPy has promised never to change."""
+    return np.random.RandomState(seed)
+
+
+def rounded(values: np.typing.ArrayLike) -> np.ndarray:
+    """`values` as float64 numbers that float32 holds exactly, so that both dtypes start alike."""
+    return np.asarray(values, np.float32).astype(np.float64)
+
+
+def normal(seed: int, *shape: int) -> np.ndarray:
+    return rounded(generator(seed).standard_normal(shape))
+
+
+def uniform(seed: int, low: float, high: float, *shape: int) -> np.ndarray:
+    return rounded(generator(seed).uniform(low, high, shape))

@@ -18,8 +18,7 @@ from agnostic.backend._internal import known_backends
 from agnostic.cli._internal import run_reporting_errors
 from agnostic.snapshot._internal import atomic_write
 from agnostic_conformance._case import DTYPES, MODES
-from agnostic_conformance._page import as_html
-from agnostic_conformance._report import as_json, as_text
+from agnostic_conformance._report import as_html, as_json, as_text
 from agnostic_conformance._runner import CaseRun, Result, select
 from agnostic_conformance._sessions import run_backends
 

@@ -15,9 +15,8 @@ import agnostic as ag
 from agnostic.backend import Backend
 from agnostic.backend._internal import FLOATING, describe_array, is_array
 from agnostic.extend import Array, Tree, dtype_name
-from agnostic_conformance._case import wrapped
+from agnostic_conformance._case import uniform, wrapped
 from agnostic_conformance._compare import FLOAT64_TOLERANCE, first_difference, on_host
-from agnostic_conformance._inputs import uniform
 
 _TOLERANCES = {
     "float64": FLOAT64_TOLERANCE,

@@ -19,7 +19,7 @@ from timing import interleaved, print_table, verdict
 import agnostic as ag
 from agnostic.optim._wrappers._quantized import with_bits
 from agnostic.train._source import Place
-from agnostic.vae._probe import fitting_size
+from agnostic.vae._feed import fitting_size
 from agnostic_conformance._cli import main as conformance
 
 BACKENDS = ("torch", "jax", "tensorflow", "cupy")

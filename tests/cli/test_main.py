@@ -6,8 +6,7 @@ import warnings
 
 import pytest
 
-from agnostic.cli._flags import with_flags
-from agnostic.cli._main import run_reporting_errors
+from agnostic.cli._main import run_reporting_errors, with_flags
 from agnostic.errors import DataError
 from agnostic.train import Renderer
 from agnostic.vae._decoders import DECODERS

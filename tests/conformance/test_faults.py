@@ -7,13 +7,13 @@ import pytest
 
 import agnostic as ag
 from agnostic.backend import _transforms
-from agnostic.distributed import _low_rank
+from agnostic.distributed import _compressor
 from agnostic.distributed._compressor import Compressor
 from agnostic.optim import _codes
 from agnostic.optim._rules import _adam
 from agnostic.optim._settings import with_values
 from agnostic.phase._cycle import Cycle
-from agnostic.random import _keys, _threefry
+from agnostic.random import _keys
 from agnostic.train import _loop, _steps
 from agnostic.train._model import ModelState
 from agnostic.vae import _network
@@ -170,7 +170,7 @@ def branch_on_a_traced_value(real, fn, arrays):
     return fn
 
 
-@fault(_threefry, "top_bits", "random/known-answers")
+@fault(_keys, "top_bits", "random/known-answers")
 def signed_shift_in_threefry(real, words, count):
     return words >> (32 - count)
 
@@ -211,7 +211,7 @@ def no_error_feedback(real, *args):
     return None
 
 
-@fault(_low_rank, "next_start", "distributed/powersgd-full-rank")
+@fault(_compressor, "next_start", "distributed/powersgd-full-rank")
 def no_warm_start(real, q, old):
     return old
 

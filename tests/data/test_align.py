@@ -5,7 +5,7 @@ import pytest
 
 import agnostic as ag
 from agnostic.data import Counts
-from agnostic.data._align import align_features
+from agnostic.data._coerce import align_features
 
 
 def aligned(given, trained):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import agnostic as ag
-from agnostic.data import Counts, _buffers
+from agnostic.data import Counts, _sparse
 from agnostic.data._coerce import as_counts
 from agnostic.data._counts import are_named
 from support import BACKENDS
@@ -136,7 +136,7 @@ def test_disorder_repeats_and_zeros_are_tidied_in_a_copy(entries, layout, dtype)
     ],
 )
 def test_the_dtype_is_the_smallest_that_changes_no_value(values, dtype, monkeypatch):
-    monkeypatch.setattr(_buffers, "BLOCK", 1)
+    monkeypatch.setattr(_sparse, "BLOCK", 1)
     matrix = as_counts(np.array(values, float)[:, None], fractions=True).matrix
     assert (matrix.dtype, matrix.data.tolist()) == (dtype, values)
 

@@ -11,7 +11,7 @@ from scipy import sparse
 
 import agnostic as ag
 from agnostic.data import read_counts
-from agnostic.data._labels import row_labels
+from agnostic.data._coerce import row_labels
 
 X = np.array([[0, 2, 1], [0, 0, 0], [5, 0, 1_000_000], [1, 1, 0]])
 ROWS, FEATURES = ["c0", "c1", "c2", "ç3"], ["A", "B", "C"]

@@ -6,7 +6,7 @@ import pytest
 
 import agnostic as ag
 from agnostic.data import Counts
-from agnostic.data._labels import row_labels
+from agnostic.data._coerce import row_labels
 
 COUNTS = Counts(np.eye(3), rows="xyz", obs={"donor": [1, 2, 1]})
 

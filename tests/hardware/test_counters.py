@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import agnostic as ag
-from agnostic.hardware import EdgeOptimizer, _counters, _energy
+from agnostic.hardware import EdgeOptimizer, _meter
 
 
 @pytest.fixture
@@ -24,13 +24,13 @@ def powercap(tmp_path, monkeypatch):
         for number, value in zip(zones, values, strict=True):
             (tmp_path / f"intel-rapl:{number}" / "energy_uj").write_text(f"{value}\n")
 
-    monkeypatch.setattr(_energy, "POWERCAP", tmp_path)
+    monkeypatch.setattr(_meter, "POWERCAP", tmp_path)
     return set_counters
 
 
 def test_rapl_sums_the_packages_across_the_end_of_their_range(powercap):
     powercap(1_000_000, 9_000_000, 0, 0)
-    since = _energy.cpu_energy()
+    since = _meter.cpu_energy()
     powercap(1_500_000, 1_000_000, 400_000, 8_000_000)
     assert since() == pytest.approx(2.5)
     powercap("", 1, 1, 1)
@@ -38,10 +38,10 @@ def test_rapl_sums_the_packages_across_the_end_of_their_range(powercap):
 
 
 def test_counters_that_are_missing_give_none(powercap, tmp_path, monkeypatch):
-    assert _energy.cpu_energy()() is None
-    monkeypatch.setattr(_energy, "POWERCAP", tmp_path / "nothing")
-    monkeypatch.setattr(_energy, "NVML", str(tmp_path / "nothing.so"))
-    assert _energy.gpu_energy()() is None
+    assert _meter.cpu_energy()() is None
+    monkeypatch.setattr(_meter, "POWERCAP", tmp_path / "nothing")
+    monkeypatch.setattr(_meter, "NVML", str(tmp_path / "nothing.so"))
+    assert _meter.gpu_energy()() is None
     stats = EdgeOptimizer(ag.optim.SGD(), np.ones(3), compile=False).power_stats()
     assert stats.cpu_seconds > 0
     assert stats.cpu_joules is stats.gpu_joules is None
@@ -80,23 +80,23 @@ int nvmlDeviceGetTotalEnergyConsumption(unsigned long long* card, unsigned long 
 def test_nvml_sums_the_cards_unless_they_have_no_counter(status, joules, tmp_path, monkeypatch):
     command = ["g++", f"-DSTATUS={status}", "-shared", "-fPIC", "-xc++", "-o", tmp_path / "x.so"]
     subprocess.run([*command, "-"], input=NVML, text=True, check=True)
-    monkeypatch.setattr(_energy, "NVML", str(tmp_path / "x.so"))
-    assert _energy.gpu_energy()() == joules
+    monkeypatch.setattr(_meter, "NVML", str(tmp_path / "x.so"))
+    assert _meter.gpu_energy()() == joules
 
 
 def test_an_event_is_counted_rightly_or_not_at_all():
     """The kernel counts page faults even where a virtual machine hides the processor's counters."""
-    with mmap.mmap(-1, 50 * mmap.PAGESIZE) as memory, _counters.counting((1, 2)) as faults:
+    with mmap.mmap(-1, 50 * mmap.PAGESIZE) as memory, _meter.counting((1, 2)) as faults:
         memory[:: mmap.PAGESIZE] = bytes(50)
         count = faults()
     assert count is None or 50 <= count < 100
-    with _counters.counting((1, 10**6)) as unknown:
+    with _meter.counting((1, 10**6)) as unknown:
         assert unknown() is None
 
 
 @pytest.mark.parametrize(("counts", "rate"), [((200, 50), 0.75), ((None, None), None)])
 def test_the_hit_rate_comes_from_the_counters(counts, rate, monkeypatch):
-    found = dict(zip((_counters.REFERENCES, _counters.MISSES), counts, strict=True))
-    monkeypatch.setattr(_counters, "counting", lambda x: contextlib.nullcontext(lambda: found[x]))
+    found = dict(zip((_meter.REFERENCES, _meter.MISSES), counts, strict=True))
+    monkeypatch.setattr(_meter, "counting", lambda x: contextlib.nullcontext(lambda: found[x]))
     opt = EdgeOptimizer(ag.optim.SGD(), np.ones(3), compile=False)
     assert opt.hardware_utilization().cache_hit_rate == rate

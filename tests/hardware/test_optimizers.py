@@ -14,9 +14,15 @@ import pytest
 import agnostic as ag
 from agnostic import optim
 from agnostic.backend._stepper import Tuning
-from agnostic.hardware import EdgeOptimizer, GPUOptimizer, HardwareOptimizer, SIMDOptimizer, _peaks
+from agnostic.hardware import (
+    EdgeOptimizer,
+    GPUOptimizer,
+    HardwareOptimizer,
+    SIMDOptimizer,
+    _autotune,
+)
 from agnostic.optim._wrappers._quantized import with_bits
-from agnostic_trace.fusion._assembly import vector_bits
+from agnostic_trace.fusion._cache import vector_bits
 from optim_support import assert_close, draw
 
 SHAPES = {"w": (9, 37), "b": (5,)}
@@ -28,9 +34,9 @@ CLASSES = [HardwareOptimizer, SIMDOptimizer, GPUOptimizer, EdgeOptimizer]
 @pytest.fixture(autouse=True)
 def small_peaks(monkeypatch):
     for name, value in [("STREAMED", 1 << 18), ("COMPUTED", 1 << 16), ("SECONDS", 0.01)]:
-        monkeypatch.setattr(_peaks, name, value)
+        monkeypatch.setattr(_autotune, name, value)
     yield
-    _peaks.peaks.cache_clear()
+    _autotune.peaks.cache_clear()
 
 
 @pytest.mark.parametrize("cls", CLASSES)
@@ -76,7 +82,7 @@ def test_utilization_is_that_of_the_steps_taken(be):
     assert_close(opt.params, p, rtol=0)
     for _ in range(40):
         opt.step(g)
-    stats, meter, peak = opt.hardware_utilization(), opt._meter(), _peaks.peaks(be, "cpu")
+    stats, meter, peak = opt.hardware_utilization(), opt._meter(), _autotune.peaks(be, "cpu")
     assert len(meter.samples) == 9
     rate = 90_000 / meter.seconds()
     assert stats.flops_per_second == pytest.approx(2 * rate)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from agnostic.random._threefry import blocks, threefry
+from agnostic.random._keys import blocks, threefry
 
 # Key, counter and block: the known answers of Random123 (D. E. Shaw Research).
 PUBLISHED = [

@@ -6,12 +6,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from agnostic.vae._report._curves import curve
-from agnostic.vae._report._groups import grouped
-from agnostic.vae._report._markup import percent
+from agnostic.vae._report._figures import Features, curve, grouped
+from agnostic.vae._report._markup import appearance, palette, percent
 from agnostic.vae._report._page import Report, render
-from agnostic.vae._report._palette import appearance, palette
-from agnostic.vae._report._topics import Features
 
 
 def report_of(proportions, name="gene", **more):

@@ -1,8 +1,9 @@
-"""``agnostic topics fit``."""
+"""``agnostic topics fit``: reading, training and writing a run's folder, alone or on ranks."""
 
 import argparse
 import os
 import shlex
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,7 +23,6 @@ from agnostic.cli._topics._inputs import (
     read_data,
     stem,
 )
-from agnostic.cli._topics._ranks import follow, lead
 from agnostic.cli._topics._results import Results, labels_of
 from agnostic.cli._topics._settings import (
     Settings,
@@ -33,8 +33,8 @@ from agnostic.cli._topics._settings import (
 )
 from agnostic.cli._topics._tables import proportions_csv, topics_csv, trace_csv
 from agnostic.data._internal import warn
-from agnostic.distributed import connect
-from agnostic.distributed._internal import together
+from agnostic.distributed import Communicator, connect
+from agnostic.distributed._internal import raise_together, together
 from agnostic.errors import DataError
 from agnostic.train import Progress, Renderer
 from agnostic.train._internal import renderer_of
@@ -226,3 +226,27 @@ class _Announcing(Renderer):
 
     def finish(self, progress: Progress, status: str) -> None:
         self._inner.finish(progress, status)
+
+
+def lead(world: Communicator, args: argparse.Namespace, record: Record) -> None:
+    """Tell the other ranks what to fit, and wait until they have read it."""
+    if world.world_size > 1:
+        world.broadcast([record.paths, record.settings, args.resume, args.held_out])
+        raise_together(world, None)
+
+
+def follow(world: Communicator, args: argparse.Namespace, folder: Path) -> bool:
+    """Take part in each fit of rank 0. Returns whether they were finished."""
+    raise_together(world, None)  # rank 0 has checked the folder, and read the data
+    paths, settings, resume, held_out = world.broadcast()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # rank 0 shows the same ones
+        with together(world):
+            data = read_data(paths, settings)
+        counts, batch = for_model(data, len(data) > 1), settings["batch"]
+        model = model_of(settings, compile=not args.no_compile, renderer="silent")
+        model.fit(counts, batch=batch, directory=folder / _folder.CHECKPOINTS, resume=resume)
+        if model.status_ == "finished" and held_out:
+            parts = split(counts, batch, model.likelihood)
+            model.fit(parts.training, batch=parts.training_batch)
+    return model.status_ == "finished"

@@ -6,13 +6,7 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._elementwise import ElementwiseRule
-from agnostic.optim._formulas import (
-    adaptive,
-    age,
-    bias_correction,
-    decayed,
-    ema,
-)
+from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import (
     DECAY,

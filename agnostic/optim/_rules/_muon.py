@@ -7,13 +7,7 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._elementwise import TensorRule
-from agnostic.optim._formulas import (
-    age,
-    bias_correction,
-    decayed,
-    norm,
-    scalar_slot,
-)
+from agnostic.optim._formulas import age, bias_correction, decayed, norm, scalar_slot
 from agnostic.optim._rates import Rate
 from agnostic.optim._rules._adam import AdamW
 from agnostic.optim._rules._nadam import NAdam

@@ -6,23 +6,9 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Namespace, Slots, dtype_name
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._elementwise import ElementwiseRule
-from agnostic.optim._formulas import (
-    age,
-    bias_correction,
-    decayed,
-    ema,
-    power,
-)
+from agnostic.optim._formulas import age, bias_correction, decayed, ema, power
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import (
-    DECAY,
-    FLAG,
-    NON_NEGATIVE,
-    RATE,
-    conventions,
-    setting,
-    several,
-)
+from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, RATE, conventions, setting, several
 
 
 @dataclass(frozen=True)

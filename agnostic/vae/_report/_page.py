@@ -9,12 +9,16 @@ import numpy as np
 
 from agnostic import __version__
 from agnostic._internal import Markup, document, tag
-from agnostic.vae._report._curves import curve
-from agnostic.vae._report._groups import LabelGroup, grouped
-from agnostic.vae._report._markup import short, swatch
-from agnostic.vae._report._palette import palette
-from agnostic.vae._report._structure import structure_plot, topics_drawn
-from agnostic.vae._report._topics import Features, topic_card
+from agnostic.vae._report._figures import (
+    Features,
+    LabelGroup,
+    curve,
+    grouped,
+    structure_plot,
+    topic_card,
+    topics_drawn,
+)
+from agnostic.vae._report._markup import palette, short, swatch
 
 _MOST_WARNINGS, _MOST_HINTS, _SHORT_NAME = 6, 60, 16
 

@@ -15,8 +15,7 @@ from agnostic import optim
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
 from agnostic.port._internal import Group, number, scaled
-from agnostic_jax._port._closures import formula, opened
-from agnostic_jax._port._stages import Transformation
+from agnostic_jax._port._stages import Transformation, formula, opened
 
 CLIPS = {"clip_by_global_norm": ("global_norm", "max_norm"), "clip": ("value", "max_delta")}
 _MOMENTS = {"m": "mu", "v": "nu", "step": "count"}

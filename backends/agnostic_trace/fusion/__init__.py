@@ -7,8 +7,7 @@ over raw memory, which `_numba` and `_cuda` write for `_host` and `_cuda_engine`
 
 from agnostic_trace.fusion._cupy import CudaStepper
 from agnostic_trace.fusion._host import HostEngine, HostLaunch, default_threads
-from agnostic_trace.fusion._in_place import InPlaceStepper
+from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
 from agnostic_trace.fusion._loop import Line, Loop
-from agnostic_trace.fusion._memory import Memory
 from agnostic_trace.fusion._plan import Launch, Launcher
 from agnostic_trace.fusion._replay import Misfit, Program, ReplayStepper, Run

@@ -10,7 +10,7 @@ from collections.abc import Container
 from agnostic.backend._internal import BLOCK, HALF, HALF_BLOCK
 from agnostic.errors import BackendError
 from agnostic_trace.fusion._loop import OPERATORS, Line, Loop
-from agnostic_trace.fusion._stages import stages
+from agnostic_trace.fusion._passes import stages
 
 THREADS = 256
 OPTIONS = ("--fmad=false",)

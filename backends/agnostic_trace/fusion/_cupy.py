@@ -2,20 +2,86 @@
 
 from __future__ import annotations
 
+import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
+from itertools import starmap
 from typing import Any
 
+import numpy as np
+
 from agnostic.backend import Backend
-from agnostic.backend._internal import StepFunction
+from agnostic.backend._internal import Commit, StepFunction
 from agnostic.errors import BackendError
 from agnostic.extend import Array, Slots, StepSpec, dtype_name
+from agnostic_trace.fusion import _cuda
 from agnostic_trace.fusion._cuda import OPTIONS
-from agnostic_trace.fusion._cuda_engine import CudaEngine
-from agnostic_trace.fusion._in_place import InPlaceStepper
-from agnostic_trace.fusion._memory import Memory
+from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
+from agnostic_trace.fusion._loop import Loop, chunk_table
+from agnostic_trace.fusion._plan import Launch, Launcher
 from agnostic_trace.fusion._recording import StepRecorder
+
+CHUNK = 1 << 13
+
+Kernel = Callable[[tuple[int], tuple[int], tuple[Any, ...]], None]
+
+
+class CudaEngine(Launcher):
+    """`build(source, name)` gives a kernel that is called as a `cupy.RawKernel` is.
+
+    With `to_host`, which reads an array of `device_xp`, the scalars are worked out on the host.
+    """
+
+    name = "cuda"
+
+    def __init__(
+        self,
+        device_xp: Any,
+        build: Callable[[str, str], Kernel],
+        to_host: Callable[[Any], np.ndarray] | None = None,
+    ) -> None:
+        self.device_xp, self.build, self.to_host = device_xp, build, to_host
+        self.xp = device_xp if to_host is None else np
+
+    def prepare(self, loop: Loop, sizes: np.ndarray) -> Launch:
+        return CudaLaunch(self, loop, sizes)
+
+    def job(self, launches: Sequence[CudaLaunch]) -> Commit:
+        # The iterator drops each call as it makes it, and runs no Python code between the two.
+        calls = starmap(operator.call, [call for launch in launches for call in launch.calls()])
+        return partial(deque, calls, 0)
+
+
+class CudaLaunch(Launch):
+    def __init__(self, engine: CudaEngine, loop: Loop, sizes: np.ndarray) -> None:
+        xp, text, (chunks, firsts) = engine.device_xp, _cuda.source(loop), chunk_table(sizes, CHUNK)
+        self._xp, self._to_host, self._tensors = xp, engine.to_host, sizes.size
+        self._kernels = [engine.build(text, name) for name in ("loop", "gather")]
+        self._threads = _cuda.threads(loop)
+        self._chunks, self._firsts = xp.asarray(chunks), xp.asarray(np.append(firsts, len(chunks)))
+        self.scalars = engine.xp.zeros((loop.scalars, sizes.size), dtype="float64")
+        self._addresses = xp.zeros((len(loop.arrays), sizes.size), dtype="int64")
+        self._partials = xp.zeros((len(loop.reductions), len(chunks)), dtype="float64")
+        self._results = xp.zeros((len(loop.reductions), sizes.size), dtype="float64")
+
+    def point(self, row: int, addresses: np.ndarray) -> None:
+        self._addresses[row] = self._xp.asarray(addresses)
+
+    def reduced(self, row: int) -> Any:
+        return self._results[row] if self._to_host is None else self._to_host(self._results[row])
+
+    def calls(self) -> list[tuple[Any, ...]]:
+        """Each kernel to launch, followed by its arguments."""
+        (loop, gather), tensors = self._kernels, np.int64(self._tensors)
+        tables = self._addresses, self._xp.asarray(self.scalars), self._chunks, self._partials
+        calls: list[Any] = [(loop, (len(self._chunks),), (self._threads,), (*tables, tensors))]
+        if len(self._results):
+            blocks = -(-self._tensors // self._threads)
+            arguments = self._firsts, self._partials, self._results, tensors
+            calls.append((gather, (blocks,), (self._threads,), arguments))
+        return calls
 
 
 class CudaStepper(InPlaceStepper):

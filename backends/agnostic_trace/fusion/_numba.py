@@ -9,10 +9,10 @@ import numba
 
 from agnostic.backend._internal import BLOCK, HALF, HALF_BLOCK
 from agnostic.errors import BackendError
-from agnostic_trace.fusion import _assembly
 from agnostic_trace.fusion._cache import assembly, compile_cached
+from agnostic_trace.fusion._cache import vector_bits as bits_of_vectors
 from agnostic_trace.fusion._loop import OPERATORS, Line, Loop
-from agnostic_trace.fusion._stages import stages
+from agnostic_trace.fusion._passes import stages
 
 _SIGNATURE = "void(CPointer(int64))"
 
@@ -64,7 +64,7 @@ def compile_loop(loop: Loop) -> Any:
 @cache
 def vector_bits(loop: Loop) -> int:
     """The width of the vectors that the kernel for `loop` computes with; 0 if it uses none."""
-    return _assembly.vector_bits(assembly(source(loop), _SIGNATURE))
+    return bits_of_vectors(assembly(source(loop), _SIGNATURE))
 
 
 def source(loop: Loop) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.extend import Array
-from agnostic_conformance._inputs import generator, normal, rounded, uniform
+from agnostic_conformance._case import generator, normal, rounded, uniform
 
 Calls = dict[str, Callable[..., Array]]
 

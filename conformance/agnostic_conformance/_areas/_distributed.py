@@ -12,9 +12,8 @@ from agnostic.distributed import (
     GradientCompressionOptimizer,
 )
 from agnostic.extend import Tree
-from agnostic_conformance._case import Case, CaseContext
+from agnostic_conformance._case import Case, CaseContext, normal
 from agnostic_conformance._compare import on_host
-from agnostic_conformance._inputs import normal
 
 _RULE = ag.optim.SGD(lr=1.0)
 

@@ -9,8 +9,7 @@ import numpy as np
 import agnostic as ag
 from agnostic.extend import Array, Tree
 from agnostic.train import Aux, Batches, Callback, Learner, LearningResult
-from agnostic_conformance._case import Case, CaseContext
-from agnostic_conformance._inputs import normal
+from agnostic_conformance._case import Case, CaseContext, normal
 
 
 class _Watch(Callback):

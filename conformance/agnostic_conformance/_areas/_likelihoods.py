@@ -8,8 +8,7 @@ from agnostic import vae
 from agnostic.extend import Array, Tree
 from agnostic.vae._internal import DECODERS
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
-from agnostic_conformance._case import Case, CaseContext
-from agnostic_conformance._inputs import normal, rounded, uniform
+from agnostic_conformance._case import Case, CaseContext, normal, rounded, uniform
 
 _FUNCTIONS: dict[str, Any] = {
     "multinomial": vae.multinomial_llik,

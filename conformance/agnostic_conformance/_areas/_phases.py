@@ -6,9 +6,8 @@ import numpy as np
 
 import agnostic as ag
 from agnostic.extend import Tree
-from agnostic_conformance._case import Case, CaseContext
+from agnostic_conformance._case import Case, CaseContext, normal, rounded
 from agnostic_conformance._compare import on_host
-from agnostic_conformance._inputs import normal, rounded
 
 _STEPS = 64
 _SETTINGS = {

@@ -7,8 +7,7 @@ import numpy as np
 import agnostic as ag
 from agnostic.extend import Array
 from agnostic.random._internal import blocks, threefry
-from agnostic_conformance._case import DTYPES, Case, CaseContext
-from agnostic_conformance._inputs import generator
+from agnostic_conformance._case import DTYPES, Case, CaseContext, generator
 
 _ONLY_INTEGERS = DTYPES[:1]
 _SEEDS = (0, 2**31, 2**64 - 1)

@@ -7,9 +7,8 @@ import numpy as np
 import agnostic as ag
 from agnostic.extend import Array, Tree
 from agnostic_conformance._areas._stepping import problem, stepped
-from agnostic_conformance._case import Case, CaseContext
+from agnostic_conformance._case import Case, CaseContext, normal, rounded
 from agnostic_conformance._compare import on_host
-from agnostic_conformance._inputs import normal, rounded
 
 _MODES = ("eager", "bound")
 _DROP = (4, 0.3)

@@ -12,9 +12,8 @@ import agnostic as ag
 from agnostic.extend import Tree, dtype_name
 from agnostic.snapshot._internal import dumps
 from agnostic_conformance._areas._stepping import problem
-from agnostic_conformance._case import DTYPES, Case, CaseContext
+from agnostic_conformance._case import DTYPES, Case, CaseContext, normal
 from agnostic_conformance._compare import on_host
-from agnostic_conformance._inputs import normal
 
 
 def _described(context: CaseContext, x: Any) -> str:

@@ -8,8 +8,7 @@ import agnostic as ag
 from agnostic.extend import Array
 from agnostic.special._internal import TWINS, portable_lgamma
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
-from agnostic_conformance._case import Case, CaseContext
-from agnostic_conformance._inputs import normal, rounded
+from agnostic_conformance._case import Case, CaseContext, normal, rounded
 
 
 def _dense(context: CaseContext, inputs: Inputs, order: int, twin: bool = False) -> list[Any]:

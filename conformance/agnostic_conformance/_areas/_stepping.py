@@ -8,9 +8,8 @@ import numpy as np
 from agnostic.backend import Backend
 from agnostic.extend import Tree
 from agnostic.optim import Rule
-from agnostic_conformance._case import Broken, CaseContext
+from agnostic_conformance._case import Broken, CaseContext, generator, normal, rounded
 from agnostic_conformance._compare import on_host
-from agnostic_conformance._inputs import generator, normal, rounded
 
 STEPS = 8
 

@@ -10,8 +10,15 @@ from agnostic.extend import Tree
 from agnostic.vae._internal import DECODERS
 from agnostic_conformance._areas import _likelihoods
 from agnostic_conformance._areas._likelihoods import decoder_params
-from agnostic_conformance._case import DTYPES, Case, CaseContext
-from agnostic_conformance._inputs import generator, normal, rounded, uniform
+from agnostic_conformance._case import (
+    DTYPES,
+    Case,
+    CaseContext,
+    generator,
+    normal,
+    rounded,
+    uniform,
+)
 
 _TOLERANCE = 1e-4
 

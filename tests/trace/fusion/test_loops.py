@@ -9,7 +9,7 @@ import pytest
 
 import agnostic as ag
 from agnostic_trace._names import ELEMENTWISE
-from agnostic_trace.fusion import _cuda_engine, _intrinsics
+from agnostic_trace.fusion import _cupy, _intrinsics
 from cuda_shim import compile_for_gpu, use_cuda_on_cpu
 from optim_support import assert_close, draw
 
@@ -79,7 +79,7 @@ def test_a_function_without_a_cuda_form_takes_the_plain_path(name):
 @pytest.mark.compiler
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_a_clipped_step_through_the_cuda_source(dtype, cuda_on_cpu):
-    shapes = {"large": (3, _cuda_engine.CHUNK), "empty": (0,), **dict.fromkeys("abcde", (5,))}
+    shapes = {"large": (3, _cupy.CHUNK), "empty": (0,), **dict.fromkeys("abcde", (5,))}
     params, grads = (ag.convert(draw(shapes, seed), "numpy", dtype=dtype) for seed in (0, 1))
     rule = ag.optim.Clip(ag.optim.AdamW(lr=0.1), global_norm=1.0)
     opt = rule.bind(params)
