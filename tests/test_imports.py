@@ -1,11 +1,18 @@
-"""Imports point one way, and ``import agnostic`` loads nothing heavy."""
+"""Imports point one way, keep out of private modules, and load nothing heavy."""
 
 import ast
+import importlib
+import inspect
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
+import array_api_strict
+import numpy as np
 import pytest
+from scipy.sparse.csgraph import connected_components
 
 ROOT = Path(__file__).parents[1]
 
@@ -13,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 ROWS = [
     ["agnostic.errors"],
     ["agnostic._text", "agnostic._html", "agnostic._formats", "agnostic._fingerprint"],
+    ["agnostic._internal"],
     ["agnostic.tree"],
     ["agnostic.backend"],
     ["agnostic.random", "agnostic.special"],
@@ -100,3 +108,69 @@ def test_importing_loads_no_framework_nor_numba_or_scipy(code):
     loaded = set(subprocess.check_output([sys.executable, "-c", listing], text=True).split())
     assert "agnostic" in loaded
     assert loaded & {*FRAMEWORKS, "scipy"} == set()
+
+
+def package_of(module):
+    """A subpackage of the core, an adapter, or the root with its few modules."""
+    first, second, *_ = [*module.split("."), ""]
+    return f"{first}.{second}" if second and (ROOT / first / second).is_dir() else first
+
+
+def test_no_package_imports_a_private_module_of_another():
+    wrong = [
+        f"{module} imports {target}"
+        for module, path in SOURCES
+        for target in imported(path)
+        if part_of(target) and package_of(target) != package_of(module)
+        if re.search(r"\._(?!_)", target.removeprefix(f"{package_of(target)}._internal"))
+    ]
+    assert wrong == []
+
+
+def test_the_mlx_adapter_uses_public_names_alone():
+    used = {
+        x for module, path in SOURCES if part_of(module) == "agnostic_mlx" for x in imported(path)
+    }
+    ours = [x.rpartition(".") for x in used if x.startswith("agnostic") and "agnostic_mlx" not in x]
+    assert len(ours) > 10
+    assert [x for x in ours if x[2] not in importlib.import_module(x[0]).__all__] == []
+    text = "".join(x.read_text(encoding="utf-8") for x in ROOT.glob("backends/agnostic_mlx/*.py"))
+    assert re.findall(r"(?<!self)(?<!agnostic_mlx)(?<=\w)\._[a-z]\w*", text) == []
+
+
+def test_no_import_circle_in_the_core_has_more_than_three_files():
+    """Imports inside functions, and those for type checkers, count too."""
+    files = {m.removesuffix(".__init__"): x for m, x in SOURCES if m.startswith("agnostic.")}
+    names = list(files)
+    edges = np.zeros((len(names), len(names)), bool)
+    for at, path in enumerate(files.values()):
+        for target in imported(path):
+            if (found := target if target in files else target.rpartition(".")[0]) in files:
+                edges[at, names.index(found)] = True
+    assert edges.sum() > len(names)
+    labels = connected_components(edges, connection="strong")[1]
+    circles = [[names[at] for at in np.flatnonzero(labels == x)] for x in set(labels)]
+    assert [circle for circle in circles if len(circle) > 3] == []
+
+
+def test_no_two_classes_share_a_name():
+    counts = Counter(
+        node.name
+        for _, path in SOURCES
+        for node in ast.parse(path.read_text(encoding="utf-8")).body
+        if isinstance(node, ast.ClassDef)
+    )
+    # These are public, and an adapter's package tells them apart.
+    assert {name: n for name, n in counts.items() if n > 1} == {"Optimizer": 2, "Recorder": 3}
+
+
+def test_the_manual_lists_the_functions_that_the_core_needs():
+    source = "".join(x.read_text(encoding="utf-8") for m, x in SOURCES if m.startswith("agnostic."))
+    standard = {
+        name
+        for name in dir(array_api_strict)
+        if inspect.isfunction(getattr(array_api_strict, name))
+    }
+    manual = (ROOT / "docs" / "backends.md").read_text(encoding="utf-8")
+    listed = manual.partition("### What the core needs")[2].split("```")[1].split()[1:]
+    assert listed == sorted(set(re.findall(r"\bxp\.(\w+)", source)) & standard)

@@ -62,6 +62,11 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
     raise BackendError(f"Unknown dtype {dtype!r}. Use a name such as 'float32' or 'int32'.")
 
 
+def widened(dtype: str) -> str:
+    """The dtype that values of `dtype` are computed in."""
+    return "float32" if dtype in HALF else dtype
+
+
 def compute_dtype(arrays: Sequence[Array]) -> str:
     """The dtype for a scalar that stands for all of `arrays`: float32, unless one is float64."""
     return "float64" if "float64" in [dtype_name(x.dtype) for x in arrays] else "float32"

@@ -12,6 +12,7 @@ from agnostic.backend._arrays import (
     non_parameters,
     numpy_dtype,
     trace_time_constant,
+    widened,
 )
 from agnostic.backend._blocks import (
     BLOCK,

@@ -1,4 +1,4 @@
-"""Finding adapters, lazily: those built in, and the ``agnostic.backends`` entry points."""
+"""Finding adapters lazily, built in or by ``agnostic.backends`` entry point, and moving to one."""
 
 from __future__ import annotations
 
@@ -10,13 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Namespace, describe_array, is_array, trace_time_constant
+from agnostic.backend._arrays import (
+    FLOATING,
+    Namespace,
+    describe_array,
+    dtype_name,
+    is_array,
+    trace_time_constant,
+)
 from agnostic.errors import BackendError
 from agnostic.tree import Structure, flatten
-from agnostic.tree._internal import SPLITTER_SOURCES, Splitter, describe
+from agnostic.tree._internal import SPLITTER_SOURCES, Splitter, Tree, describe
 
 if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend
+
 
 BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "cupy", "mlx")
 _WITH_PYTREES = ("jax",)
@@ -197,3 +205,26 @@ def _runs(name: str) -> bool:
 
 
 SPLITTER_SOURCES.append(_find_splitter)
+
+
+def convert(
+    tree: Tree, backend: Any, *, dtype: Any = None, device: str | None = None, donate: bool = False
+) -> Tree:
+    """A copy of `tree` whose arrays, from whichever frameworks, belong to `backend`.
+
+    Other leaves stay as they are. Dtypes are kept, except that `dtype` casts the floating-point
+    arrays. With `donate=True` the result may share memory with `tree`.
+    """
+    target = get_backend(backend)
+    if device is not None:
+        device = target.resolve_device(device)
+    leaves, structure = flatten(tree)
+    for position, leaf in enumerate(leaves):
+        if is_array(leaf):
+            cast = dtype if dtype_name(leaf.dtype) in FLOATING else None
+            try:
+                leaves[position] = target.asarray(leaf, cast, device, copy=not donate)
+            except BackendError as error:
+                path = describe(structure.paths()[position])
+                raise BackendError(f"Cannot convert {path}. {error}") from error
+    return structure.unflatten(leaves)

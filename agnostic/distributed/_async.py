@@ -6,9 +6,8 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from agnostic.backend._internal import describe_array
+from agnostic.backend._internal import describe_array, widened
 from agnostic.distributed._agreement import together
-from agnostic.distributed._buckets import wide
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._optimizer import DistributedOptimizer
 from agnostic.errors import OptimError
@@ -149,7 +148,9 @@ class AsyncOptimizer(DistributedOptimizer):
             xp = self._backend.xp
             # The product of a half-precision gradient could round to zero.
             leaves = [
-                None if g is None else xp.astype(g, getattr(xp, wide(dtype)), copy=False) * factor
+                None
+                if g is None
+                else xp.astype(g, getattr(xp, widened(dtype)), copy=False) * factor
                 for g, (_, dtype) in zip(leaves, self._tree.expected, strict=True)
             ]
         means, used = self._reduce(leaves, int(in_time), None)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import HALF, Array, dtype_name
+from agnostic.backend._internal import Array, dtype_name, widened
 from agnostic.distributed._agreement import raise_together
 from agnostic.distributed._communicator import Communicator
 
@@ -17,11 +17,6 @@ BUCKET_BYTES = 32 * 2**20
 
 Layout = Sequence[tuple[tuple[int, ...], str]]
 """The shape and dtype of each array."""
-
-
-def wide(dtype: str) -> str:
-    """The dtype that sums are taken in."""
-    return "float32" if dtype in HALF else dtype
 
 
 class _Bucket(NamedTuple):
@@ -174,15 +169,15 @@ class NamedBuckets:
 
     def _planned(self) -> Buckets:
         layout = list(self._layout.values())
-        flag = ((), wide(layout[0][1]) if layout else "float32")  # so that it needs no bucket
+        flag = ((), widened(layout[0][1]) if layout else "float32")  # so that it needs no bucket
         examples = [self._flag] * (1 + len(layout))
         return Buckets(self._communicator, self._backend, [flag, *layout], examples)
 
 
 def _planned(layout: Layout) -> list[_Bucket]:
     buckets: list[_Bucket] = []
-    for at in sorted(range(len(layout)), key=lambda at: wide(layout[at][1])):
-        size, dtype = math.prod(layout[at][0]), wide(layout[at][1])
+    for at in sorted(range(len(layout)), key=lambda at: widened(layout[at][1])):
+        size, dtype = math.prod(layout[at][0]), widened(layout[at][1])
         last = buckets[-1] if buckets and buckets[-1].dtype == dtype else None
         if last is None or (last.size + size) * np.dtype(dtype).itemsize > BUCKET_BYTES:
             buckets.append(last := _Bucket(dtype, [], 0))

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._internal import backend_of, describe_array, is_array, numpy_dtype
+from agnostic.backend._internal import backend_of, describe_array, is_array, numpy_dtype, widened
 from agnostic.distributed._agreement import raise_together, together
-from agnostic.distributed._buckets import wide
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._compressor import CompressionConfig, Compressor, Tensors
 from agnostic.distributed._optimizer import DistributedOptimizer, Gradients
@@ -72,7 +71,7 @@ class GradientCompressionOptimizer(DistributedOptimizer):
         """A copy of what this rank has yet to send, as a tree like the parameters."""
         kept, tree = self._compressor.residuals, self._tree
         arrays: Gradients = [
-            kept[path].copy() if path in kept else np.zeros(shape, wide(dtype))
+            kept[path].copy() if path in kept else np.zeros(shape, widened(dtype))
             for path, (shape, dtype) in zip(tree.paths, tree.expected, strict=True)
         ]
         return self._as_tree(self._placed(arrays))
@@ -132,11 +131,11 @@ class GradientCompressionOptimizer(DistributedOptimizer):
         if faults:
             raise_together(communicator, fault)
         if spoilt or not total:
-            nans = [np.full(shape, np.nan, wide(dtype)) for shape, dtype in layout]
+            nans = [np.full(shape, np.nan, widened(dtype)) for shape, dtype in layout]
             return self._placed([x if n else None for x, n in zip(nans, given, strict=True)]), total
         # A rank without some gradient still has its residual to send.
         own = [
-            np.zeros(shape, wide(dtype)) if g is None and count else g
+            np.zeros(shape, widened(dtype)) if g is None and count else g
             for g, count, (shape, dtype) in zip(own, given, layout, strict=True)
         ]
         # Weighting comes first, so that a residual keeps its worth when the shares change.
@@ -191,7 +190,9 @@ class GradientCompressionOptimizer(DistributedOptimizer):
         compressor.configure(CompressionConfig(**saved["config"]))
         # Only the mean of the residuals matters, so another number of ranks starts from that.
         parts = [ranks[self.rank]] if len(ranks) == self.world_size else ranks
-        residuals = {path: (shape, wide(x)) for path, (shape, x) in zip(paths, layout, strict=True)}
+        residuals = {
+            path: (shape, widened(x)) for path, (shape, x) in zip(paths, layout, strict=True)
+        }
         for part in parts:
             for path, x in _fitting("residual", part["residuals"], residuals).items():
                 x /= len(parts)

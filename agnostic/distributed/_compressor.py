@@ -14,7 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from agnostic import random
-from agnostic.distributed._buckets import Layout, wide
+from agnostic.backend._internal import widened
+from agnostic.distributed._buckets import Layout
 from agnostic.distributed._codecs import CODECS, DENSE, LOW_RANK, matrix_shape
 from agnostic.distributed._wire import ABSENT, NOT_FINITE, WireEntry, scaled
 from agnostic.optim._internal import FLAG, SHARE, integer, one_of, optional, setting, settle
@@ -103,7 +104,7 @@ class Compressor:
         found: list[np.ndarray | None] = []
         for path, g, (_, dtype) in zip(self._paths, grads, self._layout, strict=True):
             if g is not None:
-                g = np.asarray(np.multiply(g, weight, dtype=wide(dtype), order="C"))
+                g = np.asarray(np.multiply(g, weight, dtype=widened(dtype), order="C"))
                 if path in self.residuals:
                     g += self.residuals[path]
             found.append(g)

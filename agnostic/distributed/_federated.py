@@ -11,10 +11,16 @@ import numpy as np
 
 from agnostic import random
 from agnostic.backend import convert
-from agnostic.backend._internal import FLOATING, describe_array, dtype_name, is_array, numpy_dtype
+from agnostic.backend._internal import (
+    FLOATING,
+    describe_array,
+    dtype_name,
+    is_array,
+    numpy_dtype,
+    widened,
+)
 from agnostic.distributed import _privacy
 from agnostic.distributed._agreement import from_first, layout_of, together
-from agnostic.distributed._buckets import wide
 from agnostic.distributed._cohort import (
     ClientInfo,
     Contribution,
@@ -87,8 +93,8 @@ class FederatedOptimizer(DistributedOptimizer):
         self._buffers = first_ranks(communicator, self._buffers)
         layout = [(tuple(x.shape), dtype_name(x.dtype)) for x in by_path.values()]
         self._expected_buffers = Expected("buffer tree", list(by_path), list(by_path), layout)
-        widened = [(shape, wide(dtype)) for shape, dtype in tree.expected]
-        self._expected = Expected("update", tree.all_paths, tree.paths, widened)
+        sums = [(shape, widened(dtype)) for shape, dtype in tree.expected]
+        self._expected = Expected("update", tree.all_paths, tree.paths, sums)
         self._round = 0
         self._rejected: dict[Id, str] = {}
         self._ledger: _privacy.Ledger = {}

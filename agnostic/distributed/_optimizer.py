@@ -1,22 +1,21 @@
-"""`DistributedOptimizer`: one rule, stepped alike on every rank."""
+"""`DistributedOptimizer`, and the saved state of its kind, whose format is permanent."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
-from agnostic.backend._internal import Array, describe_array, dtype_name
+from agnostic._internal import check_version
+from agnostic.backend._internal import Array, describe_array, dtype_name, widened
 from agnostic.distributed._agreement import agree, layout_of, together
-from agnostic.distributed._buckets import Buckets, wide
+from agnostic.distributed._buckets import Buckets
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._launch import communicator_of
-from agnostic.distributed._replica import Replica, first_ranks
-from agnostic.distributed._saved import check_state, reading, written
-from agnostic.distributed._shard import Shard
-from agnostic.errors import AgnosticError, OptimError
+from agnostic.distributed._replica import Replica, Shard, first_ranks
+from agnostic.errors import AgnosticError, OptimError, SnapshotError
 from agnostic.optim import Rule
 from agnostic.optim._internal import (
     FLAG,
@@ -31,6 +30,44 @@ from agnostic.optim._internal import (
 )
 from agnostic.tree import to_paths
 from agnostic.tree._internal import Tree
+
+FORMAT, VERSION = "agnostic.distributed", 1
+
+
+def written(optimizer: Tree) -> Tree:
+    """The state around that of the rule. A subclass adds one section of its own."""
+    return {"format": FORMAT, "version": VERSION, "optimizer": optimizer}
+
+
+def check_state(state: Tree, owner: str, section: str | None) -> None:
+    """Refuse what `written` did not give for this kind of optimizer."""
+    if not isinstance(state, Mapping) or str(state.get("format")) != FORMAT:
+        raise SnapshotError(
+            f"Expected what {owner}.state_dict() gave, but got "
+            f"{describe_array(state)} that is not that. The state of a plain optimizer goes "
+            "to base_optimizer.load_state_dict."
+        )
+    check_version("This state", state.get("version"), VERSION, SnapshotError)
+    wanted = {"format", "version", "optimizer", section or "optimizer"}
+    if set(state) != wanted:
+        raise SnapshotError(
+            f"The state of a {owner} holds {sorted(wanted)}, but this one holds "
+            f"{sorted(map(str, state))}. Load it into the kind of optimizer that saved it."
+        )
+
+
+@contextmanager
+def reading(section: str | None) -> Iterator[None]:
+    """Report a section that holds the wrong things as damaged."""
+    try:
+        yield
+    except AgnosticError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise SnapshotError(
+            f"The {section!r} part of this state is damaged ({error!r}). Load an earlier one."
+        ) from error
+
 
 _ROWS = number("a number from 0 to 2**31", lambda x: 0 <= x <= 2**31)
 
@@ -149,7 +186,7 @@ class DistributedOptimizer:
         """
         means = zip(self._mean(grads, rows)[0], self._tree.expected, strict=True)
         return self._as_tree(
-            [None if g is None else self._backend.asarray(g, wide(x)) for g, (_, x) in means]
+            [None if g is None else self._backend.asarray(g, widened(x)) for g, (_, x) in means]
         )
 
     def broadcast_parameters(self) -> None:

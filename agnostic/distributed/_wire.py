@@ -16,8 +16,8 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from agnostic._internal import check_version
-from agnostic.backend._internal import describe_array
-from agnostic.distributed._buckets import Layout, wide
+from agnostic.backend._internal import describe_array, widened
+from agnostic.distributed._buckets import Layout
 from agnostic.distributed._codecs import BY_CODE, Codec, Shape
 from agnostic.errors import DataError
 from agnostic.tree._internal import describe
@@ -47,10 +47,10 @@ class WireEntry(NamedTuple):
     def decoded(self, shape: Shape, dtype: str) -> np.ndarray | None:
         """The tensor that this stands for."""
         if self.code not in BY_CODE:
-            return None if self.code == _ABSENT else np.full(shape, np.nan, wide(dtype))
+            return None if self.code == _ABSENT else np.full(shape, np.nan, widened(dtype))
         with np.errstate(all="ignore"):
             flat = BY_CODE[self.code].decode(shape, list(self.parts))
-            return scaled(flat.astype(wide(dtype), copy=False), self.exponent).reshape(shape)
+            return scaled(flat.astype(widened(dtype), copy=False), self.exponent).reshape(shape)
 
 
 ABSENT, NOT_FINITE = WireEntry(_ABSENT), WireEntry(_NOT_FINITE)

@@ -1,4 +1,4 @@
-"""Timing steps on copies, so that a run never changes: to autotune, and to find a device's peak."""
+"""Copies of a bound optimizer, to move it or to time it without changing the run."""
 
 from __future__ import annotations
 
@@ -10,13 +10,54 @@ from typing import NamedTuple
 
 import numpy as np
 
-from agnostic.backend import Backend
+from agnostic.backend import Backend, convert, get_backend
 from agnostic.backend._internal import Array, Namespace, Slots
-from agnostic.hardware._meter import Meter, device_of, measured
-from agnostic.hardware._moving import copy_of
+from agnostic.errors import BackendError
+from agnostic.hardware._meter import Meter, device_of, measured, wait
 from agnostic.optim import SGD, ElementwiseRule, Rule
 from agnostic.optim._internal import Binding, needs_no_gradients
 from agnostic.tree import flatten
+
+
+def find_device(backend: Backend, wanted: str) -> tuple[Backend, str]:
+    """The backend and device that `wanted`, such as ``"gpu"``, means for arrays of `backend`."""
+    kind = wanted.partition(":")[0]
+    try:
+        if backend.counterpart and not any(x.startswith(kind) for x in backend.devices()):
+            backend = get_backend(backend.counterpart)
+        return backend, backend.resolve_device(wanted)
+    except BackendError as error:
+        raise BackendError(f"The optimizer cannot move to {wanted!r}. {error}") from error
+
+
+def copy_of(binding: Binding, backend: Backend, device: str, *, compile: bool) -> Binding:
+    """An optimizer that would go on as `binding` does, and shares no memory with it."""
+    with binding.lock:
+        params = convert(binding.params(), backend, device=device)
+        copy = Binding(binding.rule, params, donate=True, compile=compile)
+        copy.load_state(binding.state())
+    wait(copy)  # a device that works asynchronously reports a failure only now
+    return copy
+
+
+def move(binding: Binding, wanted: str) -> None:
+    """Put `binding` on another device. The old arrays are let go only once the new are whole."""
+    backend, device = find_device(binding.backend, wanted)
+    with binding.lock:
+        if (backend, device) == (binding.backend, origin := device_of(binding)):
+            return
+        try:
+            copy = copy_of(binding, backend, device, compile=binding._compile)
+        except Exception as error:  # each framework has its own error for running out of memory
+            # Its traceback would keep the half-made copy alive on the device.
+            reason = f"{type(error).__name__}: {error}"
+        else:
+            return binding.adopt(copy)
+    raise BackendError(
+        f"The optimizer could not be moved to {device}, and is still whole on {origin} ({reason}). "
+        "If memory ran out, free some, or shrink the state with EdgeOptimizer.reduce_precision."
+    )
+
 
 SECONDS = 0.04
 """About how long each choice is timed for."""

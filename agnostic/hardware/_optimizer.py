@@ -9,9 +9,8 @@ from typing import Any, Self
 from agnostic.backend import Backend, MemoryInfo, convert
 from agnostic.backend._internal import describe_array
 from agnostic.errors import BackendError, OptimError
-from agnostic.hardware._autotune import Autotuner, can_time, optimize, peaks
+from agnostic.hardware._autotune import Autotuner, can_time, find_device, move, optimize, peaks
 from agnostic.hardware._meter import Meter, device_of
-from agnostic.hardware._moving import find_device, move
 from agnostic.optim import Quantized, Rule, SerializableOptimizer, StatefulOptimizer
 from agnostic.optim._internal import (
     BITS,

@@ -12,6 +12,9 @@ from agnostic.optim._rates import Schedule, rate_at
 from agnostic.optim._settings import with_values
 from agnostic.optim._step import Outcome, StepContext, below_limit, scalar_beside, with_state
 
+Update = tuple[Array, Slots]
+"""A new parameter, and the slots that change."""
+
 
 @dataclass(frozen=True)
 class TensorRule(Hooks):
@@ -28,9 +31,7 @@ class TensorRule(Hooks):
         """The slots that may be quantized and their kinds of code, if not just the moments."""
         return None
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         """The new parameter, and the slots that change.
 
         `step` counts this tensor's updates from 1. It and `self.lr` are zero-dimensional arrays

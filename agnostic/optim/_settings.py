@@ -67,6 +67,7 @@ POSITIVE = number("a finite number above 0", lambda x: x > 0)
 FRACTION = number("a number in [0, 1]", lambda x: 0 <= x <= 1)
 SHARE = number("a number in (0, 1]", lambda x: 0 < x <= 1)
 DECAY = number("a number in [0, 1)", lambda x: 0 <= x < 1)
+BETAS = several(DECAY, 2)
 FLAG = Check("True or False", lambda x: isinstance(x, bool))
 RATE = Check(
     "a finite number that is not negative, a zero-dimensional array or a schedule",

@@ -15,6 +15,7 @@ from agnostic.backend._internal import (
     describe_array,
     dtype_name,
     is_array,
+    widened,
 )
 from agnostic.errors import OptimError
 from agnostic.optim._base import BaseRule
@@ -72,7 +73,7 @@ def read_state(rule: BaseRule, tree: Parameters, state: Tree) -> tuple[list[Slot
         return {name: tree.backend.wrap(x) for name, x in slots.items()}
 
     states = [
-        read(describe(path), slots, None if any_shape else shape, (_wide(dtype),))
+        read(describe(path), slots, None if any_shape else shape, (widened(dtype),))
         for path, slots, (shape, dtype) in zip(tree.paths, states, tree.expected, strict=True)
     ]
     return states, read("the shared state", shared, (), ("float32", "float64"))
@@ -90,10 +91,6 @@ def slot_error(where: str, name: str, wanted: str, got: Any) -> OptimError:
         f"The state does not match the parameters: {name!r} of {where} must be {wanted}, but it "
         f"is {describe_array(got)}. Use the state that was made for these parameters."
     )
-
-
-def _wide(dtype: str) -> str:
-    return "float32" if dtype in HALF else dtype
 
 
 def check_names(rule: BaseRule, what: str, names: Iterable[str], given: Any) -> None:
@@ -119,7 +116,7 @@ def fitting(rule: BaseRule, tree: Parameters, state: Tree, current: Tree) -> Sta
     def check(where: str, slots: Slots, like: Slots, dtype: str) -> None:
         for name, x in slots.items():
             if name.endswith(CLEARED_AT):
-                wanted = ["int32[]", f"{'float32' if dtype in HALF else dtype}[]"]
+                wanted = ["int32[]", f"{widened(dtype)}[]"]
             else:
                 wanted = [describe_array(like[name])]
             if not is_array(x) or describe_array(x) not in wanted:

@@ -12,14 +12,13 @@ from agnostic.errors import PortError
 from agnostic.optim import Rule
 from agnostic.optim._internal import classes_in
 from agnostic.port._continuation import joined
-from agnostic.port._describe import describe
+from agnostic.port._describe import Modules, describe, modules_of, tree_units
 from agnostic.port._findings import Findings, Remarks
 from agnostic.port._forms import Unit, usual_form
 from agnostic.port._model import Model, Spec
 from agnostic.port._optimizer import OptimizerInfo, rule_groups
 from agnostic.port._plan import ImportPlan
 from agnostic.port._run import ExportedRun, read_run
-from agnostic.port._trees import Modules, modules_of, tree_units
 from agnostic.tree import flatten, format_path, parse_path, to_paths
 from agnostic.tree._internal import Key, Tree
 

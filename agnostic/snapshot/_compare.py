@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from agnostic.backend._internal import is_array
-from agnostic.snapshot._faults import DamagedError, reporting
+from agnostic.snapshot._faults import DamagedError, check_header_size, reporting
 from agnostic.snapshot._io import resolve
-from agnostic.snapshot._limits import check_header_size
 from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._scalars import scalar_to_json

@@ -1,12 +1,14 @@
-"""Saying what is wrong with a file."""
+"""What a snapshot is refused for: damage, errors of the system, and sizes beyond the limits."""
 
 import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from agnostic._internal import describe_kind, file_kind
 from agnostic.errors import BackendError, SnapshotError
+from agnostic.tree._internal import MAX_DEPTH, Tree, children_of
 
 _UNMARKED = {
     rb"\x00+\Z": "filled with zeros at its start, so it is damaged",
@@ -53,3 +55,63 @@ def reporting(action: str) -> Iterator[None]:
         kind = DamagedError if error.errno == errno.EIO else SnapshotError
         way_out = _WAYS_OUT.get(error.errno or 0, "")
         raise kind(f"Cannot {action}: {error.strerror or error}. {way_out}".rstrip()) from error
+
+
+MAX_HEADER_BYTES = 100_000_000
+"""The limit of the safetensors library, which has to open every snapshot."""
+MAX_HEADER_MARKS = 8_000_000
+"""Commas and opening brackets, which bound the objects that parsing a header can create."""
+MAX_NODES = 1_000_000
+"""Leaves and containers together."""
+
+_WAY_OUT = "Hold bulk data in a few arrays, or split the tree over several files."
+
+
+def check_header_size(size: int) -> None:
+    if size > MAX_HEADER_BYTES:
+        raise SnapshotError(
+            f"A header (paths, structure and scalars) may take at most {MAX_HEADER_BYTES:,} bytes, "
+            f"but this one takes {size:,} or more. {_WAY_OUT}"
+        )
+
+
+def check_marks(text: bytes) -> None:
+    if len(text) > MAX_HEADER_MARKS and sum(map(text.count, b",[{")) > MAX_HEADER_MARKS:
+        raise SnapshotError(
+            f"A header may hold at most {MAX_HEADER_MARKS:,} commas and opening brackets, but this "
+            f"one has more. {_WAY_OUT}"
+        )
+
+
+def check_extent(nodes: int, depth: int) -> None:
+    """Refuse `nodes` nodes, or a container that lies inside `depth` others."""
+    if nodes > MAX_NODES:
+        raise SnapshotError(
+            f"A snapshot may hold at most {MAX_NODES:,} leaves and containers, but this tree has "
+            f"more, or contains itself. {_WAY_OUT}"
+        )
+    if depth >= MAX_DEPTH:
+        raise SnapshotError(
+            f"A snapshot may be nested at most {MAX_DEPTH} deep, but this tree is deeper, or "
+            "contains itself."
+        )
+
+
+def check_tree(tree: Tree) -> None:
+    """Refuse a tree beyond the limits. Going level by level finds that out soonest."""
+    leaf_types: set[type] = set()
+    level, nodes, depth = [tree], 1, 0
+    while level:
+        below: list[Any] = []
+        for node in level:
+            if type(node) in leaf_types:
+                continue
+            if isinstance(node, (list, tuple, Mapping)):
+                check_extent(nodes + len(below) + len(node), depth)
+                below += node.values() if isinstance(node, Mapping) else node
+            elif (parts := children_of(node)) is not None:
+                check_extent(nodes + len(below) + len(parts[0]), depth)
+                below += parts[1]
+            else:
+                leaf_types.add(type(node))
+        level, nodes, depth = below, nodes + len(below), depth + 1

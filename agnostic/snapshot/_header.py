@@ -15,8 +15,15 @@ from xxhash import xxh3_64
 from agnostic._internal import check_version
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._dtypes import WIDTHS, Shape
-from agnostic.snapshot._faults import DamagedError, brief, describe_file
-from agnostic.snapshot._limits import MAX_HEADER_BYTES, check_extent, check_header_size, check_marks
+from agnostic.snapshot._faults import (
+    MAX_HEADER_BYTES,
+    DamagedError,
+    brief,
+    check_extent,
+    check_header_size,
+    check_marks,
+    describe_file,
+)
 
 VERSION = 1
 DIGEST_DIGITS = 16

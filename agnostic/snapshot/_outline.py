@@ -6,9 +6,8 @@ from typing import Any
 
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import _dtypes
-from agnostic.snapshot._faults import DamagedError, brief
+from agnostic.snapshot._faults import DamagedError, brief, check_extent, check_marks
 from agnostic.snapshot._header import DIGEST_DIGITS, Entry, Header, checked_shape, parse_json
-from agnostic.snapshot._limits import check_extent, check_marks
 from agnostic.snapshot._scalars import scalar_from_json
 from agnostic.tree._internal import Tree
 

@@ -18,7 +18,7 @@ from agnostic.backend._internal import (
 )
 from agnostic.errors import BackendError, DataError, SnapshotError
 from agnostic.snapshot._dtypes import carrier
-from agnostic.snapshot._limits import check_tree
+from agnostic.snapshot._faults import check_tree
 from agnostic.snapshot._nodes import checked_key, is_tensor
 from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._read import Reader

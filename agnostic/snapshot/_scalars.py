@@ -11,7 +11,7 @@ import numpy as np
 
 from agnostic.backend._internal import describe_array
 from agnostic.errors import SnapshotError
-from agnostic.snapshot._limits import check_tree
+from agnostic.snapshot._faults import check_tree
 
 _EXACT_INTEGERS = 2**53
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")

@@ -12,8 +12,8 @@ from xxhash import xxh3_64
 
 from agnostic.errors import AgnosticError, SnapshotError
 from agnostic.snapshot._dtypes import CODES, WIDTHS
+from agnostic.snapshot._faults import check_header_size, check_tree
 from agnostic.snapshot._header import Draft, Entry
-from agnostic.snapshot._limits import check_header_size, check_tree
 from agnostic.snapshot._nodes import checked_key, is_list, is_tensor, not_a_node
 from agnostic.snapshot._scalars import is_scalar, scalar_to_json, text_size
 from agnostic.snapshot._tensors import Tensor, Ties

@@ -7,7 +7,7 @@ from agnostic.backend import Backend
 from agnostic.backend._internal import Array, describe_array, dtype_name, is_whole, portable
 from agnostic.errors import DataError
 from agnostic.special import _twins
-from agnostic.special._precision import cast, on_reals
+from agnostic.special._elementwise import cast, on_reals
 
 
 def scatter_add(values: Array, indices: Array, size: int) -> Array:

@@ -1,6 +1,5 @@
 """Topic models as variational autoencoders: `TopicModel`, and the trainers and parts behind it."""
 
-from agnostic.vae._anchors import AnchorPenalty
 from agnostic.vae._batch import BatchNull, SparseBatch
 from agnostic.vae._config import Fit, TrainConfig, TrainScores
 from agnostic.vae._decoders import (
@@ -12,6 +11,7 @@ from agnostic.vae._decoders import (
     PoissonDecoder,
 )
 from agnostic.vae._encoder import TopicEncoder
+from agnostic.vae._fitting import AnchorPenalty
 from agnostic.vae._inference import level_llik
 from agnostic.vae._levels import LevelData
 from agnostic.vae._likelihoods import (

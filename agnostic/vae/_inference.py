@@ -20,11 +20,11 @@ from agnostic.tree import flatten
 from agnostic.tree._internal import Tree
 from agnostic.vae._batch import SparseBatch
 from agnostic.vae._checks import check_finite, checked
+from agnostic.vae._decoders import Dictionary, Mixture
 from agnostic.vae._feed import Feed
 from agnostic.vae._fitted import Fitted
 from agnostic.vae._levels import Level, LevelData, checked_levels
 from agnostic.vae._likelihoods import EPSILON, multinomial_terms
-from agnostic.vae._mixture import Dictionary, Mixture
 from agnostic.vae._modalities import batch_index, named, read
 from agnostic.vae._network import Encoder, Network, check_params, viewed
 

@@ -1,8 +1,10 @@
-"""CuPy behind the backend protocol."""
+"""CuPy behind the backend protocol, with generated CUDA kernels for the fused step."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import array_api_compat.cupy
@@ -11,12 +13,37 @@ import numpy as np
 
 from agnostic.backend import MemoryInfo
 from agnostic.errors import BackendError
-from agnostic.extend import Array, FlatFunction, numpy_dtype
+from agnostic.extend import Array, FlatFunction, Stepper, StepSpec, numpy_dtype
 from agnostic_cupy._kernels import KERNELS
 from agnostic_trace import Recorded, TapeBackend, read
+from agnostic_trace.fusion import CudaStepper, Memory
 
 if TYPE_CHECKING:
     from agnostic.extend import Stepper, StepSpec
+
+
+_LAYOUT = attrgetter("__class__", "shape", "strides", "data.device_id")
+
+
+class _CuPyMemory(Memory):
+    def strides(self, x: Any) -> tuple[int, ...] | None:
+        if type(x) is not cupy.ndarray or x.data.ptr % x.itemsize:
+            return None
+        return tuple(stride // x.itemsize for stride in x.strides)
+
+    def writable(self, x: Any) -> bool:
+        return True
+
+    def fingerprint(self, arrays: Sequence[Any]) -> Any:
+        return list(map(_LAYOUT, arrays))
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        return [x.data.ptr for x in arrays]
+
+    def copy_like(self, x: Any, p: Any) -> Any:
+        copy = cupy.empty_like(p, dtype=x.dtype, order="K")
+        copy[...] = x
+        return copy
 
 
 def create_backend() -> CuPyBackend:
@@ -79,9 +106,8 @@ class CuPyBackend(TapeBackend):
         return x.shape, x.dtype, x.device.id
 
     def fused_step(self, spec: StepSpec) -> Stepper:
-        from agnostic_cupy._stepper import make_stepper
-
-        return make_stepper(self, spec)
+        number = spec.leaves[0].p.device.id
+        return CudaStepper(self, spec, _CuPyMemory(), lambda: cupy.cuda.Device(number))
 
     def devices(self) -> list[str]:
         return [f"gpu:{number}" for number in range(self._device_count)]

@@ -18,8 +18,7 @@ from agnostic import DataError
 from agnostic.backend import Backend
 from agnostic_conformance._areas import AREAS, all_cases
 from agnostic_conformance._case import Broken, Case, CaseContext, Skip
-from agnostic_conformance._compare import Difference, Step, first_difference, on_host
-from agnostic_conformance._traces import trace_of
+from agnostic_conformance._compare import Difference, Step, first_difference, on_host, trace_of
 
 Status = Literal["passed", "failed", "skipped"]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import agnostic as ag
-from agnostic.snapshot._lock import FolderLock
+from agnostic.snapshot._atomic import FolderLock
 from cli.kit import RESULTS, SMALL, contents, planted
 
 OLD = ("fit", "counts.csv", "--out", "run", *SMALL, "--hidden", "4", "--no-compile")

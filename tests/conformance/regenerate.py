@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import agnostic as ag
-from agnostic_conformance import _traces
+from agnostic_conformance import _compare
 from agnostic_conformance._areas import AREAS, cases_of
 from agnostic_conformance._compare import first_difference, on_host
 from agnostic_conformance._runner import CaseRun
@@ -36,7 +36,7 @@ def disagreement(case, steps):
 def recomputed(case):
     run = CaseRun(case, case.dtypes[-1], case.modes[0])
     source = f"NumPy backend, {run.dtype}; checked against {oracle_of(case).source}"
-    return _traces.Trace(run.results(ag.get_backend("numpy"), "cpu"), case.tolerance, source)
+    return _compare.Trace(run.results(ag.get_backend("numpy"), "cpu"), case.tolerance, source)
 
 
 def change(old, new):
@@ -51,8 +51,8 @@ def change(old, new):
 
 def regenerate(area, write):
     """Whether the file of `area` is up to date afterwards."""
-    file = _traces.FOLDER / f"{area}.json"
-    stored, traces, refused = _traces.read(file), {}, False
+    file = _compare.FOLDER / f"{area}.json"
+    stored, traces, refused = _compare.read(file), {}, False
     for case in cases_of(area):
         new, old = recomputed(case), stored.get(case.name)
         if difference := disagreement(case, new.steps):
@@ -67,7 +67,7 @@ def regenerate(area, write):
         print(f"{name}: removed")
     same = stored.keys() == traces.keys() and all(traces[x] is stored[x] for x in stored)
     if write and not refused and not same:
-        _traces.write(file, traces)
+        _compare.write(file, traces)
         print(f"Wrote {file.name}.")
     return not refused and (same or write)
 

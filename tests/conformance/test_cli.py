@@ -10,7 +10,7 @@ import pytest
 import agnostic as ag
 from agnostic.backend import _registry
 from agnostic.vae import _trainers
-from agnostic_conformance import _cli, _traces
+from agnostic_conformance import _cli, _compare
 from agnostic_conformance._cli import main
 
 NUMPY = ag.get_backend("numpy")
@@ -123,7 +123,7 @@ def test_a_signal_inside_a_trainer_ends_the_command_and_fails_no_run(case, monke
 
 
 def test_a_missing_trace_is_a_failure(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(_traces, "FOLDER", tmp_path)
+    monkeypatch.setattr(_compare, "FOLDER", tmp_path)
     assert main([*ONLY_NUMPY, "--case", "random/bits"]) == 1
     assert "No trace is stored" in capsys.readouterr().out
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from agnostic_conformance import _traces
+from agnostic_conformance import _compare
 from agnostic_conformance._case import Broken
 from agnostic_conformance._compare import first_difference
 
@@ -84,6 +84,6 @@ def test_nothing_may_be_missing_or_added(found, message):
 
 def test_tolerances_are_capped():
     with pytest.raises(Broken, match="from 0 to"):
-        _traces.Trace([], 1e-3, "")
-    assert _traces.Trace([], 1e-4, "").tolerance_for("float64") == 1e-9
-    assert _traces.Trace([], 0, "").tolerance_for("float64") == 0
+        _compare.Trace([], 1e-3, "")
+    assert _compare.Trace([], 1e-4, "").tolerance_for("float64") == 1e-9
+    assert _compare.Trace([], 0, "").tolerance_for("float64") == 0

@@ -4,15 +4,15 @@ import shutil
 import pytest
 
 from agnostic.random import _keys
-from agnostic_conformance import _traces
+from agnostic_conformance import _compare
 from conformance.regenerate import main
 
 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     """A copy of one area's traces, in place of the real ones."""
-    shutil.copy(_traces.FOLDER / "random.json", tmp_path)
-    monkeypatch.setattr(_traces, "FOLDER", tmp_path)
+    shutil.copy(_compare.FOLDER / "random.json", tmp_path)
+    monkeypatch.setattr(_compare, "FOLDER", tmp_path)
     return tmp_path / "random.json"
 
 
@@ -22,11 +22,11 @@ def test_nothing_has_changed(file, capsys):
 
 
 def test_changes_are_shown_and_stored_only_on_request(file, capsys):
-    right, traces = file.read_bytes(), dict(_traces.read(file))
+    right, traces = file.read_bytes(), dict(_compare.read(file))
     traces["random/old"] = traces.pop("random/bits")
     traces["random/normal"] = dataclasses.replace(traces["random/normal"], tolerance=1e-4)
     traces["random/fold"] = dataclasses.replace(x := traces["random/fold"], steps=x.steps[::-1])
-    _traces.write(file, traces)
+    _compare.write(file, traces)
     wrong = file.read_bytes()
 
     assert main(["random"]) == 1

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from agnostic_conformance import _traces
+from agnostic_conformance import _compare
 from agnostic_conformance._areas import AREAS, all_cases, cases_of
 from conformance import regenerate
 
@@ -14,7 +14,7 @@ ORACLES = sorted(Path(regenerate.__file__).with_name("oracles").glob("*.py"))
 
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
 def test_the_oracle_agrees(case):
-    trace = _traces.trace_of(case)
+    trace = _compare.trace_of(case)
     assert regenerate.disagreement(case, trace.steps) is None
     assert trace.tolerance == case.tolerance
     assert "checked against" in trace.source
@@ -22,13 +22,13 @@ def test_the_oracle_agrees(case):
 
 @pytest.mark.parametrize("area", AREAS)
 def test_each_trace_has_one_case(area):
-    stored = _traces.read(_traces.FOLDER / f"{area}.json")
+    stored = _compare.read(_compare.FOLDER / f"{area}.json")
     assert list(stored) == [case.name for case in cases_of(area)]
     assert any(case.quick for case in cases_of(area))
 
 
 def test_the_traces_are_small():
-    files = list(_traces.FOLDER.iterdir())
+    files = list(_compare.FOLDER.iterdir())
     assert sorted(file.stem for file in files) == sorted(AREAS)
     assert sum(file.stat().st_size for file in files) < 600_000
 

@@ -9,7 +9,7 @@ from scipy.linalg import fractional_matrix_power
 import agnostic as ag
 import test_manual
 from agnostic import extend, optim
-from agnostic.distributed._shard import Shard
+from agnostic.distributed._replica import Shard
 from agnostic.extend import with_gradient, with_state
 
 PAGE = "docs/extending.md"

@@ -14,7 +14,7 @@ import pytest
 
 import agnostic as ag
 from agnostic.snapshot import Repository
-from agnostic.snapshot._lock import FolderLock
+from agnostic.snapshot._atomic import FolderLock
 from snapshot.kit import flip
 
 RULES = {

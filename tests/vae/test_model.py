@@ -12,7 +12,7 @@ import agnostic as ag
 from agnostic.data import Counts
 from agnostic.vae import TopicModel
 from agnostic.vae._diagnostics import diagnose
-from agnostic.vae._grouping import group_features, grouped
+from agnostic.vae._fitting import group_features, grouped
 from agnostic.vae._held_out import held_out_score, split
 from vae.kit import execution, model, planted
 

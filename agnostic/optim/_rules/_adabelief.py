@@ -4,18 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import (
-    DECAY,
-    NON_NEGATIVE,
-    RATE,
-    conventions,
-    optional,
-    setting,
-    several,
-)
+from agnostic.optim._settings import BETAS, NON_NEGATIVE, conventions, optional, setting
 
 
 @dataclass(frozen=True)
@@ -29,8 +21,8 @@ class AdaBelief(ElementwiseRule):
     `eps_root` is ε unless it is given.
     """
 
-    lr: Rate = setting(1e-3, RATE)
-    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    lr: Rate = 1e-3
+    betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     eps: float = setting(1e-8, NON_NEGATIVE, optax=1e-16)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     eps_root: float | None = setting(None, optional(NON_NEGATIVE), optax=1e-16)
@@ -40,9 +32,7 @@ class AdaBelief(ElementwiseRule):
     _first_moment = MomentSlots(("m",), "betas", 0)
     _second_moment = MomentSlots(("v",), "betas", 1)
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=True)
         c1 = bias_correction(xp, self.betas[0], age(state, "m", step))
         c2 = bias_correction(xp, self.betas[1], age(state, "v", step))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import decayed, ema
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, conventions, setting
@@ -31,9 +31,7 @@ class Adadelta(ElementwiseRule):
     slots = ("v", "u")
     _second_moment = MomentSlots(("v", "u"), "rho")
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g)
         v = ema(self.rho, state["v"], g * g)
         delta = g * xp.sqrt((state["u"] + self.eps) / (v + self.eps))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots, dtype_name
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import TensorRule
+from agnostic.optim._elementwise import TensorRule, Update
 from agnostic.optim._formulas import age, decayed, ema, rms, scalar_slot
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import (
@@ -71,9 +71,7 @@ class Adafactor(TensorRule):
             "v_col": xp.zeros_like(xp.sum(p, axis=axes[0], keepdims=True)),
         }
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         lr: Array = self.lr
         if self.like == "optax":
             rate, shrunk = lr, p - self.weight_decay * p if self.weight_decay else p

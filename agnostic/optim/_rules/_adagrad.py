@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._codes import POSITIVE
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import decayed
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import NON_NEGATIVE, RATE, conventions, setting
@@ -36,9 +36,7 @@ class Adagrad(ElementwiseRule):
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": xp.full_like(p, self.initial_accumulator_value)}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g)
         v = state["v"] + g * g
         inside = self.like in ("optax", "keras")

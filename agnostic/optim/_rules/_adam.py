@@ -5,10 +5,10 @@ from typing import ClassVar
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import age, bias_correction, decayed, ema
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, RATE, conventions, setting, several
+from agnostic.optim._settings import BETAS, FLAG, NON_NEGATIVE, conventions, setting
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Adam(ElementwiseRule):
     optax by the largest `v / c₂`.
     """
 
-    lr: Rate = setting(1e-3, RATE)
-    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    lr: Rate = 1e-3
+    betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     eps: float = setting(1e-8, NON_NEGATIVE, keras=1e-7)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     amsgrad: bool = setting(False, FLAG)
@@ -38,9 +38,7 @@ class Adam(ElementwiseRule):
     def slots(self) -> tuple[str, ...]:
         return ("m", "v", "v_max") if self.amsgrad else ("m", "v")
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=self._decoupled)
         c1 = bias_correction(xp, self.betas[0], age(state, "m", step))
         c2 = bias_correction(xp, self.betas[1], age(state, "v", step))

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import age, bias_correction, decayed, ema
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, RATE, conventions, setting, several
+from agnostic.optim._settings import BETAS, FLAG, NON_NEGATIVE, RATE, conventions, setting
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Adamax(ElementwiseRule):
     """
 
     lr: Rate = setting(2e-3, RATE, keras=1e-3)
-    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     eps: float = setting(1e-8, NON_NEGATIVE, keras=1e-7)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     decoupled_weight_decay: bool = setting(False, FLAG)
@@ -32,9 +32,7 @@ class Adamax(ElementwiseRule):
     _first_moment = MomentSlots(("m",), "betas", 0)
     _second_moment = MomentSlots(("v",), "betas", 1)
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=self.decoupled_weight_decay)
         (beta1, beta2), outside = self.betas, self.like == "keras"
         m = ema(beta1, state["m"], g)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import adaptive, age, bias_correction, ema
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, conventions, setting, several
+from agnostic.optim._settings import DECAY, NON_NEGATIVE, conventions, setting, several
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Adan(ElementwiseRule):
     decays `p` as AdamW does.
     """
 
-    lr: Rate = setting(1e-3, RATE)
+    lr: Rate = 1e-3
     betas: tuple[float, float, float] = setting((0.98, 0.92, 0.99), several(DECAY, 3))
     eps: float = setting(1e-8, NON_NEGATIVE)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
@@ -33,9 +33,7 @@ class Adan(ElementwiseRule):
     _first_moment = MomentSlots(("m", "d"), "betas", 0)
     _second_moment = MomentSlots(("v",), "betas", 2)
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         beta1, beta2, beta3 = self.betas
         c1 = bias_correction(xp, beta1, age(state, "m", step))
         c2 = bias_correction(xp, beta2, age(state, "d", step))

@@ -5,18 +5,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import (
-    DECAY,
-    NON_NEGATIVE,
-    RATE,
-    conventions,
-    integer,
-    setting,
-    several,
-)
+from agnostic.optim._settings import DECAY, NON_NEGATIVE, conventions, integer, setting, several
 
 
 @dataclass(frozen=True)
@@ -29,7 +21,7 @@ class AdEMAMix(ElementwiseRule):
     Over `warmup_steps`, α rises in a line from 0, and the half-life of `s` from that of `m`.
     """
 
-    lr: Rate = setting(1e-3, RATE)
+    lr: Rate = 1e-3
     betas: tuple[float, float, float] = setting((0.9, 0.999, 0.9999), several(DECAY, 3))
     alpha: float = setting(5.0, NON_NEGATIVE)
     eps: float = setting(1e-8, NON_NEGATIVE)
@@ -41,9 +33,7 @@ class AdEMAMix(ElementwiseRule):
     _first_moment = MomentSlots(("m", "m_slow"), "betas", 0)
     _second_moment = MomentSlots(("v",), "betas", 1)
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=True)
         beta1, beta2, beta3 = self.betas
         c1 = bias_correction(xp, beta1, age(state, "m", step))

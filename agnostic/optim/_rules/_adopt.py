@@ -4,20 +4,18 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import age, decayed, ema
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import (
-    DECAY,
+    BETAS,
     FLAG,
     FRACTION,
     NON_NEGATIVE,
     POSITIVE,
-    RATE,
     conventions,
     optional,
     setting,
-    several,
 )
 
 
@@ -32,8 +30,8 @@ class ADOPT(ElementwiseRule):
     The first step only sets `v` to `g²`. With ``clip_power=None`` nothing is clipped.
     """
 
-    lr: Rate = setting(1e-3, RATE)
-    betas: tuple[float, float] = setting((0.9, 0.9999), several(DECAY, 2))
+    lr: Rate = 1e-3
+    betas: tuple[float, float] = setting((0.9, 0.9999), BETAS)
     eps: float = setting(1e-6, POSITIVE)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     clip_power: float | None = setting(0.25, optional(FRACTION))
@@ -44,9 +42,7 @@ class ADOPT(ElementwiseRule):
     _first_moment = MomentSlots(("m",), "betas", 0)
     _second_moment = MomentSlots(("v",), "betas", 1)
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=self.decoupled_weight_decay)
         t = age(state, "v", step)
         u = g / xp.clip(xp.sqrt(state["v"]), float(self.eps), None)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Leaf, Namespace, Slots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import scalar_slot
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import NON_NEGATIVE, RATE, conventions, setting
+from agnostic.optim._settings import NON_NEGATIVE, conventions, setting
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ASGD(ElementwiseRule):
     So `ax` is `p` itself until about step `t0`, and the mean of the points after it from then on.
     """
 
-    lr: Rate = setting(1e-2, RATE)
+    lr: Rate = 1e-2
     lambd: float = setting(1e-4, NON_NEGATIVE)
     alpha: float = setting(0.75, NON_NEGATIVE)
     t0: float = setting(1e6, NON_NEGATIVE)
@@ -36,9 +36,7 @@ class ASGD(ElementwiseRule):
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"ax": p, "eta": scalar_slot(xp, p)}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         lr: Array = self.lr
         eta = xp.where(step == 1, lr, state["eta"])
         p = p - eta * (g + (self.lambd + self.weight_decay) * p)

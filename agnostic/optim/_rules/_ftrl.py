@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import decayed
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import NON_NEGATIVE, NON_POSITIVE, RATE, conventions, setting
@@ -40,9 +40,7 @@ class FTRL(ElementwiseRule):
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": xp.full_like(p, self.initial_accumulator_value)}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g)
         lr: Array = self.lr
         moving, inverse = lr != 0, 1 / xp.where(lr == 0, 1.0, lr)

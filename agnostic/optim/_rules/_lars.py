@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import decayed, norm, trust_ratio
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, POSITIVE, RATE, conventions, setting
+from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, POSITIVE, conventions, setting
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class LARS(ElementwiseRule):
     optax divides by `‖g + λ p‖ + ε`.
     """
 
-    lr: Rate = setting(1.0, RATE)
+    lr: Rate = 1.0
     momentum: float = setting(0.9, DECAY)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     trust_coefficient: float = setting(1e-3, POSITIVE)
@@ -32,9 +32,7 @@ class LARS(ElementwiseRule):
     slots = ("m",)
     _first_moment = MomentSlots(("m",), "momentum")
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         size, u = norm(xp, p), decayed(self, p, g)[1]
         length = norm(xp, u) if self.like == "optax" else norm(xp, g) + self.weight_decay * size
         u = (self.lr * trust_ratio(xp, self.trust_coefficient * size, length, self.eps)) * u

@@ -6,18 +6,10 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Slots
 from agnostic.optim._rates import Rate
 from agnostic.optim._rules._curvature import Curvature
-from agnostic.optim._rules._line_search import OptaxSearch, Search, Trial
+from agnostic.optim._rules._descent import OptaxSearch, Search, Trial
 from agnostic.optim._rules._objective import Objective, Point, dot
 from agnostic.optim._rules._second_order import SecondOrderRule
-from agnostic.optim._settings import (
-    NON_NEGATIVE,
-    RATE,
-    conventions,
-    integer,
-    one_of,
-    optional,
-    setting,
-)
+from agnostic.optim._settings import NON_NEGATIVE, conventions, integer, one_of, optional, setting
 
 
 @dataclass(frozen=True)
@@ -43,7 +35,7 @@ class LBFGS(SecondOrderRule):
     (array([3.]), 'tolerance_grad')
     """
 
-    lr: Rate = setting(1.0, RATE)
+    lr: Rate = 1.0
     max_iter: int = setting(20, integer(1), optax=1)
     max_eval: int | None = setting(None, optional(integer(1)))
     tolerance_grad: float = setting(1e-7, NON_NEGATIVE, optax=0.0)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import decayed, ema
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, conventions, setting, several
+from agnostic.optim._settings import BETAS, NON_NEGATIVE, RATE, conventions, setting
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,14 @@ class Lion(ElementwiseRule):
     """
 
     lr: Rate = setting(1e-4, RATE, keras=1e-3)
-    betas: tuple[float, float] = setting((0.9, 0.99), several(DECAY, 2))
+    betas: tuple[float, float] = setting((0.9, 0.99), BETAS)
     weight_decay: float = setting(0.0, NON_NEGATIVE, optax=1e-3)
     like: str | None = conventions("optax", "keras")
 
     slots = ("m",)
     _first_moment = MomentSlots(("m",), "betas", 1)
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=True)
         direction = xp.sign(ema(self.betas[0], state["m"], g))
         return p - self.lr * direction, {"m": ema(self.betas[1], state["m"], g)}

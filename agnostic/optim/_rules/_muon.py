@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import TensorRule
+from agnostic.optim._elementwise import TensorRule, Update
 from agnostic.optim._formulas import age, bias_correction, decayed, norm, scalar_slot
 from agnostic.optim._rates import Rate
 from agnostic.optim._rules._adam import AdamW
 from agnostic.optim._rules._nadam import NAdam
 from agnostic.optim._settings import (
+    BETAS,
     DECAY,
     FINITE,
     FLAG,
     NON_NEGATIVE,
     POSITIVE,
-    RATE,
     Check,
     conventions,
     one_of,
@@ -47,7 +47,7 @@ class Muon(TensorRule):
     warns of tensors with more than two axes, unless `Groups` gives them to another rule.
     """
 
-    lr: Rate = setting(1e-3, RATE)
+    lr: Rate = 1e-3
     weight_decay: float = setting(0.1, NON_NEGATIVE, optax=0.0, keras=4e-3)
     momentum: float = setting(0.95, DECAY)
     nesterov: bool = setting(True, FLAG)
@@ -62,7 +62,7 @@ class Muon(TensorRule):
         None, one_of(None, "original", "match_rms_adamw"), keras="match_rms_adamw"
     )
     adam_lr_ratio: float = setting(1.0, NON_NEGATIVE)
-    adam_betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    adam_betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     adam_weight_decay: float = setting(1e-2, NON_NEGATIVE, optax=0.0, keras=4e-3)
     like: str | None = conventions("torch", "optax", "keras")
 
@@ -92,9 +92,7 @@ class Muon(TensorRule):
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": scalar_slot(xp, p)} if _is_matrix(p) else {}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         if not _is_matrix(p):
             return self._adam().update_leaf(xp, p, g, state, step)
         p, g = decayed(self, p, g, decoupled=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import (
     adaptive,
     age,
@@ -15,16 +15,7 @@ from agnostic.optim._formulas import (
     scalar_slot,
 )
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import (
-    DECAY,
-    FLAG,
-    NON_NEGATIVE,
-    RATE,
-    conventions,
-    optional,
-    setting,
-    several,
-)
+from agnostic.optim._settings import BETAS, FLAG, NON_NEGATIVE, RATE, conventions, optional, setting
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,7 @@ class NAdam(ElementwiseRule):
     """
 
     lr: Rate = setting(2e-3, RATE, keras=1e-3)
-    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     eps: float = setting(1e-8, NON_NEGATIVE, keras=1e-7)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     momentum_decay: float | None = setting(4e-3, optional(NON_NEGATIVE), optax=None, keras=1.0)
@@ -57,9 +48,7 @@ class NAdam(ElementwiseRule):
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {} if self.momentum_decay is None else {"mu_product": scalar_slot(xp, p, 1.0)}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=self.decoupled_weight_decay)
         (beta1, beta2), t = self.betas, age(state, "m", step)
         m, v = ema(beta1, state["m"], g), ema(beta2, state["v"], g * g)

@@ -8,7 +8,7 @@ from agnostic.optim._rates import Rate
 from agnostic.optim._rules._curvature import Curvature
 from agnostic.optim._rules._objective import Objective, Point, dot
 from agnostic.optim._rules._second_order import SecondOrderRule
-from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, integer, optional, setting
+from agnostic.optim._settings import DECAY, NON_NEGATIVE, integer, optional, setting
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class NewtonCG(SecondOrderRule):
     array([3.])
     """
 
-    lr: Rate = setting(1.0, RATE)
+    lr: Rate = 1.0
     max_iter: int = setting(1, integer(1))
     damping: float = setting(0.0, NON_NEGATIVE)
     cg_max_iter: int = setting(100, integer(1))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots, dtype_name
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import age, bias_correction, decayed, ema, power
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, RATE, conventions, setting, several
+from agnostic.optim._settings import BETAS, FLAG, NON_NEGATIVE, conventions, setting
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class RAdam(ElementwiseRule):
     second term of ρ, which moves the early steps by up to 1%, and ``like="optax"`` follows that.
     """
 
-    lr: Rate = setting(1e-3, RATE)
-    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    lr: Rate = 1e-3
+    betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     eps: float = setting(1e-8, NON_NEGATIVE)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     decoupled_weight_decay: bool = setting(False, FLAG)
@@ -35,9 +35,7 @@ class RAdam(ElementwiseRule):
     _first_moment = MomentSlots(("m",), "betas", 0)
     _second_moment = MomentSlots(("v",), "betas", 1)
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g, decoupled=self.decoupled_weight_decay)
         (beta1, beta2), t = self.betas, age(state, "v", step)
         m, v = ema(beta1, state["m"], g), ema(beta2, state["v"], g * g)

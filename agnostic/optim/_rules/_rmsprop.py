@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
 from agnostic.optim._codes import POSITIVE, SIGNED
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import decayed, ema
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, FLAG, NON_NEGATIVE, RATE, conventions, setting
@@ -43,9 +43,7 @@ class RMSprop(ElementwiseRule):
         # The centered divisor is a small difference of two slots, which rounding would ruin.
         return {"m": SIGNED} if self.centered else {"m": SIGNED, "v": POSITIVE}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g)
         v = ema(self.alpha, state["v"], g * g)
         new, inside = {"v": v}, self.like in ("optax", "keras")

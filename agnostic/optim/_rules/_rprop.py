@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._codes import NONZERO
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import NON_NEGATIVE, POSITIVE, RATE, conventions, setting, several
+from agnostic.optim._settings import NON_NEGATIVE, POSITIVE, conventions, setting, several
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Rprop(ElementwiseRule):
     optax takes each step one update later, unless the sign has changed by then.
     """
 
-    lr: Rate = setting(1e-2, RATE)
+    lr: Rate = 1e-2
     etas: tuple[float, float] = setting((0.5, 1.2), several(POSITIVE, 2))
     step_sizes: tuple[float, float] = setting((1e-6, 50.0), several(NON_NEGATIVE, 2))
     like: str | None = conventions("torch", "optax")
@@ -39,9 +39,7 @@ class Rprop(ElementwiseRule):
     def _codes(self) -> dict[str, str]:
         return {"previous": NONZERO}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         agreement = g * state["previous"]
         turned = agreement < 0
         old = xp.where(step == 1, self.lr, state["step_size"])

@@ -5,18 +5,10 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Leaf, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema, scalar_slot
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import (
-    DECAY,
-    NON_NEGATIVE,
-    RATE,
-    conventions,
-    integer,
-    setting,
-    several,
-)
+from agnostic.optim._settings import BETAS, NON_NEGATIVE, conventions, integer, setting
 
 
 @dataclass(frozen=True)
@@ -33,8 +25,8 @@ class ScheduleFreeAdamW(ElementwiseRule):
     makes `p` equal to `x` whatever β₁ is, and ``like="keras"`` follows that.
     """
 
-    lr: Rate = setting(2.5e-3, RATE)
-    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    lr: Rate = 2.5e-3
+    betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     eps: float = setting(1e-8, NON_NEGATIVE)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     warmup_steps: int = setting(0, integer(0))
@@ -52,9 +44,7 @@ class ScheduleFreeAdamW(ElementwiseRule):
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"z": p, "lr_max": scalar_slot(xp, p), "weight_sum": scalar_slot(xp, p)}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         beta1, beta2, z = self._mix(), self.betas[1], state["z"]
         lr_max = xp.maximum(state["lr_max"], self._rate(xp, step))
         weight = lr_max**self.weight_lr_power

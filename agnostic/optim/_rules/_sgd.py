@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.errors import OptimError
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import age, decayed
 from agnostic.optim._rates import Rate
 from agnostic.optim._settings import DECAY, FLAG, FRACTION, NON_NEGATIVE, RATE, conventions, setting
@@ -39,9 +39,7 @@ class SGD(ElementwiseRule):
     def slots(self) -> tuple[str, ...]:
         return ("m",) if self.momentum else ()
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g)
         lr: Array = self.lr
         if not self.momentum:

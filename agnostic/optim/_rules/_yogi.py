@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from agnostic.backend._internal import Array, Namespace, Slots
 from agnostic.optim._base import MomentSlots
-from agnostic.optim._elementwise import ElementwiseRule
+from agnostic.optim._elementwise import ElementwiseRule, Update
 from agnostic.optim._formulas import adaptive, age, bias_correction, decayed, ema
 from agnostic.optim._rates import Rate
-from agnostic.optim._settings import DECAY, NON_NEGATIVE, RATE, conventions, setting, several
+from agnostic.optim._settings import BETAS, NON_NEGATIVE, conventions, setting
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,8 @@ class Yogi(ElementwiseRule):
     `v` starts at `initial_accumulator_value`.
     """
 
-    lr: Rate = setting(1e-2, RATE)
-    betas: tuple[float, float] = setting((0.9, 0.999), several(DECAY, 2))
+    lr: Rate = 1e-2
+    betas: tuple[float, float] = setting((0.9, 0.999), BETAS)
     eps: float = setting(1e-3, NON_NEGATIVE)
     weight_decay: float = setting(0.0, NON_NEGATIVE)
     initial_accumulator_value: float = setting(1e-6, NON_NEGATIVE)
@@ -35,9 +35,7 @@ class Yogi(ElementwiseRule):
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         return {"v": xp.full_like(p, self.initial_accumulator_value)}
 
-    def update_leaf(
-        self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array
-    ) -> tuple[Array, Slots]:
+    def update_leaf(self, xp: Namespace, p: Array, g: Array, state: Slots, step: Array) -> Update:
         p, g = decayed(self, p, g)
         c1 = bias_correction(xp, self.betas[0], age(state, "m", step))
         c2 = bias_correction(xp, self.betas[1], age(state, "v", step))

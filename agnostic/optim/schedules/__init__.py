@@ -1,8 +1,16 @@
 """Learning rates that change. Each is given to a rule as `lr`, and counts steps from 0."""
 
 from agnostic.optim.schedules._combined import Joined, Warmup
-from agnostic.optim.schedules._cycles import OneCycle, Restarts
-from agnostic.optim.schedules._decays import Constant, Cosine, Exponential, Linear, Polynomial, Step
+from agnostic.optim.schedules._formulas import (
+    Constant,
+    Cosine,
+    Exponential,
+    Linear,
+    OneCycle,
+    Polynomial,
+    Restarts,
+    Step,
+)
 from agnostic.optim.schedules._plateau import ReduceOnPlateau
 
 __all__ = [

@@ -19,7 +19,7 @@ from agnostic.optim._settings import (
     with_values,
 )
 from agnostic.optim._step import prefixed, scoped
-from agnostic.optim.schedules._decays import Cosine
+from agnostic.optim.schedules._formulas import Cosine
 
 PART = Check(
     f"a schedule of ag.optim.schedules or {NON_NEGATIVE.expected}",

@@ -1,20 +1,27 @@
-"""The recording: a snapshot of a few steps of training. Its format is permanent."""
+"""Recording the first steps of a run, and reading such a recording."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from agnostic import snapshot
 from agnostic._internal import check_version
-from agnostic.backend._internal import describe_array
+from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import PortError
-from agnostic.port._model import host
-from agnostic.port._run import DAMAGE, ExportedRun, read_run
+from agnostic.optim import Schedule
+from agnostic.port._findings import Findings, Remarks, refusal
+from agnostic.port._model import GATES, Layer, Model, host
+from agnostic.port._optimizer import Group, OptimizerInfo, number
+from agnostic.port._rates import rate_of, upcoming
+from agnostic.port._run import DAMAGE, ExportedRun, read_run, write_run
 from agnostic.tree._internal import Tree
 
 FORMAT, VERSION = "agnostic.recording", 1
@@ -110,3 +117,187 @@ def _numbers(x: Any) -> np.ndarray:
 def is_real(x: np.ndarray) -> bool:
     """Whether `x` holds numbers that can be compared."""
     return bool(np.can_cast(x.dtype, np.float64))
+
+
+MOST_STEPS = 1_000
+
+
+class Calls:
+    """The input and output of each module's first call, in the order in which calls end."""
+
+    def __init__(self) -> None:
+        self.first: dict[str, tuple[Any, Any]] = {}
+        self.counts: dict[str, int] = {}
+
+    def add(self, path: str, inputs: Any, output: Any, keep: Callable[[Any], Any]) -> None:
+        """Note a call. `keep` makes an array safe from what happens to it later."""
+        self.counts[path] = self.counts.get(path, 0) + 1
+        if path not in self.first:
+            x, y = _main(inputs), _main(output)
+            self.first[path] = None if x is None else keep(x), None if y is None else keep(y)
+
+
+def _main(given: Any) -> Any:
+    """The first array among arguments or results. A nested one is a recurrent layer's state."""
+    given = list(given.values()) if isinstance(given, Mapping) else given
+    several = given if isinstance(given, tuple | list) else [given]
+    return next((x for x in several if is_array(x) and len(x.shape)), None)
+
+
+class BaseRecorder:
+    """Collects steps and writes the file. An adapter says how to read its framework."""
+
+    _model: Model
+
+    def __init__(self, path: str | os.PathLike[str], steps: int) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise PortError(f"The first argument must be a path, but got {describe_array(path)}.")
+        if type(steps) is not int or not 1 <= steps <= MOST_STEPS:
+            raise PortError(f"steps must be an integer from 1 to {MOST_STEPS}, but got {steps!r}.")
+        self._path, self._limit = Path(path).expanduser().absolute(), steps
+        self._tree: Tree = {"format": FORMAT, "version": VERSION, "steps": []}
+        self._step: Tree = None
+        self._rates: dict[str, float | None] = {}
+
+    @property
+    def done(self) -> bool:
+        """Whether all steps are recorded. From then on `begin` and `end` do nothing."""
+        return len(self._tree["steps"]) == self._limit
+
+    def _read(self, name: str) -> Any:
+        """The model's tensor of this name."""
+        raise NotImplementedError
+
+    def _describe_optimizer(self, problems: Remarks) -> OptimizerInfo | None:
+        raise NotImplementedError
+
+    def _optimizer(self) -> OptimizerInfo | None:
+        problems = Remarks()
+        found = self._describe_optimizer(problems)
+        refuse(problems)
+        return found
+
+    def _may_begin(self) -> bool:
+        if self._step is not None:
+            raise PortError("begin was called twice. Call end after each step of the optimizer.")
+        return not self.done
+
+    def _may_end(self) -> bool:
+        if self._step is None and not self.done:
+            raise PortError("end was called without begin. Call begin before each step.")
+        return not self.done
+
+    def _open(self, batch: Iterable[Any]) -> None:
+        """Start a step, whose `batch` may also hold things that are not arrays."""
+        self._note_rates()
+        if "start" not in self._tree:
+            self._tree["start"] = self._run()
+        arrays = [np.array(host(x)) for x in batch if is_array(x) and len(x.shape)]
+        self._step = {"batch": [*filter(is_real, arrays)], "gradients": {}, "received": {}}
+
+    def _note_rates(self) -> None:
+        groups = optimizer.groups if (optimizer := self._optimizer()) else {}
+        rates = {group: _next_rate(group) for group in set(groups.values())}
+        self._rates = {name: rates[group] for name, group in groups.items()}
+
+    def _note_forward(self, calls: Calls, loss: Any) -> None:
+        value = host(loss) if is_array(loss) or isinstance(loss, np.generic) else np.asarray(loss)
+        if value.size != 1 or not is_real(value):
+            raise PortError(f"The loss must be one number, but got {describe_array(loss)}.")
+        held: dict[str, list[str]] = {path: [] for path in calls.first}
+        for layer in self._model.layers.values():
+            if seen := [path for path in _hosts(layer) if path in calls.first]:
+                held[seen[0]].append(layer.name)
+        layers = {}
+        for path, names in held.items():
+            for name in names:  # such as the four of an attention layer, whose inside is hidden
+                x, y = calls.first[path]
+                layers[name] = {
+                    "input": _copy(x) if name == names[0] else None,
+                    "output": _copy(y) if name == names[-1] else None,
+                    "calls": calls.counts[path],
+                }
+        output = _copy(calls.first.get("", (None, None))[1])
+        self._step.update(layers=layers, output=output, loss=value.reshape(()).copy())
+
+    def _note_gradients(self, gradients: Mapping[str, Any], entry: str = "gradients") -> None:
+        self._step[entry] = self._model.canonical(gradients.get)
+
+    def _close(self) -> None:
+        """Finish the step, and write the file, which is whole however the loop ends."""
+        self._tree["steps"].append({**self._step, "run": self._run()})
+        self._step = None
+        snapshot.save(self._path, self._tree)
+        if self.done:
+            self._tree = {"steps": [None] * self._limit}
+
+    def _watched(self) -> set[str]:
+        """The modules whose calls are of interest."""
+        return {"", *[path for layer in self._model.layers.values() for path in _hosts(layer)]}
+
+    def _run(self) -> Tree:
+        """The run as it stands, with the rates of the open step in place of schedules."""
+        if optimizer := self._optimizer():
+            rates = {name: (x, self._rates.get(name)) for name, x in optimizer.groups.items()}
+            fixed = {both: _at_rate(*both) for both in set(rates.values())}
+            groups = {name: fixed[both] for name, both in rates.items()}
+            optimizer = dataclasses.replace(optimizer, groups=groups)
+        return write_run(self._model, self._read, optimizer, Findings())
+
+
+def refuse(problems: Remarks) -> None:
+    """Raise if there are any `problems`."""
+    if lines := problems.lines():
+        raise refusal("The run cannot be recorded:", lines)
+
+
+def loss_in(result: Any) -> Any:
+    """The loss in what a loss function returned, which may also hold other results."""
+    return result[0] if isinstance(result, tuple | list) and result else result
+
+
+def check_loss_function(loss_fn: Any) -> None:
+    """Raise unless the first argument of `begin` can be called."""
+    if not callable(loss_fn):
+        got = describe_array(loss_fn)
+        raise PortError(f"begin takes the loss function and then its arguments, but got {got}.")
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give a class or an object another attribute for a while, past any tracking of its own."""
+    base: Any = type if isinstance(owner, type) else object
+    before = vars(owner).get(name)
+    base.__setattr__(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is None:
+            base.__delattr__(owner, name)
+        else:
+            base.__setattr__(owner, name, before)
+
+
+def _hosts(layer: Layer) -> list[str]:
+    """The modules whose calls may stand for those of a layer, the best first."""
+    if layer.kind == "array":
+        return []
+    inside = layer.kind in GATES or "heads" in layer.settings
+    return [layer.module, *[layer.module.rpartition(".")[0]] * inside]
+
+
+def _copy(x: Any) -> np.ndarray | None:
+    return np.array(values) if x is not None and is_real(values := host(x)) else None
+
+
+def _next_rate(group: Group) -> float | None:
+    lr, count = rate_of(group), group.count or 0
+    if group.sample is not None:
+        return float(group.sample(count, 1)[0])
+    if callable(lr) and not isinstance(lr, Schedule):
+        return number(lr(np.int32(count)))
+    return None if lr is None else float(upcoming(group)[0])
+
+
+def _at_rate(group: Group, rate: float | None) -> Group:
+    return Group(group.rule if rate is None else group.rule.replace(lr=rate), group.count)

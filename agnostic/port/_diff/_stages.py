@@ -1,4 +1,4 @@
-"""The comparisons at each stage of a step."""
+"""Comparing two runs stage by stage, up to a recorded step that is taken again in float64."""
 
 from __future__ import annotations
 
@@ -7,13 +7,74 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from agnostic.port._diff import _replay
+from agnostic.optim import Rule
 from agnostic.port._diff._evidence import BACKWARD, Evidence
-from agnostic.port._diff._numbers import arranged, gap, rms, wide
-from agnostic.port._diff._pairs import Course, Matched, Pair, Signal
-from agnostic.port._diff._replay import CHANGE
+from agnostic.port._diff._numbers import arranged, gap, rms, spacing, wide
+from agnostic.port._diff._pairs import Course, Matched, Moment, Pair, Signal
 from agnostic.port._diff._result import Measure
-from agnostic.port._traits import counts_steps
+from agnostic.port._traits import converted, counts_steps, shares_state
+
+CHANGE = ""
+"""Among the slots of a result, the name for the change of the tensor itself."""
+Result = dict[str, np.ndarray]
+
+
+def state_as(moment: Moment, rule: Rule) -> Result:
+    """The state of a tensor as `rule` would hold it. A slot not yet made has its first value."""
+    own = moment.rule
+    if own is None or not shares_state(own, rule):
+        return {}
+    state = moment.state or own.init({"p": wide(moment.value)})["leaves"]["p"]
+    state = {name: wide(x) for name, x in state.items() if name in own._leaf_slots("")}
+    state = converted(state, own, rule, moment.steps, (rate(own), rate(rule)))
+    return {name: x for name, x in state.items() if name != "step"}
+
+
+def rate(rule: Rule | None) -> float:
+    """The learning rate, which in a recording is a number."""
+    return float(getattr(rule, "lr", 0.0))
+
+
+def observed(course: Course, rule: Rule | None) -> Result:
+    """The recorded result of a step, in the terms of `rule`."""
+    return {**(state_as(course.after, rule) if rule else {}), CHANGE: course.change}
+
+
+def predicted(course: Course, rule: Rule, nudge: float = 0.0) -> Result:
+    """What `rule` makes of the recorded tensor, state and gradient, the last plus `nudge`."""
+    p = wide(course.before.value)
+    state, held = rule.init({"p": p}), course.before.rule
+    slots = state["leaves"]["p"]
+    # A buffer that holds the rate holds that of the step before.
+    earlier = rule.replace(lr=rate(held)) if rate(held) and rate(rule) else rule
+    slots.update({k: x for k, x in state_as(course.before, earlier).items() if k in slots})
+    slots["step"] = np.asarray(course.before.steps, np.int32)
+    g = None if course.applied is None else wide(wide(course.applied) + nudge)
+    params, state = rule.update({"p": p}, {"p": g}, state)
+    return {**state["leaves"]["p"], CHANGE: params["p"] - p}
+
+
+def slack(course: Course, rule: Rule, noise: float) -> Result:
+    """How far rounding can move each entry of a result, if it moves the gradient by `noise`.
+
+    Adam turns a gradient that is nothing but rounding into a full step of either sign.
+    """
+    middle, low, high = (predicted(course, rule, x) for x in (0.0, -noise, noise))
+    found = {k: 2 * (np.abs(low[k] - x) + np.abs(high[k] - x)) for k, x in middle.items()}
+    return {**found, CHANGE: found[CHANGE] + storage(course)}
+
+
+def storage(course: Course) -> np.ndarray:
+    """How far storing the tensor in its dtype can move its change."""
+    return 2 * spacing(course.after.value) * np.abs(wide(course.after.value))
+
+
+def misfit(course: Course, rule: Rule, noise: float) -> float:
+    """How far the recorded step is from the one that `rule` takes."""
+    seen, expected = observed(course, rule), predicted(course, rule)
+    free = slack(course, rule, noise)
+    return max(gap(x, expected[k], slack=free[k]) for k, x in seen.items() if k in expected)
+
 
 MODEL_OUTPUT = "the model's output"
 _OPTIMIZER = 1e-4
@@ -26,12 +87,8 @@ def measure_start(seen: Evidence) -> Iterator[Measure]:
         error = gap(a.before.value, b.before.value)
         yield Measure(0, "start", pair.layer, pair.name, error, seen.tolerance)
     for pair, a, b in seen.parameters:
-        if (rule := a.before.rule) and (theirs := _replay.state_as(b.before, rule)):
-            slots = {
-                k: (x, theirs[k])
-                for k, x in _replay.state_as(a.before, rule).items()
-                if k in theirs
-            }
+        if (rule := a.before.rule) and (theirs := state_as(b.before, rule)):
+            slots = {k: (x, theirs[k]) for k, x in state_as(a.before, rule).items() if k in theirs}
             errors = {name: gap(*both) for name, both in slots.items()}
             if counts_steps(rule):
                 errors["step"] = gap(a.before.steps, b.before.steps)
@@ -158,7 +215,7 @@ def _rates(seen: Evidence) -> Iterator[Measure]:
     for pair, a, b in seen.parameters:
         if a.after.rule and b.after.rule and a.moving == b.moving:
             floor = 1e-2 * max(seen.rates(pair)[0])
-            error = gap(_replay.rate(a.after.rule), _replay.rate(b.after.rule), floor=floor)
+            error = gap(rate(a.after.rule), rate(b.after.rule), floor=floor)
             yield Measure(seen.step, "rate", pair.layer, pair.name, error, _OPTIMIZER)
 
 
@@ -166,15 +223,15 @@ def _update(seen: Evidence, matched: Matched, limit: float) -> Iterator[Measure]
     """The new state and the change, less what one rule makes of the sides' different inputs."""
     pair, a, b = matched
     rule = a.after.rule if b.after.rule and a.applied is not None else None
-    ours, theirs = _replay.observed(a, rule), _replay.observed(b, rule)
+    ours, theirs = observed(a, rule), observed(b, rule)
     if rule is None:
-        free = {CHANGE: np.where(_is_noisy(seen, matched, limit), np.inf, _replay.storage(a))}
+        free = {CHANGE: np.where(_is_noisy(seen, matched, limit), np.inf, storage(a))}
     else:
-        free, limit = _replay.slack(a, rule, seen.noise(pair)), _limit(seen)
+        free, limit = slack(a, rule, seen.noise(pair)), _limit(seen)
         if len(theirs) == len(ours) and b.applied is not None:
-            x, y = _replay.predicted(a, rule), _replay.predicted(b, rule)
+            x, y = predicted(a, rule), predicted(b, rule)
             theirs = {k: z - np.nan_to_num(y[k] - x[k]) for k, z in theirs.items() if k in x}
-    free[CHANGE] = free[CHANGE] + _replay.storage(b)
+    free[CHANGE] = free[CHANGE] + storage(b)
     for slot in [x for x in ours if x in theirs and x in free]:
         error = gap(ours[slot], theirs[slot], slack=np.nan_to_num(free[slot]))
         stage, name = ("state", f"{pair.name}.{slot}") if slot else ("update", pair.name)
@@ -194,7 +251,7 @@ def _buffers(seen: Evidence) -> Iterator[Measure]:
         pair = matched.pair
         if not pair.parameter:
             a, b = _gains(seen, matched)
-            free = _replay.storage(matched.a) + _replay.storage(matched.b)
+            free = storage(matched.a) + storage(matched.b)
             free = free + (seen.offset if pair.role == "mean" else 0.0)
             spread = seen.of_layer(pair.layer).get("variance") if pair.role == "mean" else None
             floor = 1e-2 * math.sqrt(rms(spread.a.after.value)) if spread else 0.0

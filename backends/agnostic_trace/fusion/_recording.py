@@ -14,8 +14,7 @@ from agnostic.errors import BackendError, OptimError
 from agnostic.extend import Array, Leaf, StepSpec, dtype_name, numpy_dtype
 from agnostic_trace._array import Tracer
 from agnostic_trace._tape import Op, Tape, apply
-from agnostic_trace.fusion._lowering import Lowering
-from agnostic_trace.fusion._recipe import GRAD, PARAM, Recipe
+from agnostic_trace.fusion._recipe import GRAD, PARAM, Lowering, Recipe
 
 _TOTAL = Op("total", lambda *values: np.sum(values))
 _BY_BLOCK = {"peak": Op("peak", np.abs), "lane": Op("lane", lambda x: np.ones(x.shape, "int32"))}

@@ -12,8 +12,8 @@ from agnostic.optim import Adam, AdamW, Rule
 from agnostic.port._diff._evidence import Evidence, in_a_and_b
 from agnostic.port._diff._numbers import factor, gap, wide
 from agnostic.port._diff._pairs import Matched
-from agnostic.port._diff._replay import misfit, rate, storage
 from agnostic.port._diff._result import Measure
+from agnostic.port._diff._stages import misfit, rate, storage
 from agnostic.port._optimizer import settings_of
 from agnostic.port._traits import differences
 
