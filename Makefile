@@ -8,13 +8,19 @@ MISSING := $(if $(shell command -v chromedriver),,and not browser)
 MISSING += $(if $(shell command -v g++),,and not compiler)
 SELECT := $(if $(strip $(MISSING)),-m "$(wordlist 2,6,$(MISSING))")
 
-.PHONY: demo test lint docs bench release-check gpu-check
+.PHONY: demo test quick lint docs bench release-check mlx-check gpu-check
 
 demo: .venv/package
 	$(BIN)/agnostic demo
 
 test: .venv/development
 	$(BIN)/pytest -n 2 --dist loadfile $(SELECT) $(ARGS)
+
+quick: .venv/development
+	AGNOSTIC_TEST_BACKENDS=numpy $(BIN)/pytest -n 2 --dist loadfile --quick $(SELECT) $(ARGS)
+
+mlx-check: .venv/development
+	$(BIN)/agnostic-conformance --backend mlx $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -51,6 +51,23 @@ def be_or_strict(request):
 
 
 @pytest.fixture
+def mlx():
+    """MLX with `mx.compile` off, since that takes a second for each kernel on a CPU."""
+    import mlx.core as mx
+
+    mx.disable_compile()
+    yield ag.get_backend("mlx")
+    mx.enable_compile()
+
+
+@pytest.fixture(params=[*BACKENDS, "mlx"])
+def be_or_mlx(request):
+    """Each backend, and `mlx`."""
+    name = request.param
+    return request.getfixturevalue("mlx") if name == "mlx" else ag.get_backend(name)
+
+
+@pytest.fixture
 def float64():
     """Lets JAX hold float64 for the length of one test."""
     if "jax" not in BACKENDS:

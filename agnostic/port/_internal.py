@@ -10,9 +10,9 @@ from agnostic.port._diff._recording import (
     refuse,
 )
 from agnostic.port._findings import Findings, Remarks
+from agnostic.port._flatten import Upstream, follow
 from agnostic.port._forms import Unit, batch_norm_settings, conv_settings
 from agnostic.port._learner import Trainer, is_learner
-from agnostic.port._links import Upstream, follow
 from agnostic.port._model import GATES, Model, Spec, join
 from agnostic.port._optimizer import (
     SEPARATE_CLIPPING,

@@ -15,7 +15,7 @@ from agnostic.backend._internal import describe_array, dtype_name, is_array
 from agnostic.errors import AgnosticError, PortError, SnapshotError
 from agnostic.optim._internal import from_config, to_config
 from agnostic.port._findings import Findings, refusal
-from agnostic.port._links import UNCLEAR
+from agnostic.port._flatten import UNCLEAR
 from agnostic.port._model import KINDS, Layer, Layout, Model, Piece, Spec, host, join
 from agnostic.port._optimizer import Group, OptimizerInfo, Sample
 from agnostic.port._rates import has_formula, rate_of, upcoming

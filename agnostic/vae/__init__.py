@@ -24,7 +24,7 @@ from agnostic.vae._likelihoods import (
     smooth_topics,
 )
 from agnostic.vae._model import TopicModel
-from agnostic.vae._network import Decoder, Encoder
+from agnostic.vae._protocols import Decoder, Encoder
 from agnostic.vae._trainers import train_mixed, train_mixed_multi_decoder
 
 __all__ = [

@@ -26,7 +26,8 @@ from agnostic.vae._fitted import Fitted
 from agnostic.vae._levels import Level, LevelData, checked_levels
 from agnostic.vae._likelihoods import EPSILON, multinomial_terms
 from agnostic.vae._modalities import batch_index, named, read
-from agnostic.vae._network import Encoder, Network, check_params, viewed
+from agnostic.vae._network import Network, check_params, viewed
+from agnostic.vae._protocols import Encoder
 
 ROWS = 256
 PSEUDO_COUNT = 0.1

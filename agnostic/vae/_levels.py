@@ -17,7 +17,7 @@ from agnostic.vae._batch import BatchNull
 from agnostic.vae._checks import check_size
 from agnostic.vae._decoders import CountDecoder
 from agnostic.vae._encoder import TopicEncoder
-from agnostic.vae._network import Decoder, Encoder
+from agnostic.vae._protocols import Decoder, Encoder
 from agnostic.vae._rows import DenseRows, NullRows, Rows, SparseNullRows, SparseRows
 
 LEAST_DENSITY = 0.25

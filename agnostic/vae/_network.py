@@ -1,10 +1,10 @@
-"""An encoder and its decoders as one model: their protocols, parameters and forward pass."""
+"""An encoder and its decoders as one model: their parameters and forward pass."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from agnostic import random
 from agnostic.backend import array_namespace
@@ -17,42 +17,7 @@ from agnostic.vae._batch import as_null, densified, entries
 from agnostic.vae._checks import checked
 from agnostic.vae._levels import Level, View
 from agnostic.vae._likelihoods import smooth_topics
-
-
-@runtime_checkable
-class Encoder(Protocol):
-    """From rows to topic proportions. Its methods are pure, and `apply` is compiled.
-
-    `x` and `null` are dense arrays, or tuples of them where the level's input is a tuple. With the
-    attribute `accepts_sparse = True`, rows of a sparse matrix arrive as a `SparseBatch` instead,
-    and a null as a `BatchNull`.
-    """
-
-    dim_latent: int
-    """The number of topics."""
-
-    def init(self, key: Array) -> Tree:
-        """The first parameters. `key` is a NumPy array, and the trainer moves the result."""
-
-    def apply(
-        self, params: Tree, x: Any, null: Any, key: Array, train: bool
-    ) -> tuple[Array, Array]:
-        """`log_z[rows, topics]` and `kl[rows]`. No row's result may depend on another row."""
-
-
-@runtime_checkable
-class Decoder(Protocol):
-    """From topic proportions to the likelihood of rows. `accepts_sparse` works as for `Encoder`."""
-
-    name: str
-    dim_obs: int
-    """The number of features."""
-
-    def init(self, key: Array) -> Tree:
-        """The first parameters. `key` is a NumPy array, and the trainer moves the result."""
-
-    def forward_with_llik(self, params: Tree, log_z: Array, y: Any, null: Any) -> tuple[Any, Array]:
-        """The reconstruction of `y`, and the log-likelihood of each of its rows."""
+from agnostic.vae._protocols import Decoder, Encoder
 
 
 def check_params(expected: Tree, given: Tree) -> None:

@@ -34,7 +34,8 @@ from agnostic.tree._internal import Tree
 from agnostic.vae._config import Fit, TrainConfig, TrainScores, rule_of, settings_of, takes_params
 from agnostic.vae._feed import Feed, Sampler, feeds_on, fitting_size
 from agnostic.vae._levels import Level, LevelData, checked_levels
-from agnostic.vae._network import Decoder, Encoder, Network, check_params
+from agnostic.vae._network import Network, check_params
+from agnostic.vae._protocols import Decoder, Encoder
 
 STEPS_BETWEEN_SAVES = 250
 """Checkpoints are written after whole epochs, about this many steps apart, and at the end."""

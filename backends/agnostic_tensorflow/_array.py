@@ -16,7 +16,7 @@ from agnostic.errors import BackendError, DataError
 from agnostic.extend import branch_error
 from agnostic_tensorflow._devices import device_of, moved
 from agnostic_tensorflow._internals import CompositeGradient, is_watched
-from agnostic_tensorflow._operands import KIND, DType
+from agnostic_tensorflow._promotion import KIND, DType
 
 Tensor = Any
 

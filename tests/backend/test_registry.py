@@ -57,7 +57,7 @@ def test_something_without_arrays_has_no_backend(source):
 def test_missing_and_broken_frameworks_are_told_apart(tmp_path):
     (tmp_path / "jax.py").write_text("raise OSError('bad library')")
     out = run(
-        "sys.modules.update(torch=None, tensorflow=None, cupy=None)\n"
+        "sys.modules.update(torch=None, tensorflow=None, cupy=None, mlx=None)\n"
         "print(ag.available_backends())\n"
         "for name in ('torch', 'jax'):\n"
         "    try: ag.get_backend(name)\n"

@@ -13,7 +13,9 @@ from agnostic.vae._decoders import DECODERS
 from cli.kit import run_process
 from support import BACKENDS
 
-NO_FRAMEWORKS = "sys.modules.update(torch=None, jax=None, tensorflow=None, cupy=None, h5py=None)"
+NO_FRAMEWORKS = (
+    "sys.modules.update(torch=None, jax=None, tensorflow=None, cupy=None, mlx=None, h5py=None)"
+)
 
 
 def test_help_imports_nothing_heavy():
@@ -85,7 +87,7 @@ def test_info_says_how_to_install_what_is_missing():
     status, out, err = run_process("info", before=NO_FRAMEWORKS)
     assert (status, err) == (0, "")
     packages = re.findall(r"pip install (\S+)", out)
-    assert packages == ["torch", "jax", "tensorflow", "cupy-cuda13x", "h5py"]
+    assert packages == ["torch", "jax", "tensorflow", "cupy-cuda13x", '"mlx[cpu]"', "h5py"]
 
 
 def test_the_demo_recovers_the_topics_with_no_framework(tmp_path):
@@ -95,7 +97,7 @@ def test_the_demo_recovers_the_topics_with_no_framework(tmp_path):
     assert len(recovered) == 4
     assert min(map(float, recovered)) > 90
     assert re.search(r"^space .* orbit planet", out, re.MULTILINE)
-    assert "Not available here: torch, jax, tensorflow, cupy." in out
+    assert "Not available here: torch, jax, tensorflow, cupy, mlx." in out
     assert not list(tmp_path.iterdir())
 
 

@@ -154,7 +154,7 @@ def test_list(capsys):
 
 
 def test_quick_needs_neither_pytest_nor_a_framework(tmp_path):
-    absent = ["pytest", "torch", "jax", "tensorflow", "cupy", "keras", "array_api_strict"]
+    absent = ["pytest", "torch", "jax", "tensorflow", "cupy", "mlx", "keras", "array_api_strict"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({absent})); "
         "from agnostic_conformance._cli import main; sys.exit(main(['--quick']))"

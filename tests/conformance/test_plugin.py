@@ -12,7 +12,7 @@ PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text
 (PLUGIN,) = PROJECT["entry-points"]["pytest11"].values()
 NO_FRAMEWORKS = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "jax", "tensorflow", "cupy"]))
+sys.modules.update(dict.fromkeys(["torch", "jax", "tensorflow", "cupy", "mlx"]))
 """
 
 

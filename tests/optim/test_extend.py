@@ -96,12 +96,12 @@ def trained(be, rule, start, epochs, dtype="float32", **options):
     ids=["Shampoo", "Prodigy", "Grokfast", "Polyak"],
 )
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_the_manuals_rules_train_in_the_learner(be, float64, rule, reference, epochs, dtype):
+def test_the_manuals_rules_train_in_the_learner(be_or_mlx, float64, rule, reference, epochs, dtype):
     # Prodigy's first steps are 1e-6, which float32 can add only to small numbers.
     start = {k: x * (reference is not prodigy) for k, x in START.items()}
     expected = {k: x.astype("float64") for k, x in start.items()}
     reference(expected, epochs)
-    found = trained(be, rule, start, epochs, dtype)
+    found = trained(be_or_mlx, rule, start, epochs, dtype)
     assert np.abs(expected["w"] - start["w"]).max() > 0.1
     for k, x in expected.items():
         np.testing.assert_allclose(found[k], x, atol=1e-4 if dtype == "float32" else 1e-9)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from agnostic.backend._internal import Array, Slots
 from agnostic.optim._rates import Rate
 from agnostic.optim._rules._curvature import Curvature
-from agnostic.optim._rules._descent import OptaxSearch, Search, Trial
+from agnostic.optim._rules._line_search import OptaxSearch, Search, Trial
 from agnostic.optim._rules._objective import Objective, Point, dot
 from agnostic.optim._rules._second_order import SecondOrderRule
 from agnostic.optim._settings import NON_NEGATIVE, conventions, integer, one_of, optional, setting

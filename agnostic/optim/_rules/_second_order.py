@@ -12,7 +12,8 @@ from agnostic.errors import OptimError
 from agnostic.optim._rates import Rate, Schedule, rate_at
 from agnostic.optim._rule import Rule
 from agnostic.optim._rules._curvature import SLOTS, Curvature, empty_slots
-from agnostic.optim._rules._descent import Descent, Search, Trial
+from agnostic.optim._rules._descent import Descent
+from agnostic.optim._rules._line_search import Search, Trial
 from agnostic.optim._rules._objective import Objective, Point, quietly
 from agnostic.optim._step import (
     LIMIT,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from agnostic._internal import Markup, aligned, document, printable, tag
 from agnostic.port._findings import bullets
+from agnostic.snapshot._internal import atomic_write
 
 STAGES = ("start", "batch", "forward", "loss", "gradient", "clipping", "rate", "state", "update")
 _MOST_ROWS = 12
@@ -64,9 +65,6 @@ class Diff:
 
     def write_page(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the error by layer and step."""
-        from agnostic.port._diff._result import page
-        from agnostic.snapshot._internal import atomic_write
-
         with atomic_write(path, "wb") as file:
             file.write(page(self).encode())
 

@@ -15,9 +15,6 @@ from agnostic_tensorflow._namespace._dtypes import astype
 from agnostic_tensorflow._namespace._kernels import select
 from agnostic_tensorflow._operands import (
     ARRAYS,
-    SCALAR_KIND,
-    DType,
-    as_dtype,
     cast,
     integers,
     operand,
@@ -27,6 +24,7 @@ from agnostic_tensorflow._operands import (
     tensor,
     vector,
 )
+from agnostic_tensorflow._promotion import SCALAR_KIND, DType, as_dtype
 
 Device = str | None
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array
 from agnostic_tensorflow._devices import default_device, known_devices, moved
-from agnostic_tensorflow._operands import (
-    ARRAYS,
+from agnostic_tensorflow._operands import ARRAYS, cast, common_dtype, tensor
+from agnostic_tensorflow._promotion import (
     COMPLEX,
     HALF,
     KIND,
@@ -21,10 +21,7 @@ from agnostic_tensorflow._operands import (
     UNSIGNED,
     DType,
     as_dtype,
-    cast,
-    common_dtype,
     promote,
-    tensor,
 )
 
 _KINDS = {

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from agnostic_tensorflow._array import Tensor
 from agnostic_tensorflow._internals import may_differentiate
-from agnostic_tensorflow._operands import HALF, REAL, SIGNED, cast, scalar
+from agnostic_tensorflow._operands import cast, scalar
+from agnostic_tensorflow._promotion import HALF, REAL, SIGNED
 
 _NARROW = frozenset((tf.bool, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32, tf.uint64))
 SAME_WIDTH = {dtype.size: dtype for dtype in SIGNED}

@@ -25,7 +25,6 @@ from agnostic_tensorflow._namespace._reductions import max, min, sum
 from agnostic_tensorflow._namespace._unary import conj
 from agnostic_tensorflow._operands import (
     Axes,
-    DType,
     cast,
     floating,
     many_axes,
@@ -35,6 +34,7 @@ from agnostic_tensorflow._operands import (
     sizes,
     tensor,
 )
+from agnostic_tensorflow._promotion import DType
 from agnostic_trace import cross as portable_cross
 from agnostic_trace import matrix_power as portable_matrix_power
 

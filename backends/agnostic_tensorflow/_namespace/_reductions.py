@@ -21,11 +21,7 @@ from agnostic_tensorflow._namespace._kernels import (
 )
 from agnostic_tensorflow._namespace._manipulation import concat
 from agnostic_tensorflow._operands import (
-    FLOATING,
-    KIND,
     Axes,
-    DType,
-    as_dtype,
     cast,
     floating,
     many_axes,
@@ -36,6 +32,7 @@ from agnostic_tensorflow._operands import (
     tensor,
     vector,
 )
+from agnostic_tensorflow._promotion import FLOATING, KIND, DType, as_dtype
 
 Reducer = Callable[[Tensor], Tensor]
 

@@ -9,7 +9,8 @@ from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._indexing import true_positions
 from agnostic_tensorflow._namespace._kernels import SAME_WIDTH, select
 from agnostic_tensorflow._namespace._manipulation import moveaxis, reshape, take, take_along_axis
-from agnostic_tensorflow._operands import HALF, cast, one_axis, pair, rank, scalar, sizes, tensor
+from agnostic_tensorflow._operands import cast, one_axis, pair, rank, scalar, sizes, tensor
+from agnostic_tensorflow._promotion import HALF
 
 
 class UniqueAll(NamedTuple):

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._namespace._kernels import SAME_WIDTH, in_float32, in_int64, select
-from agnostic_tensorflow._operands import FLOATING, KIND, cast, floating, scalar, tensor
+from agnostic_tensorflow._operands import cast, floating, scalar, tensor
+from agnostic_tensorflow._promotion import FLOATING, KIND
 
 Unary = Callable[[Any], Array]
 

@@ -1,0 +1,104 @@
+"""The MLX adapter. `make mlx-check` runs all of conformance with `mx.compile` on."""
+
+import array_api_strict as strict
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx import nn
+from mlx import optimizers as mx_optimizers
+
+import agnostic as ag
+from agnostic_conformance._runner import select
+
+NEEDS_COMPILE = "gradients/branching"
+
+
+def test_conformance_without_compiling(mlx):
+    results = [run.on(mlx) for run in select() if run.case.name != NEEDS_COMPILE]
+    assert len(results) > 500
+    assert {x.run.case.name: x.message for x in results if x.status != "passed"} == {
+        "namespace/shaped-by-values": "the framework has no results whose shapes depend on values"
+    }
+    with pytest.raises(ValueError, match="boolean indices"):  # or else that skip is out of date
+        mx.ones(2)[mx.array([True, False])]
+
+
+@pytest.mark.compiler
+def test_some_conformance_compiled():
+    runs = select([NEEDS_COMPILE]) + select(["rules/Lion-usual"], dtype="float32", mode="bound")
+    results = [run.on(ag.get_backend("mlx")) for run in runs]
+    assert [str(x) for x in results if x.status != "passed"] == []
+
+
+def test_a_model_of_mlx_trains_as_under_its_own_optimizer(mlx_model, mlx):
+    model, x = mlx_model
+    own = mx_optimizers.AdamW(0.01, weight_decay=0.1, bias_correction=True)
+    ours = ag.optim.AdamW(lr=0.01, weight_decay=0.1).bind(model.parameters())
+
+    def loss(params):
+        model.update(params)
+        return mx.mean(model(x) ** 2)
+
+    params = model.parameters()
+    for _ in range(50):
+        params = own.apply_gradients(mx.grad(loss)(params), params)
+        ours.step(mlx.value_and_grad(loss)(ours.params)[1])
+    assert ours.execution == "fused"
+    expected, found = ag.tree.to_paths(params), ag.tree.to_paths(ours.params)
+    assert len(expected) == 4
+    for path, p in expected.items():
+        np.testing.assert_allclose(found[path], p, atol=1e-5)
+
+
+@pytest.fixture
+def mlx_model():
+    mx.random.seed(0)
+    return nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 2)), mx.random.normal((16, 3))
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_state_that_is_never_read_keeps_no_old_steps(mlx, compile):
+    grads = mx.ones(2**16)
+    opt = ag.optim.Average(ag.optim.SGD(lr=0.1)).bind(grads, compile=compile)
+    before = mx.get_active_memory()
+    for _ in range(100):
+        opt.step(grads)
+        mx.eval(opt.params)
+    mx.synchronize()
+    assert mx.get_active_memory() - before < 10 * grads.nbytes
+
+
+def test_a_bound_optimizer_refuses_traced_gradients(mlx):
+    opt = ag.optim.SGD(lr=1.0).bind(mx.ones(2))
+    with pytest.raises(ag.OptimError, match="cannot step inside"):
+        mx.vmap(lambda g: (opt.step(g), g)[1])(mx.ones((3, 2)))
+    assert opt.params.tolist() == [1, 1]
+
+
+X = np.array([[0.0, -0.0, 2.5, -1e-30], [np.inf, 3.0, 3.0, -7.0]])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda xp, x: xp.argmin(x, axis=0) - 1,
+        lambda xp, x: xp.argsort(x, descending=True, stable=True) - 2,
+        lambda xp, x: xp.cumulative_sum(x, axis=-1, include_initial=True),
+        lambda xp, x: xp.nextafter(x, xp.flip(x, axis=1)),
+        lambda xp, x: xp.hypot(x, 1e200 * xp.flip(x, axis=0)),
+        lambda xp, x: xp.copysign(xp.ones_like(x), x),
+        lambda xp, x: xp.asarray(np.array([0.1])) + x[0, 0],
+        lambda xp, x: xp.linalg.vector_norm(x, axis=1, ord=0),
+    ],
+)
+def test_the_namespace_follows_the_standard_where_mlx_does_not(mlx, call):
+    expected = np.asarray(call(strict, strict.asarray(X)))
+    np.testing.assert_allclose(call(mlx.xp, mlx.asarray(X)), expected, rtol=1e-15)
+
+
+def test_its_own_derivative_of_a_power_is_left_alone(mlx):
+    def loss(x):
+        return mx.sum(x**0.0)
+
+    assert mlx.value_and_grad(loss)(mx.zeros(1))[1].tolist() == [0]
+    assert np.isnan(mx.grad(loss)(mx.zeros(1))).all()
