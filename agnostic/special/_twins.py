@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 
 from agnostic.backend._internal import Array, Namespace, device_near, index_error
-from agnostic.errors import BackendError
 
 
 def scatter_add(xp: Namespace, values: Array, indices: Array, size: int) -> Array:
@@ -60,7 +59,7 @@ def in_range(xp: Namespace, name: str, indices: Array, limit: int) -> Array:
     try:
         if valid:
             return valid
-    except (BackendError, TypeError, ValueError):  # traced, in our terms or in the framework's
+    except (RuntimeError, TypeError, ValueError):  # traced: each framework has its own error
         return valid
     position = int(xp.argmax(xp.astype(outside, xp.int32)))
     raise index_error(name, position, int(indices[position]), limit)

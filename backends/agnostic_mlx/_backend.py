@@ -25,6 +25,9 @@ from agnostic.extend import (
 )
 from agnostic_mlx._namespace import portable_power, xp
 
+_TRACED = (ValueError, RuntimeError)
+"""What MLX raises when it is asked for the value of a traced array."""
+
 
 class MlxBackend(Backend):
     """An array has no device in MLX, so there is one: the default, on which operations run."""
@@ -68,7 +71,7 @@ class MlxBackend(Backend):
         def run(arrays: list[Array]) -> list[Array]:
             with _refusing_reads():
                 results = compiled(arrays)
-            with suppress(ValueError):  # inside another transform, which evaluates them
+            with suppress(*_TRACED):  # inside another transform, which evaluates them
                 mx.async_eval(results)
             return results
 
@@ -94,7 +97,7 @@ class MlxBackend(Backend):
 def _refusing_reads() -> Iterator[None]:
     try:
         yield
-    except ValueError as error:
+    except _TRACED as error:
         if str(error).startswith("[eval] Attempting to eval"):
             raise branch_error() from error
         raise
@@ -124,7 +127,7 @@ class MlxStepper(Stepper):
         grads = self._validate(self.params(), grads)
         try:
             mx.async_eval(grads)
-        except ValueError as error:  # traced values would take the place of the state for good
+        except _TRACED as error:  # traced values would take the place of the state for good
             raise OptimError(
                 "A bound optimizer cannot step inside mx.compile or another transformation. Call "
                 "opt.step(grads) outside it, or use rule.update inside."

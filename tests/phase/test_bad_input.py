@@ -157,7 +157,7 @@ def test_the_shapes_of_each_framework(be):
     ("options", "message"),
     [
         ({"config": {"warmup_steps": 1}}, "DeterministicPhaseConfig"),
-        ({"backend": "mlx"}, "mlx"),
+        ({"backend": "caffe"}, "caffe"),
         ({"device": "gpu:3"}, "no device 'gpu:3'"),
         ({"compile": "no"}, "compile to be True or False"),
     ],
