@@ -129,6 +129,10 @@ class Stepper(ABC):
         """One entry of `_shared`, for callers that need it after every step."""
         return self._shared()[name]
 
+    def _shared_number(self, name: str) -> Any:
+        """`_shared_slot`, or a Python number if it is kept on the host."""
+        return self._shared_slot(name)
+
     def _discard(self, params: list[Array]) -> None:  # noqa: B027 (most cannot, or reuse them)
         """Free the wrapped arrays that `write` has just replaced, as a step would have."""
 

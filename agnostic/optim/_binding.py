@@ -192,9 +192,9 @@ class Binding:
         """One entry of the shared state."""
         return self._stepper._shared_slot(name)
 
-    def skip_state(self) -> Slots:
-        """The part of the shared state that `Clip._applied` reads, if the rule is a `Clip`."""
-        return {self._skip_slot: self._stepper._shared_slot(self._skip_slot)}
+    def shared_number(self, name: str) -> Any:
+        """`shared_slot`, or its value as a Python number if that needs no wait for a device."""
+        return self._stepper._shared_number(name)
 
     def _settled(self) -> Stepper:
         """The stepper, between two steps even for a signal's handler that runs within one."""
@@ -331,7 +331,6 @@ class Binding:
             also()
             self._rule, self._skeleton = rule, skeleton
             self._kinds, self._defaults = kinds, defaults
-            self._skip_slot: str = getattr(rule, "_skip_slot", "")
             self.rates, self._rule_rates = rates, list(rates)
             return True
 

@@ -26,13 +26,16 @@ from agnostic.train._source import Batch
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import (
     Gradients,
+    Metrics,
     Setup,
     TrainState,
+    Writes,
     apply_gradients,
     constrained,
     gradients,
     if_finite,
     logged,
+    ticked,
     train_step,
     unpacked,
     with_writes,
@@ -76,7 +79,9 @@ class Engine(ABC):
         self._setup, self._backend = setup, setup.backend
         self._parallel, self._phases = parallel, phases
         self._gradients = setup.compiled(_gradients, setup.fallback)
-        self._log = setup.new_log()
+        self._tick = setup.compiled_on_trees(ticked)
+        self._unread: list[tuple[Any, Metrics]] = []
+        """For each step since the log was read: its skips in a row, and its metrics."""
         self._prepared: dict[tuple[int, ...], Array] = {}
 
     def begin(self, step: int, index: int, key: np.ndarray) -> None:
@@ -111,18 +116,24 @@ class Engine(ABC):
         arrays, varying = self._model_arrays()
         if self._parallel is not None:
             found = self._parallel.gradients(step, batch, self._model, arrays, self._clock)
+            self._clock = self._tick(self._clock)
         else:
             arrays = [self._clock, *arrays, *batch.arrays]
-            found = Gradients(*self._gradients(step, arrays, (self._model, batch.layout), varying))
+            self._clock, *rest = self._gradients(step, arrays, (self._model, batch.layout), varying)
+            found = Gradients(*rest)
         del arrays, varying  # TensorFlow would copy the parameters that are still referred to
         if self._phases is not None:
             self._phases.observe(found, last=batch.last)
-        self._apply(step, found, inputs)
+        self._unread.append((self._apply(step, found, inputs), found.metrics))
         return tuple(found.metrics), 1
 
     def log(self) -> np.ndarray:
-        """The log, read from the device."""
-        return self._backend.to_host(self._log)
+        """Numbers that end with the finite flag and metrics of each step since the last call."""
+        read, numbers, steps, self._unread = self._backend.to_host, [], self._unread, []
+        for skips, metrics in steps:
+            numbers += [(skips if type(skips) is int else read(skips)) == 0]
+            numbers += map(read, metrics.values())
+        return np.array(numbers, np.float64)
 
     def making_room(self) -> AbstractContextManager[None]:
         """Around `load`. It may free an optimizer's state that can be made again if that fails."""
@@ -145,12 +156,12 @@ class Engine(ABC):
         """The arrays of `_model`, and those of them whose strides a step may have changed."""
 
     @abstractmethod
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
-        """Update the state, and log the step unless it is a predicted one."""
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> Any:
+        """Update the state. Returns a number or a scalar that is 0 unless the step was skipped."""
 
 
 def _gradients(setup: Setup, step: TrainStep, arrays: list[Array], *layouts: TreeLayout) -> Any:
-    return tuple(gradients(setup, step, *unpacked(setup, arrays, *layouts)))
+    return ticked(setup, arrays[0]), *gradients(setup, step, *unpacked(setup, arrays, *layouts))
 
 
 class PureEngine(Engine):
@@ -159,7 +170,7 @@ class PureEngine(Engine):
     def __init__(self, setup: Setup, state: TrainState, *others: Any, whole: bool) -> None:
         super().__init__(setup, *others)
         self._whole = setup.compiled(_whole_step, setup.fallback) if whole else None
-        self._update = setup.compiled(_second_half)
+        self._update, self._log = setup.compiled(_second_half), setup.new_log()
         # A loop inside compiled code starts by copying what it carries.
         self._loops = _is_small(self._backend, state)
         self._widths: dict[tuple[Any, ...], int] = {}
@@ -185,6 +196,9 @@ class PureEngine(Engine):
         self._layout, self._arrays = TreeLayout.of(self._backend, state)
         self._model = TreeLayout.of(self._backend, state[:2])[0]
 
+    def log(self) -> np.ndarray:
+        return super().log() if self._whole is None else self._backend.to_host(self._log)
+
     def load_opt_state(self, opt_state: Tree) -> None:
         self.load(self.state()._replace(opt_state=opt_state))
 
@@ -208,12 +222,11 @@ class PureEngine(Engine):
         arrays = self._arrays[: self._model.count]
         return arrays, arrays
 
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> Any:
         layout, given = TreeLayout.of(self._backend, found)
-        arrays, static = [self._clock, self._log, *self._arrays, *given], (self._layout, layout)
-        self._clock, self._log, self._arrays = self._update(
-            step, arrays, (*static, *inputs.items()), self._arrays
-        )
+        static = self._layout, layout, *inputs.items()
+        self._arrays, skipped = self._update(step, self._arrays + given, static, self._arrays)
+        return skipped
 
 
 def _whole_step(
@@ -227,7 +240,8 @@ def _whole_step(
     clock, log, *rest = arrays
     batch = data.batch(setup.backend, rest[own.count :], clock[1])
     state, metrics, finite = train_step(setup, step, own.fill(rest), batch, clock, **dict(inputs))
-    return *logged(setup, clock, log, metrics, finite), _flat(setup, own, state), tuple(metrics)
+    log = logged(setup, log, metrics, finite)
+    return ticked(setup, clock), log, _flat(setup, own, state), tuple(metrics)
 
 
 def _second_half(
@@ -238,12 +252,9 @@ def _second_half(
     given: TreeLayout,
     *inputs: Any,
 ) -> Any:
-    clock, log, *rest = arrays
-    found = given.fill(rest[own.count :])
-    state, finite = apply_gradients(setup, step, own.fill(rest), found, **dict(inputs))
-    if "predicted" not in dict(inputs):
-        clock, log = logged(setup, clock, log, found.metrics, finite)
-    return clock, log, _flat(setup, own, state)
+    found = given.fill(arrays[own.count :])
+    state, finite = apply_gradients(setup, step, own.fill(arrays), found, **dict(inputs))
+    return _flat(setup, own, state), ~finite
 
 
 def _flat(setup: Setup, layout: TreeLayout, state: TrainState) -> list[Array]:
@@ -258,11 +269,11 @@ class FusedEngine(Engine):
         params = tree_map(self._backend.unwrap, state.params)
         self._binding = Binding(setup.rule, params, donate=True, compile=setup.compile)
         # Most backends' arrays need neither, and a step has many.
-        self._wraps = self._backend.is_wrapped(self._log)
+        self._wraps = self._backend.is_wrapped(setup.new_log())
         self._unwraps = type(self._backend).unwrap is not Backend.unwrap
-        self._finish = setup.compiled(_finish)
+        self._kept = setup.compiled(_kept)
         self._constrained = setup.compiled_on_trees(_constrained)
-        self._untouched = True
+        self._untouched, self._skips = True, setup.rule._skip_slot
         self._hold(state.buffers)
 
     def _hold(self, buffers: Tree) -> None:
@@ -297,7 +308,7 @@ class FusedEngine(Engine):
             return arrays, arrays
         return arrays, arrays[sum(self._model.is_array[: len(params)]) :]
 
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> Any:
         backend, binding, grads = self._backend, self._binding, found.grads
         self._untouched, unwritten = False, {}
         if found.params:
@@ -308,30 +319,30 @@ class FusedEngine(Engine):
         if self._unwraps:
             grads = [None if g is None else backend.unwrap(g) for g in grads]
         binding.step_leaves(grads, inputs | found.inputs)
-        skips = binding.skip_state()
-        if self._wraps:
-            skips = {name: backend.wrap(x) for name, x in skips.items()}
+        skips = binding.shared_number(self._skips)
         if unwritten or self._setup.constraints:
-            self._set_params(self._constrained(skips, binding.params(), unwritten))
-        if "predicted" not in inputs:
-            changes = [*found.buffers.values(), *map(self._buffers.__getitem__, found.buffers)]
-            arrays = [self._clock, self._log, *skips.values(), *found.metrics.values(), *changes]
-            keys = tuple(skips), tuple(found.metrics), tuple(found.buffers), tuple(found.buffers)
-            self._clock, self._log, buffers = self._finish(None, arrays, keys, changes)
-            for at, x in buffers.items():
-                self._buffers[at] = x
+            on_device = backend.wrap(binding.shared_slot(self._skips))
+            self._set_params(self._constrained(on_device, binding.params(), unwritten))
+        new = found.buffers
+        if new and type(skips) is int:
+            new = {} if skips else new
+        elif new:
+            both = [*new.values(), *map(self._buffers.__getitem__, new)]
+            new = self._kept(None, [backend.wrap(skips), *both], tuple(new), both)
+        for at, x in new.items():
+            self._buffers[at] = x
+        return skips
 
     def _set_params(self, params: Tree) -> None:
         self._binding.set_params(tree_map(self._backend.unwrap, params))
 
 
-def _constrained(setup: Setup, skips: Any, params: Tree, unwritten: dict[int, Array]) -> Tree:
-    return constrained(setup, setup.rule._applied(skips), params, unwritten)
+def _constrained(setup: Setup, skips: Array, params: Tree, unwritten: Writes) -> Tree:
+    return constrained(setup, skips == 0, params, unwritten)
 
 
-def _finish(setup: Setup, _: None, arrays: list[Array], *keys: Any) -> Any:
-    """What `apply_gradients` does after the optimizer, and the log."""
-    clock, log, rest = arrays[0], arrays[1], iter(arrays[2:])
-    skips, metrics, new, old = (dict(zip(own, rest, strict=False)) for own in keys)
-    finite = setup.rule._applied(skips)
-    return *logged(setup, clock, log, metrics, finite), if_finite(setup, finite, new, old)
+def _kept(setup: Setup, _: None, arrays: list[Array], *positions: int) -> Writes:
+    """The new buffers or the old, from the skips in a row and then both."""
+    rest = iter(arrays[1:])
+    new, old = (dict(zip(positions, rest, strict=False)) for _ in range(2))
+    return if_finite(setup, arrays[0] == 0, new, old)

@@ -16,6 +16,7 @@ from agnostic.train._train_step import (
     Writes,
     logged,
     measured,
+    ticked,
     unpacked,
     with_writes,
     writes,
@@ -91,6 +92,6 @@ def _evaluation_step(
         item = step.step(params, batch, ctx)
     output = item if isinstance(item, TrainOutput) else TrainOutput(None, item)
     metrics, counted = measured(setup, output, ctx), setup.backend.xp.ones_like(ctx.step)
-    clock, log = logged(setup, arrays[1], arrays[0], metrics, counted, train=False)
+    clock, log = ticked(setup, arrays[1], train=False), logged(setup, arrays[0], metrics, counted)
     changes = writes(setup, ctx, output, effects) if effects.ran else ({}, {})
     return clock, log, tuple(metrics), changes

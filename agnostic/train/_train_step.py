@@ -281,15 +281,15 @@ def with_writes(tree: Tree, new: Writes) -> Tree:
     return structure.unflatten([new.get(at, x) for at, x in enumerate(leaves)])
 
 
-def logged(
-    setup: Setup, clock: Array, log: Array, metrics: Metrics, finite: Array, *, train: bool = True
-) -> tuple[Array, Array]:
-    """The clock of the next batch, and the log with this one's flag and metrics at its end.
-
-    The clock's counts stop at the largest int32. The log drops as many numbers from its start.
-    """
+def ticked(setup: Setup, clock: Array, *, train: bool = True) -> Array:
+    """The clock of the next batch. Its counts stop at the largest int32."""
     xp, ticks = setup.backend.xp, [int(train), 1, 0, 0]
     array = partial(xp.asarray, dtype=xp.int32, device=device_near(clock))
-    clock = xp.minimum(clock, array([LIMIT - tick for tick in ticks])) + array(ticks)
+    return xp.minimum(clock, array([LIMIT - tick for tick in ticks])) + array(ticks)
+
+
+def logged(setup: Setup, log: Array, metrics: Metrics, finite: Array) -> Array:
+    """The log with a batch's flag and metrics at its end, and as many numbers less at its start."""
+    xp = setup.backend.xp
     row = xp.stack([xp.astype(finite, log.dtype), *metrics.values()])
-    return clock, xp.concat([log[1 + len(metrics) :], row])
+    return xp.concat([log[1 + len(metrics) :], row])

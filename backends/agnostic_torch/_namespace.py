@@ -55,6 +55,13 @@ def linspace(start: Any, stop: Any, /, num: int, **options: Any) -> _torch.Tenso
     return _torch.lerp(*ends, fractions.to(ends.device))
 
 
+def take(x: _torch.Tensor, indices: _torch.Tensor, /, **options: Any) -> _torch.Tensor:
+    """From a vector in two operations, where mending negative indices first would take four."""
+    plain = x.ndim == indices.ndim == 1 and indices.dtype in (_torch.int32, _torch.int64)
+    plain = plain and options.get("axis") in (None, 0) and not x.requires_grad
+    return _torch.take(x, indices.long()) if plain else _compat.take(x, indices, **options)
+
+
 def take_along_axis(
     x: _torch.Tensor, indices: _torch.Tensor, /, *, axis: int = -1
 ) -> _torch.Tensor:

@@ -38,7 +38,7 @@ def test_a_bound_step_takes_the_flag_as_a_bool_or_an_array(be, compile):
         flag = finite if step in (0, 2) else be.asarray(finite)
         binding.step_leaves([be.asarray(gradient(step))], {"finite": flag})
         assert_same((binding.params(), binding.state()), expected)
-        assert be.to_numpy(RULE._applied(binding.skip_state())) == finite
+        assert be.to_numpy(RULE._applied(ag.tree.map(be.wrap, binding.shared()))) == finite
 
 
 def test_a_compiled_pure_step_takes_the_flag(be):

@@ -63,13 +63,9 @@ class Clip(Wrapper):
     def _skip_slot(self) -> str:
         return self._name("skipped_in_a_row")
 
-    def _skips(self, shared: Slots) -> Array:
-        """How many steps in a row have been skipped, by the shared state after the last."""
-        return shared[self._skip_slot]
-
     def _applied(self, shared: Slots) -> Array:
         """Whether the last step was applied, by the shared state after it."""
-        return self._skips(shared) == 0
+        return shared[self._skip_slot] == 0
 
     def _spoils_search(self) -> str:
         return "clipping would not reach the gradients that it uses"

@@ -166,8 +166,9 @@ class InPlaceStepper(Stepper):
         arrays = [*self._params, *self._slots]
         starts, nbytes = np.array(memory.addresses(arrays), np.int64), _nbytes(arrays)
         order = np.argsort(starts[nbytes > 0])
-        self._starts = starts[nbytes > 0][order]
-        self._ends = self._starts + nbytes[nbytes > 0][order]
+        # Address 0 counts as written too, since a gradient that lies there has no memory.
+        self._starts = np.append(0, starts[nbytes > 0][order])
+        self._ends = self._starts + np.append(1, nbytes[nbytes > 0][order])
         if (self._starts[1:] < self._ends[:-1]).any():
             raise BackendError("some parameters share memory")
 
@@ -218,9 +219,8 @@ class InPlaceStepper(Stepper):
         addresses = self._memory.addresses(present)
         if addresses != pattern.seen.get("addresses"):
             starts = np.array(addresses, np.int64)
-            before_end = np.searchsorted(self._starts, starts + pattern.nbytes)
-            overlaps = before_end > np.searchsorted(self._ends, starts, side="right")
-            if ((overlaps | (starts == 0)) & (pattern.nbytes > 0)).any():
+            begun = self._starts.searchsorted(starts + pattern.nbytes)
+            if begun.tobytes() != self._ends.searchsorted(starts, "right").tobytes():
                 return False
             pattern.seen["addresses"] = None  # until the whole table is filled
             pattern.plan.point(self._handles(present, pattern.present, starts))
@@ -292,6 +292,10 @@ class InPlaceStepper(Stepper):
 
     def _shared_slot(self, name: str) -> Array:
         return self._scalar(self._scalars.shared[name])
+
+    def _shared_number(self, name: str) -> Any:
+        x = self._scalars.shared[name]
+        return x.item() if self._engine.xp is np else self._scalar(x)
 
     def _scalar(self, x: Any) -> Array:
         return self._backend.asarray(x, device=self._device)

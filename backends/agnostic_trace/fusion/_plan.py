@@ -208,4 +208,5 @@ def _picker(positions: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 def _total(counts: list[int], *parts: Array) -> Array:
-    return sum(x.sum() if x.ndim else x * n for x, n in zip(parts, counts, strict=True))
+    first, *others = [x.sum() if x.ndim else x * n for x, n in zip(parts, counts, strict=True)]
+    return sum(others, first)
