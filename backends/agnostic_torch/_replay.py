@@ -276,7 +276,8 @@ def _quickest(call: Call) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     op, args, kwargs = _with_tensor_operand(call)
     if op.namespace == "aten":
         for home in BINDINGS:
-            binding = getattr(home, op.overloadpacket.__name__, None)
+            name = op.overloadpacket.__name__
+            binding = getattr(home, "to" if name == "_to_copy" else name, None)
             if callable(binding) and _same(_dispatched(binding, args, kwargs), (op, args, kwargs)):
                 return binding, args, kwargs
     return op, args, kwargs
