@@ -54,9 +54,10 @@ def traits(rule: Rule, steady: bool = False) -> dict[str, Any]:
         where = "taken from the weights" if is_decoupled(core) else "added to the gradient"
         found["weight decay"] = where
     if settings.get("eps") and (place := _place_of_eps(name, like)):
-        found["eps's place"] = place
+        found["the eps term"] = place
     if settings.get("amsgrad"):
-        found["AMSGrad's maximum"] = "of v / c₂" if like == "optax" else "of v"
+        when = "after" if like == "optax" else "before"
+        found["AMSGrad's maximum"] = f"taken {when} bias correction"
     if name in ("SGD", "RMSprop") and core.momentum and not steady:
         inside = _momentum_unit(core, 2.0) != 1
         found["the changing rate"] = f"{'inside' if inside else 'applied after'} the momentum"
@@ -74,7 +75,7 @@ def _place_of_eps(name: str, like: str) -> str | None:
     if name == "Adamax":
         return "in the denominator" if like == "keras" else "inside the maximum"
     raw = {"Adam": like == "keras", "RAdam": like != "optax"}.get(name)
-    return None if raw is None else "beside √v" if raw else "beside √(v / c₂)"
+    return None if raw is None else f"added {'before' if raw else 'after'} bias correction"
 
 
 def _wrapping(rule: Rule) -> dict[str, str]:

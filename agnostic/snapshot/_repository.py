@@ -85,7 +85,7 @@ class Repository:
         """Save `tree` as `step`, and then remove the earlier steps that no rule keeps.
 
         An earlier background save is waited for first, and its error raised here. Saving a step
-        again replaces it. Saving one below the latest winds the run back: it becomes the latest,
+        again replaces it. Saving one below the latest rolls the run back: it becomes the latest,
         and the higher ones stay until the run has passed them.
         """
         path, values = self.path(step), _numbers(metrics)

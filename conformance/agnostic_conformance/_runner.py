@@ -1,4 +1,4 @@
-"""Choosing runs, and holding each to its trace."""
+"""Choosing runs, and comparing each with its reference output."""
 
 from __future__ import annotations
 

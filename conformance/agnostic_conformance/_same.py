@@ -1,4 +1,4 @@
-"""`assert_same`: a user's own function, held to the same results on every backend."""
+"""`assert_same`: a user's own function, compared across backends."""
 
 from __future__ import annotations
 

@@ -151,7 +151,7 @@ MISTAKES = {
     "epsilon under the root": (
         Run("torch", torch_optimizer(torch.optim.RMSprop, 0.01, eps=1e-6)),
         Run("jax", optax.rmsprop(0.01, 0.99, 1e-6), loop=ONE),
-        1, "update", "up.kernel", "the place of epsilon: eps's place is outside the root in A"),
+        1, "update", "up.kernel", "the place of epsilon: the eps term is outside the root in A"),
     "coupled decay": (
         Run("torch", torch_optimizer(torch.optim.Adam, 0.01, weight_decay=0.1)),
         Run("jax", JAX_ADAMW, loop=ONE), 1, "state", "up.kernel.m", "coupled weight decay"),

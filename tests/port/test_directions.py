@@ -66,7 +66,7 @@ def test_a_moved_run_goes_on_as_the_unbroken_one(name, source, target, record_pr
     record_property("gap", float(kit.gap(*vectors)))
     assert kit.gap(*vectors) <= 1e-4
     assert np.linalg.norm(side.vector() - start) > 0.05
-    assert ("eps's place" in refusal) == ("keras" in (source, target))
+    assert ("the eps term" in refusal) == ("keras" in (source, target))
     assert ("two recurrent biases" in refusal) == merges
     assert bool(refusal) == ("keras" in (source, target) or merges)
     differs = name == "conv_net" and "torch" in (source, target)

@@ -121,8 +121,8 @@ EXACT = {
 }
 REFUSED = {
     "the convention is optax": (ox(optax.radam(0.05, eps=0.0)), pt("RAdam", eps=0.0)),
-    "eps's place is in the denominator": (ks("Adamax"), pt("Adamax", eps=1e-7)),
-    "eps's place is beside √v in the run": (
+    "the eps term is in the denominator": (ks("Adamax"), pt("Adamax", eps=1e-7)),
+    "the eps term is added before bias correction in the run": (
         ("keras", keras_without_bias_decay),
         ox(optax.adamw(0.05)),
     ),
@@ -132,7 +132,7 @@ REFUSED = {
         pt("SGD", halving, momentum=0.9),
         ks("SGD", keras_schedules.ExponentialDecay(0.05, 3, 0.5, staircase=True), momentum=0.9),
     ),
-    "eps's place is outside the root": (pt("RMSprop", momentum=0.5), ks("RMSprop", momentum=0.5)),
+    "the eps term is outside the root": (pt("RMSprop", momentum=0.5), ks("RMSprop", momentum=0.5)),
     "weight decay is added to the gradient": (
         pt("Adam", weight_decay=0.5),
         pt("AdamW", weight_decay=0.5),

@@ -83,7 +83,7 @@ def check_free(folder: Path) -> None:
     found = _present(folder)
     if RECORD in found or unfinished_replacement(folder):
         raise DataError(
-            f"{str(folder)!r} holds a run already. Go on with it (--resume), replace it "
+            f"{str(folder)!r} holds a run already. Continue it (--resume), replace it "
             "(--overwrite), or choose another --out."
         )
     if found:

@@ -72,7 +72,7 @@ def _run_options(add: Callable[..., Any]) -> None:
     add("--topics", type=_whole(1), metavar="K", help="the number of topics (default: 10)")
     add("--epochs", type=_whole(1), metavar="N", help="the total (default: by the number of rows)")
     add("--seed", type=_whole(0), metavar="N", help="fixes the result (default: 0)")
-    add("--resume", action="store_true", help="go on with the run in DIR, under its settings")
+    add("--resume", action="store_true", help="continue the run in DIR, under its settings")
     add("--overwrite", action="store_true", help="replace the run in DIR")
     add("--held-out", action="store_true", help="also score a second fit on rows it never saw")
     add("--quiet", action="store_true", help="show no progress")

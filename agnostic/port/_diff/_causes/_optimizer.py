@@ -17,7 +17,7 @@ from agnostic.port._diff._stages import misfit, rate, storage
 from agnostic.port._optimizer import settings_of
 from agnostic.port._traits import differences
 
-_HEADLINES = {"eps's place": "the place of epsilon", "weight decay": "coupled weight decay"}
+_HEADLINES = {"the eps term": "the place of epsilon", "weight decay": "coupled weight decay"}
 
 
 def of_rate(first: Measure, seen: Evidence) -> Iterator[str]:
