@@ -49,6 +49,7 @@ class BaseRule:
 
     _elementwise: ClassVar[bool] = True
     """Whether this rule's own slots are scalars or shaped like the parameter. Only these fuse."""
+    _built_in: ClassVar[bool] = True
     _any_shape: ClassVar[bool] = False
     """Whether a user's code makes the first state, which then need not be elementwise."""
     _across_leaves: ClassVar[bool] = False

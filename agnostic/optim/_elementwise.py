@@ -79,7 +79,7 @@ class TensorRule(Hooks):
         lr = getattr(self, "lr", None)
         rule = self if lr is None else with_values(self, lr=rate_at(ctx, lr, shared))
         given, results = [leaf for leaf in leaves if leaf.g is not None], {}
-        stepped, new = rule._updated(ctx, given, shared)
+        stepped, new = rule._updated(ctx, given, shared) if given else ([], dict(shared))
         for leaf, old in zip(stepped, given, strict=True):
             count = old.state["step"]
             uncounted = leaf.state["step"] is count

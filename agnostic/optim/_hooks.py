@@ -38,6 +38,7 @@ class Hooks(Rule):
             return not method.__module__.startswith("agnostic.")
 
         cls._any_shape, cls._across_leaves = is_users(cls.init_leaf), is_users(cls.update_leaves)
+        cls._built_in = not is_users(cls)
 
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         """First values, of any shape, for the slots that do not start as zeros like `p`."""
@@ -104,8 +105,17 @@ class Hooks(Rule):
         if paths != [leaf.path for leaf in leaves]:
             raise self._misbehaved("a Leaf for each that it is given, in their order", str(paths))
         self._check_slots(None, result[1], shared)
-        pairs = zip(leaves, stepped, strict=True)
-        stepped = [self._checked(ctx.xp, old, new.p, new.state) for old, new in pairs]
+
+        def rounded(x: Any, old: Array) -> Any:
+            """Shared scalars have the widest dtype, and pass it on to a narrower parameter."""
+            widened = old.dtype == ctx.xp.float32 != ctx.dtype and hasattr(x, "dtype")
+            return ctx.xp.astype(x, old.dtype) if widened and x.dtype == ctx.dtype else x
+
+        def checked(old: Leaf, new: Leaf) -> Leaf:
+            slots = {k: rounded(x, old.state.get(k, old.p)) for k, x in new.state.items()}
+            return self._checked(ctx.xp, old, rounded(new.p, old.p), slots)
+
+        stepped = [checked(*pair) for pair in zip(leaves, stepped, strict=True)]
         return stepped, {**shared, **result[1]}
 
     def _checked(self, xp: Namespace, leaf: Leaf, p: Array, changes: Slots) -> Leaf:
@@ -126,9 +136,9 @@ class Hooks(Rule):
 
     def _check_layout(self, leaf: Leaf | None, what: str, new: Any, old: Array) -> None:
         # Recorded stand-ins are compared by their values, which leaves their shapes unread.
-        new, old = getattr(new, "agnostic_value", new), getattr(old, "agnostic_value", old)
-        known = is_array(new) and None not in tuple(new.shape)
-        if not is_array(new) or new.dtype != old.dtype or (known and new.shape != old.shape):
+        x, like = getattr(new, "agnostic_value", new), getattr(old, "agnostic_value", old)
+        known = is_array(x) and None not in tuple(x.shape)
+        if not is_array(x) or x.dtype != like.dtype or (known and x.shape != like.shape):
             raise self._misbehaved(f"{what} as {describe_array(old)}", describe_array(new), leaf)
 
     def _misbehaved(self, wanted: str, got: str, leaf: Leaf | None = None) -> OptimError:

@@ -178,4 +178,7 @@ def _remedy(p: Any) -> str:
             "For a framework's model, use its adapter's drop-in optimizer, or its "
             "trainable(model, loss) with the learner."
         )
-    return "Convert it with be.asarray(value, dtype='float32'), or freeze it with Groups."
+    return (
+        "Convert it with be.asarray(value, dtype='float32'), or freeze it with Groups. Of a "
+        "TrainState, pass only its params."
+    )

@@ -18,6 +18,7 @@ from agnostic.backend._internal import (
     describe_array,
     dtype_name,
     is_array,
+    non_parameters,
 )
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Rule, Schedule
@@ -174,6 +175,8 @@ class LossStep(TrainStep):
         leaves, structure = flatten(params)
         paths = structure.paths()
         chosen = [x if self._trains(path) else None for path, x in zip(paths, leaves, strict=True)]
+        for position in non_parameters(leaves, structure):
+            chosen[position] = None
         effects = current_effects() or Effects(params)
 
         def loss_of(chosen: list[Any]) -> tuple[Array, Any]:

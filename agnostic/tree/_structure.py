@@ -100,8 +100,22 @@ def rebuild(kind: type, keys: tuple[Key, ...], values: list[Any]) -> Any:
     if issubclass(kind, (list, tuple)):
         return kind(*values) if hasattr(kind, "_fields") else kind(values)
     if issubclass(kind, Mapping):
-        return kind(dict(zip(keys, values, strict=True)))  # type: ignore[call-arg]
+        return _mapping(kind, dict(zip(keys, values, strict=True)))
     return from_fields(kind, zip(keys, values, strict=True))
+
+
+def _mapping(kind: Any, items: dict[Key, Any]) -> Any:
+    """The constructor of a mapping may mean something else by its argument, as a model's does."""
+    try:
+        made = kind(dict(items))
+        if False not in [made[k] is x for k, x in items.items() if hasattr(x, "dtype")]:
+            return made
+    except (TypeError, KeyError):
+        pass
+    raise DataError(
+        f"A {kind.__name__} cannot be part of a tree, since it cannot be made from a dict of its "
+        "items. Use plain dicts, such as model.trainable_parameters() for a module of MLX."
+    )
 
 
 def is_box(keys: tuple[Key, ...]) -> bool:

@@ -66,7 +66,8 @@ class MlxBackend(Backend):
         return list(outputs), grads
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
-        compiled = mx.compile(lambda arrays: fn(arrays))  # MLX keeps traces by function
+        # MLX keeps traces by function. Without its generator's state, each call would draw alike.
+        compiled = mx.compile(lambda arrays: fn(arrays), mx.random.state, mx.random.state)
 
         def run(arrays: list[Array]) -> list[Array]:
             with _refusing_reads():

@@ -222,6 +222,8 @@ def _cumulative(fn: Function, initial: int) -> Function:
     def scan(
         x: Array, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
     ) -> Array:
+        if dtype is None and mx.issubdtype(x.dtype, mx.integer):
+            dtype = mx.sum(mx.zeros(1, x.dtype)).dtype
         result = fn(x, axis=axis or 0, dtype=dtype)
         widths = [(int(at == (axis or 0) % x.ndim), 0) for at in range(x.ndim)]
         return mx.pad(result, widths, constant_values=initial) if include_initial else result
@@ -293,10 +295,19 @@ def _matrix_norm(x: Array, /, *, keepdims: bool = False, ord: Any = "fro") -> Ar
     return mx.linalg.norm(x, ord, axis=(-2, -1), keepdims=keepdims, stream=mx.cpu)
 
 
-for _name in ("det", "eigh", "eigvalsh", "inv", "pinv", "qr", "slogdet", "svd"):
+for _name in ("det", "eigh", "eigvalsh", "inv", "pinv", "qr", "slogdet"):
     setattr(linalg, _name, partial(getattr(mx.linalg, _name), stream=mx.cpu))  # none runs on a GPU
 for _name in ("matmul", "matrix_transpose", "outer", "tensordot", "vecdot"):
     setattr(linalg, _name, getattr(mx, _name))
+linalg.svdvals = partial(mx.linalg.svd, compute_uv=False, stream=mx.cpu)
+linalg.diagonal = partial(mx.diagonal, axis1=-2, axis2=-1)
+linalg.trace = partial(mx.trace, axis1=-2, axis2=-1)
+
+
+@_in(linalg)
+def _svd(x: Array, /, *, full_matrices: bool = True) -> Any:
+    u, s, vh = mx.linalg.svd(x, stream=mx.cpu)
+    return (u, s, vh) if full_matrices else (u[..., : s.shape[-1]], s, vh[..., : s.shape[-1], :])
 
 
 # MLX differentiates neither of these two.

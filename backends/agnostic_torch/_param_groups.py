@@ -89,6 +89,11 @@ def grouped(rule: Rule, settings: list[Group], paths: list[list[str]]) -> Rule:
     if isinstance(rule, Wrapper) and not isinstance(rule, (Groups, Quantized)):
         return rule.replace(rule=grouped(rule.rule, settings, paths))
     first, *others = [_with_settings(rule, group) for group in settings]
+    if others and (whole := [x for x in rule._walk() if x._across_leaves]):
+        raise OptimError(
+            f"{type(whole[0]).__name__} updates all parameters together, and each parameter group "
+            "would get sums of its own. Use one group, and choose by leaf.path in update_leaves."
+        )
     return (
         _ParamGroups(first, tuple(zip(map(tuple, paths[1:]), others, strict=True)))
         if others

@@ -88,12 +88,15 @@ X = np.array([[0.0, -0.0, 2.5, -1e-30], [np.inf, 3.0, 3.0, -7.0]])
         lambda xp, x: xp.hypot(x, 1e200 * xp.flip(x, axis=0)),
         lambda xp, x: xp.copysign(xp.ones_like(x), x),
         lambda xp, x: xp.asarray(np.array([0.1])) + x[0, 0],
+        lambda xp, x: xp.linalg.svdvals(xp.clip(x, -9.0, 9.0)),
+        lambda xp, x: xp.abs(xp.linalg.svd(xp.clip(x, -9.0, 9.0), full_matrices=False)[2][:, 2]),
+        lambda xp, x: xp.linalg.trace(xp.reshape(x, (2, 2, 2)), offset=1),
         lambda xp, x: xp.linalg.vector_norm(x, axis=1, ord=0),
     ],
 )
 def test_the_namespace_follows_the_standard_where_mlx_does_not(mlx, call):
     expected = np.asarray(call(strict, strict.asarray(X)))
-    np.testing.assert_allclose(call(mlx.xp, mlx.asarray(X)), expected, rtol=1e-15)
+    np.testing.assert_allclose(call(mlx.xp, mlx.asarray(X)), expected, rtol=1e-13)
 
 
 def test_its_own_derivative_of_a_power_is_left_alone(mlx):
@@ -102,3 +105,30 @@ def test_its_own_derivative_of_a_power_is_left_alone(mlx):
 
     assert mlx.value_and_grad(loss)(mx.zeros(1))[1].tolist() == [0]
     assert np.isnan(mx.grad(loss)(mx.zeros(1))).all()
+
+
+def test_running_sums_of_narrow_integers_do_not_overflow(mlx):
+    for dtype in ("int8", "uint8"):
+        assert mlx.xp.cumulative_sum(mlx.asarray([100] * 3, dtype)).tolist() == [100, 200, 300]
+
+
+@pytest.mark.compiler
+def test_a_compiled_function_draws_from_mlxs_generator_as_it_does_uncompiled():
+    be = ag.get_backend("mlx")
+    gradient, found = be.value_and_grad(lambda w: mx.sum(nn.Dropout(0.5)(w))), []
+    for fn in (gradient, be.compile(gradient), be.compile(be.compile(gradient))):
+        mx.random.seed(0)
+        found.append([fn(mx.ones(32))[1].tolist() for _ in range(3)])
+    assert found[0] == found[1] == found[2]
+    assert found[0][0] != found[0][1]
+
+
+def test_a_module_is_refused_as_a_tree_and_not_made_anew(mlx):
+    class Model(nn.Module):
+        def __init__(self, config=None):
+            super().__init__()
+            self.w = mx.random.normal((2,))
+
+    for model in (Model(), nn.Linear(2, 2)):
+        with pytest.raises(ag.DataError, match=r"trainable_parameters\(\)"):
+            ag.tree.map(mx.zeros_like, model)

@@ -263,3 +263,39 @@ def test_a_wrapper_chooses_what_is_evaluated(be):
     for _ in range(2):
         opt.step(be.asarray([2.0]))
     assert (be.to_numpy(opt.params), be.to_numpy(opt.eval_params)) == (-2.0, -15.0)
+
+
+def test_a_step_that_is_skipped_shows_the_rule_no_nan(be):
+    opt = optim.Clip(Shampoo()).bind(ag.convert(START, be))
+    opt.step(ag.convert({k: x * np.nan for k, x in START.items()}, be))
+    np.testing.assert_array_equal(be.to_numpy(opt.params["w"]), START["w"])
+    assert be.to_numpy(opt.state["shared"]["skipped"]) == 1
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_parameters_of_two_dtypes_keep_them(be, float64, compile):
+    grads = ag.convert({"a": np.float32([3, 0]), "b": np.float64([4])}, be)
+    opt = Polyak().bind(grads, compile=compile)
+    opt.step(grads, loss=12.5)
+    found = ag.convert(opt.params, "numpy")
+    assert [x.dtype for x in found.values()] == ["float32", "float64"]
+    assert [*found["a"], *found["b"]] == pytest.approx([1.5, 0, 2])
+
+
+def test_without_any_gradient_the_shared_scalars_stay():
+    opt = Prodigy().bind(START)
+    for grads in (START, START):
+        opt.step(grads)
+    before = float(opt.state["shared"]["r"])
+    opt.step(dict.fromkeys(START))
+    assert opt.state["shared"]["r"] == before != 0
+
+
+def test_parameter_groups_cannot_split_a_rules_sums():
+    import torch
+
+    import agnostic_torch
+
+    groups = [{"params": [p]} for p in torch.nn.Linear(2, 1).parameters()]
+    with pytest.raises(ag.OptimError, match="Prodigy updates all parameters together"):
+        agnostic_torch.Optimizer(groups, optim.Clip(Prodigy())).step()

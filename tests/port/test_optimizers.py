@@ -126,7 +126,10 @@ REFUSED = {
         ("keras", keras_without_bias_decay),
         ox(optax.adamw(0.05)),
     ),
-    "AMSGrad's maximum is of v / c₂": (ox(optax.amsgrad(0.05)), pt("Adam", amsgrad=True)),
+    "AMSGrad's maximum is taken after bias correction": (
+        ox(optax.amsgrad(0.05)),
+        pt("Adam", amsgrad=True),
+    ),
     "momentum_decay is None": (ox(optax.nadam(0.05)), ks("Nadam")),
     "the changing rate is applied after the momentum": (
         pt("SGD", halving, momentum=0.9),

@@ -97,6 +97,10 @@ class Clip(Wrapper):
             return g if self.value is None else xp.clip(g, -self.value, self.value)
 
         given = [x if x.g is None else with_gradient(x, clipped(x.path, x.g)) for x in leaves]
+        if False in [rule._built_in for rule in self._walk()]:  # `eigh` and others raise on NaN
+            given = [
+                x if x.g is None else with_gradient(x, xp.where(finite, x.g, 0.0)) for x in given
+            ]
         stepped, new = super().update_leaves(ctx.with_inputs(finite=True), given, shared)
         new = select(xp, finite, new, shared)
         kept = {"skipped": shared["skipped"], "skipped_in_a_row": xp.zeros_like(shared["skipped"])}
