@@ -136,7 +136,7 @@ class Hooks(Rule):
 
     def _check_layout(self, leaf: Leaf | None, what: str, new: Any, old: Array) -> None:
         # Recorded stand-ins are compared by their values, which leaves their shapes unread.
-        x, like = getattr(new, "agnostic_value", new), getattr(old, "agnostic_value", old)
+        x, like = [getattr(array, "agnostic_value", array) for array in (new, old)]
         known = is_array(x) and None not in tuple(x.shape)
         if not is_array(x) or x.dtype != like.dtype or (known and x.shape != like.shape):
             raise self._misbehaved(f"{what} as {describe_array(old)}", describe_array(new), leaf)

@@ -16,7 +16,13 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from agnostic._internal import check_version
-from agnostic.backend._internal import describe_array, dtype_name, is_array, numpy_dtype
+from agnostic.backend._internal import (
+    describe_array,
+    dtype_name,
+    is_array,
+    non_parameters,
+    numpy_dtype,
+)
 from agnostic.errors import DataError, SnapshotError
 from agnostic.optim._internal import whole_number
 from agnostic.snapshot import Repository
@@ -220,6 +226,9 @@ def like(template: Tree, saved: Tree, what: str) -> Tree:
     """The saved arrays in the containers of `template`, if paths, shapes and dtypes agree."""
     (leaves, structure), found = flatten(template), to_paths(saved)
     paths = structure.paths()
+    for at in non_parameters(leaves, structure):  # a file cannot hold an activation function
+        if found.get(paths[at]) is None and not is_array(leaves[at]):
+            found[paths[at]] = leaves[at]
     wanted, got = (
         {path: x for path, x in pairs if x is not None}
         for pairs in (zip(paths, leaves, strict=True), found.items())

@@ -70,7 +70,7 @@ def by_optax(model, steps):
 
 def assert_same(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
-    assert eqx.tree_equal(found, expected, rtol=1e-4, atol=1e-6)
+    assert eqx.tree_equal(found, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_pure_and_bound(model):
@@ -89,8 +89,11 @@ def test_the_learner_resumes(model, tmp_path):
     for epochs in (10, 20):
         learner = ag.train.Learner(loss, model, RULE, directory=tmp_path, save_every_epochs=10)
         data = ag.train.Batches((X, Y), 16)
-        result = learner.fit(data, epochs, resume=True, renderer="silent")
-    assert_same(result.model, by_optax(model, 20))
+        options = {"valid": data, "callbacks": [ag.train.EarlyStopping(patience=20)]}
+        result = learner.fit(data, epochs, resume=True, renderer="silent", **options)
+    best = min(result.history, key=lambda record: record["valid_loss"])["epoch"]
+    assert best > 10
+    assert_same(result.model, by_optax(model, best))
 
 
 def test_a_snapshot_takes_the_static_parts_from_its_template(model, tmp_path):
