@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 from agnostic.backend._internal import Array, Leaf, Namespace, Slots, describe_array, is_array
 from agnostic.errors import OptimError
@@ -16,22 +16,12 @@ from agnostic.tree._internal import describe
 class Hooks(Rule):
     """The base of `TensorRule` and `Wrapper`. Each declaration may also be a property."""
 
-    if TYPE_CHECKING:
-
-        @property
-        def slots(self) -> tuple[str, ...]:
-            """The names of the state of each tensor."""
-
-        @property
-        def shared_slots(self) -> Mapping[str, int | float]:
-            """The scalars that all tensors share, with their first values. An `int` is int32."""
-
-        @property
-        def step_inputs(self) -> Mapping[str, float | bool]:
-            """The keyword arguments that a step takes, with their defaults."""
-
-    else:
-        slots, shared_slots, step_inputs = (), {}, {}
+    slots: Any = ()
+    """The names of the state of each tensor."""
+    shared_slots: ClassVar[Any] = {}
+    """The scalars that all tensors share, by name, with their first values. An `int` is int32."""
+    step_inputs: ClassVar[Any] = {}
+    """The keyword arguments that a step takes, with their defaults."""
 
     def __init_subclass__(cls) -> None:
         def is_users(method: Any) -> bool:

@@ -6,6 +6,7 @@ The standard documents the functions. They take tensors and variables too, and r
 # ruff: noqa: F401
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING, Any
 
 from tensorflow import (
     bfloat16,
@@ -25,155 +26,33 @@ from tensorflow import (
     uint64,
 )
 
-from agnostic_tensorflow._namespace import linalg
-from agnostic_tensorflow._namespace._binary import (
-    add,
-    atan2,
-    bitwise_and,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    clip,
-    copysign,
-    divide,
-    equal,
-    floor_divide,
-    greater,
-    greater_equal,
-    hypot,
-    less,
-    less_equal,
-    logaddexp,
-    logical_and,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    nextafter,
-    not_equal,
-    pow,
-    remainder,
-    subtract,
-    where,
+from agnostic_tensorflow._namespace import (
+    _binary,
+    _creation,
+    _dtypes,
+    _manipulation,
+    _reductions,
+    _sorting,
+    _unary,
+    linalg,
 )
-from agnostic_tensorflow._namespace._creation import (
-    Device,
-    arange,
-    asarray,
-    empty,
-    empty_like,
-    eye,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
-    meshgrid,
-    ones,
-    ones_like,
-    tril,
-    triu,
-    zeros,
-    zeros_like,
-)
-from agnostic_tensorflow._namespace._dtypes import (
-    __array_namespace_info__,
-    astype,
-    can_cast,
-    finfo,
-    iinfo,
-    isdtype,
-    result_type,
-)
+from agnostic_tensorflow._namespace._creation import Device
+from agnostic_tensorflow._namespace._dtypes import __array_namespace_info__
 from agnostic_tensorflow._namespace._linalg import matmul, matrix_transpose, tensordot, vecdot
-from agnostic_tensorflow._namespace._manipulation import (
-    broadcast_arrays,
-    broadcast_shapes,
-    broadcast_to,
-    concat,
-    expand_dims,
-    flip,
-    moveaxis,
-    permute_dims,
-    repeat,
-    reshape,
-    roll,
-    squeeze,
-    stack,
-    take,
-    take_along_axis,
-    tile,
-    unstack,
+
+# Each public function that one of these modules defines is a function of the standard.
+globals().update(
+    {
+        name: x
+        for module in (_binary, _creation, _dtypes, _manipulation, _reductions, _sorting, _unary)
+        for name, x in vars(module).items()
+        if name[0].islower() and getattr(x, "__module__", None) == module.__name__
+    }
 )
-from agnostic_tensorflow._namespace._reductions import (
-    all,
-    any,
-    count_nonzero,
-    cumulative_prod,
-    cumulative_sum,
-    diff,
-    max,
-    mean,
-    min,
-    prod,
-    std,
-    sum,
-    var,
-)
-from agnostic_tensorflow._namespace._sorting import (
-    argmax,
-    argmin,
-    argsort,
-    isin,
-    nonzero,
-    searchsorted,
-    sort,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
-from agnostic_tensorflow._namespace._unary import (
-    abs,
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atanh,
-    bitwise_invert,
-    ceil,
-    conj,
-    cos,
-    cosh,
-    exp,
-    expm1,
-    floor,
-    imag,
-    isfinite,
-    isinf,
-    isnan,
-    log,
-    log1p,
-    log2,
-    log10,
-    logical_not,
-    negative,
-    positive,
-    real,
-    reciprocal,
-    round,
-    sign,
-    signbit,
-    sin,
-    sinh,
-    sqrt,
-    square,
-    tan,
-    tanh,
-    trunc,
-)
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...
+
 
 __array_api_version__ = "2025.12"
 newaxis = None
