@@ -18,6 +18,24 @@ SLOWEST = [
 """Files of a few long tests. They start first, so that no worker is left with one at the end."""
 
 
+NOT_QUICK = [
+    *("adapters/", "distributed/", "hardware/", "port/", "release/", "surface/", "test_manual.py"),
+    *("cli/test_real_data.py", "cli/test_resume.py", "conformance/test_suite.py"),
+    *("conformance/test_traces.py", "optim/rules/test_natives.py", "train/test_battery_"),
+    *("train/test_models.py", "train/test_progress.py", "tree/test_pytrees.py"),
+]
+"""What `make quick` leaves out: most of it drives a framework, or waits for other processes."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow files")
+
+
+def pytest_ignore_collect(collection_path, config):
+    starts = tuple(f"{config.rootpath / 'tests'}/{start}" for start in NOT_QUICK)
+    return (config.getoption("quick") and str(collection_path).startswith(starts)) or None
+
+
 def pytest_configure(config):
     """Workers, and the processes that tests start, inherit these variables."""
     # Threads that spin while they wait take the core that the other worker needs.

@@ -164,7 +164,8 @@ def _load(name: str) -> Backend:
     except BackendError:
         raise
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == name and name in BUILT_IN:
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if name in BUILT_IN and missing in (name, "mlx.core"):
             raise BackendError(
                 f"The {name} backend needs {name}, which is not installed. "
                 f"Install it with: pip install {_PACKAGES.get(name, name)}"

@@ -26,7 +26,6 @@ from agnostic.train._source import Batch
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import (
     Gradients,
-    Metrics,
     Setup,
     TrainState,
     Writes,
@@ -80,8 +79,7 @@ class Engine(ABC):
         self._parallel, self._phases = parallel, phases
         self._gradients = setup.compiled(_gradients, setup.fallback)
         self._tick = setup.compiled_on_trees(ticked)
-        self._unread: list[tuple[Any, Metrics]] = []
-        """For each step since the log was read: its skips in a row, and its metrics."""
+        self._log = setup.new_log()
         self._prepared: dict[tuple[int, ...], Array] = {}
 
     def begin(self, step: int, index: int, key: np.ndarray) -> None:
@@ -124,16 +122,12 @@ class Engine(ABC):
         del arrays, varying  # TensorFlow would copy the parameters that are still referred to
         if self._phases is not None:
             self._phases.observe(found, last=batch.last)
-        self._unread.append((self._apply(step, found, inputs), found.metrics))
+        self._apply(step, found, inputs)
         return tuple(found.metrics), 1
 
     def log(self) -> np.ndarray:
-        """Numbers that end with the finite flag and metrics of each step since the last call."""
-        read, numbers, steps, self._unread = self._backend.to_host, [], self._unread, []
-        for skips, metrics in steps:
-            numbers += [(skips if type(skips) is int else read(skips)) == 0]
-            numbers += map(read, metrics.values())
-        return np.array(numbers, np.float64)
+        """The log, read from the device."""
+        return self._backend.to_host(self._log)
 
     def making_room(self) -> AbstractContextManager[None]:
         """Around `load`. It may free an optimizer's state that can be made again if that fails."""
@@ -156,8 +150,8 @@ class Engine(ABC):
         """The arrays of `_model`, and those of them whose strides a step may have changed."""
 
     @abstractmethod
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> Any:
-        """Update the state. Returns a number or a scalar that is 0 unless the step was skipped."""
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
+        """Update the state, and log the step unless it is a predicted one."""
 
 
 def _gradients(setup: Setup, step: TrainStep, arrays: list[Array], *layouts: TreeLayout) -> Any:
@@ -170,7 +164,7 @@ class PureEngine(Engine):
     def __init__(self, setup: Setup, state: TrainState, *others: Any, whole: bool) -> None:
         super().__init__(setup, *others)
         self._whole = setup.compiled(_whole_step, setup.fallback) if whole else None
-        self._update, self._log = setup.compiled(_second_half), setup.new_log()
+        self._update = setup.compiled(_second_half)
         # A loop inside compiled code starts by copying what it carries.
         self._loops = _is_small(self._backend, state)
         self._widths: dict[tuple[Any, ...], int] = {}
@@ -196,9 +190,6 @@ class PureEngine(Engine):
         self._layout, self._arrays = TreeLayout.of(self._backend, state)
         self._model = TreeLayout.of(self._backend, state[:2])[0]
 
-    def log(self) -> np.ndarray:
-        return super().log() if self._whole is None else self._backend.to_host(self._log)
-
     def load_opt_state(self, opt_state: Tree) -> None:
         self.load(self.state()._replace(opt_state=opt_state))
 
@@ -222,11 +213,11 @@ class PureEngine(Engine):
         arrays = self._arrays[: self._model.count]
         return arrays, arrays
 
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> Any:
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
         layout, given = TreeLayout.of(self._backend, found)
         static = self._layout, layout, *inputs.items()
-        self._arrays, skipped = self._update(step, self._arrays + given, static, self._arrays)
-        return skipped
+        arrays = [self._log, *self._arrays, *given]
+        self._log, self._arrays = self._update(step, arrays, static, self._arrays)
 
 
 def _whole_step(
@@ -252,9 +243,12 @@ def _second_half(
     given: TreeLayout,
     *inputs: Any,
 ) -> Any:
-    found = given.fill(arrays[own.count :])
-    state, finite = apply_gradients(setup, step, own.fill(arrays), found, **dict(inputs))
-    return _flat(setup, own, state), ~finite
+    log, *rest = arrays
+    found = given.fill(rest[own.count :])
+    state, finite = apply_gradients(setup, step, own.fill(rest), found, **dict(inputs))
+    if "predicted" not in dict(inputs):
+        log = logged(setup, log, found.metrics, finite)
+    return log, _flat(setup, own, state)
 
 
 def _flat(setup: Setup, layout: TreeLayout, state: TrainState) -> list[Array]:
@@ -269,9 +263,12 @@ class FusedEngine(Engine):
         params = tree_map(self._backend.unwrap, state.params)
         self._binding = Binding(setup.rule, params, donate=True, compile=setup.compile)
         # Most backends' arrays need neither, and a step has many.
-        self._wraps = self._backend.is_wrapped(setup.new_log())
+        self._wraps = self._backend.is_wrapped(self._log)
         self._unwraps = type(self._backend).unwrap is not Backend.unwrap
-        self._kept = setup.compiled(_kept)
+        self._finish = setup.compiled(_finish)
+        self._flags = [setup.place.put(np.array(x, setup.log_dtype), "the log") for x in (0, 1)]
+        self._unlogged: list[Array] = []
+        """The flags and metrics of the latest steps, which join the log in one operation."""
         self._constrained = setup.compiled_on_trees(_constrained)
         self._untouched, self._skips = True, setup.rule._skip_slot
         self._hold(state.buffers)
@@ -308,7 +305,7 @@ class FusedEngine(Engine):
             return arrays, arrays
         return arrays, arrays[sum(self._model.is_array[: len(params)]) :]
 
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> Any:
+    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
         backend, binding, grads = self._backend, self._binding, found.grads
         self._untouched, unwritten = False, {}
         if found.params:
@@ -319,19 +316,33 @@ class FusedEngine(Engine):
         if self._unwraps:
             grads = [None if g is None else backend.unwrap(g) for g in grads]
         binding.step_leaves(grads, inputs | found.inputs)
-        skips = binding.shared_number(self._skips)
+        # Means over ranks lie in buckets that the next step reuses, so they must be copied now.
+        read = binding.shared_number if self._parallel is None else binding.shared_slot
+        skips = read(self._skips)
         if unwritten or self._setup.constraints:
             on_device = backend.wrap(binding.shared_slot(self._skips))
             self._set_params(self._constrained(on_device, binding.params(), unwritten))
-        new = found.buffers
-        if new and type(skips) is int:
-            new = {} if skips else new
-        elif new:
-            both = [*new.values(), *map(self._buffers.__getitem__, new)]
-            new = self._kept(None, [backend.wrap(skips), *both], tuple(new), both)
+        if "predicted" in inputs:
+            return
+        if type(skips) is int:  # the optimizer keeps its scalars on the host, so no call is needed
+            self._unlogged += self._flags[not skips], *found.metrics.values()
+            new = {} if skips else found.buffers
+        else:
+            both = [*found.buffers.values(), *map(self._buffers.__getitem__, found.buffers)]
+            arrays = [self._whole_log(), backend.wrap(skips), *found.metrics.values(), *both]
+            keys = tuple(found.metrics), tuple(found.buffers), tuple(found.buffers)
+            self._log, new = self._finish(None, arrays, keys, both)
         for at, x in new.items():
             self._buffers[at] = x
-        return skips
+
+    def log(self) -> np.ndarray:
+        return self._backend.to_host(self._whole_log())
+
+    def _whole_log(self) -> Array:
+        if rest := self._unlogged:
+            xp = self._backend.xp
+            self._log, self._unlogged = xp.concat([self._log[len(rest) :], xp.stack(rest)]), []
+        return self._log
 
     def _set_params(self, params: Tree) -> None:
         self._binding.set_params(tree_map(self._backend.unwrap, params))
@@ -341,8 +352,8 @@ def _constrained(setup: Setup, skips: Array, params: Tree, unwritten: Writes) ->
     return constrained(setup, skips == 0, params, unwritten)
 
 
-def _kept(setup: Setup, _: None, arrays: list[Array], *positions: int) -> Writes:
-    """The new buffers or the old, from the skips in a row and then both."""
-    rest = iter(arrays[1:])
-    new, old = (dict(zip(positions, rest, strict=False)) for _ in range(2))
-    return if_finite(setup, arrays[0] == 0, new, old)
+def _finish(setup: Setup, _: None, arrays: list[Array], *keys: Any) -> Any:
+    """The log, and the buffers that `apply_gradients` would keep, from the skips in a row."""
+    log, finite, rest = arrays[0], arrays[1] == 0, iter(arrays[2:])
+    metrics, new, old = (dict(zip(own, rest, strict=False)) for own in keys)
+    return logged(setup, log, metrics, finite), if_finite(setup, finite, new, old)

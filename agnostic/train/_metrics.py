@@ -157,7 +157,7 @@ class Unread:
 
     def read(self, log: np.ndarray) -> Iterator[tuple[bool, Names, list[float], int]]:
         """For each step: whether it was finite, its metrics' names and values, and its rows."""
-        numbers, steps = log[len(log) - self._length :].tolist(), self._steps
+        numbers, steps = log[LOG_LENGTH - self._length :].tolist(), self._steps
         self._steps, self._length, at = [], 0, 0
         for names, rows in steps:
             end = at + 1 + len(names)

@@ -58,7 +58,7 @@ USES_BACKEND = "def test_it(backend): assert backend.to_numpy(backend.asarray(2.
 
 def test_a_backend_that_cannot_run_is_skipped_with_its_reason(session):
     out = session(USES_BACKEND)
-    assert "= 1 passed, 4 skipped in" in out
+    assert "= 1 passed, 5 skipped in" in out
     assert "The torch backend needs torch, which is not installed" in out
 
 

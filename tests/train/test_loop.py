@@ -39,7 +39,7 @@ def level(name):
 def new_loop(be, folder=None, rule=None, **options):
     params = {name: be.asarray([1.0]) for name in ("shared", "a", "b")}
     model = ModelState(params, rule or ag.optim.AdamW(0.1), **options)
-    return TrainLoop(model, checkpoints=folder and Checkpoints(folder))
+    return TrainLoop(model, 0, folder and Checkpoints(folder), max_skipped=50)
 
 
 def test_levels_take_turns_and_resume_between_any_two_batches(be, tmp_path):

@@ -18,10 +18,13 @@ def _values(context: CaseContext, calls: Calls, inputs: Inputs) -> list[Any]:
     def compute(inputs: Inputs) -> dict[str, Any]:
         return {name: calls[name](context.backend.xp, *inputs[name]) for name in inputs}
 
-    info = getattr(context.backend.xp, "__array_namespace_info__", None)
-    if "mask" in calls and info and not info().capabilities()["boolean indexing"]:
-        raise Skip("the framework has no results whose shapes depend on values")
-    return [context.function(compute)(context.place(inputs))]
+    try:
+        return [context.function(compute)(context.place(inputs))]
+    except (IndexError, TypeError, ValueError):
+        info = getattr(context.backend.xp, "__array_namespace_info__", None)
+        if "mask" in calls and info and not info().capabilities()["boolean indexing"]:
+            raise Skip("the framework has no results whose shapes depend on values") from None
+        raise
 
 
 def _case(name: str, calls: Calls, tolerance: float = 2e-6, **options: Any) -> Case:
