@@ -225,7 +225,7 @@ class IterableSource(Source):
                 )
         try:
             return structure.unflatten(leaves)
-        except TypeError:  # a mapping whose class cannot be made from a dict
+        except DataError:  # a mapping whose class cannot be made from a dict
             return _with_dicts(structure).unflatten(leaves)
 
 
