@@ -1,7 +1,7 @@
 """Matrix Market files, read in blocks.
 
-`scipy.io.mmread` alone would allocate whatever the header declares, and reads the 0.5 of an
-"integer" file as 0. So it gets only blocks of plain digits, and NumPy's strict parser the rest.
+`scipy.io.mmread` alone would allocate whatever the header declares, and reads "3,5" as 3 and the
+0.5 of an "integer" file as 0. So it gets blocks of plain digits, and NumPy's parser the rest.
 """
 
 import codecs

@@ -23,7 +23,7 @@ from support import BACKENDS
 
 ROOT = str(Path(ag.__file__).parents[1])
 STEPPING = ("_binding", "_execution", "_interrupts", "_stepper", "_in_place", "_plan", "_replay")
-WRITERS = tuple(f"{x}.py" for x in (*STEPPING, "_host", "_threads", "_foreach", "_cuda_engine"))
+WRITERS = tuple(f"{x}.py" for x in (*STEPPING, "_host", "_foreach", "_cupy"))
 
 
 def at_moment(moment, action, call, files=WRITERS):

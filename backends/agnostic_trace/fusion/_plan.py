@@ -55,11 +55,11 @@ class Launcher(ABC):
         """The call that runs independent launches. Called again, it does only what is left."""
 
     def vector_bits(self, loop: Loop) -> int | None:
-        """As `Stepper.vector_bits`, for one loop."""
+        """As `Stepper._vector_bits`, for one loop."""
         return None
 
     def tunings(self) -> list[Tuning]:
-        """As `Stepper.tunings`."""
+        """As `Stepper._tunings`."""
         return []
 
 
