@@ -15,6 +15,7 @@ from agnostic.backend._internal import (
     dtype_name,
     is_array,
     is_whole,
+    widened,
 )
 from agnostic.errors import AgnosticError, BackendError, DataError
 from agnostic.snapshot._internal import dumps, loads
@@ -55,7 +56,7 @@ class Communicator:
                 f"all_reduce sums arrays of {', '.join(_SUMMED)}, but got {describe_array(x)}."
             )
         backend = backend_of(x)
-        total = np.array(backend.to_host(x), "float32" if dtype in HALF else dtype, order="C")
+        total = np.array(backend.to_host(x), widened(dtype), order="C")
         self._sum(total.reshape(-1))
         return backend.asarray(total, dtype, backend.device_of(x), copy=False)
 

@@ -49,7 +49,8 @@ class BaseRule:
 
     _elementwise: ClassVar[bool] = True
     """Whether this rule's own slots are scalars or shaped like the parameter. Only these fuse."""
-    _built_in: ClassVar[bool] = True
+    _users_update: ClassVar[bool] = False
+    """Whether a user's code sees the gradients."""
     _any_shape: ClassVar[bool] = False
     """Whether a user's code makes the first state, which then need not be elementwise."""
     _across_leaves: ClassVar[bool] = False

@@ -25,10 +25,11 @@ class Hooks(Rule):
 
     def __init_subclass__(cls) -> None:
         def is_users(method: Any) -> bool:
-            return not method.__module__.startswith("agnostic.")
+            return not (method.__module__ or "").startswith("agnostic.")  # None under `exec`
 
         cls._any_shape, cls._across_leaves = is_users(cls.init_leaf), is_users(cls.update_leaves)
-        cls._built_in = not is_users(cls)
+        per_tensor = getattr(cls, "update_leaf", cls.update_leaves)
+        cls._users_update = cls._across_leaves or is_users(per_tensor)
 
     def init_leaf(self, xp: Namespace, p: Array) -> Slots:
         """First values, of any shape, for the slots that do not start as zeros like `p`."""

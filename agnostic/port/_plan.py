@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._internal import HALF
+from agnostic.backend._internal import HALF, widened
 from agnostic.errors import PortError
 from agnostic.optim import Rule
 from agnostic.optim._internal import FLAG, RESIDUAL, checked, classes_in
@@ -101,7 +101,7 @@ class ImportPlan:
         """New arrays for the state of a trained tensor, under the names of the target's rule."""
         assert self._optimizer is not None
         spec, theirs = self._model.tensors[tensor], self._groups[tensor]
-        wide = "float32" if spec.dtype in HALF else spec.dtype
+        wide = widened(spec.dtype)
         names = [x for x in theirs.rule._leaf_slots("") if x != "step"]
         names += [RESIDUAL] if residual and spec.dtype in HALF else []
         slots = {"step": np.asarray(self.counter(self._optimizer.counter(tensor)), np.int32)}

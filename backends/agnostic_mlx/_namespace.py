@@ -65,9 +65,10 @@ def _anywhere(fn: Function) -> Function:
     return create
 
 
-for _name in "arange empty eye from_dlpack full linspace ones zeros".split():  # noqa: SIM905
-    setattr(xp, _name, _anywhere(getattr(mx, _name)))
-for _name in ("empty_like", "full_like", "ones_like", "zeros_like"):
+for _name in (
+    *("arange", "eye", "from_dlpack", "linspace", "empty", "full", "ones", "zeros"),
+    *("empty_like", "full_like", "ones_like", "zeros_like"),
+):
     setattr(xp, _name, _anywhere(getattr(mx, _name)))
 
 

@@ -67,7 +67,7 @@ class Loan(KeyedDraws):
                 if not isinstance(self.tensors[name], torch.nn.Parameter):
                     self.copies[name] = x.detach().clone()
             self._given = lent = self._values | self.copies
-            self._uses = {name: _uses(x) for name, x in lent.items()}
+            self._uses = {name: memory_users(x) for name, x in lent.items()}
             for view, name, base in self._views:
                 if name in lent:
                     self._lend(undo, view, _same_view(view, base, lent[name]))
@@ -122,7 +122,9 @@ class Loan(KeyedDraws):
         """
         lent = self._given
         ours = {k: k in self.changed and not self._before for k in lent}
-        if not self.replaced and all(_uses(x) <= self._uses[k] + ours[k] for k, x in lent.items()):
+        if not self.replaced and all(
+            memory_users(x) <= self._uses[k] + ours[k] for k, x in lent.items()
+        ):
             return []
         parted = {view.name for view in self._views if view.name in self.replaced}
         with no_function_modes(), no_dispatch_modes():
@@ -221,11 +223,6 @@ def views_of(named: Tensors, others: list[Tensor]) -> list[TensorView]:
         for name in groups.get(memory_of(x), ())
         if _overlap(x, named[name]) == x.numel() > 0
     ]
-
-
-def _uses(x: Tensor) -> int:
-    """How many tensors have the memory of `x`."""
-    return memory_users(x)
 
 
 def sharing_memory(named: Tensors, among: Container[str]) -> set[tuple[str, str]]:

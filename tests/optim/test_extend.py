@@ -299,3 +299,11 @@ def test_parameter_groups_cannot_split_a_rules_sums():
     groups = [{"params": [p]} for p in torch.nn.Linear(2, 1).parameters()]
     with pytest.raises(ag.OptimError, match="Prodigy updates all parameters together"):
         agnostic_torch.Optimizer(groups, optim.Clip(Prodigy())).step()
+
+
+def test_a_rule_whose_methods_have_no_module_is_a_users():
+    scope = {"TensorRule": extend.TensorRule}
+    exec("class Plain(TensorRule):\n def update_leaf(s, xp, p, g, *_): return p - g, {}", scope)
+    rule, p = optim.Clip(scope["Plain"](), value=1.0), np.float32([1.0, 2.0])
+    new, _ = rule.update(p, np.float32([0.5, 3.0]), rule.init(p))
+    np.testing.assert_array_equal(new, [0.5, 1.0])

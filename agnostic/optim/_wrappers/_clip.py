@@ -97,7 +97,7 @@ class Clip(Wrapper):
             return g if self.value is None else xp.clip(g, -self.value, self.value)
 
         given = [x if x.g is None else with_gradient(x, clipped(x.path, x.g)) for x in leaves]
-        if False in [rule._built_in for rule in self._walk()]:  # `eigh` and others raise on NaN
+        if True in [rule._users_update for rule in self._walk()]:  # `eigh` and others raise on NaN
             given = [
                 x if x.g is None else with_gradient(x, xp.where(finite, x.g, 0.0)) for x in given
             ]
