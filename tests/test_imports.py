@@ -24,6 +24,7 @@ ROWS = [
     ["agnostic.tree"],
     ["agnostic.backend"],
     ["agnostic.random", "agnostic.special"],
+    ["agnostic.nn"],
     ["agnostic.snapshot", "agnostic.data"],
     ["agnostic.optim"],
     ["agnostic.phase", "agnostic.distributed", "agnostic.hardware", "agnostic.port"],

@@ -17,6 +17,7 @@ from agnostic.tree import flatten
 from agnostic.tree._internal import Splitter
 from agnostic_jax import _namespace
 from agnostic_jax._internals import is_tracing
+from agnostic_jax._nn import NN_PRIMITIVES
 from agnostic_jax._primitives import PRIMITIVES
 from agnostic_jax._pytrees import splitter
 
@@ -35,7 +36,7 @@ class JaxBackend(Backend):
     name = "jax"
     version = jax.__version__
     xp = _namespace.xp
-    primitives = PRIMITIVES
+    primitives = PRIMITIVES | NN_PRIMITIVES
     signature = attrgetter("aval")
     compiles_to_kernels = True
 

@@ -13,6 +13,7 @@ from agnostic.extend import FlatFunction, branch_error
 from agnostic_tensorflow import _devices, _namespace
 from agnostic_tensorflow._array import Array, Tensor, compiling, differentiating, host_values
 from agnostic_tensorflow._internals import exempt_from_autograph, flat_call
+from agnostic_tensorflow._nn import NN_PRIMITIVES
 from agnostic_tensorflow._operands import ARRAYS, cast, tensor
 from agnostic_tensorflow._operators import install_operators
 from agnostic_tensorflow._primitives import PRIMITIVES
@@ -28,7 +29,7 @@ class TensorFlowBackend(Backend):
     name = "tensorflow"
     version = tf.__version__
     xp = _namespace
-    primitives = PRIMITIVES
+    primitives = PRIMITIVES | NN_PRIMITIVES
     compiles_to_kernels = True
     _call_cost = 2**18
 

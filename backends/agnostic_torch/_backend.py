@@ -11,6 +11,7 @@ from agnostic.backend import Backend, MemoryInfo
 from agnostic.extend import Array, FlatFunction
 from agnostic_torch import _autograd, _host, _namespace
 from agnostic_torch._internals import CAN_RECORD
+from agnostic_torch._nn import NN_PRIMITIVES
 from agnostic_torch._primitives import PRIMITIVES
 from agnostic_torch._replay import Traced
 
@@ -23,7 +24,7 @@ class TorchBackend(Backend):
     version = str(torch.__version__)
     xp = _namespace
     array_types = (torch.Tensor,)
-    primitives = PRIMITIVES
+    primitives = PRIMITIVES | NN_PRIMITIVES
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)

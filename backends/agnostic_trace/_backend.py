@@ -12,9 +12,10 @@ import numpy as np
 from agnostic.backend import Backend
 from agnostic.extend import Array, FlatFunction
 from agnostic_trace._array import Tracer
+from agnostic_trace._names import PRIMITIVES
 from agnostic_trace._namespace import Namespace
 from agnostic_trace._program import Program
-from agnostic_trace._tape import Recorded, Tape, apply, concrete
+from agnostic_trace._tape import ITEM, Recorded, Tape, apply, concrete, items
 from agnostic_trace.derivatives import RULES, SliceGradient
 
 
@@ -36,7 +37,11 @@ def gradients(tape: Tape, loss: Any, inputs: Sequence[Recorded]) -> list[Any]:
         totals[loss.index] = xp.ones_like(concrete(loss))
     while tape.nodes:
         node = tape.nodes.pop()
-        if node.op is not None and (g := collect(node)) is not None:
+        if node.op is ITEM and (g := collect(node)) is not None:
+            (results,), at = node.args, node.options["index"]
+            parts = totals.setdefault(results.index, [None] * len(concrete(results)))
+            parts[at] = g if parts[at] is None else parts[at] + g
+        elif node.op is not None and (g := collect(node)) is not None:
             for operand, part in _backward(xp, node, g):
                 if isinstance(part, SliceGradient):
                     pieces[operand.index].append(part)
@@ -52,15 +57,17 @@ def gradients(tape: Tape, loss: Any, inputs: Sequence[Recorded]) -> list[Any]:
 
 def _backward(xp: Any, node: Any, g: Any) -> Iterator[tuple[Recorded, Any]]:
     """Each recorded operand of `node`, with its part of the gradient."""
-    holds, rules = node.tape.holds, RULES[node.op.name]
+    holds, rules = node.tape.holds, node.op.rule or RULES[node.op.name]
     values = [arg.value if holds(arg) else arg for arg in node.args]
+    y = items(node.value) if type(g) is list else node.value
     if callable(rules):
-        parts = rules(xp, g, node.value, *values, **node.options)
+        wanted = [tuple(map(holds, node.args))] if node.op.rule else []
+        parts = rules(xp, *wanted, g, y, *values, **node.options)
         yield from ((arg, part) for arg, part in zip(node.args, parts, strict=True) if holds(arg))
         return
     for arg, rule in zip(node.args, rules, strict=False):
         if rule is not None and holds(arg):
-            yield arg, rule(xp, g, node.value, *values, **node.options)
+            yield arg, rule(xp, g, y, *values, **node.options)
 
 
 def _fit(xp: Any, g: Any, x: Any) -> Any:
@@ -71,9 +78,6 @@ def _fit(xp: Any, g: Any, x: Any) -> Any:
         wide = xp.float32 if g.dtype.itemsize < 4 else None
         g = xp.reshape(xp.sum(g, axis=axes, dtype=wide), x.shape)
     return g if g.dtype == x.dtype else xp.astype(g, x.dtype)
-
-
-_PRIMITIVES = ("lgamma", "sampled_matmul", "scatter_add", "sparse_matmul", "threefry")
 
 
 class TapeBackend(Backend):
@@ -90,7 +94,7 @@ class TapeBackend(Backend):
         self.xp = Namespace(base, kernels)
         self.primitives = {
             name: functools.partial(apply, self.xp.ops[name])
-            for name in _PRIMITIVES
+            for name in sorted(PRIMITIVES)
             if name in kernels
         }
 

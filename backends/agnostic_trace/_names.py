@@ -31,11 +31,14 @@ RECORDED = (ELEMENTWISE | FLAT | VIEWS) | _names("""
     triu var vecdot where linalg.cholesky linalg.det linalg.inv linalg.solve
 """)
 
+PRIMITIVES = _names("lgamma sampled_matmul scatter_add sparse_matmul threefry")
+"""The core's named primitives that are recorded as one operation, given a kernel."""
+
 OPTIONS = _names("""
     axes axis copy correction descending destination device dtype include_initial invert k keepdims
     shape shift source stable upper
 """)
 """The keywords that these functions have in the standard, and that their derivatives heed."""
 
-SHARING = VIEWS | _names("astype conj getitem imag real round stop_gradient to_device")
+SHARING = VIEWS | _names("astype conj getitem imag item real round stop_gradient to_device")
 """Operations whose result may share memory with an operand. All others allocate theirs."""

@@ -38,7 +38,7 @@ class Program:
         self._inputs, self._outputs = [name(x) for x in inputs], [name(x) for x in outputs]
         self._steps = [_Step(name(n), n.op, [name(x) for x in n.args], n.options) for n in nodes]
         self._closed = not any(isinstance(x, Recorded) for x in self.constants.values())
-        layouts = {name(n): (concrete(n).shape, concrete(n).dtype) for n in nodes}
+        layouts = {name(n): _layout(concrete(n)) for n in nodes}
         self.source, scope = self._emit(layouts, tape.backend.xp.base.ufunc)
         exec(compile(self.source, "<agnostic compiled function>", "exec"), scope)
         self._run: Callable[..., list[Any]] = scope.pop("run")
@@ -77,6 +77,10 @@ class Program:
                 lines.append(f"    del {', '.join(dying)}")
         lines.append(f"    return [{', '.join(self._outputs)}]")
         return "\n".join(lines), scope
+
+
+def _layout(value: Any) -> Any:
+    return None if type(value) is tuple else (value.shape, value.dtype)
 
 
 def _needed(tape: Tape, outputs: Sequence[Any]) -> list[Any]:

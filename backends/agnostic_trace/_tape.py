@@ -25,6 +25,11 @@ class Op(NamedTuple):
     run: Callable[..., Any]
     flat: bool = False
     """Whether no gradient flows through it, as with `floor`."""
+    rule: Callable[..., Any] | None = None
+    """Its derivative, if the table has none: `rule(xp, wanted, g, y, *args, **options)`.
+
+    That gives a gradient or `None` for each operand, and may leave out those not `wanted`.
+    """
 
 
 class Recorded:
@@ -115,7 +120,8 @@ def apply(op: Op, *args: Any, **options: Any) -> Any:
     values = [arg.value if isinstance(arg, Recorded) and arg.tape is tape else arg for arg in args]
     value = apply(op, *values, **options)
     if tape.readable:
-        if op.flat or (kind := concrete(value).dtype.kind) in "biu":
+        kind = "f" if type(plain := concrete(value)) is tuple else plain.dtype.kind
+        if op.flat or kind in "biu":
             return value
         if kind == "c":
             raise unsupported(
@@ -123,6 +129,17 @@ def apply(op: Op, *args: Any, **options: Any) -> Any:
                 "Keep real and imaginary parts in two real arrays.",
             )
     return tape.node(tape, value, op, tuple(map(tape.keep, args)), options)
+
+
+ITEM = Op("item", lambda results, index: results[index])
+
+
+def items(results: Any) -> tuple[Any, ...]:
+    """The arrays of an operation that returns a tuple of them, as in `items(apply(op, x))`.
+
+    Its rule gets `y` as a tuple, and `g` as a list that has `None` for the unused ones.
+    """
+    return tuple(apply(ITEM, results, index=at) for at in range(len(concrete(results))))
 
 
 def concrete(x: Any) -> Any:

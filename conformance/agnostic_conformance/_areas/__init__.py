@@ -10,6 +10,8 @@ AREAS = (
     "special",
     "gradients",
     "kinks",
+    "transforms",
+    "nn",
     "rules",
     "schedules",
     "wrappers",

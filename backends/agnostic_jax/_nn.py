@@ -1,0 +1,6 @@
+"""The primitives of `ag.nn` on JAX's own kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+NN_PRIMITIVES: dict[str, Callable[..., Any]] = {}

@@ -1,0 +1,3 @@
+from agnostic_conformance._case import Case
+
+CASES: list[Case] = []
