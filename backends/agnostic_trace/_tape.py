@@ -9,13 +9,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from mmap import mmap
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from agnostic.errors import BackendError
 from agnostic.extend import branch_error
 
-MAX_COPIED_BYTES = 2**20
-"""The largest constant that a gradient's tape copies. A tape that is replayed copies them all."""
+SMALL_BYTES = 2**12
+"""Up to this size, a gradient's tape copies a constant sooner than it finds an earlier copy."""
 
 
 class Op(NamedTuple):
@@ -65,7 +68,7 @@ class Tape:
         self.level = next(self._levels)
         self.nodes: list[Recorded] = []
         self.active = True
-        self._copies: dict[int, Any] = {}
+        self._copies: dict[tuple[Any, ...], Any] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -91,17 +94,32 @@ class Tape:
         if 0 in x.strides and x.size > 1:  # a broadcast array stays small
             core = x[tuple(slice(None if stride else 1) for stride in x.strides)]
             return base.broadcast_to(core.copy(), x.shape)
-        if self.readable:
-            return x.copy(order="K") if x.nbytes <= MAX_COPIED_BYTES else x
-        # One copy serves every use of an array that has not changed.
-        copy = self._copies.get(id(x))
-        if copy is None or _contents(copy) != _contents(x):
-            copy = self._copies[id(x)] = x.copy(order="K")
+        if self.readable and x.nbytes <= SMALL_BYTES:
+            return x.copy(order="K")
+        if self.readable and _is_read_only(x):
+            return x
+        # One copy serves every use of memory that has not changed, by a new view such as `w.T` too.
+        address = x.ctypes.data if isinstance(x, np.ndarray) else x.data.ptr
+        place = address, x.shape, x.strides, x.dtype
+        copy = self._copies.get(place)
+        if copy is None or not _same_bits(copy, x):
+            copy = self._copies[place] = x.copy(order="K")
         return copy
 
 
-def _contents(x: Any) -> tuple[Any, ...]:
-    return x.shape, x.dtype, x.tobytes()
+def _is_read_only(x: Any) -> bool:
+    """Whether neither `x` nor an array that it is a view of can be written to."""
+    if not isinstance(x, np.ndarray) or x.flags.writeable:
+        return False
+    return x.base is None or isinstance(x.base, (bytes, mmap)) or _is_read_only(x.base)
+
+
+def _same_bits(a: Any, b: Any) -> bool:
+    """Unlike `==`, this tells the two zeros apart and finds NaN equal to itself."""
+    if a.itemsize > 8:
+        return a.tobytes() == b.tobytes()
+    word = f"u{a.itemsize}"
+    return bool((a.view(word) == b.view(word)).all())
 
 
 def apply(op: Op, *args: Any, **options: Any) -> Any:

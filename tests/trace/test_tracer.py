@@ -2,6 +2,7 @@
 
 import math
 import operator
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -212,3 +213,35 @@ def test_what_fusion_needs_is_one_node_with_the_standards_name():
     with Tape(be, Shapeless, readable=False) as tape:
         y = xp.astype(tape.input(X), xp.float32)
         assert (y.op.name, len(y.args), y.options) == ("astype", 1, {"dtype": xp.float32})
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("size", [8, 100, 600])
+def test_a_constant_that_changes_between_uses_keeps_each_of_its_values(size, compiled):
+    def loss(x):
+        w, total = np.zeros((size, size), "float32"), 0
+        for step in (1, 1, 2, 5):
+            w[-1, -2] = step
+            total = total + xp.sum(x @ w.T) + xp.sum(x[::2] @ w[::2, ::2])
+        w[...] = np.nan
+        return total
+
+    run = be.compile(be.value_and_grad(loss)) if compiled else be.value_and_grad(loss)
+    assert run(np.ones(size, "float32"))[1].tolist() == [0] * (size - 2) + [9, 0]
+
+
+@pytest.mark.parametrize(("writeable", "copies"), [(True, 1), (False, 0)])
+def test_a_constant_is_copied_at_most_once_for_all_its_uses(writeable, copies):
+    w = np.eye(512, dtype="float32")
+    w.flags.writeable = writeable
+
+    def loss(h):
+        for _ in range(20):
+            h = h @ w.T
+        return xp.sum(h)
+
+    tracemalloc.start()
+    be.value_and_grad(loss)(np.ones(512, "float32"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak // w.nbytes == copies
