@@ -3,6 +3,7 @@
 from agnostic.backend._internal import (
     Array,
     FlatFunction,
+    FlatStep,
     Leaf,
     Namespace,
     Slots,
@@ -36,6 +37,7 @@ __all__ = [
     "Array",
     "Check",
     "FlatFunction",
+    "FlatStep",
     "Leaf",
     "Namespace",
     "Slots",

@@ -27,6 +27,7 @@ from agnostic.backend._blocks import (
     to_blocks,
     unpack,
 )
+from agnostic.backend._control import FlatStep
 from agnostic.backend._interrupts import Commit, Commits, finish, uninterrupted
 from agnostic.backend._primitives import device_near, index_error, is_whole, portable
 from agnostic.backend._protocol import FlatFunction, host_array

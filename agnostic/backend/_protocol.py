@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend import _registry, _transforms
+from agnostic.backend import _control, _registry, _transforms
 from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array, numpy_dtype
+from agnostic.backend._control import FlatStep
 from agnostic.backend._memory import MemoryInfo, host_memory
 from agnostic.errors import BackendError
 from agnostic.tree._internal import Splitter, Tree
@@ -191,6 +192,30 @@ class Backend(ABC):
         array's value is an error.
         """
         return _transforms.compile(self, fn)
+
+    # Control flow and transforms
+
+    def scan(
+        self,
+        fn: Callable[[Tree, Tree], tuple[Tree, Tree]],
+        carry: Tree,
+        xs: Tree = None,
+        *,
+        length: int | None = None,
+        reverse: bool = False,
+    ) -> tuple[Tree, Tree]:
+        """Run `carry, y = fn(carry, x)` for each `x` along the first axis of `xs`.
+
+        Returns the last carry, and each `y` stacked in the order of `xs`. The carry must keep its
+        structure, shapes and dtypes. Without `xs`, give the `length`.
+        """
+        return _control.scan(self, fn, carry, xs, length, reverse)
+
+    def flat_scan(
+        self, step: FlatStep, carry: list[Array], xs: list[Array], length: int, reverse: bool
+    ) -> tuple[list[Array], list[Array]]:
+        """`scan` on lists of wrapped arrays, for at least one step. By default a Python loop."""
+        return _control.python_loop(self, step, carry, xs, length, reverse)
 
     def _splitter(self, kind: type) -> Splitter | None:
         """What takes apart an instance of `kind`, if the framework knows that as a container."""

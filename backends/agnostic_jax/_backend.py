@@ -12,10 +12,10 @@ import numpy as np
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._internal import describe_array
 from agnostic.errors import BackendError
-from agnostic.extend import Array, FlatFunction, Tree, branch_error, numpy_dtype
+from agnostic.extend import Array, FlatFunction, Tree, numpy_dtype
 from agnostic.tree import flatten
 from agnostic.tree._internal import Splitter
-from agnostic_jax import _namespace
+from agnostic_jax import _control, _namespace
 from agnostic_jax._internals import is_tracing
 from agnostic_jax._nn import NN_PRIMITIVES
 from agnostic_jax._primitives import PRIMITIVES
@@ -23,13 +23,6 @@ from agnostic_jax._pytrees import splitter
 
 if TYPE_CHECKING:
     from agnostic.extend import Stepper, StepSpec
-
-_VALUE_WAS_READ = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 class JaxBackend(Backend):
@@ -39,6 +32,7 @@ class JaxBackend(Backend):
     primitives = PRIMITIVES | NN_PRIMITIVES
     signature = attrgetter("aval")
     compiles_to_kernels = True
+    flat_scan = staticmethod(_control.scan)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, jax.Array)
@@ -88,14 +82,7 @@ class JaxBackend(Backend):
         return outputs, grads
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
-        def guarded(arrays: list[Array]) -> list[Array]:
-            try:
-                with _namespace.operators(portable=True):
-                    return fn(arrays)
-            except _VALUE_WAS_READ as error:
-                raise branch_error() from error
-
-        return jax.jit(guarded)
+        return jax.jit(_control.traceable(fn))
 
     def trace_repeated(self, fn: FlatFunction, arrays: list[Array], carried: int) -> Any:
         once = self.trace(fn, arrays)

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from agnostic.backend import Backend, MemoryInfo
-from agnostic.extend import FlatFunction, branch_error
-from agnostic_tensorflow import _devices, _namespace
+from agnostic.extend import FlatFunction, FlatStep, branch_error
+from agnostic_tensorflow import _control, _devices, _namespace
 from agnostic_tensorflow._array import Array, Tensor, compiling, differentiating, host_values
 from agnostic_tensorflow._internals import exempt_from_autograph, flat_call
 from agnostic_tensorflow._nn import NN_PRIMITIVES
@@ -91,6 +91,12 @@ class TensorFlowBackend(Backend):
         specs = [tf.TensorSpec(x.tensor.shape, x.dtype) for x in arrays]
         call = flat_call(function.get_concrete_function(*specs))
         return lambda arrays: [Array(x) for x in call([x.tensor for x in arrays])]
+
+    def flat_scan(
+        self, step: FlatStep, carry: list[Array], xs: list[Array], length: int, reverse: bool
+    ) -> Any:
+        loop = super().flat_scan if tf.executing_eagerly() else _control.scan
+        return loop(step, carry, xs, length, reverse)
 
     # These results take the module name of the caller's function, so AutoGraph needs telling.
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -24,13 +25,30 @@ Gradients = Sequence[Tensor | None]
 Again = Callable[[Tensors, Callable[[Tensors], Gradients]], Gradients]
 """`again(inputs, then)` computes the outputs anew, with a graph, and returns `then(outputs)`."""
 
+_depth = ContextVar("depth", default=0)
+"""How many calls of `differentiate` are running."""
+
+
+def may_differentiate_twice() -> bool:
+    """Whether a second derivative may be asked of what runs now, so that a kernel must have one."""
+    return in_func_transform() or (not torch.compiler.is_compiling() and _depth.get() > 1)
+
+
+@contextmanager
+def _nested() -> Iterator[None]:
+    token = _depth.set(_depth.get() + 1)
+    try:
+        yield
+    finally:
+        _depth.reset(token)
+
 
 def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
     """As in `torch.func`, the results have a graph only if something outside may need it."""
     if torch.compiler.is_compiling() or in_func_transform():
         return _functional(fn, arrays)
     watched = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), _nested():
         inputs = [_variable(x, watched) for x in arrays]
         outputs = fn(inputs)
         connected = watched and _reaches_beyond(outputs, inputs)

@@ -1,0 +1,107 @@
+"""The trees that go in and out of `scan`, `cond` and the other transforms, and their checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from agnostic.backend._arrays import Array, describe_array, dtype_name
+from agnostic.backend._transforms import GAP, Split
+from agnostic.errors import DataError
+from agnostic.tree import flatten
+from agnostic.tree._internal import Tree, describe_mismatch
+
+if TYPE_CHECKING:
+    from agnostic.backend._protocol import Backend
+
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+class Operands(Split):
+    """A tree that errors call `name`. With `numbers`, its Python numbers count as arrays."""
+
+    def __init__(self, backend: Backend, tree: Tree, name: str, *, numbers: bool = True) -> None:
+        super().__init__(backend, tree, name)
+        self.backend, self.name = backend, name
+        if numbers and any(isinstance(x, _NUMBERS) for x in self.frame):
+            made = [backend.asarray(x) if isinstance(x, _NUMBERS) else x for x in self.leaves]
+            super().__init__(backend, self.structure.unflatten(made), name)
+        self.layouts = [_layout(x) for x in self.arrays]
+
+    def paths(self) -> list[str]:
+        """The path of each array, from `name`."""
+        found = self.structure.paths(self.name)
+        return [path for path, x in zip(found, self.frame, strict=True) if x is GAP]
+
+    def match(self, tree: Tree, rule: str) -> list[Array]:
+        """The arrays of `tree` in the order of these, whose paths, shapes and dtypes it must have.
+
+        `rule` words the error, with fields for the `path` and what was `expected` and `found`.
+        """
+        leaves, structure = flatten(tree)
+        if structure != self.structure:  # a dict's keys may come in another order
+            by_path = dict(zip(structure.paths(self.name), leaves, strict=True))
+            paths = self.structure.paths(self.name)
+            if mismatch := describe_mismatch(paths, by_path):
+                expected, found = "one tree", f"another ({mismatch})"
+                raise DataError(rule.format(path=self.name, expected=expected, found=found))
+            tree = self.structure.unflatten([by_path[path] for path in paths])
+        other = Operands(self.backend, tree, self.name)
+        if other.layouts != self.layouts or not all(map(_same, self.frame, other.frame)):
+            rows = zip(self.structure.paths(self.name), self._words(), other._words(), strict=True)
+            for (path, expected, found), a, b in zip(rows, self.frame, other.frame, strict=True):
+                if expected != found or not _same(a, b):
+                    raise DataError(rule.format(path=path, expected=expected, found=found))
+        return other.arrays
+
+    def _words(self) -> list[str]:
+        layouts = (f"{dtype_name(dtype)}{list(shape)}" for shape, dtype in self.layouts)
+        return [next(layouts) if x is GAP else repr(x) for x in self.frame]
+
+
+class Results:
+    """What a function returns, which must be alike each time that it runs."""
+
+    first: Operands
+
+    def __init__(self, backend: Backend, name: str, rule: str) -> None:
+        self.backend, self.name, self.rule = backend, name, rule
+
+    def __call__(self, tree: Tree) -> list[Array]:
+        """The arrays of one result."""
+        if hasattr(self, "first"):
+            return self.first.match(tree, self.rule)
+        self.first = Operands(self.backend, tree, self.name)
+        return self.first.release()
+
+    def fill(self, arrays: Sequence[Array], *given: Split) -> Tree:
+        """The result that holds `arrays`, for a call that was `given` these trees."""
+        return self.first.fill(returned(self.backend, arrays, *given))
+
+
+def returned(backend: Backend, arrays: Sequence[Array], *given: Split) -> Sequence[Array]:
+    """Results are the framework's plain arrays if the arguments were."""
+    plain = not any(x.wrapped for x in given) and any(x.arrays for x in given)
+    return list(map(backend.unwrap, arrays)) if plain else arrays
+
+
+def common_length(sizes: dict[str, tuple[Any, int]], what: str) -> int:
+    """The one length in `sizes`, which holds an array and its axis by path."""
+    (first, (x, axis)), *others = sizes.items()
+    for path, (y, along) in others:
+        if y.shape[along] != x.shape[axis]:
+            raise DataError(
+                f"Expected {what} to have one length, but {first} is {describe_array(x)} with "
+                f"{x.shape[axis]} and {path} is {describe_array(y)} with {y.shape[along]}."
+            )
+    return int(x.shape[axis])
+
+
+def _layout(x: Array) -> tuple[Any, Any]:
+    return tuple(x.shape), x.dtype
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (a == b) is True
