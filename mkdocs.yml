@@ -67,6 +67,10 @@ nav:
           - random.md
           - Special functions: special.md
           - conformance.md
+      - Models:
+          - write-a-model.md
+          - nn.md
+          - transforms.md
       - Optimizers:
           - Overview: optimizers.md
           - rules.md
@@ -97,6 +101,7 @@ nav:
       - api/index.md
       - api/core.md
       - api/functions.md
+      - api/nn.md
       - api/optim.md
       - api/snapshot.md
       - api/train.md
