@@ -14,8 +14,8 @@ from agnostic.tree import flatten
 def portable(compute: Callable[..., Array], /, **arrays: Any) -> Array:
     """`compute(backend, *arrays)`, on the arrays' own backend and in its namespace's array class.
 
-    The result is the framework's plain array, unless an argument was wrapped already. The keywords
-    name the arguments in error messages.
+    The result is the framework's plain array, or a tuple of them, unless an argument was wrapped
+    already. The keywords name the arguments in error messages.
     """
     for name, x in arrays.items():
         if not is_array(x):
@@ -28,7 +28,9 @@ def portable(compute: Callable[..., Array], /, **arrays: Any) -> Array:
     wrapped = any(backend.is_wrapped(x) for x in given)
     inputs = [backend.wrap(backend.asarray(x) if isinstance(x, np.generic) else x) for x in given]
     result = compute(backend, *inputs)
-    return result if wrapped else backend.unwrap(result)
+    if wrapped:
+        return result
+    return tuple(map(backend.unwrap, result)) if type(result) is tuple else backend.unwrap(result)
 
 
 def device_near(x: Array) -> Any:
@@ -43,7 +45,8 @@ def is_whole(x: Any) -> bool:
 
 def index_error(name: str, position: int, index: int, limit: int) -> DataError:
     """The error for an index that is out of range, worded the same on every backend."""
+    sparse = name in ("indices", "rows", "cols")
     return DataError(
-        f"Expected indices from 0 to below {limit}, but {name}[{position}] is {index}. "
-        "Check the size, and pad with index 0 and value 0."
+        f"Expected indices from 0 to below {limit}, but {name}[{position}] is {index}."
+        + (" Check the size, and pad with index 0 and value 0." if sparse else "")
     )

@@ -9,7 +9,19 @@ draw, and `fold` derives independent keys from it.
 (128, 10)
 """
 
+from agnostic.random._distributions import bernoulli, categorical, randint, truncated_normal
 from agnostic.random._draws import bits, normal, permutation, uniform
 from agnostic.random._keys import fold, key
 
-__all__ = ["bits", "fold", "key", "normal", "permutation", "uniform"]
+__all__ = [
+    "bernoulli",
+    "bits",
+    "categorical",
+    "fold",
+    "key",
+    "normal",
+    "permutation",
+    "randint",
+    "truncated_normal",
+    "uniform",
+]

@@ -8,7 +8,7 @@ from agnostic.backend import Backend
 from agnostic.backend._internal import Array, Namespace, device_near, dtype_name, is_whole, portable
 from agnostic.errors import BackendError, DataError
 from agnostic.random._keys import blocks, checked, fold, top_bits
-from agnostic.random._window import Part, part_of
+from agnostic.random._window import Lengths, Part, part_of
 
 MAX_ELEMENTS = 2**31 - 1
 
@@ -32,7 +32,7 @@ def uniform(key: Array, shape: Shape = (), dtype: Any = "float32") -> Array:
     """
 
     def transform(backend: Backend, first: Array, second: Array) -> Array:
-        xp, real = backend.xp, _real(backend, dtype)
+        xp, real = backend.xp, real_dtype(backend, dtype)
         coarse = xp.astype(top_bits(first, 24), real) * 2.0**-24
         if real == xp.float32:
             return coarse
@@ -45,7 +45,7 @@ def normal(key: Array, shape: Shape = (), dtype: Any = "float32") -> Array:
     """Standard normal numbers, by the Box-Muller transform. None lies beyond ±6.67."""
 
     def transform(backend: Backend, first: Array, second: Array) -> Array:
-        xp, real = backend.xp, _real(backend, dtype)
+        xp, real = backend.xp, real_dtype(backend, dtype)
         positive = (xp.astype(top_bits(first, 31), real) + 0.5) * 2.0**-31
         angle = xp.astype(second, real) * (math.pi * 2.0**-31)
         return xp.sqrt(-2.0 * xp.log(positive)) * xp.cos(angle)
@@ -76,19 +76,27 @@ def _draw(
     *,
     independent: bool = True,
 ) -> Array:
-    lengths = _lengths(shape)
+    lengths = lengths_of(shape)
 
     def compute(backend: Backend, key: Array) -> Array:
-        xp, key, part = backend.xp, checked(key), part_of(lengths, independent)
-        if isinstance(part, Part):
-            positions = _positions(xp, part, device_near(key))
-        else:
-            key = key if part is None else fold(key, "share", part)
-            positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
-        words = blocks(backend, key, xp.stack([positions, xp.zeros_like(positions)]))
-        return xp.reshape(transform(backend, words[0, :], words[1, :]), lengths)
+        drawn = transform(backend, *words(backend, key, lengths, independent))
+        return backend.xp.reshape(drawn, lengths)
 
     return portable(compute, key=key)
+
+
+def words(
+    backend: Backend, key: Array, lengths: Lengths, independent: bool = True
+) -> tuple[Array, Array]:
+    """The first and the second word of each element's block, as two vectors."""
+    xp, key, part = backend.xp, checked(key), part_of(lengths, independent)
+    if isinstance(part, Part):
+        positions = _positions(xp, part, device_near(key))
+    else:
+        key = key if part is None else fold(key, "share", part)
+        positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
+    both = blocks(backend, key, xp.stack([positions, xp.zeros_like(positions)]))
+    return both[0, :], both[1, :]
 
 
 def _positions(xp: Namespace, part: Part, device: Any) -> Array:
@@ -99,7 +107,8 @@ def _positions(xp: Namespace, part: Part, device: Any) -> Array:
     return xp.reshape(starts[:, :, None] + after[None, None, :], (-1,))
 
 
-def _lengths(shape: Any) -> tuple[int, ...]:
+def lengths_of(shape: Any) -> Lengths:
+    """`shape`, if one draw can have it."""
     given = list(shape) if hasattr(shape, "__iter__") and not hasattr(shape, "dtype") else [shape]
     if not all(is_whole(length) and length >= 0 for length in given):
         raise DataError(f"Expected a shape of whole numbers that are not negative, not {shape!r}.")
@@ -112,7 +121,8 @@ def _lengths(shape: Any) -> tuple[int, ...]:
     return lengths
 
 
-def _real(backend: Backend, dtype: Any) -> Any:
+def real_dtype(backend: Backend, dtype: Any) -> Any:
+    """The backend's `dtype`, if it can draw in that."""
     name = dtype_name(dtype)
     if name not in ("float32", "float64"):
         raise DataError(f"Expected float32 or float64 for a draw, but got {name}. Cast afterwards.")

@@ -7,7 +7,7 @@ from agnostic.backend import Backend
 from agnostic.backend._internal import Array, describe_array, dtype_name, is_whole, portable
 from agnostic.errors import DataError
 from agnostic.special import _twins
-from agnostic.special._elementwise import cast, on_reals
+from agnostic.special._elementwise import on_reals, widened_integers
 
 
 def scatter_add(values: Array, indices: Array, size: int) -> Array:
@@ -25,7 +25,7 @@ def scatter_add(values: Array, indices: Array, size: int) -> Array:
         indices = _indices(backend, "indices", indices)
         add, name = _primitive(backend, "scatter_add"), dtype_name(values.dtype)
         if name.startswith(("int", "uint", "bool")):
-            return add(_widened(backend, values), indices, size)
+            return add(widened_integers(backend, values), indices, size)
         return on_reals(backend, lambda values: add(values, indices, size), values)
 
     return portable(compute, values=values, indices=indices)
@@ -91,13 +91,7 @@ def _size(size: int) -> int:
 def _indices(backend: Backend, name: str, x: Array) -> Array:
     if not dtype_name(x.dtype).startswith(("int", "uint")):
         raise DataError(f"Expected integers for {name!r}, but got {describe_array(x)}.")
-    return _widened(backend, x)
-
-
-def _widened(backend: Backend, x: Array) -> Array:
-    """Integers as int32 or int64, the two that primitives take."""
-    wide = dtype_name(x.dtype) in ("int64", "uint32", "uint64")
-    return cast(backend, x, backend.stored_dtype("int64") if wide else "int32")
+    return widened_integers(backend, x)
 
 
 def _misfit(expected: str, **arrays: Array) -> DataError:

@@ -56,13 +56,18 @@ def in_range(xp: Namespace, name: str, indices: Array, limit: int) -> Array:
     """Whether every index is valid. If one is not and that can be seen now, an error."""
     outside = (indices < 0) | (indices >= limit)
     valid = ~xp.any(outside)
-    try:
-        if valid:
-            return valid
-    except (RuntimeError, TypeError, ValueError):  # traced: each framework has its own error
+    if not known_false(valid):
         return valid
     position = int(xp.argmax(xp.astype(outside, xp.int32)))
     raise index_error(name, position, int(indices[position]), limit)
+
+
+def known_false(condition: Array) -> bool:
+    """Whether a scalar is false and that can be seen now, as it cannot in compiled code."""
+    try:
+        return not condition
+    except (RuntimeError, TypeError, ValueError):  # traced: each framework has its own error
+        return False
 
 
 def or_nan(xp: Namespace, valid: Array, result: Array) -> Array:

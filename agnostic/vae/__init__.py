@@ -1,4 +1,4 @@
-"""Topic models as variational autoencoders: `TopicModel`, and the trainers and parts behind it."""
+"""Variational autoencoders: losses for any, and `TopicModel` with the parts behind it."""
 
 from agnostic.vae._batch import BatchNull, SparseBatch
 from agnostic.vae._config import Fit, TrainConfig, TrainScores
@@ -22,6 +22,13 @@ from agnostic.vae._likelihoods import (
     negative_binomial_llik,
     poisson_llik,
     smooth_topics,
+)
+from agnostic.vae._losses import (
+    elbo,
+    gaussian_kl,
+    gaussian_log_density,
+    importance_weighted_bound,
+    reparameterize,
 )
 from agnostic.vae._model import TopicModel
 from agnostic.vae._protocols import Decoder, Encoder
@@ -47,11 +54,16 @@ __all__ = [
     "TrainScores",
     "ambient_llik",
     "bernoulli_llik",
+    "elbo",
+    "gaussian_kl",
     "gaussian_llik",
+    "gaussian_log_density",
+    "importance_weighted_bound",
     "level_llik",
     "multinomial_llik",
     "negative_binomial_llik",
     "poisson_llik",
+    "reparameterize",
     "smooth_topics",
     "train_mixed",
     "train_mixed_multi_decoder",

@@ -41,7 +41,8 @@ def multinomial_llik(y: Array, pi: Array, weights: Array | None = None) -> Array
     """`Σ y log(π + 1e-8)`, without the multinomial coefficient.
 
     Here and in the other likelihoods, `y` is rows by features, the parameters broadcast to it, and
-    `weights` has one factor for each feature.
+    `weights` has one factor for each feature. Parameters with a third, leading axis of samples give
+    a result of samples by rows.
 
     >>> import numpy as np
     >>> multinomial_llik(np.array([[2.0, 0.0]]), np.array([[0.5, 0.5]])).round(4).tolist()
@@ -127,14 +128,23 @@ def _summed(terms: Callable[..., Array], weights: Array | None, **arrays: Any) -
         xp = backend.xp
         for name, x in zip(named, (y, *others), strict=True):
             sides = zip(reversed(x.shape), reversed(y.shape), strict=False)
-            if y.ndim != 2 or x.ndim > 2 or any(a not in (1, b) for a, b in sides):
+            if (
+                y.ndim != 2
+                or x.ndim > 2 + (name != "weights")
+                or any(a not in (1, b) for a, b in sides)
+            ):
                 raise DataError(
                     f"Expected y as rows by features, and {name} in a shape that broadcasts to it, "
                     f"but y is {describe_array(y)} and {name} is {describe_array(x)}."
                 )
+        if len({x.shape[0] for x in others if x.ndim == 3} - {1}) > 1:
+            found = [
+                f"{n} is {describe_array(x)}" for n, x in zip(named, (y, *others), strict=True)
+            ]
+            raise DataError(f"Expected one number of samples, but {', '.join(found)}.")
         dtype = others[0].dtype if xp.isdtype(others[0].dtype, "real floating") else xp.float32
         floats = [xp.astype(x, dtype, copy=False) for x in (y, *others)]
         values = terms(xp, *floats[: len(arrays)])
-        return xp.sum(values if weights is None else values * floats[-1], axis=1)
+        return xp.sum(values if weights is None else values * floats[-1], axis=-1)
 
     return portable(compute, **named)

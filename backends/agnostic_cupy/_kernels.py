@@ -132,10 +132,13 @@ def threefry(key: Any, counters: Any) -> Any:
         return _launch("threefry", count, count, key, counters, out=out)
 
 
-def lgamma(x: Any) -> Any:
-    from cupyx.scipy import special
+def _special(name: str) -> Callable[..., Any]:
+    def function(x: Any) -> Any:
+        from cupyx.scipy import special
 
-    return special.gammaln(x).astype(x.dtype, copy=False)
+        return getattr(special, name)(x).astype(x.dtype, copy=False)
+
+    return function
 
 
 def polygamma(x: Any, order: int) -> Any:
@@ -151,6 +154,10 @@ def to_device(x: Any, device: Any) -> Any:
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    fn.__name__: fn
-    for fn in (lgamma, polygamma, sampled_matmul, scatter_add, sparse_matmul, threefry, to_device)
+    "lgamma": _special("gammaln"),
+    **{name: _special(name) for name in ("digamma", "erf", "erfc")},
+    **{
+        fn.__name__: fn
+        for fn in (polygamma, sampled_matmul, scatter_add, sparse_matmul, threefry, to_device)
+    },
 }

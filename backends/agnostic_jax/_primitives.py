@@ -31,8 +31,24 @@ def _with_derivative(fn: Elementwise, derivative: Elementwise) -> Elementwise:
     return custom
 
 
+def _digamma(x: Array) -> Array:
+    return jnp.where(x == 0, -1 / x, jax.lax.digamma(x))  # XLA's is NaN at zero
+
+
+def _top_k(x: Array, k: int) -> Array:
+    """XLA's order tells the zeros apart, and puts a NaN last if its sign bit is set."""
+    if x.dtype == jnp.float32:
+        x = jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x))
+    return jax.lax.top_k(x, k)[1]
+
+
 PRIMITIVES: dict[str, Callable[..., Array]] = {
+    "digamma": _with_derivative(_digamma, _trigamma),
+    "einsum": jnp.einsum,
+    "erf": jax.lax.erf,
+    "erfc": jax.lax.erfc,
     "lgamma": _with_derivative(jax.lax.lgamma, _with_derivative(jax.lax.digamma, _trigamma)),
+    "top_k": _top_k,
 }
 if threefry2x32_p:
     PRIMITIVES["threefry"] = threefry

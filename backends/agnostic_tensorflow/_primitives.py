@@ -17,6 +17,7 @@ from agnostic.special._internal import in_range, or_nan
 from agnostic_tensorflow import _namespace as xp
 from agnostic_tensorflow._array import Array, Tensor, host_values
 from agnostic_tensorflow._devices import device_of, on_device
+from agnostic_tensorflow._namespace._sorting import sort_keys
 from agnostic_tensorflow._operands import floating, pair, sizes, tensor
 from agnostic_trace import host
 
@@ -28,8 +29,46 @@ MAX_UNROLLED = 256
 """Beyond this many columns, writing out their sum makes the graph too large."""
 
 
+def erf(x: Array) -> Array:
+    return Array(tf.math.erf(floating(x)))
+
+
+def erfc(x: Array) -> Array:
+    return Array(tf.math.erfc(floating(x)))
+
+
 def lgamma(x: Array) -> Array:
-    return Array(tf.math.lgamma(floating(x)))
+    return Array(_lgamma(floating(x)))
+
+
+def digamma(x: Array) -> Array:
+    return Array(_digamma(floating(x)))
+
+
+@tf.custom_gradient
+def _lgamma(x: Tensor) -> Any:
+    return tf.math.lgamma(x), lambda g: g * _digamma(x)
+
+
+@tf.custom_gradient
+def _digamma(x: Tensor) -> Any:
+    """TensorFlow's own is NaN at zero, and its slope is wrong from about -7 down."""
+
+    def gradient(g: Tensor) -> Tensor:
+        negative = x < 0
+        direct = tf.math.polygamma(tf.ones_like(x), tf.where(negative, 1 - x, x))
+        sine = tf.sin(np.pi * tf.where(negative, x - tf.round(x), 0.5))
+        return g * tf.where(negative, tf.square(np.pi / sine) - direct, direct)
+
+    return tf.where(tf.equal(x, 0), -1 / x, tf.math.digamma(x)), gradient
+
+
+def einsum(subscripts: str, a: Array, b: Array) -> Array:
+    return Array(tf.einsum(subscripts, *pair(a, b)))
+
+
+def top_k(x: Array, k: int) -> Array:
+    return Array(tf.math.top_k(sort_keys(tensor(x)), k).indices)
 
 
 def scatter_add(values: Array, indices: Array, size: int) -> Array:
@@ -52,8 +91,9 @@ def threefry(key: Array, counters: Array) -> Array:
     return Array(unsigned_threefry(key.tensor, counters.tensor))
 
 
+_DENSE = (digamma, einsum, erf, erfc, lgamma, threefry, top_k)
 PRIMITIVES = MappingProxyType(
-    {f.__name__: f for f in (lgamma, scatter_add, sparse_matmul, sampled_matmul, threefry)}
+    {f.__name__: f for f in (*_DENSE, scatter_add, sparse_matmul, sampled_matmul)}
 )
 
 

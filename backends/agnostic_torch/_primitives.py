@@ -109,8 +109,22 @@ def _by_device(kernel: Any, native: Callable[..., Tensor]) -> Callable[..., Tens
     return primitive
 
 
+def _top_k(x: Tensor, k: int) -> Tensor:
+    """`torch.topk` orders ties as it likes, so it gets each entry's rank above its position."""
+    if x.is_floating_point():
+        size = x.abs().view(torch.int32)
+        x = torch.where(x.isnan(), 2**31 - 1, torch.where(x < 0, -size, size))
+    keys = ((~x).long() << 32) | torch.arange(x.shape[-1], device=x.device)
+    return torch.topk(keys, k, largest=False).indices.int()
+
+
 PRIMITIVES = {
+    "digamma": torch.digamma,
+    "einsum": torch.einsum,
+    "erf": torch.erf,
+    "erfc": torch.erfc,
     "lgamma": torch.lgamma,
+    "top_k": _top_k,
     "scatter_add": _by_device(_scatter_add, native_scatter_add),
     "sparse_matmul": _by_device(_sparse_matmul, native_sparse_matmul),
     "sampled_matmul": _by_device(_sampled_matmul, native_sampled_matmul),

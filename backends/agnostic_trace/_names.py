@@ -31,7 +31,9 @@ RECORDED = (ELEMENTWISE | FLAT | VIEWS) | _names("""
     triu var vecdot where linalg.cholesky linalg.det linalg.inv linalg.solve
 """)
 
-PRIMITIVES = _names("lgamma sampled_matmul scatter_add sparse_matmul threefry")
+PRIMITIVES = _names("""
+    digamma erf erfc lgamma sampled_matmul scatter_add sparse_matmul threefry top_k
+""")
 """The core's named primitives that are recorded as one operation, given a kernel."""
 
 OPTIONS = _names("""

@@ -16,6 +16,7 @@ import agnostic as ag
 from agnostic_cupy import _kernels
 from agnostic_cupy._backend import CuPyBackend
 from agnostic_trace._array import Tracer
+from agnostic_trace._names import PRIMITIVES
 from agnostic_trace._tape import Op, Tape
 
 host = ag.get_backend("numpy")
@@ -39,8 +40,9 @@ def test_cupy_has_every_function_and_operation_that_numpy_has():
     names = [name for name in array_api_strict.__all__ if hasattr(host.xp, name)]
     assert [name for name in names if not hasattr(be.xp, name)] == []
     assert all(hasattr(be.xp.linalg, name) for name in array_api_strict.linalg.__all__)
-    assert be.xp.ops.keys() == host.xp.ops.keys()
-    assert be.primitives.keys() == host.primitives.keys()
+    # A GPU sorts fast enough for the twin of top_k.
+    assert host.xp.ops.keys() ^ be.xp.ops.keys() == {"top_k"}
+    assert be.primitives.keys() == PRIMITIVES - {"top_k"}
 
 
 @pytest.mark.parametrize("dtype", _kernels.C_TYPES)

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import agnostic as ag
 from agnostic import special
 from agnostic.backend._arrays import dtype_name
-from agnostic.special._elementwise import portable_lgamma
+from agnostic.special._internal import portable_lgamma
 
 INF, NAN = math.inf, math.nan
 WIDE = np.concatenate([np.linspace(-30, 30, 121), [-1e30, -1000, -80, 1e-20, 1000, 1e30]])

@@ -30,7 +30,7 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Array
 
 
-def _keys(x: Tensor) -> Tensor:
+def sort_keys(x: Tensor) -> Tensor:
     """Signed integers in the order of `x`, in which both zeros are equal and NaN comes last."""
     if x.dtype.is_complex:
         raise DataError("Complex numbers have no order. Use xp.real, xp.imag or xp.abs first.")
@@ -46,7 +46,7 @@ def _keys(x: Tensor) -> Tensor:
 
 
 def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
-    keys = _keys(moveaxis(x, axis, -1).tensor)
+    keys = sort_keys(moveaxis(x, axis, -1).tensor)
     # top_k is stable and descending. Inverting the bits reverses the order and cannot overflow.
     order = tf.math.top_k(keys if descending else tf.bitwise.invert(keys), sizes(keys)[-1]).indices
     return moveaxis(order, -1, axis)
@@ -58,7 +58,7 @@ def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = 
 
 def _first_extreme(x: Tensor, axis: int | None, keepdims: bool, *, largest: bool) -> Array:
     flat = tf.reshape(x, [-1]) if axis is None else x
-    keys, along = _keys(flat), one_axis(axis or 0, rank(flat))
+    keys, along = sort_keys(flat), one_axis(axis or 0, rank(flat))
     if not largest:
         keys = tf.bitwise.invert(keys)
         if x.dtype.is_floating:
@@ -87,7 +87,7 @@ def nonzero(x: Any, /) -> tuple[Array, ...]:
 def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None) -> Array:
     if side not in ("left", "right"):
         raise DataError(f"Expected side 'left' or 'right', not {side!r}.")
-    table, values = map(_keys, pair(x1 if sorter is None else take(x1, sorter), x2))
+    table, values = map(sort_keys, pair(x1 if sorter is None else take(x1, sorter), x2))
     search = tf.raw_ops.LowerBound if side == "left" else tf.raw_ops.UpperBound
     found = search(sorted_inputs=table[None], values=tf.reshape(values, [1, -1]))
     return reshape(found, sizes(values))

@@ -1,10 +1,10 @@
-"""Each likelihood of `ag.vae`: the plain function, and its decoder on the non-zeros of a batch."""
+"""The losses of `ag.vae`, and each likelihood: its function, and its decoder on the non-zeros."""
 
 from typing import Any
 
 import numpy as np
 
-from agnostic import vae
+from agnostic import random, vae
 from agnostic.extend import Array, Tree
 from agnostic.vae._internal import DECODERS
 from agnostic_conformance._areas._derivatives import Inputs, derivatives
@@ -73,6 +73,26 @@ def _case(likelihood: str, *arguments: np.ndarray) -> Case:
     return Case(f"vae/{likelihood}", _likelihood, given, 2e-5, quick=likelihood == "multinomial")
 
 
+def _losses(context: CaseContext, inputs: Inputs, seed: int, y: np.ndarray) -> list[Tree]:
+    def apply(name: str, fixed: list[Array], mean: Array, log_var: Array, *prior: Array) -> Array:
+        key, y = fixed
+        z = vae.reparameterize(key, mean, log_var, 2)
+        llik = vae.poisson_llik(y, z * z + 1)
+        if name == "elbo":
+            kl = vae.gaussian_kl(mean, log_var, *prior)
+            return vae.elbo(llik[0, :], kl, beta=0.5, free_bits=1.0)
+        densities = vae.gaussian_log_density(z, *prior), vae.gaussian_log_density(z, mean, log_var)
+        return vae.importance_weighted_bound(llik, *densities)
+
+    return derivatives(context, apply, inputs, 1, [random.key(seed), y])
+
+
+_GAUSSIANS = [normal(9, 3, 4), uniform(10, -1, 1, 3, 4), normal(11, 4), uniform(12, -1, 1, 4)]
+_LOSSES = {
+    "inputs": {"elbo": _GAUSSIANS, "importance_weighted_bound": _GAUSSIANS},
+    "seed": 3,
+    "y": rounded(np.arange(12).reshape(3, 4) % 5),
+}
 _PI = rounded(np.array([[4, 1, 2, 1], [1, 1, 5, 1], [1, 3, 1, 3]]) / 8)
 _MEAN, _SPREAD = uniform(6, 0.2, 6, 3, 4), uniform(7, 0.5, 4, 4)
 
@@ -83,4 +103,5 @@ CASES = [
     _case("nb_ambient", _PI, _PI[2], uniform(8, 0.1, 0.5, 3, 1), _SPREAD),
     _case("bernoulli", _PI),
     _case("gaussian", _MEAN, _SPREAD),
+    Case("vae/losses", _losses, _LOSSES, 2e-5),
 ]

@@ -7,7 +7,7 @@ import numpy as np
 import agnostic as ag
 from agnostic.extend import Array
 from agnostic.random._internal import blocks, threefry
-from agnostic_conformance._case import DTYPES, Case, CaseContext, generator
+from agnostic_conformance._case import DTYPES, Case, CaseContext, generator, rounded
 
 _ONLY_INTEGERS = DTYPES[:1]
 _SEEDS = (0, 2**31, 2**64 - 1)
@@ -51,6 +51,37 @@ def _draw_case(name: str, shape: Any, tolerance: float = 0, **options: Any) -> C
     return Case(f"random/{name}", _draws, given, tolerance, **options)
 
 
+def _integers(context: CaseContext, seed: int, **arrays: np.ndarray) -> list[Any]:
+    def draw(key: Array, arrays: dict[str, Array]) -> dict[str, Array]:
+        return {
+            "randint": ag.random.randint(key, 21, -(10**9), 2 * 10**9),
+            "randint-array": ag.random.randint(key, 21, 0, arrays["high"]),
+            "bernoulli": ag.random.bernoulli(key, 0.3, 21),
+            "bernoulli-array": ag.random.bernoulli(key, arrays["p"]),
+            "categorical": ag.random.categorical(key, arrays["logits"], shape=7),
+        }
+
+    return [context.function(draw)(*_keys(context, (seed,)), context.place(arrays))]
+
+
+def _truncated(context: CaseContext, seed: int, lower: np.ndarray, upper: np.ndarray) -> list[Any]:
+    def draw(key: Array, lower: Array, upper: Array) -> dict[str, Array]:
+        shape = 3, lower.shape[0]
+        drawn = ag.random.truncated_normal(key, lower, upper, shape, context.dtype)
+        return {"truncated_normal": drawn}
+
+    return [context.function(draw)(*_keys(context, (seed,)), *context.place([lower, upper]))]
+
+
+_PARAMETERS = {
+    "high": 7 ** (np.arange(21, dtype=np.int32) % 12),
+    "p": rounded(np.linspace(0, 1, 21)),
+    "logits": rounded([0.5, -0.25, 0]),
+}
+_BOUNDS = {
+    "lower": rounded([-2, -np.inf, 0, -0.125, 0.5, 12, -np.inf]),
+    "upper": rounded([2, np.inf, np.inf, 0.25, 1, 13, -6]),
+}
 _PARTS = {"name": ("noise",), "path": ("rows", 3, -1), "wide": (2**40,), "text": ("é",)}
 _WORDS = generator(0).randint(-(2**31), 2**31, (3, 2, 19), np.int64).astype(np.int32)
 
@@ -68,4 +99,6 @@ CASES = [
     _draw_case("permutation", 21, dtypes=_ONLY_INTEGERS),
     *[_draw_case(f"uniform-{dtype}", (3, 7), dtypes=(dtype,)) for dtype in DTYPES],
     _draw_case("normal", (3, 7), 2e-6, quick=True),
+    Case("random/integers", _integers, {"seed": 5, **_PARAMETERS}, 0, _ONLY_INTEGERS),
+    Case("random/truncated-normal", _truncated, {"seed": 5, **_BOUNDS}, 2e-6),
 ]

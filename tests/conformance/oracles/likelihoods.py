@@ -5,7 +5,7 @@ import torch
 from scipy import special, stats
 from torch import distributions as d
 
-from conformance.oracles import autograd
+from conformance.oracles import autograd, random
 
 EPSILON = 1e-8
 
@@ -71,3 +71,24 @@ def likelihood_case(likelihood, inputs, names, y, null, weights):
     (results,) = autograd.derivatives(functions, inputs, 1)
     results["value"]["function"] = SCIPY[likelihood](y, *inputs["function"]) @ weights
     return [results]
+
+
+def losses(inputs, seed, y):
+    noise = torch.tensor(random.draw(random.seeded(seed), "normal", (2, *y.shape)))
+
+    def parts(mean, log_var, prior_mean, prior_log_var):
+        q, p = d.Normal(mean, (log_var / 2).exp()), d.Normal(prior_mean, (prior_log_var / 2).exp())
+        z = q.loc + q.scale * noise
+        return q, p, z, TORCH["poisson"](torch.tensor(y), z * z + 1).sum(2)
+
+    def elbo(*gaussians):
+        q, p, _, llik = parts(*gaussians)
+        kl = d.kl_divergence(q, p).mean(0)
+        assert kl.min() < 1 < kl.max()
+        return llik[0].mean() - 0.5 * kl.clamp(min=1).sum()
+
+    def weighted(*gaussians):
+        q, p, z, llik = parts(*gaussians)
+        return (llik + (p.log_prob(z) - q.log_prob(z)).sum(2)).exp().mean(0).log().mean()
+
+    return autograd.derivatives({"elbo": elbo, "importance_weighted_bound": weighted}, inputs, 1)

@@ -4,6 +4,7 @@ import hashlib
 import math
 
 import numpy as np
+from scipy import stats
 
 from conformance.oracles import Oracle
 
@@ -62,6 +63,33 @@ def draw(key, kind, shape, dtype="float64"):
     return values[kind].reshape(shape)
 
 
+def wide_words(key, count):
+    """The first blocks of a draw, each as one integer of 64 bits."""
+    return [a << 32 | b for a, b in (threefry(key, (i, 0)) for i in range(count))]
+
+
+def integers(seed, high, p, logits):
+    words = wide_words(seeded(seed), 21)
+    u = np.array([word >> 40 << 24 | word >> 8 & 0xFFFFFF for word in words]) / 2**48
+    noise = stats.gumbel_r.isf(draw(seeded(seed), "uniform", (7, *logits.shape)) + 2**-54)
+    return [
+        {
+            "randint": np.array([-(10**9) + (3 * 10**9 * word >> 64) for word in words]),
+            "randint-array": np.array(
+                [n * word >> 64 for n, word in zip(high.tolist(), words, strict=True)]
+            ),
+            "bernoulli": u < 0.3,
+            "bernoulli-array": u < p,
+            "categorical": (logits + noise).argmax(-1),
+        }
+    ]
+
+
+def truncated(seed, lower, upper):
+    u = draw(seeded(seed), "uniform", (3, len(lower))) + 2**-54
+    return [{"truncated_normal": stats.truncnorm.ppf(u, lower, upper)}]
+
+
 def blocks(cipher):
     def compute(keys, counters):
         pairs = zip(keys.view(np.uint32).tolist(), counters.view(np.uint32), strict=True)
@@ -83,5 +111,8 @@ def oracle(name):
 
     if name == "known-answers":
         return Oracle("Random123's published vectors", blocks(lambda *pair: PUBLISHED[pair]))
+    if name in ("integers", "truncated-normal"):
+        compute = integers if name == "integers" else truncated
+        return Oracle("SciPy's quantiles, and Threefry-2x32 in Python integers", compute)
     compute = {"blocks": blocks(threefry), "fold": folds}.get(name, draws)
     return Oracle("Threefry-2x32 written out in Python integers", compute)

@@ -1,5 +1,7 @@
 """SciPy for values, and PyTorch's own functions on dense matrices for derivatives."""
 
+from functools import partial
+
 import numpy as np
 import scipy
 import torch
@@ -48,6 +50,28 @@ def lgamma(inputs, order, twin=False):
     return [{what: {"lgamma": value} for what, value in results.items()}]
 
 
+def erf(inputs, order, twin=False):
+    (results,) = autograd.derivatives({"erf": torch.erf, "erfc": torch.erfc}, inputs, order)
+    return [results | {"value": {name: getattr(special, name)(*x) for name, x in inputs.items()}}]
+
+
+def digamma(inputs, order, twin=False):
+    (x,) = inputs["digamma"]
+    y = special.digamma(x)
+    gradient = 2 * (y + 0.5) * special.polygamma(1, x)
+    return [{"value": {"digamma": y}, "gradient": {"digamma": [gradient]}}]
+
+
+def einsum(inputs, twin):
+    return autograd.derivatives({name: partial(torch.einsum, name) for name in inputs}, inputs, 1)
+
+
+def top_k(x, k):
+    values, indices = (part[:, :k] for part in torch.tensor(x).sort(descending=True, stable=True))
+    gradient = np.eye(x.shape[1])[indices[:, -1]]
+    return [{"values": values, "indices": indices, "twin": indices, "gradient": gradient}]
+
+
 def sparse(inputs, indices, size, twin):
     rows, cols = (torch.tensor(np.eye(size)[i]) for i in indices)
     functions = {
@@ -61,6 +85,10 @@ def sparse(inputs, indices, size, twin):
 def oracle(name):
     by_scipy = f"SciPy {scipy.__version__}"
     return {
+        "digamma": Oracle(by_scipy, digamma),
+        "einsum": Oracle(autograd.SOURCE, einsum),
+        "erf": Oracle(f"{by_scipy} and {autograd.SOURCE}", erf),
+        "top_k": Oracle(f"a stable sort in {autograd.SOURCE}", top_k),
         "edges": Oracle(by_scipy, edges),
         "exponential": Oracle(f"{by_scipy} and {autograd.SOURCE}", exponential),
         "lgamma": Oracle(by_scipy, lgamma),

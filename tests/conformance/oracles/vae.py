@@ -93,6 +93,8 @@ def oracle(name):
         # The library adds 1e-8 inside its logarithms, which the distributions do not.
         source = f"the distributions of SciPy {scipy.__version__} and {autograd.SOURCE}"
         return Oracle(source, likelihoods.likelihood_case, 1e-6)
+    if name == "losses":
+        return Oracle(f"the distributions of {autograd.SOURCE}", likelihoods.losses)
     if name == "TopicModel":
         return Oracle("the topics that were planted", planted)
     compute = level_llik if name == "level_llik" else trainer
