@@ -10,6 +10,7 @@ import numpy as np
 from agnostic.backend._internal import is_array
 from agnostic.extend import Array, numpy_dtype
 from agnostic_numpy._namespace import HALF_PRECISION, SHORTCUTS
+from agnostic_numpy._nn import nn_primitives
 from agnostic_numpy._primitives import KERNELS
 from agnostic_trace import Recorded, TapeBackend, read
 
@@ -24,6 +25,7 @@ class NumPyBackend(TapeBackend):
 
     def __init__(self) -> None:
         super().__init__(array_api_compat.numpy, KERNELS | SHORTCUTS | HALF_PRECISION)
+        self.primitives = {**self.primitives, **nn_primitives(self)}
 
     def owns(self, x: Any) -> bool:
         # NumPy gives scalars where the standard has zero-dimensional arrays.
