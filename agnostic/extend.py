@@ -2,6 +2,7 @@
 
 from agnostic.backend._internal import (
     Array,
+    FlatBackward,
     FlatFunction,
     FlatStep,
     Leaf,
@@ -36,6 +37,7 @@ __all__ = [
     "POSITIVE",
     "Array",
     "Check",
+    "FlatBackward",
     "FlatFunction",
     "FlatStep",
     "Leaf",

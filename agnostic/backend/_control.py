@@ -1,22 +1,32 @@
-"""`scan` and `cond` over trees, and the flat forms that an adapter gets by default."""
+"""`scan`, `cond` and `checkpoint` over trees, and the flat forms that an adapter gets by default."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, describe_array
-from agnostic.backend._operands import Operands, Results, common_length, returned
+from agnostic.backend._arrays import describe_array
+from agnostic.backend._operands import (
+    Arrays,
+    Mismatch,
+    Operands,
+    Results,
+    common_length,
+    pair,
+    returned,
+)
 from agnostic.backend._primitives import device_near, is_whole
+from agnostic.backend._tracing import ValueWasRead, cannot_trace, truth
 from agnostic.errors import DataError
 from agnostic.tree._internal import Tree
 
 if TYPE_CHECKING:
-    from agnostic.backend._protocol import Backend
+    from agnostic.backend._protocol import Backend, FlatFunction
 
-Arrays = list[Array]
 FlatStep = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 
 _CARRY = (
@@ -24,6 +34,8 @@ _CARRY = (
     "{expected} and came out as {found}. Start from a carry like the one that the function returns."
 )
 _OUTPUT = "Every step of a scan must return alike, but {path} was {expected} and then {found}."
+_BRANCH = "The branches of a cond must return alike, but {path} is {expected} in one and {found} in the other."
+_AGAIN = "A checkpointed function must return alike, but {path} was {expected} and then {found}."
 
 
 def scan(
@@ -33,19 +45,28 @@ def scan(
     length, outputs = _steps(inputs, length), Results(backend, "y", _OUTPUT)
 
     def step(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
-        result = fn(state.fill(carry), inputs.fill(x))
-        if not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise DataError(
-                f"The function of a scan must return (carry, y), not {describe_array(result)}. "
-                "Return None for y if there is nothing to collect."
-            )
-        return state.match(result[0], _CARRY), outputs(result[1])
+        last, y = pair(
+            fn(state.fill(carry), inputs.fill(x)), "the function of a scan", "(carry, y)"
+        )
+        return state.match(last, _CARRY), outputs(y)
 
     if length:
-        last, ys = backend.flat_scan(step, state.arrays, inputs.arrays, length, bool(reverse))
+        loop = step, state.arrays, inputs.arrays, length, bool(reverse)
+        last, ys = or_call_by_call(
+            backend.flat_scan, functools.partial(python_loop, backend), *loop
+        )
     else:
         last, ys = state.arrays, no_rows(backend, lambda x: step(state.arrays, x)[1], inputs.arrays)
     return state.fill(returned(backend, last, state, inputs)), outputs.fill(ys, state, inputs)
+
+
+def or_call_by_call(native: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
+    """A function may read values in eager code, also where the adapter would trace it."""
+    try:
+        return native(*args)
+    except ValueWasRead:
+        pass
+    return plain(*args)
 
 
 def _steps(xs: Operands, length: Any) -> int:
@@ -80,3 +101,58 @@ def python_loop(
     for at in reversed(range(length)) if reverse else range(length):
         carry, rows[at] = step(carry, [column[at] for column in columns])
     return carry, [backend.xp.stack(column) for column in zip(*rows, strict=True)]
+
+
+def cond(
+    backend: Backend,
+    pred: Any,
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    operands: tuple[Tree, ...],
+) -> Tree:
+    test = Operands(backend, pred, "pred")
+    if test.structure.kind is not None or not test.arrays or test.arrays[0].ndim:
+        raise DataError(
+            f"Expected pred to be a scalar, but got {describe_array(pred)}. Reduce it with xp.any "
+            "or xp.all, or choose by element with xp.where."
+        )
+    flag = test.arrays[0] if test.arrays[0].dtype == backend.xp.bool else test.arrays[0] != 0
+    inputs = Operands(backend, operands, "operands", numbers=False)
+    results = Results(backend, "result", _BRANCH)
+
+    def flat(branch: Callable[..., Any]) -> FlatFunction:
+        return lambda arrays: results(branch(*inputs.fill(arrays)))
+
+    if (known := truth(flag) if backend.owns(pred) else bool(pred)) is None:
+        arrays = backend.flat_cond(flag, flat(if_true), flat(if_false), inputs.arrays)
+    else:
+        arrays = flat(if_true if known else if_false)(inputs.arrays)
+    return results.fill(arrays, test, inputs)
+
+
+def refuse_cond(backend: Backend, branches: tuple[FlatFunction, ...], arrays: Arrays) -> Arrays:
+    """Selecting from both results would let a NaN of one branch into the gradient of the other."""
+    for branch in branches:
+        try:
+            branch(arrays)
+        except Mismatch:
+            raise
+        except Exception:  # it may fail on values for which it is not taken
+            break
+    raise cannot_trace(backend, "cond")
+
+
+def checkpoint(backend: Backend, fn: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fn, updated=())
+    def checkpointed(*args: Any, **kwargs: Any) -> Any:
+        inputs = Operands(backend, (args, kwargs), "the arguments", numbers=False)
+        results = Results(backend, "result", _AGAIN)
+
+        def flat(arrays: Arrays) -> Arrays:
+            args, kwargs = inputs.fill(arrays)
+            return results(fn(*args, **kwargs))
+
+        arrays = or_call_by_call(backend.flat_checkpoint, operator.call, flat, inputs.release())
+        return results.fill(arrays, inputs)
+
+    return checkpointed

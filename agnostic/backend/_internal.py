@@ -28,7 +28,9 @@ from agnostic.backend._blocks import (
     unpack,
 )
 from agnostic.backend._control import FlatStep
+from agnostic.backend._custom_vjp import FlatBackward
 from agnostic.backend._interrupts import Commit, Commits, finish, uninterrupted
+from agnostic.backend._operands import Mismatch
 from agnostic.backend._primitives import device_near, index_error, is_whole, portable
 from agnostic.backend._protocol import FlatFunction, host_array
 from agnostic.backend._registry import (
@@ -50,4 +52,5 @@ from agnostic.backend._stepper import (
     Tuning,
     plain_total,
 )
-from agnostic.backend._transforms import MAX_TRACES, branch_error
+from agnostic.backend._tracing import ValueWasRead, branch_error, cannot_trace, traced
+from agnostic.backend._transforms import MAX_TRACES

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,13 +10,19 @@ import numpy as np
 from agnostic.backend._arrays import Array, describe_array, dtype_name
 from agnostic.backend._transforms import GAP, Split
 from agnostic.errors import DataError
-from agnostic.tree import flatten
-from agnostic.tree._internal import Tree, describe_mismatch
+from agnostic.tree import Structure, flatten
+from agnostic.tree._internal import Tree, children_of, describe_mismatch, extend
 
 if TYPE_CHECKING:
     from agnostic.backend._protocol import Backend
 
+Arrays = list[Array]
+
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+class Mismatch(DataError):
+    """Two trees that must be alike are not."""
 
 
 class Operands(Split):
@@ -25,6 +31,8 @@ class Operands(Split):
     def __init__(self, backend: Backend, tree: Tree, name: str, *, numbers: bool = True) -> None:
         super().__init__(backend, tree, name)
         self.backend, self.name = backend, name
+        self.plain = bool(self.arrays) and not self.wrapped
+        """Whether it came with arrays, and all were the framework's own."""
         if numbers and any(isinstance(x, _NUMBERS) for x in self.frame):
             made = [backend.asarray(x) if isinstance(x, _NUMBERS) else x for x in self.leaves]
             super().__init__(backend, self.structure.unflatten(made), name)
@@ -46,15 +54,35 @@ class Operands(Split):
             paths = self.structure.paths(self.name)
             if mismatch := describe_mismatch(paths, by_path):
                 expected, found = "one tree", f"another ({mismatch})"
-                raise DataError(rule.format(path=self.name, expected=expected, found=found))
+                raise Mismatch(rule.format(path=self.name, expected=expected, found=found))
             tree = self.structure.unflatten([by_path[path] for path in paths])
         other = Operands(self.backend, tree, self.name)
         if other.layouts != self.layouts or not all(map(_same, self.frame, other.frame)):
             rows = zip(self.structure.paths(self.name), self._words(), other._words(), strict=True)
             for (path, expected, found), a, b in zip(rows, self.frame, other.frame, strict=True):
                 if expected != found or not _same(a, b):
-                    raise DataError(rule.format(path=path, expected=expected, found=found))
+                    raise Mismatch(rule.format(path=path, expected=expected, found=found))
         return other.arrays
+
+    def spread(
+        self, prefix: Tree, what: str, covers: Callable[[Any], bool] = lambda value: True
+    ) -> list[Any]:
+        """For each array, its value in `prefix`, where one that `covers` may stand for a subtree."""
+
+        def walk(node: Tree, structure: Structure, path: str) -> list[Any]:
+            parts, (kind, keys, children) = children_of(node), structure
+            if parts is None and (kind is None or covers(node)):
+                return [node] * len(structure.paths())
+            if parts is None or kind is None or set(parts[0]) != set(keys):
+                has = f"the keys {list(keys)}" if kind else "one value"
+                found = f"the keys {list(parts[0])}" if parts else describe_array(node)
+                raise DataError(f"Expected {what} to match {path}, with {has}, but got {found}.")
+            by_key = dict(zip(*parts, strict=True))
+            pairs = zip(keys, children, strict=True)
+            return [x for key, child in pairs for x in walk(by_key[key], child, extend(path, key))]
+
+        values = walk(prefix, self.structure, self.name)
+        return [value for value, x in zip(values, self.frame, strict=True) if x is GAP]
 
     def _words(self) -> list[str]:
         layouts = (f"{dtype_name(dtype)}{list(shape)}" for shape, dtype in self.layouts)
@@ -76,15 +104,25 @@ class Results:
         self.first = Operands(self.backend, tree, self.name)
         return self.first.release()
 
-    def fill(self, arrays: Sequence[Array], *given: Split) -> Tree:
+    def fill(self, arrays: Sequence[Array], *given: Operands) -> Tree:
         """The result that holds `arrays`, for a call that was `given` these trees."""
         return self.first.fill(returned(self.backend, arrays, *given))
 
 
-def returned(backend: Backend, arrays: Sequence[Array], *given: Split) -> Sequence[Array]:
+def returned(backend: Backend, arrays: Sequence[Array], *given: Operands) -> Sequence[Array]:
     """Results are the framework's plain arrays if the arguments were."""
-    plain = not any(x.wrapped for x in given) and any(x.arrays for x in given)
+    plain = any(x.plain for x in given) and not any(x.wrapped for x in given)
     return list(map(backend.unwrap, arrays)) if plain else arrays
+
+
+def pair(result: Any, function: str, parts: str) -> tuple[Tree, Tree]:
+    """`result`, which must have two parts."""
+    if not (isinstance(result, (tuple, list)) and len(result) == 2):
+        raise DataError(
+            f"Expected {function} to return {parts}, but got {describe_array(result)}. "
+            "The second may be None."
+        )
+    return result[0], result[1]
 
 
 def common_length(sizes: dict[str, tuple[Any, int]], what: str) -> int:

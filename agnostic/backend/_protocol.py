@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agnostic.backend import _control, _registry, _transforms
+from agnostic.backend import _control, _custom_vjp, _probing, _registry, _transforms, _vmap
 from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array, numpy_dtype
 from agnostic.backend._control import FlatStep
+from agnostic.backend._custom_vjp import FlatBackward
 from agnostic.backend._memory import MemoryInfo, host_memory
+from agnostic.backend._tracing import repeated
 from agnostic.errors import BackendError
 from agnostic.tree._internal import Splitter, Tree
 
@@ -157,15 +159,7 @@ class Backend(ABC):
         Each time, the results replace the first `carried` arrays. The bits must not depend on how
         the repeats are divided among calls. An adapter may loop inside its compiled code.
         """
-        once = self.trace(fn, arrays)
-
-        def run(count: int, arrays: list[Array]) -> list[Array]:
-            results = once(arrays)
-            for _ in range(count - 1):
-                results = once(results + arrays[carried:])
-            return results
-
-        return run
+        return repeated(self.trace(fn, arrays), carried)
 
     signature: Callable[..., Any] = attrgetter("shape", "dtype")
     """What must stay the same about a wrapped argument for a traced function to be reused."""
@@ -211,11 +205,79 @@ class Backend(ABC):
         """
         return _control.scan(self, fn, carry, xs, length, reverse)
 
+    def cond(
+        self, pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Tree
+    ) -> Tree:
+        """`if_true(*operands)` if the scalar `pred` holds, and else `if_false(*operands)`.
+
+        The two must return trees of the same structure, shapes and dtypes. The one that is not
+        taken has no effect on values or gradients.
+        """
+        return _control.cond(self, pred, if_true, if_false, operands)
+
+    def vmap(
+        self, fn: Callable[..., Any], in_axes: Tree = 0, out_axes: Tree = 0
+    ) -> Callable[..., Any]:
+        """`fn` for a batch: it is applied along `in_axes`, and its results stacked on `out_axes`.
+
+        Each is an axis, `None` for a value that all examples share, or a tree of those that is a
+        prefix of the arguments or the result. Keyword arguments are mapped along their first axis.
+        """
+        return _vmap.vmap(self, fn, in_axes, out_axes)
+
+    def checkpoint(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, whose intermediate arrays are computed again for a gradient instead of kept."""
+        return _control.checkpoint(self, fn)
+
+    def custom_vjp(
+        self, forward: Callable[..., Any], backward: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """The function whose result is `output`, where `output, residuals = forward(*args)`.
+
+        Its gradient is `backward(residuals, g)`, a tuple with a tree or `None` for each argument.
+        `g` is the gradient of `output`.
+        """
+        return _custom_vjp.custom_vjp(self, forward, backward)
+
+    # Their flat forms, on lists of wrapped arrays. The functions may close over traced arrays.
+
     def flat_scan(
         self, step: FlatStep, carry: list[Array], xs: list[Array], length: int, reverse: bool
     ) -> tuple[list[Array], list[Array]]:
-        """`scan` on lists of wrapped arrays, for at least one step. By default a Python loop."""
+        """`scan` for at least one step. By default a Python loop."""
         return _control.python_loop(self, step, carry, xs, length, reverse)
+
+    def flat_cond(
+        self, pred: Array, if_true: FlatFunction, if_false: FlatFunction, arrays: list[Array]
+    ) -> list[Array]:
+        """`cond` for a traced `pred`. By default the compiled function runs eagerly instead."""
+        return _control.refuse_cond(self, (if_true, if_false), arrays)
+
+    def flat_vmap(self, fn: FlatFunction, arrays: list[Array]) -> list[Array]:
+        """`vmap` along first axes that are not empty. By default a `flat_scan`."""
+        return _vmap.by_scan(self.flat_scan, fn, arrays)
+
+    def flat_checkpoint(self, fn: FlatFunction, arrays: list[Array]) -> list[Array]:
+        """`checkpoint`. By default a plain call, which saves no memory."""
+        return fn(arrays)
+
+    def attach_vjp(
+        self,
+        outputs: list[Array],
+        inputs: list[Array],
+        residuals: list[Array],
+        backward: FlatBackward,
+    ) -> list[Array]:
+        """`outputs`, whose gradients `g` flow on and also give `inputs` `backward(residuals, g)`.
+
+        By default `value_and_grad` runs once more for each call of this, and nothing is compiled.
+        """
+        return _probing.attach_vjp(self, outputs, inputs, residuals, backward)
+
+    @property
+    def _attaches(self) -> bool:
+        """Whether `attach_vjp` is the adapter's own."""
+        return type(self).attach_vjp is not Backend.attach_vjp
 
     def _splitter(self, kind: type) -> Splitter | None:
         """What takes apart an instance of `kind`, if the framework knows that as a container."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from agnostic.backend import _probing
 from agnostic.backend._arrays import (
     FLOATING,
     Array,
@@ -20,6 +21,7 @@ from agnostic.backend._arrays import (
     non_parameters,
 )
 from agnostic.backend._registry import backend_of
+from agnostic.backend._tracing import traced
 from agnostic.errors import BackendError
 from agnostic.tree import flatten
 from agnostic.tree._internal import Tree, align, describe, filler, flattener
@@ -69,15 +71,6 @@ class Split:
         return arrays
 
 
-def branch_error() -> BackendError:
-    """The error for reading a traced value, worded the same on every backend."""
-    return BackendError(
-        "A compiled function cannot branch on an array's value or read it as a Python number, "
-        "because the result would be frozen at the first call. Use xp.where, return the value, or "
-        "run without compiling (compile=False)."
-    )
-
-
 def _parameters(backend: Backend, params: Tree) -> tuple[Split, dict[int, Any]]:
     """The parameters, with `None` for the leaves that get no gradient, and those by position."""
     split = Split(backend, params, "the parameters")
@@ -122,7 +115,10 @@ def value_and_grad(backend: Backend, fn: Callable[..., Any], has_aux: bool) -> C
             seen.append(Split(backend, _loss_and_aux(backend, result, has_aux), "the result"))
             return seen[-1].arrays
 
-        values, grads = backend.differentiate(flat, inputs.arrays)
+        if backend._attaches:
+            values, grads = backend.differentiate(flat, inputs.arrays)
+        else:
+            values, grads = _probing.differentiate(backend, flat, inputs.arrays)
         outputs = seen[-1]
         values, grads = inputs.returned(backend, values), inputs.returned(backend, grads)
         loss, aux = outputs.fill(values)
@@ -203,7 +199,7 @@ class _Trace:
         self.is_array = [x is GAP for x in inputs.frame]
         self.fixed = [(at, _fixed(x)) for at, x in enumerate(inputs.frame) if x is not GAP]
         self.signatures = list(map(backend.signature, inputs.arrays))
-        self.run = backend.trace(flat, inputs.release())
+        self.run = traced(backend, flat, inputs.release())
 
     def match(self, call: Tree) -> list[Array] | None:
         """The arrays of `call`, if it has this trace's signature."""

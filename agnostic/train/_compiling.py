@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import MAX_TRACES, Array
+from agnostic.backend._internal import MAX_TRACES, Array, traced
 from agnostic.errors import BackendError
 from agnostic.tree import Structure, flatten
 from agnostic.tree._internal import Tree, filler
@@ -209,7 +209,4 @@ class _StepTrace:
             trace._layout = layout
             return results
 
-        if carried is None:
-            self.run = backend.trace(flat, arrays)
-        else:
-            self.run = backend.trace_repeated(flat, arrays, carried)
+        self.run = traced(backend, flat, arrays, carried)

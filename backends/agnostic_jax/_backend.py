@@ -33,6 +33,10 @@ class JaxBackend(Backend):
     signature = attrgetter("aval")
     compiles_to_kernels = True
     flat_scan = staticmethod(_control.scan)
+    flat_cond = staticmethod(_control.cond)
+    flat_vmap = staticmethod(_control.vmap)
+    flat_checkpoint = staticmethod(_control.checkpoint)
+    attach_vjp = staticmethod(_control.attach_vjp)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, jax.Array)

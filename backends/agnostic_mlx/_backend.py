@@ -23,6 +23,7 @@ from agnostic.extend import (
     dtype_name,
     numpy_dtype,
 )
+from agnostic_mlx import _control
 from agnostic_mlx._namespace import portable_power, xp
 
 _TRACED = (ValueError, RuntimeError)
@@ -37,6 +38,7 @@ class MlxBackend(Backend):
     xp = xp
     compiles_to_kernels = True
     lazy = True
+    attach_vjp = staticmethod(_control.attach_vjp)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, mx.array)

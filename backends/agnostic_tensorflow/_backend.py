@@ -32,6 +32,9 @@ class TensorFlowBackend(Backend):
     primitives = PRIMITIVES | NN_PRIMITIVES
     compiles_to_kernels = True
     _call_cost = 2**18
+    flat_cond = staticmethod(_control.cond)
+    flat_checkpoint = staticmethod(_control.checkpoint)
+    attach_vjp = staticmethod(_control.attach_vjp)
 
     def owns(self, x: Any) -> bool:
         return type(x) is Array or isinstance(x, ARRAYS)

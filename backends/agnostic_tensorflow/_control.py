@@ -1,52 +1,208 @@
-"""Control flow in a graph, as TensorFlow's own loops and conditionals."""
+"""Control flow, checkpoints and custom gradients in TensorFlow's graphs.
+
+Each function is traced once, into a graph whose inputs include the tensors that it closes over. The
+gradient of a loop is then a loop over that graph's gradient, and likewise for a branch. What
+TensorFlow itself would keep for those can neither nest under XLA nor leave it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from agnostic.extend import FlatStep
+from agnostic.extend import FlatBackward, FlatFunction, FlatStep, branch_error
 from agnostic_tensorflow._array import Array, Tensor
+from agnostic_tensorflow._internals import call_with_captures, may_differentiate
 
 Arrays = list[Array]
+Tensors = list[Tensor]
+
+
+class _Graph:
+    """`fn` for tensors like `specs`. It is called with those, and then with its `captured` ones."""
+
+    def __init__(self, fn: Callable[[Tensors], Tensors], specs: Sequence[Any] = ()) -> None:
+        function = tf.function(lambda *tensors: fn(list(tensors)), autograph=False)
+        try:
+            self._concrete = function.get_concrete_function(*specs)
+        except tf.errors.OperatorNotAllowedInGraphError as error:
+            raise branch_error() from error
+        self._count = len(specs)
+        self.captured: Tensors = list(self._concrete.captured_inputs)
+        self.results: Tensors = self._concrete.structured_outputs
+        self.is_pure = not any(x.op_def.is_stateful for x in self._concrete.graph.get_operations())
+        """Whether it may run twice: it has no variable, and does not use TensorFlow's generator."""
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        args, captured = tensors[: self._count], tensors[self._count :]
+        return list(call_with_captures(self._concrete, args, captured))
+
+    def pull(self, tensors: Tensors, cotangents: Tensors) -> Tensors:
+        """The gradients of the inexact `tensors`, from those of the inexact results."""
+        fresh = [tf.identity(x) for x in tensors]
+        sources = _inexact(fresh)
+        grads = tf.gradients(_inexact(self(fresh)), sources, cotangents)
+        return list(map(_dense, grads, sources))
+
+
+def _with_gradient(
+    run: Callable[[Tensors], Tensors], pull: Callable[..., Tensors], tensors: Tensors, pure: bool
+) -> Tensors:
+    """`run(tensors)`, whose gradient is `pull(tensors, results, cotangents)` if it is `pure`."""
+    if not (pure and _inexact(tensors)):
+        return run(tensors)
+    tensors = [tf.identity(x) for x in tensors]  # a gradient can only use those of its own graph
+    values = run([tf.stop_gradient(x) for x in tensors])
+
+    @tf.custom_gradient
+    def attached(*sources: Tensor) -> Any:
+        def gradient(*cotangents: Any) -> Tensors:
+            return pull(tensors, results, list(map(_dense, cotangents, _inexact(values))))
+
+        return [tf.identity(x) for x in _inexact(values)], gradient
+
+    if not _inexact(values):
+        return values
+    found = iter(attached(*_inexact(tensors)))
+    results = [next(found) if _is_inexact(x) else x for x in values]
+    return results
 
 
 def scan(step: FlatStep, carry: Arrays, xs: Arrays, length: int, reverse: bool) -> Any:
-    def on_tensors(carry: list[Tensor], x: list[Tensor]) -> Any:
-        return tuple(map(_tensors, step(_arrays(carry), _arrays(x))))
+    def on_tensors(carry: Tensors, x: Tensors) -> Tensors:
+        last, y = step(_arrays(carry), _arrays(x))
+        return _tensors(last + y)
 
-    rows = [tf.TensorSpec(x.shape[1:], x.dtype) for x in xs]
-    specs = _result_specs(on_tensors, [tf.TensorSpec(x.shape, x.dtype) for x in carry], rows)[1]
-    sources = [_rows(row, length).unstack(x.tensor) for row, x in zip(rows, xs, strict=True)]
-
-    def body(count: Tensor, carry: list[Tensor], ys: list[Any]) -> Any:
-        at = length - 1 - count if reverse else count
-        carry, y = on_tensors(carry, [source.read(at) for source in sources])
-        return count + 1, carry, [rows.write(at, row) for rows, row in zip(ys, y, strict=True)]
-
-    start = 0, _tensors(carry), [_rows(spec, length) for spec in specs]
-    _, last, ys = tf.while_loop(lambda n, *_: n < length, body, start, maximum_iterations=length)
-    stacked = [
-        tf.ensure_shape(rows.stack(), [length, *spec.shape])
-        for rows, spec in zip(ys, specs, strict=True)
-    ]
-    return _arrays(last), _arrays(stacked)
+    results = _arrays(_scan(on_tensors, _tensors(carry), _tensors(xs), length, reverse))
+    return results[: len(carry)], results[len(carry) :]
 
 
-def _rows(spec: Any, length: int) -> Any:
-    return tf.TensorArray(spec.dtype, length, element_shape=spec.shape)
+def _scan(
+    step: Callable[..., Tensors], carry: Tensors, xs: Tensors, length: int, reverse: bool
+) -> Tensors:
+    """The last carry and the stacked outputs, in one list as `step` returns them."""
+    held, given = len(carry), len(carry) + len(xs)
+    specs = [*map(_spec, carry), *(tf.TensorSpec(x.shape[1:], x.dtype) for x in xs)]
+    # Each step also returns the carry that it started from, which is all that its gradient needs.
+    graph = _Graph(lambda args: step(args[:held], args[held:]) + args[:held], specs)
+    count = len(graph.results) - held
+
+    def run(tensors: Tensors) -> Tensors:
+        def body(done: Tensor, carry: Tensors, ys: list[Any]) -> Any:
+            at = length - 1 - done if reverse else done
+            found = graph(
+                [*carry, *(tf.gather(x, at) for x in tensors[held:given]), *tensors[given:]]
+            )
+            rows = zip(ys, found[held:], strict=True)
+            return done + 1, found[:held], [column.write(at, y) for column, y in rows]
+
+        rows = graph.results[held:]
+        start = (
+            0,
+            tensors[:held],
+            [tf.TensorArray(y.dtype, length, element_shape=y.shape) for y in rows],
+        )
+        _, last, ys = tf.while_loop(
+            lambda n, *_: n < length, body, start, maximum_iterations=length
+        )
+        shapes = [[length, *y.shape] for y in rows]
+        return [*last, *map(tf.ensure_shape, [column.stack() for column in ys], shapes)]
+
+    def pull(tensors: Tensors, results: Tensors, g: Tensors) -> Tensors:
+        carried, mapped = len(_inexact(tensors[:held])), len(_inexact(tensors[:given]))
+        closed = tensors[given:]
+
+        def back(totals: Tensors, row: Tensors) -> Tensors:
+            grads = graph.pull(row[:given] + closed, totals[:carried] + row[given:])
+            sums = map(tf.add, totals[carried:], grads[mapped:])
+            return [*grads[:carried], *sums, *grads[carried:mapped]]
+
+        totals = [*g[:carried], *map(tf.zeros_like, _inexact(closed))]
+        columns = [*results[count:], *tensors[held:given], *g[carried:]]
+        grads = _scan(back, totals, columns, length, not reverse)
+        return [*grads[:carried], *grads[len(totals) :], *grads[carried : len(totals)]]
+
+    return _with_gradient(run, pull, [*carry, *xs, *graph.captured], graph.is_pure)[:count]
 
 
-def _result_specs(fn: Callable[..., Any], *specs: Any) -> Any:
-    results = tf.function(fn, autograph=False).get_concrete_function(*specs).structured_outputs
-    return tf.nest.map_structure(tf.TensorSpec.from_tensor, results)
+def cond(pred: Array, if_true: FlatFunction, if_false: FlatFunction, arrays: Arrays) -> Arrays:
+    branches = lambda _: _tensors(if_true(arrays)), lambda _: _tensors(if_false(arrays))
+    return _arrays(_cond(pred.tensor, *branches))
 
 
-def _arrays(tensors: Any) -> Arrays:
+def _cond(pred: Tensor, *branches: Callable[[Tensors], Tensors]) -> Tensors:
+    first, second = map(_Graph, branches)
+    split = 1 + len(first.captured)
+
+    def run(tensors: Tensors) -> Tensors:
+        return tf.cond(tensors[0], lambda: first(tensors[1:split]), lambda: second(tensors[split:]))
+
+    def pull(tensors: Tensors, results: Tensors, g: Tensors) -> Tensors:
+        some, others = tensors[1:split], tensors[split:]
+        return _cond(
+            tensors[0],
+            lambda _: [*first.pull(some, g), *map(tf.zeros_like, _inexact(others))],
+            lambda _: [*map(tf.zeros_like, _inexact(some)), *second.pull(others, g)],
+        )
+
+    tensors = [pred, *first.captured, *second.captured]
+    return _with_gradient(run, pull, tensors, first.is_pure and second.is_pure)
+
+
+def checkpoint(fn: FlatFunction, arrays: Arrays) -> Arrays:
+    if not may_differentiate():
+        return fn(arrays)
+    return _arrays(_checkpoint(lambda _: _tensors(fn(arrays))))
+
+
+def _checkpoint(fn: Callable[[Tensors], Tensors]) -> Tensors:
+    graph = _Graph(fn)
+
+    def pull(tensors: Tensors, results: Tensors, g: Tensors) -> Tensors:
+        return _checkpoint(lambda _: graph.pull(tensors, g))
+
+    return _with_gradient(graph, pull, graph.captured, graph.is_pure)
+
+
+def attach_vjp(
+    outputs: Arrays, inputs: Arrays, residuals: Arrays, backward: FlatBackward
+) -> Arrays:
+    kept = [Array(tf.identity(x.tensor)) for x in residuals]
+
+    @tf.custom_gradient
+    def attached(*tensors: Tensor) -> Any:
+        def gradient(*cotangents: Any) -> Tensors:
+            g = list(map(_dense, cotangents, _tensors(outputs)))
+            return g + _tensors(backward(kept, _arrays(g)))
+
+        return [tf.identity(x) for x in tensors[: len(outputs)]], gradient
+
+    return _arrays(attached(*_tensors(outputs + inputs)))
+
+
+def _dense(gradient: Any, like: Tensor) -> Tensor:
+    if gradient is None:
+        return tf.zeros(like.shape, like.dtype)
+    return tf.ensure_shape(tf.convert_to_tensor(gradient), like.shape)
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.dtype.is_floating or x.dtype.is_complex
+
+
+def _inexact(tensors: Tensors) -> Tensors:
+    return list(filter(_is_inexact, tensors))
+
+
+def _spec(x: Tensor) -> Any:
+    return tf.TensorSpec(x.shape, x.dtype)
+
+
+def _arrays(tensors: Tensors) -> Arrays:
     return [Array(x) for x in tensors]
 
 
-def _tensors(arrays: Arrays) -> list[Tensor]:
+def _tensors(arrays: Arrays) -> Tensors:
     return [x.tensor for x in arrays]

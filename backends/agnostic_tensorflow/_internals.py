@@ -50,6 +50,11 @@ def flat_call(concrete: Any) -> Callable[[list[Any]], Any]:
     return lambda tensors: concrete._call_flat(tensors, concrete.captured_inputs)
 
 
+def call_with_captures(concrete: Any, args: list[Any], captured: list[Any]) -> Any:
+    """Call a concrete function, with other tensors in place of those that it captured."""
+    return concrete._call_flat(args, captured)
+
+
 def eager_shapes(tensors: Any) -> list[tuple[int, ...]] | None:
     """The shapes of eager tensors, without a `TensorShape` for each; `None` if one is no such."""
     if {_EagerTensor}.issuperset(map(type, tensors)):

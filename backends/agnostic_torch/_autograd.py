@@ -29,6 +29,10 @@ _depth = ContextVar("depth", default=0)
 """How many calls of `differentiate` are running."""
 
 
+def is_differentiating() -> bool:
+    return _depth.get() > 0
+
+
 def may_differentiate_twice() -> bool:
     """Whether a second derivative may be asked of what runs now, so that a kernel must have one."""
     return in_func_transform() or (not torch.compiler.is_compiling() and _depth.get() > 1)

@@ -9,7 +9,7 @@ import torch
 
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.extend import Array, FlatFunction
-from agnostic_torch import _autograd, _host, _namespace
+from agnostic_torch import _autograd, _control, _host, _namespace
 from agnostic_torch._internals import CAN_RECORD
 from agnostic_torch._nn import NN_PRIMITIVES
 from agnostic_torch._primitives import PRIMITIVES
@@ -25,6 +25,9 @@ class TorchBackend(Backend):
     xp = _namespace
     array_types = (torch.Tensor,)
     primitives = PRIMITIVES | NN_PRIMITIVES
+    flat_vmap = staticmethod(_control.vmap)
+    flat_checkpoint = staticmethod(_control.checkpoint)
+    attach_vjp = staticmethod(_control.attach_vjp)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)

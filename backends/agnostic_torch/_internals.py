@@ -28,6 +28,9 @@ BINDINGS = [
 # The path for `torch.func` is slower, and right everywhere.
 in_func_transform = private("torch._C:_are_functorch_transforms_active") or (lambda: True)
 
+# For checkpoint, which would otherwise save no memory
+no_autocast = private("torch._C:_DisableAutocast")
+
 # For a module as a `Trainable`
 no_func_transforms = private("torch._C:_DisableFuncTorch")
 function_mode = private("torch.overrides:_get_current_function_mode")
@@ -54,6 +57,11 @@ def memory_of(x: torch.Tensor) -> int:
     if _storage_id and _has_storage:
         return _storage_id(x) if _has_storage(x) else id(x)
     return x.untyped_storage().data_ptr() if x.layout is torch.strided else id(x)
+
+
+def version_of(x: torch.Tensor) -> int:
+    """How often `x` has been written to."""
+    return 0 if x.is_inference() else x._version
 
 
 def memory_users(x: torch.Tensor) -> int:

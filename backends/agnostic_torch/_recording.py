@@ -100,11 +100,16 @@ class Recording(DispatchMode):
         self._known, self._arguments = set(map(id, inputs)), set(map(id, arguments))
         self._varying = {memory_of(x) for x in inputs}
         self._outside: set[int] = set()  # what is closed over, or computed from that
-        self._bytes = 0
+        self._bytes, self._stopped = 0, False
 
     @property
     def abandoned(self) -> bool:
-        return self.obstacle is not None and self.report is not None
+        return self.obstacle is not None and (self._stopped or self.report is not None)
+
+    def abandon(self, obstacle: str) -> None:
+        """`give_up`, and keep no more tensors."""
+        self._stopped = True
+        self.give_up(obstacle)
 
     def give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from agnostic_trace._names import ELEMENTWISE, SHARING
 from agnostic_trace._tape import Op, Recorded, Tape, apply, concrete
+
+CALL = "call"
+"""The name of an operation that runs other code, whose results may be its operands."""
 
 
 class _Step(NamedTuple):
@@ -38,10 +42,18 @@ class Program:
         self._inputs, self._outputs = [name(x) for x in inputs], [name(x) for x in outputs]
         self._steps = [_Step(name(n), n.op, [name(x) for x in n.args], n.options) for n in nodes]
         self._closed = not any(isinstance(x, Recorded) for x in self.constants.values())
-        layouts = {name(n): _layout(concrete(n)) for n in nodes}
-        self.source, scope = self._emit(layouts, tape.backend.xp.base.ufunc)
-        exec(compile(self.source, "<agnostic compiled function>", "exec"), scope)
-        self._run: Callable[..., list[Any]] = scope.pop("run")
+        self._layouts = {name(n): _layout(concrete(n)) for n in nodes}
+        self._ufunc = tape.backend.xp.base.ufunc
+
+    @property
+    def source(self) -> str:
+        return self._emit(self._layouts, self._ufunc)[0]
+
+    @cached_property
+    def _run(self) -> Callable[..., list[Any]]:
+        source, scope = self._emit(self._layouts, self._ufunc)
+        exec(compile(source, "<agnostic compiled function>", "exec"), scope)
+        return scope.pop("run")
 
     def __call__(self, arrays: Sequence[Any]) -> list[Any]:
         if self._closed and not any(isinstance(x, Recorded) for x in arrays):
@@ -61,7 +73,8 @@ class Program:
         last_use = {arg: step for step in self._steps for arg in step.args if arg in layouts}
         for name in self._outputs:
             last_use.pop(name, None)
-        shared = {n for s in self._steps if s.op.name in SHARING for n in (s.target, *s.args)}
+        sharing = SHARING | {CALL}
+        shared = {n for s in self._steps if s.op.name in sharing for n in (s.target, *s.args)}
         scope, lines = dict(self.constants), [f"def run({', '.join(self._inputs)}):"]
         for step in self._steps:
             target, op, args, options = step

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from contextvars import ContextVar
 from mmap import mmap
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +20,9 @@ from agnostic.extend import branch_error
 
 SMALL_BYTES = 2**12
 """Up to this size, a gradient's tape copies a constant sooner than it finds an earlier copy."""
+
+OPEN: ContextVar[Tape | None] = ContextVar("open", default=None)
+"""The innermost tape that is recording."""
 
 
 class Op(NamedTuple):
@@ -61,20 +65,24 @@ class Tape:
         self.node = node
         """The class of this tape's arrays."""
         self.readable = readable
-        """Whether code may look at the values. It may not if the recording will be replayed.
-
-        A readable tape serves only a gradient, so it leaves out results that cannot carry one.
-        """
+        """Whether code may look at the values. It may not if the recording will be replayed."""
+        self.prunes = readable
+        """Whether it serves only a gradient, and leaves out results that cannot carry one."""
+        self.outer = OPEN.get()
+        self.stage: Stage | None = None
+        """What records in its place for now."""
         self.level = next(self._levels)
         self.nodes: list[Recorded] = []
         self.active = True
         self._copies: dict[tuple[Any, ...], Any] = {}
 
     def __enter__(self) -> Self:
+        OPEN.set(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.active = False
+        OPEN.set(self.outer)
+        self.active, self.outer = False, None
         self.nodes = []  # nodes point back at the tape; without the cycle they are freed at once
         self._copies = {}
 
@@ -107,6 +115,41 @@ class Tape:
         return copy
 
 
+class Stage(Tape):
+    """A tape that records in place of all open ones, whose arrays become its inputs when used."""
+
+    def __init__(self, backend: Any, node: type[Recorded]) -> None:
+        self._covered: list[tuple[Tape, Stage | None]] = []
+        tape = OPEN.get()
+        while tape is not None:
+            self._covered.append((tape, tape.stage))
+            tape = tape.outer
+        super().__init__(backend, node, readable=all(x.readable for x, _ in self._covered))
+        self.prunes = False
+        self._copies = self.outer._copies if self.outer else {}
+        self.lifted: dict[int, tuple[Recorded, Recorded]] = {}
+        """Each array of another tape that was used, and the input that stands for it."""
+
+    def __enter__(self) -> Self:
+        for tape, _ in self._covered:
+            tape.stage = self
+        return super().__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        for tape, before in self._covered:
+            tape.stage = before
+        self.lifted, self._covered = {}, []
+        super().__exit__()
+
+    def lift(self, x: Any) -> Any:
+        """`x` as an operand on this tape."""
+        if not isinstance(x, Recorded) or x.tape is self:
+            return x
+        if id(x) not in self.lifted:
+            self.lifted[id(x)] = x, self.input(concrete(x))
+        return self.lifted[id(x)][1]
+
+
 def _is_read_only(x: Any) -> bool:
     """Whether neither `x` nor an array that it is a view of can be written to."""
     if not isinstance(x, np.ndarray) or x.flags.writeable:
@@ -135,9 +178,12 @@ def apply(op: Op, *args: Any, **options: Any) -> Any:
             "An array from inside value_and_grad or compile was kept and used after that call "
             "ended. Return it from the function instead (with has_aux=True for a gradient)."
         )
+    tape = tape.stage or tape
+    if type(tape) is Stage:
+        args = tuple(map(tape.lift, args))
     values = [arg.value if isinstance(arg, Recorded) and arg.tape is tape else arg for arg in args]
     value = apply(op, *values, **options)
-    if tape.readable:
+    if tape.prunes:
         kind = "f" if type(plain := concrete(value)) is tuple else plain.dtype.kind
         if op.flat or kind in "biu":
             return value
