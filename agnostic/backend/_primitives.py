@@ -33,16 +33,6 @@ def portable(compute: Callable[..., Array], /, **arrays: Any) -> Array:
     return tuple(map(backend.unwrap, result)) if type(result) is tuple else backend.unwrap(result)
 
 
-def device_near(x: Array) -> Any:
-    """The `device=` that puts a new array beside `x`. A traced array may have none."""
-    return getattr(x, "device", None)
-
-
-def is_whole(x: Any) -> bool:
-    """Whether `x` is an integer of Python or NumPy. `True` and `False` are not."""
-    return isinstance(x, (int, np.integer)) and not isinstance(x, bool)
-
-
 def index_error(name: str, position: int, index: int, limit: int) -> DataError:
     """The error for an index that is out of range, worded the same on every backend."""
     sparse = name in ("indices", "rows", "cols")

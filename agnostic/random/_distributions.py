@@ -51,7 +51,7 @@ def randint(key: Array, shape: Shape, low: Any, high: Any) -> Array:
             span = (high - low + _LIMIT) % (2 * _LIMIT) - _LIMIT
             return xp.reshape(low + _below(*words(backend, key, lengths), span), lengths)
         (start, fits), (stop, also_fits) = (_int32(backend, x, key, lengths) for x in (low, high))
-        valid = fits & also_fits & (start < stop)
+        valid = (start < stop) & fits & also_fits
         if known_false(xp.all(valid)):
             raise _refused("bounds that fit int32, with low < high", low=low, high=high)
         drawn = start + _below(*words(backend, key, lengths), stop - start)

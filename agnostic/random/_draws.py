@@ -7,7 +7,7 @@ from typing import Any
 from agnostic.backend import Backend
 from agnostic.backend._internal import Array, Namespace, device_near, dtype_name, is_whole, portable
 from agnostic.errors import BackendError, DataError
-from agnostic.random._keys import blocks, checked, fold, top_bits
+from agnostic.random._keys import blocks, checked, fold, threefry, top_bits
 from agnostic.random._window import Lengths, Part, part_of
 
 MAX_ELEMENTS = 2**31 - 1
@@ -30,15 +30,29 @@ def uniform(key: Array, shape: Shape = (), dtype: Any = "float32") -> Array:
 
     A float32 draw is the float64 draw of the same key, cut short.
     """
+    lengths = lengths_of(shape)
 
-    def transform(backend: Backend, first: Array, second: Array) -> Array:
-        xp, real = backend.xp, real_dtype(backend, dtype)
-        coarse = xp.astype(top_bits(first, 24), real) * 2.0**-24
-        if real == xp.float32:
-            return coarse
-        return coarse + xp.astype(top_bits(second, 29), real) * 2.0**-53
+    def compute(backend: Backend, key: Array) -> Array:
+        xp, real, native = backend.xp, real_dtype(backend, dtype), backend.primitives.get("uniform")
+        key, part = _share(key, lengths)
+        if native is not None and part is None and real == xp.float32:
+            return xp.reshape(native(key, math.prod(lengths)), lengths)
+        both = blocks(backend, key, _counters(xp, key, lengths, part))
+        drawn = _coarse(xp, both, real)
+        if real != xp.float32:
+            drawn = drawn + xp.astype(top_bits(both[1, :], 29), real) * 2.0**-53
+        return xp.reshape(drawn, lengths)
 
-    return _draw(key, shape, transform)
+    return portable(compute, key=key)
+
+
+def portable_uniform(xp: Namespace, key: Array, count: int) -> Array:
+    """The twin of the primitive, which spares dropout the counters and the second words."""
+    return _coarse(xp, threefry(xp, key, _counters(xp, key, (count,), None)), xp.float32)
+
+
+def _coarse(xp: Namespace, both: Array, real: Any) -> Array:
+    return xp.astype(top_bits(both[0, :], 24), real) * 2.0**-24
 
 
 def normal(key: Array, shape: Shape = (), dtype: Any = "float32") -> Array:
@@ -89,14 +103,25 @@ def words(
     backend: Backend, key: Array, lengths: Lengths, independent: bool = True
 ) -> tuple[Array, Array]:
     """The first and the second word of each element's block, as two vectors."""
-    xp, key, part = backend.xp, checked(key), part_of(lengths, independent)
-    if isinstance(part, Part):
-        positions = _positions(xp, part, device_near(key))
-    else:
-        key = key if part is None else fold(key, "share", part)
-        positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
-    both = blocks(backend, key, xp.stack([positions, xp.zeros_like(positions)]))
+    key, part = _share(key, lengths, independent)
+    both = blocks(backend, key, _counters(backend.xp, key, lengths, part))
     return both[0, :], both[1, :]
+
+
+def _share(key: Array, lengths: Lengths, independent: bool = True) -> tuple[Array, Part | None]:
+    """The key of the next draw, and its part of the whole batch's draw unless it is all of it."""
+    key, part = checked(key), part_of(lengths, independent)
+    if part is None or isinstance(part, Part):
+        return key, part
+    return fold(key, "share", part), None
+
+
+def _counters(xp: Namespace, key: Array, lengths: Lengths, part: Part | None) -> Array:
+    if part is None:
+        positions = xp.arange(math.prod(lengths), dtype=xp.int32, device=device_near(key))
+    else:
+        positions = _positions(xp, part, device_near(key))
+    return xp.stack([positions, xp.zeros_like(positions)])
 
 
 def _positions(xp: Namespace, part: Part, device: Any) -> Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from agnostic.extend import Array
+from agnostic.random._internal import threefry as portable_threefry
 from agnostic_jax._internals import Primitive, ad, batching, buffer_callback, mlir, threefry2x32_p
 
 Elementwise = Callable[[Array], Array]
@@ -13,6 +14,12 @@ Elementwise = Callable[[Array], Array]
 
 @jax.jit
 def threefry(key: Array, counters: Array) -> Array:
+    """On a CPU, JAX's own is a loop that XLA fuses with nothing.
+
+    That slows a draw down, but lets a chain of folds compile sooner.
+    """
+    if counters.shape[1] > 1:
+        return portable_threefry(jnp, key, counters)
     key, counters = key.view(jnp.uint32), counters.view(jnp.uint32)
     return jnp.stack(threefry2x32_p.bind(*key, *counters)).view(jnp.int32)
 

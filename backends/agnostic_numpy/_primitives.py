@@ -54,4 +54,5 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "threefry": _host("threefry"),
     "to_device": _to_device,
     "top_k": _top_k,
+    "uniform": _host("uniform"),
 }

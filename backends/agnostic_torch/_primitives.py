@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from agnostic.random._internal import portable_uniform
 from agnostic.random._internal import threefry as portable_threefry
 from agnostic_torch import _namespace
 from agnostic_torch._internals import in_func_transform
@@ -49,6 +50,11 @@ _threefry = _operator(
     "threefry",
     "Tensor key, Tensor counters",
     lambda key, counters: counters.new_empty(counters.shape),
+)
+_uniform = _operator(
+    "uniform",
+    "Tensor key, SymInt count",
+    lambda key, count: key.new_empty(count, dtype=torch.float32),
 )
 
 
@@ -100,6 +106,10 @@ def native_threefry(key: Tensor, counters: Tensor) -> Tensor:
     return portable_threefry(_namespace, key, counters)
 
 
+def native_uniform(key: Tensor, count: int) -> Tensor:
+    return portable_uniform(_namespace, key, count)
+
+
 def _by_device(kernel: Any, native: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def primitive(*args: Any) -> Tensor:
         # torch.func cannot differentiate an operator whose backward was registered from Python.
@@ -125,6 +135,7 @@ PRIMITIVES = {
     "erfc": torch.erfc,
     "lgamma": torch.lgamma,
     "top_k": _top_k,
+    "uniform": _by_device(_uniform, native_uniform),
     "scatter_add": _by_device(_scatter_add, native_scatter_add),
     "sparse_matmul": _by_device(_sparse_matmul, native_sparse_matmul),
     "sampled_matmul": _by_device(_sampled_matmul, native_sampled_matmul),

@@ -32,7 +32,7 @@ RECORDED = (ELEMENTWISE | FLAT | VIEWS) | _names("""
 """)
 
 PRIMITIVES = _names("""
-    digamma erf erfc lgamma sampled_matmul scatter_add sparse_matmul threefry top_k
+    digamma erf erfc lgamma sampled_matmul scatter_add sparse_matmul threefry top_k uniform
 """)
 """The core's named primitives that are recorded as one operation, given a kernel."""
 

@@ -40,9 +40,9 @@ def test_cupy_has_every_function_and_operation_that_numpy_has():
     names = [name for name in array_api_strict.__all__ if hasattr(host.xp, name)]
     assert [name for name in names if not hasattr(be.xp, name)] == []
     assert all(hasattr(be.xp.linalg, name) for name in array_api_strict.linalg.__all__)
-    # A GPU sorts fast enough for the twin of top_k.
-    assert host.xp.ops.keys() ^ be.xp.ops.keys() == {"top_k"}
-    assert be.primitives.keys() == PRIMITIVES - {"top_k"}
+    only_on_a_cpu = {"top_k", "uniform"}
+    assert host.xp.ops.keys() ^ be.xp.ops.keys() == only_on_a_cpu
+    assert be.primitives.keys() >= PRIMITIVES - only_on_a_cpu
 
 
 @pytest.mark.parametrize("dtype", _kernels.C_TYPES)

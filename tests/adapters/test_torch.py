@@ -174,6 +174,7 @@ def test_the_operations_for_other_devices_equal_the_kernels():
         "sparse_matmul": (rows, cols, values, b, 5),
         "sampled_matmul": (rows, cols, a, b),
         "threefry": (rows[:2], cols.reshape(2, 10)),
+        "uniform": (rows[:2], 37),
     }.items():
         expected = be.primitives[name](*arguments)
         assert_close(getattr(_primitives, f"native_{name}")(*arguments), expected)

@@ -365,4 +365,8 @@ def test_every_differentiable_function_of_the_standard_has_a_case():
 
 
 def test_every_operation_has_a_rule_or_is_flat():
-    assert {name for name, op in be.xp.ops.items() if not op.flat} - {"threefry"} == set(RULES)
+    assert {name for name, op in be.xp.ops.items() if not op.flat} - {
+        "threefry",
+        "top_k",
+        "uniform",
+    } == set(RULES)

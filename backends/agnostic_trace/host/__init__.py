@@ -5,6 +5,6 @@ depends on neither alignment, threads nor the processor's vector width. Numba is
 first call.
 """
 
-from agnostic_trace.host._calls import sampled_matmul, scatter_add, sparse_matmul, threefry
+from agnostic_trace.host._calls import sampled_matmul, scatter_add, sparse_matmul, threefry, uniform
 
-__all__ = ["sampled_matmul", "scatter_add", "sparse_matmul", "threefry"]
+__all__ = ["sampled_matmul", "scatter_add", "sparse_matmul", "threefry", "uniform"]

@@ -71,6 +71,15 @@ def threefry(key: np.ndarray, counters: np.ndarray) -> np.ndarray:
     return out.view(_INT32)
 
 
+def uniform(key: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` float32 uniform numbers of `key`, in one pass and without counters."""
+    if key.shape != (2,) or key.dtype != _INT32:
+        raise _misfit("key[2] of int32", key)
+    out = np.empty(count, _FLOAT32)
+    _loops().uniform()(_plain(key, _INT32).view(np.uint32), out)
+    return out
+
+
 @cache
 def _loops() -> Any:
     from agnostic_trace.host import _kernels

@@ -10,11 +10,14 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import register_jitable
 
 from agnostic.random._internal import PARITY, ROTATIONS
 from agnostic_trace.host._lanes import add_scaled, dot, load, store
 
 Kernel = Callable[..., int]
+
+_WORD = np.dtype("uint32")
 
 
 def _array(dtype: Any, ndim: int, *, readonly: bool = True) -> Any:
@@ -92,25 +95,41 @@ def scatter_add(index: np.dtype[Any], real: np.dtype[Any]) -> Kernel:
     return _compile(scatter_loop, (index, real), _array(real, 2), _array(index, 1), out)
 
 
+@register_jitable(inline="always")
+def _block(k0: Any, k1: Any, x: Any, y: Any) -> tuple[Any, Any]:
+    """Threefry-2x32. Its loops are unrolled, so the caller's loop over blocks is vectorized."""
+    k2 = np.uint32(k0 ^ k1 ^ np.uint32(PARITY))
+    x, y = np.uint32(x + k0), np.uint32(y + k1)
+    for group in range(1, 6):
+        for turn in range(4):
+            left = np.uint32(ROTATIONS[0][turn] if group & 1 else ROTATIONS[1][turn])
+            x = np.uint32(x + y)
+            y = np.uint32((y << left | y >> np.uint32(32 - left)) ^ x)
+        k0, k1, k2 = k1, k2, k0
+        x, y = np.uint32(x + k0), np.uint32(y + k1 + np.uint32(group))
+    return x, y
+
+
 @cache
 def threefry() -> Kernel:
     def threefry_loop(key: Any, counters: Any, out: Any) -> int:
-        schedule = (key[0], key[1], np.uint32(key[0] ^ key[1] ^ np.uint32(PARITY)))
+        k0, k1 = key[0], key[1]
         for i in range(counters.shape[1]):
-            out[0, i] = counters[0, i] + key[0]
-            out[1, i] = counters[1, i] + key[1]
-        for group in range(1, 6):
-            distances = ROTATIONS[1 - group % 2]
-            first, second = schedule[group % 3], np.uint32(schedule[(group + 1) % 3] + group)
-            for i in range(counters.shape[1]):
-                x, y = out[0, i], out[1, i]
-                for turn in range(4):
-                    left = np.uint32(distances[turn])
-                    x = np.uint32(x + y)
-                    y = np.uint32((y << left | y >> np.uint32(32 - left)) ^ x)
-                out[0, i], out[1, i] = x + first, y + second
+            out[0, i], out[1, i] = _block(k0, k1, counters[0, i], counters[1, i])
         return -1
 
-    word = np.dtype("uint32")
-    out = _array(word, 2, readonly=False)
-    return _compile(threefry_loop, (), _array(word, 1), _array(word, 2), out)
+    out = _array(_WORD, 2, readonly=False)
+    return _compile(threefry_loop, (), _array(_WORD, 1), _array(_WORD, 2), out)
+
+
+@cache
+def uniform() -> Kernel:
+    def uniform_loop(key: Any, out: Any) -> int:
+        k0, k1 = key[0], key[1]
+        for i in range(out.size):
+            word = _block(k0, k1, np.uint32(i), np.uint32(0))[0]
+            out[i] = np.float32(np.int32(word >> np.uint32(8))) * np.float32(2.0**-24)
+        return -1
+
+    out = _array(np.dtype("float32"), 1, readonly=False)
+    return _compile(uniform_loop, (), _array(_WORD, 1), out)

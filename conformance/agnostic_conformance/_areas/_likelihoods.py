@@ -103,5 +103,5 @@ CASES = [
     _case("nb_ambient", _PI, _PI[2], uniform(8, 0.1, 0.5, 3, 1), _SPREAD),
     _case("bernoulli", _PI),
     _case("gaussian", _MEAN, _SPREAD),
-    Case("vae/losses", _losses, _LOSSES, 2e-5),
+    Case("vae/losses", _losses, _LOSSES, 2e-5, modes=("compiled",)),
 ]

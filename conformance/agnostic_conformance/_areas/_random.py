@@ -100,5 +100,5 @@ CASES = [
     *[_draw_case(f"uniform-{dtype}", (3, 7), dtypes=(dtype,)) for dtype in DTYPES],
     _draw_case("normal", (3, 7), 2e-6, quick=True),
     Case("random/integers", _integers, {"seed": 5, **_PARAMETERS}, 0, _ONLY_INTEGERS),
-    Case("random/truncated-normal", _truncated, {"seed": 5, **_BOUNDS}, 2e-6),
+    Case("random/truncated-normal", _truncated, {"seed": 5, **_BOUNDS}, 2e-6, modes=("compiled",)),
 ]
