@@ -85,13 +85,13 @@ def _leaky_relu(backend: Backend, x: Array, slope: float) -> Array:
 def prelu(input: Array, weight: Array) -> Array:
     """`leaky_relu` with a learned slope: one, or one for each channel of `input[N, C, *]`."""
     call = Operands({"input": input, "weight": weight})
-    x, slope = call.reals("input", "weight")
+    x, slope = call.reals("input", "weight", wide=True)
     if tuple(slope.shape) in ((), (1,)):
         slope = call.xp.reshape(slope, ())
     else:
         call.expect(x.shape[1:2] or [1], "input", "weight")
         slope = per_channel(call.backend, slope, x.ndim)
-    return call.result(call.xp.where(x > 0, x, x * slope))
+    return call.result(call.xp.where(x > 0, x, x * slope), call.dtype("input", "weight"))
 
 
 def elu(input: Array, alpha: float = 1.0) -> Array:

@@ -3,7 +3,7 @@
 import math
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import Array, device_near, is_whole
+from agnostic.backend._internal import Array, device_near, dtype_name, is_whole, widened
 from agnostic.errors import DataError
 from agnostic.nn._operands import (
     Operands,
@@ -15,6 +15,10 @@ from agnostic.nn._operands import (
 )
 from agnostic.random import uniform
 from agnostic.special._internal import cast, or_nan
+
+MAX_HALF_LOOKUPS = 32
+"""More are made in float32, since a frequent row's gradient would stop growing in half precision.
+A step of decoding stays below it, and so does not pay for a cast of the whole table."""
 
 
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -37,14 +41,17 @@ def _linear(backend: Backend, x: Array, weight: Array, bias: Array) -> Array:
     xp = backend.xp
     rows = x if x.ndim == 2 else xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     y = xp.matmul(rows, xp.matrix_transpose(weight))
-    y = y if bias is None else y + bias
+    if bias is not None:  # whose gradient is a long sum, too long for half precision
+        wide = widened(dtype := dtype_name(y.dtype))
+        y = cast(backend, cast(backend, y, wide) + cast(backend, bias, wide), dtype)
     return y if x.ndim == 2 else xp.reshape(y, (*x.shape[:-1], weight.shape[0]))
 
 
 def embedding(input: Array, weight: Array, padding_idx: int | None = None) -> Array:
     """The rows of `weight[V, D]` at the indices `input`. Row `padding_idx` gets no gradient."""
     call = Operands({"input": input, "weight": weight})
-    backend, xp, (table,) = call.backend, call.xp, call.reals("weight")
+    backend, xp = call.backend, call.xp
+    (table,) = call.reals("weight", wide=math.prod(input.shape) > MAX_HALF_LOOKUPS)
     if table.ndim != 2 or not table.shape[0]:
         raise call.misfit("weight[V, D] with at least one row", "weight")
     count, width = table.shape
@@ -55,7 +62,8 @@ def embedding(input: Array, weight: Array, padding_idx: int | None = None) -> Ar
     if padding_idx is not None:
         frozen = (indices == int(padding_idx) % count)[:, None]
         rows = xp.where(frozen, backend.stop_gradient(rows), rows)
-    return call.result(xp.reshape(nan_unless(backend, valid, rows), (*input.shape, width)))
+    rows = xp.reshape(nan_unless(backend, valid, rows), (*input.shape, width))
+    return call.result(rows, call.dtype("weight"))
 
 
 @half_primitive

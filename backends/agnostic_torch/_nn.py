@@ -79,18 +79,34 @@ def _interpolate(
     return functional.interpolate(x, size, mode=name, align_corners=corners)
 
 
+def _affine(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The derivatives of PyTorch's norms fail on a bias that has no weight."""
+    return torch.ones_like(bias) if weight is None and bias is not None else weight, bias
+
+
+def _half_on_cpu(x: Tensor) -> bool:
+    """Whether a kernel would keep its statistics or its state in half precision."""
+    return x.element_size() < 4 and x.is_cpu
+
+
+def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
+    if _half_on_cpu(x):
+        return NotImplemented
+    return functional.layer_norm(x, x.shape[-1:], *_affine(weight, bias), eps)
+
+
 def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
     if in_func_transform() or not eps:
         return NotImplemented
     mean, var, count = x.new_zeros(x.shape[1]), x.new_zeros(x.shape[1]), x.numel() // x.shape[1]
-    y = functional.batch_norm(x, mean, var, weight, bias, True, 1.0, eps)
+    y = functional.batch_norm(x, mean, var, *_affine(weight, bias), True, 1.0, eps)
     return y, mean, var * ((count - 1) / count)
 
 
-def _group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    if weight is None and bias is not None:  # which the backward kernel does not expect
-        weight = torch.ones_like(bias)
-    return torch.group_norm(x.contiguous(), groups, weight, bias, eps)
+def _group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Any:
+    if _half_on_cpu(x):
+        return NotImplemented
+    return torch.group_norm(x.contiguous(), groups, *_affine(weight, bias), eps)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, is_causal: bool, scale: float) -> Any:
@@ -102,7 +118,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, is_causal: bool, s
 
 
 def _recurrent(run: Callable[..., Any], x: Tensor, state: Any, weights: Any) -> Any:
-    if x.element_size() < 4 and x.is_cpu:  # the state would be rounded at every step
+    if _half_on_cpu(x):
         return NotImplemented
     weights = [w for w in weights if w is not None]
     # One layer, no dropout, one direction, time first. cuDNN keeps what gradients need if training.
@@ -155,7 +171,7 @@ NN_PRIMITIVES: dict[str, Callable[..., Any]] = {
     "hardswish": functional.hardswish,
     "hardtanh": functional.hardtanh,
     "interpolate": _interpolate,
-    "layer_norm": lambda x, *rest: functional.layer_norm(x, x.shape[-1:], *rest),
+    "layer_norm": _layer_norm,
     "leaky_relu": functional.leaky_relu,
     "linear": functional.linear,
     "log_softmax": torch.log_softmax,
