@@ -8,7 +8,7 @@ MISSING := $(if $(shell command -v chromedriver),,and not browser)
 MISSING += $(if $(shell command -v g++),,and not compiler)
 SELECT := $(if $(strip $(MISSING)),-m "$(wordlist 2,6,$(MISSING))")
 
-.PHONY: demo test quick lint docs bench release-check mlx-check gpu-check
+.PHONY: demo test quick lint docs bench release-check mlx-check nn-check gpu-check
 
 demo: .venv/package
 	$(BIN)/agnostic demo
@@ -21,6 +21,11 @@ quick: .venv/development
 
 mlx-check: .venv/development
 	$(BIN)/agnostic-conformance --backend mlx $(ARGS)
+
+# Each round compares every function of ag.nn with PyTorch anew, on every backend.
+ROUNDS ?= 1
+nn-check: .venv/development
+	AGNOSTIC_NN_ROUNDS=$(ROUNDS) $(BIN)/pytest -n 2 tests/nn/test_functions.py $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .

@@ -34,8 +34,9 @@ def disagreement(case, steps):
 
 
 def recomputed(case):
-    run = CaseRun(case, case.dtypes[-1], case.modes[0])
-    source = f"NumPy backend, {run.dtype}; checked against {oracle_of(case).source}"
+    oracle = oracle_of(case)
+    run = CaseRun(case, oracle.dtype or case.dtypes[-1], case.modes[0])
+    source = f"NumPy backend, {run.dtype}; checked against {oracle.source}"
     return _compare.Trace(run.results(ag.get_backend("numpy"), "cpu"), case.tolerance, source)
 
 

@@ -1,14 +1,17 @@
 """Nothing that the library offers is left without a case."""
 
 import inspect
+from unittest import mock
 
 import array_api_strict
 
 import agnostic as ag
 from agnostic.distributed._codecs import CODECS
+from agnostic.nn._internal import TWINS
 from agnostic.optim._wrappers._wrapper import Nest
 from agnostic.vae._decoders import DECODERS
 from agnostic_conformance._areas import _schedules, _wrappers, all_cases, cases_of
+from agnostic_conformance._compare import first_difference, trace_of
 
 NAMES = {case.name for case in all_cases()}
 # Complex numbers, other libraries' arrays, and functions newer than the standard of 2024.
@@ -58,6 +61,33 @@ def test_every_likelihood_and_trainer():
 
 def test_every_method_of_compression():
     assert {f"distributed/{method}" for method in CODECS} <= NAMES
+
+
+def test_every_neural_network_function():
+    class Watched:
+        def __getattr__(self, name):
+            called.add(name)
+            return getattr(ag.nn, name)
+
+    called = set()
+    *cases, initial = (case.given for case in cases_of("nn"))
+    for given in cases:
+        for name, call in given["calls"].items():
+            call(Watched(), *given["inputs"][name], *given["fixed"][name])
+    assert called == set(ag.nn.__all__) - {"init"}
+    assert set(initial["names"]) == set(ag.nn.init.__all__) - {"calculate_gain"}
+
+
+def test_every_neural_network_primitive_is_reached_and_its_twin_has_the_same_trace(monkeypatch):
+    cases = {case.name: case for case in cases_of("nn")}
+    given = cases["nn/primitives"].given
+    for name in TWINS:
+        declined = mock.Mock(return_value=NotImplemented)
+        monkeypatch.setattr(ag.get_backend("numpy"), "primitives", {name: declined})
+        given["calls"][name](ag.nn, *given["inputs"][name], *given["fixed"][name])
+        assert declined.called, name
+    steps = [trace_of(cases[f"nn/{x}"]).steps for x in ("twins", "primitives", "primitives-eager")]
+    assert first_difference(steps[0] * 2, steps[1] + steps[2], 1e-10) is None
 
 
 def test_every_function_of_the_standard():

@@ -9,6 +9,7 @@ import agnostic as ag
 from agnostic.backend import _transforms
 from agnostic.distributed import _compressor
 from agnostic.distributed._compressor import Compressor
+from agnostic.nn import _activations, _pooling
 from agnostic.optim import _codes
 from agnostic.optim._rules import _adam
 from agnostic.optim._settings import with_values
@@ -189,6 +190,18 @@ def repeated_indices_overwritten(real, values, indices, size):
 @fault(NUMPY.primitives, "lgamma", "vae/poisson")
 def rough_lgamma(real, x):
     return (x - 0.5) * NUMPY.xp.log(x) - x + 0.9189385 + 1 / (12 * x)
+
+
+@fault(_activations, "_softmax", "nn/primitives", mode="compiled")
+def softmax_along_the_other_axis(real, backend, x, axis):
+    return real(backend, x, 1 - axis)
+
+
+@fault(_pooling, "_first_maxima", "nn/twins", mode="compiled")
+def tied_maxima_share_the_gradient(real, backend, x, positions, windows):
+    for axis in reversed(range(2, x.ndim)):
+        x = backend.xp.max(windows(x, axis - 2), axis=axis)
+    return x, positions
 
 
 @fault(_codes, "_noise", "quantized/8-bits")

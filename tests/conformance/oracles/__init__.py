@@ -14,3 +14,5 @@ class Oracle:
     """Takes the case's `given` as keywords, and returns the same trees, in float64."""
     tolerance: float = 1e-9
     """Looser only where the reference itself rounds to float32."""
+    dtype: str | None = None
+    """That of the trace, where it should be wider than any in which the case runs."""
