@@ -164,17 +164,22 @@ def scattered(x):
     return room
 
 
-@pytest.mark.parametrize("name", LARGE)
-def test_large_arrays(name, monkeypatch):
+def check_against_float64(name):
     fn, *shapes = LARGE[name]
     arrays, step = floats(*shapes), probed(fn)
-    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "3")
     found = results_and_gradients(step, arrays)
     assert_close(found, results_and_gradients(step, wide(arrays)))
+    return arrays, step, found
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_large_arrays_at_any_strides_and_on_any_number_of_threads(name, monkeypatch):
+    monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "3")
+    arrays, step, found = check_against_float64(name)
     assert_close(results_and_gradients(step, [scattered(x) for x in arrays]), found)
     monkeypatch.setenv("AGNOSTIC_NUM_THREADS", "1")
     np.testing.assert_equal(results_and_gradients(be.compile(step), arrays), found)
-    np.testing.assert_equal(arrays, floats(*shapes))
+    np.testing.assert_equal(arrays, floats(*(x.shape for x in arrays)))
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -187,3 +192,152 @@ def test_second_derivatives(name):
     expected = results_and_gradients(step, wide(arrays))
     assert_close(results_and_gradients(step, arrays), expected, 2e-5)
     assert_close(results_and_gradients(be.compile(step), arrays), expected, 2e-5)
+
+
+def test_float32_runs_on_the_kernels_and_float64_on_the_reference():
+    (x,) = floats((2, 3))
+    np.testing.assert_array_equal(be.primitives["relu"](x), np.maximum(x, 0))
+    assert be.primitives["relu"](x.astype("float64")) is NotImplemented
+
+
+def test_a_processor_with_narrow_registers(tmp_path):
+    """It has another tile, and leaves `linear` to BLAS. Its process also shows what loads when."""
+    code = f"""
+import runpy, sys
+import agnostic as ag
+ag.get_backend("numpy")
+assert not {{"numba", "scipy"}} & set(sys.modules)
+tests = runpy.run_path({__file__!r})
+for name in "linear", "grouped conv", "depthwise conv", "gru":
+    tests["check_against_float64"](name)
+"""
+    generic = {
+        "NUMBA_CPU_NAME": "generic",
+        "NUMBA_CPU_FEATURES": "",
+        "NUMBA_CACHE_DIR": str(tmp_path),
+    }
+    subprocess.run([sys.executable, "-c", code], env=os.environ | generic, check=True)
+
+
+def test_callers_on_several_threads():
+    fn, *shapes = LARGE["depthwise conv"]
+    inputs, step = [floats(*shapes, seed=seed) for seed in range(12)], probed(fn)
+    expected = [results_and_gradients(step, arrays) for arrays in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda arrays: results_and_gradients(step, arrays), inputs))
+    np.testing.assert_equal(found, expected)
+
+
+def test_memory_is_reused_only_once_no_view_of_it_is_left():
+    (x,) = floats(1 << 19)
+    view = nn.relu(x)[5::7]
+    address = nn.relu(-x).ctypes.data
+    assert nn.relu(-x).ctypes.data == address
+    np.testing.assert_array_equal(view, np.maximum(x, 0)[5::7])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        attention(*[(1, 2, 4096, 8)] * 3, is_causal=True),  # its scores take 128 MiB
+        call("conv2d", (2, 16, 128, 128), (8, 16, 9, 9), padding=4),  # its windows take 162 MiB
+    ],
+    ids=["attention", "conv"],
+)
+def test_scratch_memory_is_bounded(case):
+    fn, *shapes = case
+    step = probed(fn)
+    step(floats(*[(*shape[:2], 9, 9) for shape in shapes]))
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            step(floats(*shapes))
+        assert tracemalloc.get_traced_memory()[1] < 90 * 2**20  # 64 MiB may lie spare
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_other_order_of_bytes():
+    x, weight = floats((9, 5), (4, 5))
+    swapped = weight.astype(weight.dtype.newbyteorder())
+    np.testing.assert_array_equal(nn.linear(x, swapped), nn.linear(x, weight))
+
+
+def test_an_index_out_of_range_raises_when_compiled():
+    (weight,), lookup = floats((4, 3)), be.compile(nn.embedding)
+    np.testing.assert_array_equal(lookup(np.array([3, 0]), weight), weight[[3, 0]])
+    for index in -1, 4:
+        with pytest.raises(ag.DataError, match=rf"below 4, but input\[1\] is {index}"):
+            lookup(np.array([3, index]), weight)
+
+
+def softplus(x):
+    return nn.binary_cross_entropy_with_logits(x, be.xp.zeros_like(x), reduction="none")
+
+
+def tanh_of_a_gru(x):
+    """With the update gate shut and no state, one step gives the tanh of its input."""
+    params = {
+        "weight_ih_l0": np.array([[0], [0], [1]], x.dtype),
+        "weight_hh_l0": np.zeros((3, 1), x.dtype),
+        "bias_ih_l0": np.array([0, -200, 0], x.dtype),
+        "bias_hh_l0": np.zeros(3, x.dtype),
+    }
+    return nn.gru(x.reshape(1, -1, 1), params)[0].ravel()
+
+
+@pytest.mark.parametrize(
+    ("fn", "exact"),
+    [
+        (nn.sigmoid, special.expit),
+        (nn.silu, lambda x: x * special.expit(x)),
+        (nn.gelu, lambda x: x * special.ndtr(x)),
+        (softplus, lambda x: np.logaddexp(0, x)),
+        (tanh_of_a_gru, np.tanh),
+    ],
+)
+def test_polynomials_are_good_to_a_few_units_in_the_last_place(fn, exact):
+    tiny = np.geomspace(1e-30, 1, 2000)
+    x = np.concatenate([np.linspace(-80, 80, 200_000), tiny, -tiny]).astype("float32")
+    expected = exact(x.astype("float64"))
+    # GELU's tail is exp(-x²/2), which magnifies the rounding of x².
+    units = 4 + (np.minimum(x, 0) ** 2 if fn is nn.gelu else 0)
+    assert (np.abs(fn(x) - expected) <= units * EPS * np.abs(expected) + 1e-37).all()
+
+
+@pytest.mark.parametrize("name", ["relu", "gelu", "tanh gelu", "silu", "sigmoid", "softplus"])
+def test_extreme_numbers(name):
+    sizes = [0, 1e-40, 87, 89, 104, 1e10, 1e20, 3e38]
+    x = np.array([*sizes, *np.negative(sizes), np.nan, np.inf, -np.inf], "float32")
+    step = probed(softplus if name == "softplus" else LARGE[name][0])
+    with np.errstate(all="ignore"):
+        (y, slope), (exact, exact_slope) = (
+            results_and_gradients(step, a) for a in ([x], wide([x]))
+        )
+    np.testing.assert_allclose(y, exact, rtol=1e-6, atol=1e-35)
+    np.testing.assert_allclose(slope[:-2], exact_slope[:-2], rtol=1e-6, atol=1e-35)
+
+
+def test_softmax_of_rows_that_are_not_finite():
+    inf, nan = np.inf, np.nan
+    x = np.array([[0, -inf, 0], [3e38, -3e38, 0], [-inf] * 3, [inf, 0, 0], [0, nan, 0]], "float32")
+    expected = [[0.5, 0, 0.5], [1, 0, 0], *[[nan] * 3] * 3]
+    np.testing.assert_array_equal(nn.softmax(x, 1), expected)
+    np.testing.assert_allclose(np.exp(nn.log_softmax(x, 1)), expected, rtol=1e-6)
+
+
+def test_attention_tells_a_masked_row_from_a_row_of_nan():
+    q, k, v = floats(*[(1, 1, 3, 4)] * 3)
+    q[0, 0, 1, 0], mask = np.nan, np.arange(3)[:, None] > np.zeros(3)
+    y = nn.scaled_dot_product_attention(q, k, v, mask)[0, 0]
+    assert (y[0] == 0).all()
+    assert np.isnan(y[1]).all()
+    assert np.isfinite(y[2]).all()
+
+
+def test_norms_of_numbers_that_are_far_from_zero():
+    (x,) = floats((3, 4, 500))
+    for fn in (lambda x: nn.layer_norm(x, (500,)), lambda x: nn.group_norm(x, 2)):
+        assert_close([fn(x + 1000)], [fn(*wide([x + 1000]))], 1e-4)  # the mean rounds by 6e-5
+    assert_close([nn.layer_norm(x * 1e25, (500,))], [nn.layer_norm(*wide([x * 1e25]), (500,))])
+    assert np.isnan(nn.group_norm(x * 1e25, 2)).all()

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_numpy._nn._launch import In, Kernel, Out, dense, empty, inline, share
+from agnostic_numpy._nn._launch import In, Kernel, Out, inline, share
 from agnostic_numpy._nn._math import exp, log1p, logistic, normal
+from agnostic_numpy._nn._memory import Arrays, dense, empty
 from agnostic_numpy._nn._simd import LANES, load, store, where
 
 _CHUNK = 1 << 12
@@ -39,7 +40,7 @@ class Elementwise:
         self._kernel(-(-x.size // _CHUNK), _CHUNK, *flat, backward)
         return out.transpose([order.index(axis) for axis in range(x.ndim)])
 
-    def gradients(self, wanted: Any, g: Any, x: Any) -> tuple[Any, ...]:
+    def gradients(self, wanted: Any, g: Any, x: Any) -> Arrays:
         return (self(x, g, backward=True),)
 
 
@@ -83,10 +84,10 @@ def gelu(x: Any, approximate: str) -> np.ndarray:
     return _GELUS[approximate](x)
 
 
-def gelu_gradients(wanted: Any, g: Any, x: Any, approximate: str) -> tuple[Any, ...]:
+def gelu_gradients(wanted: Any, g: Any, x: Any, approximate: str) -> Arrays:
     return _GELUS[approximate].gradients(wanted, g, x)
 
 
-def binary_cross_entropy_gradients(wanted: Any, g: Any, x: Any, target: Any) -> tuple[Any, ...]:
+def binary_cross_entropy_gradients(wanted: Any, g: Any, x: Any, target: Any) -> Arrays:
     slope = binary_cross_entropy(x, target, backward=True)
     return np.multiply(slope, g, out=slope), wanted[1] and -x * g

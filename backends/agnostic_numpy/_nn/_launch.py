@@ -1,8 +1,7 @@
-"""Compiling a loop, giving it memory, and sharing its work among threads."""
+"""Compiling a loop, and sharing its work among threads."""
 
 from __future__ import annotations
 
-import math
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,9 +16,11 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model
 
+from agnostic_numpy._nn._simd import TILE_COLUMNS
 from agnostic_trace.fusion import HostEngine
 
-In = Out = np.ndarray
+In = np.ndarray
+Out = np.ndarray
 """The arrays that a loop reads, and those that it also writes. Their last axes are contiguous."""
 
 GRAIN = 1 << 14
@@ -83,7 +84,7 @@ class Kernel:
     def __call__(self, count: int, cost: int, *args: Any, keep: Any = None) -> None:
         """Run `count` tasks, each as much work as an elementwise pass over `cost` elements.
 
-        `keep` holds arrays given by address, on which threads may work on after an interrupt.
+        `keep` holds arrays given by address, on which threads may still work after an interrupt.
         """
         tasks = np.array([0, count, max(1, GRAIN // cost)], np.int64)
         loop = self._compiled = self._compiled or self._compile(tasks, *args)
@@ -113,41 +114,5 @@ class Kernel:
 
 @cache
 def _sources() -> str:
-    shared = (Path(__file__).with_name(f"_{name}.py") for name in ("simd", "math"))
-    return xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in shared))
-
-
-def empty(*shape: int) -> np.ndarray:
-    """A float32 array that starts on a cache line."""
-    size = math.prod(shape)
-    block = np.empty(size + 16, np.float32)
-    start = -block.ctypes.data % 64 // 4
-    return block[start : start + size].reshape(shape)
-
-
-def zeros(*shape: int) -> np.ndarray:
-    out = empty(*shape)
-    out.fill(0)
-    return out
-
-
-def dense(x: np.ndarray) -> np.ndarray:
-    """`x` in C order, copied only if it is not."""
-    if x.flags.c_contiguous and x.flags.aligned:
-        return np.asarray(x)
-    out = empty(*x.shape)
-    out[...] = x
-    return out
-
-
-def as_rows(x: np.ndarray) -> np.ndarray:
-    return dense(x).reshape(-1, x.shape[-1])
-
-
-def channels_last(x: np.ndarray) -> np.ndarray:
-    return dense(x.transpose(0, *range(2, x.ndim), 1))
-
-
-def channels_first(x: np.ndarray) -> np.ndarray:
-    """A view, so that the next layer finds its input as it needs it."""
-    return x.transpose(0, -1, *range(1, x.ndim - 1))
+    texts = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return xxhash.xxh32_hexdigest(b"".join(texts), seed=TILE_COLUMNS)

@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_numpy._nn._launch import (
-    In,
-    Kernel,
-    Out,
+from agnostic_numpy._nn._launch import In, Kernel, Out, share
+from agnostic_numpy._nn._memory import (
+    Arrays,
     as_rows,
     channels_first,
     channels_last,
     dense,
     empty,
-    share,
     zeros,
 )
 from agnostic_numpy._nn._simd import LANES, full, head, load, store, total
@@ -41,7 +39,12 @@ def _normalize_rows(
         for j in range(0, width, LANES):
             deviation = head(load(x, (i, j)) - mean, width - j, 0)
             squares += deviation * deviation
-        scale = 1 / np.sqrt(total(squares) / width + eps)
+        spread = np.float64(total(squares))
+        if spread == np.inf:
+            spread = np.float64(0)
+            for j in range(width):
+                spread += (x[i, j] - mean) * (x[i, j] - mean)
+        scale = 1 / np.sqrt(spread / width + eps)
         stats[i, 0], stats[i, 1] = mean, scale
         for j in range(0, width, LANES):
             unit = (load(x, (i, j)) - mean) * scale
@@ -68,7 +71,7 @@ def _normalize_rows_backward(
                 store(out, (i, j), (lanes - shift - unit * tilt) * scale)
 
 
-def layer_norm(x: Any, weight: Any, bias: Any, eps: float, center: bool = True) -> tuple[Any, ...]:
+def layer_norm(x: Any, weight: Any, bias: Any, eps: float, center: bool = True) -> Arrays:
     rows, width = as_rows(x), x.shape[-1]
     out, stats = empty(*x.shape), empty(len(rows), 2)
     affine = _or(weight, 1, width), _or(bias, 0, width)
@@ -78,7 +81,7 @@ def layer_norm(x: Any, weight: Any, bias: Any, eps: float, center: bool = True) 
 
 def layer_norm_gradients(
     wanted: Any, g: Any, stats: Any, x: Any, weight: Any, *_: Any, center: bool = True
-) -> tuple[Any, ...]:
+) -> Arrays:
     width = x.shape[-1]
     out, sums = empty(*x.shape), zeros(-(-len(stats) // _ROWS), 2, width)
     inputs = as_rows(x), as_rows(g), _or(weight, 1, width), dense(stats)
@@ -86,11 +89,11 @@ def layer_norm_gradients(
     return out, *(sums[:, at].sum(0, np.float64).astype(np.float32) for at in range(2))
 
 
-def rms_norm(x: Any, weight: Any, eps: float) -> tuple[Any, ...]:
+def rms_norm(x: Any, weight: Any, eps: float) -> Arrays:
     return layer_norm(x, weight, None, eps, center=False)
 
 
-def rms_norm_gradients(*args: Any) -> tuple[Any, ...]:
+def rms_norm_gradients(*args: Any) -> Arrays:
     return layer_norm_gradients(*args, center=False)
 
 
@@ -153,12 +156,11 @@ def _pixels(x: np.ndarray, samples: int) -> np.ndarray:
     return channels_last(x).reshape(samples, -1, x.shape[1])
 
 
-def _normalize(
-    x: Any, samples: int, groups: int, weight: Any, bias: Any, eps: float
-) -> tuple[Any, ...]:
+def _normalize(x: Any, samples: int, groups: int, weight: Any, bias: Any, eps: float) -> Arrays:
     pixels, channels = _pixels(x, samples), x.shape[1]
     mean = _over_groups(_means(pixels, pixels, 0, 0)[0], groups).astype(np.float32)
     variance = _over_groups(_means(pixels, pixels, mean, mean)[1], groups)
+    variance[variance == np.inf] = np.nan  # an overflow must not pass for a result of zero
     scale = _or(weight, 1, channels) / np.sqrt(variance + eps)
     y = _affine(x, pixels, None, mean, scale, _or(bias, 0, channels))
     return y, mean, variance.astype(np.float32)
@@ -166,7 +168,7 @@ def _normalize(
 
 def _gradients(
     g: Any, mean: Any, variance: Any, x: Any, groups: int, weight: Any, eps: float
-) -> tuple[Any, ...]:
+) -> Arrays:
     pixels, g, weight = _pixels(x, len(mean)), _pixels(g, len(mean)), _or(weight, 1, x.shape[1])
     scale = 1 / np.sqrt(variance.astype(np.float64) + eps)
     slopes, products = _means(g, pixels, 0, mean)
@@ -176,7 +178,7 @@ def _gradients(
     return dx, *((means.sum(0) * g.shape[1]).astype(np.float32) for means in (products, slopes))
 
 
-def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
+def group_norm(x: Any, groups: int, weight: Any, bias: Any, eps: float) -> Arrays:
     return _normalize(x, len(x), groups, weight, bias, eps)
 
 
@@ -190,17 +192,17 @@ def group_norm_gradients(
     weight: Any,
     bias: Any,
     eps: float,
-) -> tuple[Any, ...]:
+) -> Arrays:
     dx, dweight, dbias = _gradients(g, mean, variance, x, groups, weight, eps)
     return dx, None, dweight, dbias
 
 
-def batch_norm(x: Any, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
+def batch_norm(x: Any, weight: Any, bias: Any, eps: float) -> Arrays:
     y, mean, variance = _normalize(x, 1, x.shape[1], weight, bias, eps)
     return y, mean[0], variance[0]
 
 
 def batch_norm_gradients(
     wanted: Any, g: Any, mean: Any, variance: Any, x: Any, weight: Any, bias: Any, eps: float
-) -> tuple[Any, ...]:
+) -> Arrays:
     return _gradients(g, mean[None], variance[None], x, x.shape[1], weight, eps)

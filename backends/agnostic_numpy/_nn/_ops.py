@@ -49,7 +49,8 @@ class KernelPair:
 
     @np.errstate(all="ignore")
     def _run(self, *args: Any, suffix: str = "") -> Any:
-        return getattr(importlib.import_module(self._module), self._name + suffix)(*args)
+        kernel = getattr(importlib.import_module(self._module), self._name + suffix)
+        return kernel(*map(_native, args))
 
     def _run_backward(self, *operands: Any, wanted: tuple[bool, ...]) -> tuple[Any, ...]:
         return tuple(_chosen(self._run(wanted, *operands, suffix="_gradients"), wanted))
@@ -63,7 +64,7 @@ class KernelPair:
     def _second_rule(
         self, xp: Any, needed: tuple[bool, ...], g: Any, y: Any, *operands: Any, wanted: Any
     ) -> Any:
-        """The twin computes from `args` what the kernel read from `saved`, which so gets nothing."""
+        """What was saved gets no gradient: the twin computes it anew from the arguments."""
         saved = range(self._outputs, len(operands) - len(wanted))
         needed = tuple(need and at not in saved for at, need in enumerate(needed))
 
@@ -83,6 +84,11 @@ class KernelPair:
             return [sum(self._backend.xp.sum(y * g) for y, g in zip(results, gs, strict=False))]
 
         return self._backend.differentiate(weighted, _chosen(args, wanted))[1]
+
+
+def _native(x: Any) -> Any:
+    """Kernels read raw memory, so they must never meet another order of bytes."""
+    return np.asarray(x, np.float32) if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x
 
 
 def _chosen(values: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_numpy._nn._launch import In, Kernel, Out, dense, empty, inline, share
+from agnostic_numpy._nn._launch import In, Kernel, Out, inline, share
+from agnostic_numpy._nn._memory import Arrays, dense, empty
 from agnostic_numpy._nn._simd import (
     IS_TUNED,
     LANES,
@@ -94,11 +95,11 @@ def _matmul(a: np.ndarray, b: np.ndarray, bias: np.ndarray | None = None) -> np.
 
 
 def linear(x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
-    """On our threads where that is as fast, since those of BLAS would go on spinning beside them."""
+    """Without BLAS where that is as fast, since its threads would go on spinning beside ours."""
     return _matmul(_table(x), weight.T, bias).reshape(*x.shape[:-1], len(weight))
 
 
-def linear_gradients(wanted: Any, g: Any, x: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+def linear_gradients(wanted: Any, g: Any, x: Any, weight: Any, bias: Any) -> Arrays:
     g = _table(g)
     return (
         wanted[0] and _matmul(g, weight).reshape(x.shape),

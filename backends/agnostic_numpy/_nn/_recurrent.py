@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_numpy._nn._launch import In, Kernel, Out, dense, empty, inline, share, zeros
+from agnostic_numpy._nn._launch import In, Kernel, Out, inline, share
 from agnostic_numpy._nn._math import logistic, tanh
+from agnostic_numpy._nn._memory import Arrays, dense, empty, zeros
 from agnostic_numpy._nn._products import DEPTH, ROW_BYTES, TILE_WORDS, linear, linear_gradients
 from agnostic_numpy._nn._simd import (
     LANES,
@@ -156,11 +157,11 @@ def _history(first: np.ndarray, steps: int) -> np.ndarray:
     return states
 
 
-def _layer_gradients(wanted: Any, dgates: Any, x: Any, weight: Any) -> tuple[Any, ...]:
+def _layer_gradients(wanted: Any, dgates: Any, x: Any, weight: Any) -> Arrays:
     return linear_gradients(wanted, dgates.reshape(*x.shape[:2], -1), x, weight, None)
 
 
-def lstm(x: Any, h: Any, c: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> tuple[Any, ...]:
+def lstm(x: Any, h: Any, c: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Arrays:
     biases = [b for b in (b_ih, b_hh) if b is not None]
     gates = linear(x, w_ih, np.sum(biases, 0) if biases else None).reshape(*x.shape[:2], 4, -1)
     hs, cs = _history(h, len(x)), _history(c, len(x))
@@ -182,7 +183,7 @@ def lstm_gradients(
     w_ih: Any,
     w_hh: Any,
     *_: Any,
-) -> tuple[Any, ...]:
+) -> Arrays:
     dgates, dh, dc = empty(*gates.shape), dh.copy(), dc.copy()
     _run(_lstm_backward, *x.shape[:2], w_hh, *map(dense, (gates, cs, dys)), dgates, dh, dc)
     dx, dw_ih, db = _layer_gradients((wanted[0], wanted[3], True), dgates, x, w_ih)
@@ -190,7 +191,7 @@ def lstm_gradients(
     return dx, dh, dc, dw_ih, dw_hh, db, db
 
 
-def gru(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> tuple[Any, ...]:
+def gru(x: Any, h: Any, w_ih: Any, w_hh: Any, b_ih: Any, b_hh: Any) -> Arrays:
     gates = linear(x, w_ih, b_ih).reshape(*x.shape[:2], 3, -1)
     hidden, hs = empty(*gates.shape), _history(h, len(x))
     hidden[...] = 0 if b_hh is None else b_hh.reshape(3, -1)
@@ -210,7 +211,7 @@ def gru_gradients(
     w_ih: Any,
     w_hh: Any,
     *_: Any,
-) -> tuple[Any, ...]:
+) -> Arrays:
     dgates, dhidden, dh = empty(*gates.shape), empty(*gates.shape), dh.copy()
     _run(
         _gru_backward,

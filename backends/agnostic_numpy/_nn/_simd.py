@@ -1,7 +1,7 @@
 """Sixteen floats as one Numba value, with arithmetic, loads and stores.
 
-LLVM maps them to the registers that the processor has. So no loop waits on the vectorizer's
-mood, and the order of a sum does not depend on the machine.
+LLVM maps them to the registers that the processor has. So no loop relies on the vectorizer,
+and the order of a sum does not depend on the machine.
 """
 
 import operator

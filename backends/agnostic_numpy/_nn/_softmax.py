@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from agnostic_numpy._nn._launch import In, Kernel, Out, as_rows, dense, empty, inline, share, zeros
+from agnostic_numpy._nn._launch import In, Kernel, Out, inline, share
 from agnostic_numpy._nn._math import exp
+from agnostic_numpy._nn._memory import Arrays, as_rows, dense, empty, zeros
 from agnostic_numpy._nn._products import contract
 from agnostic_numpy._nn._simd import LANES, full, head, largest, load, store, total, where
 
@@ -86,7 +87,7 @@ def softmax(x: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
     return np.moveaxis(y, -1, axis), y
 
 
-def softmax_gradients(wanted: Any, g: Any, y: Any, x: Any, axis: int) -> tuple[Any, ...]:
+def softmax_gradients(wanted: Any, g: Any, y: Any, x: Any, axis: int) -> Arrays:
     out, rows = empty(*y.shape), as_rows(y)
     _softmax_backward(*rows.shape, rows, as_rows(np.moveaxis(g, axis, -1)), as_rows(out))
     return (np.moveaxis(out, -1, axis),)
@@ -99,7 +100,7 @@ def log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
     return np.moveaxis(np.subtract(y, logs, out=y), -1, axis)
 
 
-def log_softmax_gradients(wanted: Any, g: Any, x: Any, axis: int) -> tuple[Any, ...]:
+def log_softmax_gradients(wanted: Any, g: Any, x: Any, axis: int) -> Arrays:
     g = dense(np.moveaxis(g, axis, -1))
     out = _probabilities(np.moveaxis(x, axis, -1), g.sum(-1, keepdims=True))
     return (np.moveaxis(np.subtract(g, out, out=out), -1, axis),)
@@ -110,7 +111,7 @@ def cross_entropy(logits: np.ndarray, target: np.ndarray) -> np.ndarray:
     return peaks[:, 0] - logits[np.arange(len(target)), target] + logs[:, 0]
 
 
-def cross_entropy_gradients(wanted: Any, g: Any, logits: Any, target: Any) -> tuple[Any, ...]:
+def cross_entropy_gradients(wanted: Any, g: Any, logits: Any, target: Any) -> Arrays:
     out = _probabilities(logits, g)
     out[np.arange(len(target)), target] -= g
     return (out,)
@@ -121,37 +122,34 @@ def _grouped(x: np.ndarray, groups: int) -> np.ndarray:
     return x.reshape(len(x), groups, -1, *x.shape[2:])
 
 
-def _heads_inside(make: Any, batch: int, heads: int, length: int, width: int) -> np.ndarray:
+def _heads_inside(make: Any, shape: Any) -> np.ndarray:
     """An array laid out so that merging its heads needs no copy."""
+    batch, heads, length, width = shape
     return make(batch, length, heads, width).swapaxes(1, 2)
 
 
 def _weights(q: Any, k: Any, mask: Any, is_causal: bool, scale: float) -> Iterator[tuple[Any, ...]]:
-    """Blocks of attention weights, each with the index of its queries, keys and part of the mask."""
+    """Blocks of attention weights, each with the index of its queries, its keys and its mask."""
     (batch, heads, length, _), (_, groups, keys, _) = q.shape, k.shape
     step, whole = max(1, _SCORES // (heads * min(length, _QUERIES) * keys)), slice(None)
     for sequences in (slice(at, at + step) for at in range(0, batch, step)):
         for top in range(0, length, _QUERIES):
             bottom = min(length, top + _QUERIES)
             counts = np.minimum(np.arange(top, bottom) + 1, keys) if is_causal else np.array([keys])
-            asking, seen = (
-                (sequences, whole, slice(top, bottom)),
-                (sequences, whole, slice(counts[-1])),
-            )
+            asking = sequences, whole, slice(top, bottom)
+            seen = sequences, whole, slice(counts[-1])
             scores, part = empty(*q[asking].shape[:3], int(counts[-1])), None
             weights, rows = _grouped(scores, groups), as_rows(scores)
             contract(_grouped(q[asking], groups), k[seen].mT, weights, batch=2, scale=scale)
             if mask is not None:
-                part = tuple(
-                    at if n > 1 else whole for at, n in zip(asking, mask.shape, strict=False)
-                )
+                part = tuple(at if mask.shape[i] > 1 else whole for i, at in enumerate(asking))
                 scores += mask[part]
             _softmax(*rows.shape, rows, rows, _ONE, counts, True)
             yield weights, asking, seen, part
 
 
 def attention(q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: float) -> np.ndarray:
-    out = _heads_inside(empty, *q.shape[:3], v.shape[3])
+    out = _heads_inside(empty, (*q.shape[:3], v.shape[3]))
     for weights, asking, seen, _ in _weights(q, k, mask, is_causal, scale):
         contract(weights, v[seen], _grouped(out[asking], k.shape[1]), batch=2)
     return out
@@ -159,9 +157,9 @@ def attention(q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: float) 
 
 def attention_gradients(
     wanted: Any, g: Any, q: Any, k: Any, v: Any, mask: Any, is_causal: bool, scale: float
-) -> tuple[Any, ...]:
+) -> Arrays:
     """The weights are computed again, so memory grows with the length and not with its square."""
-    dq, (dk, dv) = _heads_inside(empty, *q.shape), (_heads_inside(zeros, *x.shape) for x in (k, v))
+    dq, (dk, dv) = _heads_inside(empty, q.shape), (_heads_inside(zeros, x.shape) for x in (k, v))
     dmask = wanted[3] and zeros(*mask.shape)
     for weights, asking, seen, part in _weights(q, k, mask, is_causal, scale):
         g_part, q_part, dq_part = (_grouped(x[asking], k.shape[1]) for x in (g, q, dq))
@@ -173,7 +171,6 @@ def attention_gradients(
         contract(slopes.transpose(0, 1, 4, 2, 3), q_part, dk[seen], batch=2, scale=scale, add=True)
         if wanted[3]:
             spread = tuple(axis for axis, n in enumerate(mask.shape) if n == 1)
-            dmask[part] += slopes.reshape(len(slopes), -1, *slopes.shape[3:]).sum(
-                spread, keepdims=True
-            )
+            slopes = slopes.reshape(len(slopes), -1, *slopes.shape[3:])
+            dmask[part] += slopes.sum(spread, keepdims=True)
     return dq, dk, dv, dmask

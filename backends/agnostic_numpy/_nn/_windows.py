@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from agnostic_numpy._nn._launch import (
-    In,
-    Kernel,
-    Out,
+from agnostic_numpy._nn._launch import In, Kernel, Out, share
+from agnostic_numpy._nn._memory import (
+    Arrays,
     channels_first,
     channels_last,
     dense,
     empty,
-    share,
+    transposed,
 )
 from agnostic_numpy._nn._products import column_sums, contract
 from agnostic_numpy._nn._simd import LANES, full, load, store, where
@@ -26,7 +25,7 @@ from agnostic_numpy._nn._simd import LANES, full, load, store, where
 class Sweep(NamedTuple):
     """Along one axis, tap `t` of window `i` is at `i * stride + t * dilation - before`."""
 
-    count: int
+    windows: int
     taps: int
     stride: int
     dilation: int
@@ -45,7 +44,7 @@ def _sweeps(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any) ->
 def _windows(x: np.ndarray, sweeps: list[Sweep], fill: float = 0) -> np.ndarray:
     """`x[N, *size, C]` as a view `[N, *counts, *taps, C]`, of a padded copy if need be."""
     spans = [(s.taps - 1) * s.dilation + 1 for s in sweeps]
-    size = [(s.count - 1) * s.stride + span for s, span in zip(sweeps, spans, strict=True)]
+    size = [(s.windows - 1) * s.stride + span for s, span in zip(sweeps, spans, strict=True)]
     x = x[
         :,
         *(
@@ -82,7 +81,7 @@ def _gather(x: Any, sweeps: list[Sweep], weight: Any, bias: Any, groups: int) ->
     filters = weight.reshape(groups, -1, *weight.shape[1:]).transpose(
         0, *range(3, x.ndim + 1), 2, 1
     )
-    out = empty(len(x), *(s.count for s in sweeps), len(weight))
+    out = empty(len(x), *(s.windows for s in sweeps), len(weight))
     return channels_first(_correlate(x, sweeps, filters, bias, out))
 
 
@@ -126,7 +125,7 @@ def _weight_gradient(x: Any, sweeps: list[Sweep], g: Any, groups: int) -> np.nda
     out = empty(groups, x.shape[-1] // groups, *taps, g.shape[-1] // groups)
     windows = np.moveaxis(_by_group(windows, groups), range(1, rank + 2), range(-rank - 1, 0))
     contract(windows, _by_group(g, groups), np.moveaxis(out, 1, -2), batch=1)
-    return np.moveaxis(out, -1, 1).reshape(g.shape[-1], -1, *taps)
+    return transposed(out.reshape(groups, -1, out.shape[-1])).reshape(g.shape[-1], -1, *taps)
 
 
 def conv(
@@ -136,9 +135,7 @@ def conv(
     return _gather(channels_last(x), sweeps, weight, bias, groups)
 
 
-def conv_gradients(
-    wanted: Any, g: Any, x: Any, weight: Any, bias: Any, *settings: Any
-) -> tuple[Any, ...]:
+def conv_gradients(wanted: Any, g: Any, x: Any, weight: Any, bias: Any, *settings: Any) -> Arrays:
     *geometry, groups = settings
     g, sweeps = channels_last(g), _sweeps(x.shape[2:], weight.shape[2:], *geometry)
     return (
@@ -159,7 +156,7 @@ def conv_transpose(
 
 def conv_transpose_gradients(
     wanted: Any, g: Any, x: Any, weight: Any, bias: Any, *settings: Any
-) -> tuple[Any, ...]:
+) -> Arrays:
     *geometry, groups = settings
     g, sweeps = channels_last(g), _sweeps(g.shape[2:], weight.shape[2:], *geometry)
     return (
@@ -169,7 +166,7 @@ def conv_transpose_gradients(
     )
 
 
-def _averaging(x: Any, kernel: Any, stride: Any, padding: Any) -> tuple[Any, ...]:
+def _averaging(x: Any, kernel: Any, stride: Any, padding: Any) -> Arrays:
     """The arguments of the depthwise convolution that averages each window."""
     weight = np.full((x.shape[1], 1, *kernel), 1 / math.prod(kernel), np.float32)
     return x, weight, None, stride, padding, (1,) * len(kernel), x.shape[1]
@@ -179,7 +176,7 @@ def avg_pool(*args: Any) -> np.ndarray:
     return conv(*_averaging(*args))
 
 
-def avg_pool_gradients(wanted: Any, g: Any, *args: Any) -> tuple[Any, ...]:
+def avg_pool_gradients(wanted: Any, g: Any, *args: Any) -> Arrays:
     return conv_gradients((True, False, False), g, *_averaging(*args))
 
 
@@ -217,10 +214,10 @@ def _pixels(size: Any, kernel: Any, *geometry: Any) -> tuple[np.ndarray, list[in
     grid = np.arange(math.prod(size), dtype=np.int32).reshape(1, *size, 1)
     sweeps = _sweeps(size, kernel, *geometry)
     pixels = _windows(grid, sweeps, -1).reshape(-1, math.prod(kernel))
-    return pixels.astype(np.int64), [s.count for s in sweeps]
+    return pixels.astype(np.int64), [s.windows for s in sweeps]
 
 
-def max_pool(x: Any, *geometry: Any) -> tuple[Any, ...]:
+def max_pool(x: Any, *geometry: Any) -> Arrays:
     (samples, channels, *size) = x.shape
     pixels, counts = _pixels(size, *geometry)
     out, winners = (empty(samples, len(pixels), channels) for _ in range(2))
@@ -229,9 +226,7 @@ def max_pool(x: Any, *geometry: Any) -> tuple[Any, ...]:
     return channels_first(out.reshape(samples, *counts, channels)), winners
 
 
-def max_pool_gradients(
-    wanted: Any, g: Any, winners: Any, x: Any, *geometry: Any
-) -> tuple[Any, ...]:
+def max_pool_gradients(wanted: Any, g: Any, winners: Any, x: Any, *geometry: Any) -> Arrays:
     (samples, channels, *size) = x.shape
     pixels, out = _pixels(size, *geometry)[0], empty(samples, math.prod(size), channels)
     g = channels_last(g).reshape(winners.shape)
