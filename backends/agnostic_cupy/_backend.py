@@ -80,7 +80,7 @@ class CuPyBackend(TapeBackend):
     def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
         where = x.device if device is None else _device(device)
         if isinstance(x, Recorded):
-            return self.xp.asarray(x, dtype=numpy_dtype(dtype), device=where)
+            return self.xp.asarray(x, dtype=numpy_dtype(dtype), device=where, copy=copy or None)
         with where:
             if copy:
                 return cupy.array(x, dtype=numpy_dtype(dtype), order="C")

@@ -43,7 +43,7 @@ class NumPyBackend(TapeBackend):
 
     def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
         if isinstance(x, Recorded):
-            return self.xp.asarray(x, dtype=numpy_dtype(dtype))
+            return self.xp.asarray(x, dtype=numpy_dtype(dtype), copy=copy or None)
         return np.array(x, numpy_dtype(dtype), copy=copy or None, order="C" if copy else "K")
 
     def fused_step(self, spec: StepSpec) -> Stepper:

@@ -142,7 +142,11 @@ class Array(tf.__internal__.CompositeTensor):
     def __dlpack__(self, /, **options: Any) -> Any:
         _keep_on_tape(self.tensor, "from_dlpack(x)")
         if self.device.startswith("cpu"):
-            return host_values(self.tensor).__dlpack__(**options)
+            values = host_values(self.tensor)
+            # Before version 1, DLPack cannot say that memory is read-only, so it gets a copy.
+            if (options.get("max_version") or (0,)) < (1,) and options.get("copy") is not False:
+                values = values.copy()
+            return values.__dlpack__(**options)
         return self.tensor.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -176,6 +176,7 @@ def _indices(item: Any, x: Tensor, axis: int) -> list[Tensor]:
         return [from_the_front(tensor(item), sizes(x)[axis])]
     mask = item if rank(item) else item[None]
     covered = x.shape[axis : axis + rank(mask)]
-    if not covered.is_compatible_with(mask.shape):
+    # The standard lets an axis of a mask be empty, whatever the length of the array's.
+    if not covered.is_compatible_with([n or None for n in mask.shape]):
         raise IndexError(f"Expected a mask of shape {covered}, but got one of shape {mask.shape}.")
     return true_positions(mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -12,34 +13,46 @@ import numpy as np
 
 from agnostic.backend._internal import describe_array
 from agnostic.errors import BackendError
+from agnostic_trace._assignment import assign, refuse_stale
 from agnostic_trace._indexing import getitem
 from agnostic_trace._names import ELEMENTWISE
-from agnostic_trace._tape import Recorded, apply, concrete, read, unsupported
+from agnostic_trace._tape import Recorded, Tape, apply, concrete, read, unsupported
 
 _UFUNCS = {getattr(np, name): name for name in (*ELEMENTWISE, "matmul")}
+_FUNCTIONS = {
+    getattr(np, name): name
+    for name in ("broadcast_arrays", "concat", "result_type", "stack", "where")
+}
 _USE_XP = "Use the functions of the Array API standard, from xp = ag.array_namespace(x)."
+
+ASKED: set[weakref.ref[Tape]] = set()
+"""The tapes on which a tracer was asked for its namespace, as other people's code does."""
+
+
+def note_asked(tape: Tape) -> None:
+    ASKED.add(weakref.ref(tape, ASKED.discard))
 
 
 class _NoAttribute(BackendError, AttributeError):
     """An attribute of the framework's array that the standard's array lacks."""
 
 
-def _operator(name: str) -> Callable[..., Any]:
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
     def method(self: Tracer, *other: Any) -> Any:
-        return apply(self.tape.backend.xp.ops[name], self, *other)
+        xp = self.tape.backend.xp
+        op = xp.ops[name]
+        result = apply(op, *other, self) if reflected else apply(op, self, *other)
+        return xp.for_caller(name, result) if ASKED else result
 
     return method
 
 
 def _both_ways(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def reflected(self: Tracer, other: Any) -> Any:
-        return apply(self.tape.backend.xp.ops[name], other, self)
-
-    return _operator(name), reflected
+    return _operator(name), _operator(name, reflected=True)
 
 
 class Tracer(Recorded):
-    """An array whose operations are recorded. It is immutable, so `x += y` rebinds `x`."""
+    """An array whose operations are recorded. `x += y` binds `x` to a new one."""
 
     __slots__ = ()
 
@@ -75,6 +88,8 @@ class Tracer(Recorded):
         return self.tape.backend.xp.permute_dims(self, tuple(reversed(range(self.ndim))))
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        if isinstance(self.tape, Tape):
+            note_asked(self.tape)
         return self.tape.backend.xp
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Any:
@@ -86,8 +101,10 @@ class Tracer(Recorded):
     def __getitem__(self, key: Any) -> Any:
         return getitem(self.tape.backend.xp, self, key)
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise unsupported("Assigning to x[...]", "Build a new array with xp.where or xp.concat.")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(self) not in (Tracer, _Stale):
+            raise unsupported("Assigning to x[...]", "Build a new array with xp.where.")
+        assign(self, key, value, _Stale)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -97,13 +114,13 @@ class Tracer(Recorded):
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
-    def __copy__(self) -> Tracer:
-        return self
+    def __copy__(self) -> Any:
+        return self.tape.backend.xp.asarray(self, copy=True)
 
-    def __deepcopy__(self, memo: Any) -> Tracer:
-        return self
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.__copy__()
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name in ("item", "tolist"):
             self._leave(f"x.{name}()")
         raise _NoAttribute(*unsupported(f"x.{name}", _USE_XP).args)
@@ -125,13 +142,13 @@ class Tracer(Recorded):
     def __complex__(self) -> complex:
         self._leave("complex(x)")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NoReturn:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         try:
             self._leave("numpy.asarray(x)")
         except BackendError as error:  # NumPy also comes here for plain[x]
             raise BackendError(f"{error} To index a plain array by x, use xp.take.") from None
 
-    def __dlpack__(self, **options: Any) -> NoReturn:
+    def __dlpack__(self, **options: Any) -> Any:
         self._leave("from_dlpack(x)")
 
     def __dlpack_device__(self) -> Any:
@@ -167,8 +184,23 @@ class Tracer(Recorded):
             raise unsupported(f"The ufunc {name}({keywords})", _USE_XP)
         return apply(self.tape.backend.xp.ops[standard], *inputs)
 
-    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> NoReturn:
-        raise unsupported(f"{func.__module__}.{func.__name__}", _USE_XP)
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        # A library comes here if a plain array, such as a mask, was the first that it was given.
+        name = _FUNCTIONS.get(func)
+        if name is None:
+            raise unsupported(f"{func.__module__}.{func.__name__}", _USE_XP)
+        return getattr(self.tape.backend.xp, name)(*args, **kwargs)
+
+
+class _Stale(Tracer):
+    """What an array becomes when one that shares its memory is assigned to."""
+
+    __slots__ = ()
+
+    tape = value = property(refuse_stale)
+
+    def __repr__(self) -> str:
+        return "<stale view of a recorded array>"
 
 
 def _called_by_operator() -> bool:

@@ -12,6 +12,7 @@ from agnostic.backend import Backend
 from agnostic.extend import Array, FlatFunction
 from agnostic_trace import _control
 from agnostic_trace._array import Tracer
+from agnostic_trace._buffer import unboxed
 from agnostic_trace._gradients import gradients
 from agnostic_trace._names import PRIMITIVES
 from agnostic_trace._namespace import Namespace
@@ -51,7 +52,7 @@ class TapeBackend(Backend):
     ) -> tuple[list[Array], list[Array]]:
         with Tape(self, Tracer, readable=True) as tape:
             inputs = [tape.input(x) for x in arrays]
-            outputs = fn(inputs)
+            outputs = unboxed(fn(inputs))
             values = [x.value if tape.holds(x) else x for x in outputs]
             with np.errstate(all="ignore"):  # an infinite slope is a result, as on other backends
                 grads = gradients(
@@ -62,7 +63,7 @@ class TapeBackend(Backend):
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
         with Tape(self, Tracer, readable=False) as tape, np.errstate(all="ignore"):
             inputs = [tape.input(concrete(x)) for x in arrays]
-            program = Program(tape, inputs, fn(inputs))
+            program = Program(tape, inputs, unboxed(fn(inputs)))
         constants = [x for x in program.constants.values() if self.owns(x)]
 
         def run(arrays: list[Array]) -> list[Array]:
@@ -83,7 +84,9 @@ class TapeBackend(Backend):
         """Writable, C-ordered `results` that share no memory with each other or with `others`."""
         taken, separate = {self._owner(concrete(x)) for x in others}, []
         for x in results:
-            if not isinstance(x, Recorded):
+            if isinstance(x, Recorded):
+                x = self.xp.asarray(x, copy=True)  # a node of its own, which shares the value
+            else:
                 owner, flags = self._owner(x), x.flags
                 if owner in taken or not (flags.c_contiguous and getattr(flags, "writeable", True)):
                     x = self.xp.base.array(x, order="C")

@@ -29,7 +29,7 @@ def composite(fn: Callable[..., Any]) -> Callable[..., Any]:
 def astype(xp: Any, x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Any:
     if device is not None and device != x.device:
         x = xp.call("to_device", x, device=device)
-    return xp.call("astype", x, dtype=dtype)
+    return x if not copy and dtype == x.dtype else xp.call("astype", x, dtype=dtype)
 
 
 @composite
@@ -38,9 +38,7 @@ def asarray(xp: Any, x: Any, /, dtype: Any = None, *, device: Any = None, copy: 
         if dtype is None:
             dtype = xp.result_type(*_leaves(x))
         return xp.stack([xp.asarray(item, dtype=dtype, device=device) for item in x])
-    if device is None and (dtype is None or dtype == x.dtype):
-        return x
-    return astype(xp, x, x.dtype if dtype is None else dtype, device=device)
+    return astype(xp, x, x.dtype if dtype is None else dtype, copy=bool(copy), device=device)
 
 
 def _leaves(x: Any) -> list[Any]:
@@ -62,7 +60,7 @@ def concat(xp: Any, arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
 @composite
 def full(xp: Any, shape: Any, fill_value: Any, **options: Any) -> Any:
     shape = tuple(map(int, shape)) if isinstance(shape, (list, tuple)) else int(shape)
-    return xp.broadcast_to(xp.asarray(fill_value, **options), shape)
+    return xp.asarray(xp.broadcast_to(xp.asarray(fill_value, **options), shape), copy=True)
 
 
 @composite
@@ -119,7 +117,7 @@ def tile(xp: Any, x: Any, repetitions: Sequence[int], /) -> Any:
     pairs = list(zip((*[1] * -extra, *repetitions), (*[1] * extra, *x.shape), strict=True))
     spread = xp.reshape(x, tuple(n for _, size in pairs for n in (1, size)))
     copies = xp.broadcast_to(spread, tuple(n for pair in pairs for n in pair))
-    return xp.reshape(copies, tuple(times * size for times, size in pairs))
+    return xp.reshape(copies, tuple(times * size for times, size in pairs), copy=True)
 
 
 @composite

@@ -1,4 +1,4 @@
-"""Indexing, and the two operations that undo it for a gradient.
+"""Indexing, assignment, and the two operations that undo indexing for a gradient.
 
 A key is recorded as a template with `SLOT` in place of each array, so that arrays are operands.
 """
@@ -9,6 +9,8 @@ import math
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from agnostic_trace._tape import concrete, read
 
@@ -23,6 +25,27 @@ Key = tuple[Any, ...]
 
 def getitem(xp: Namespace, x: Any, key: Any) -> Any:
     """`x[key]`, where `x` or an array in `key` is recorded."""
+    template, arrays = _split(xp, key)
+    axis = _taken_axis(template, arrays)
+    if axis is not None and len(template) <= concrete(x).ndim:
+        return xp.take(x, arrays[0], axis=axis)  # several times faster than NumPy's indexing
+    return xp.call("getitem", x, *arrays, key=template)
+
+
+def updated(xp: Namespace, x: Any, key: Any, value: Any) -> Any:
+    """A new array like `x` after `x[key] = value`."""
+    value, keys = xp.asarray(value, dtype=x.dtype), key if isinstance(key, tuple) else (key,)
+    while value.ndim and value.shape[0] == 1:
+        value = xp.squeeze(value, axis=0)
+    if not value.ndim and len(keys) == 1 and getattr(keys[0], "dtype", None) == np.bool:
+        (mask,) = keys
+        if mask.shape == x.shape[: mask.ndim]:  # no shape depends on its values, so it compiles
+            return xp.where(mask[(..., *[None] * (x.ndim - mask.ndim))], value, x)
+    template, arrays = _split(xp, key)
+    return xp.call("update", x, value, *arrays, key=template)
+
+
+def _split(xp: Namespace, key: Any) -> tuple[Key, list[Any]]:
     template, arrays = [], []
     for part in key if isinstance(key, tuple) else (key,):
         if isinstance(part, (list, tuple)):
@@ -35,10 +58,7 @@ def getitem(xp: Namespace, x: Any, key: Any) -> Any:
             bounds = (part.start, part.stop, part.step)
             part = slice(*(None if bound is None else operator.index(bound) for bound in bounds))
         template.append(part)
-    axis = _taken_axis(template, arrays)
-    if axis is not None and len(template) <= concrete(x).ndim:
-        return xp.take(x, arrays[0], axis=axis)  # several times faster than NumPy's indexing
-    return xp.call("getitem", x, *arrays, key=tuple(template))
+    return tuple(template), arrays
 
 
 def along(axis: int, part: Any) -> Key:
@@ -49,6 +69,13 @@ def along(axis: int, part: Any) -> Key:
 def gather(x: Any, *arrays: Any, key: Key) -> Any:
     """The operation `getitem`."""
     return x[_fill(key, arrays) if arrays else key]
+
+
+def update(base: Any, x: Any, value: Any, *arrays: Any, key: Key) -> Any:
+    """The operation `update`."""
+    x = base.array(x)
+    x[_fill(key, arrays)] = value
+    return x
 
 
 def assemble(base: Any, *pieces: Any, keys: Sequence[Key], shape: tuple[int, ...]) -> Any:

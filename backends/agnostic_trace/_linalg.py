@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agnostic_trace._composites import tensordot, vecdot
-from agnostic_trace._tape import unsupported
+from agnostic_trace._tape import items, unsupported
 
 
 def cross(xp: Any, x1: Any, x2: Any, /, *, axis: int = -1) -> Any:
@@ -66,21 +66,60 @@ def vector_norm(
 def matrix_norm(xp: Any, x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Any:
     if ord in ("fro", None):
         return vector_norm(xp, x, axis=(-2, -1), keepdims=keepdims)
+    if ord in (2, -2, "nuc"):
+        reduce = xp.sum if ord == "nuc" else xp.max if ord > 0 else xp.min
+        return reduce(xp.linalg.svdvals(x)[..., None], axis=(-2, -1), keepdims=keepdims)
     if ord not in (1, -1, math.inf, -math.inf):
-        raise unsupported(f"xp.linalg.matrix_norm(ord={ord!r})", "Use 'fro', ±1 or ±inf.")
+        raise unsupported(
+            f"xp.linalg.matrix_norm(ord={ord!r})", "Use 'fro', 'nuc', ±1, ±2 or ±inf."
+        )
     sums = xp.sum(xp.abs(x), axis=-2 if abs(ord) == 1 else -1, keepdims=True)
     return (xp.max if ord > 0 else xp.min)(sums, axis=(-2, -1), keepdims=keepdims)
+
+
+def eigh(xp: Any, x: Any, /) -> Any:
+    return xp.base.linalg.EighResult(*items(xp.call("eigh", x)))
+
+
+def svd(xp: Any, x: Any, /, *, full_matrices: bool = True) -> Any:
+    u, s, vh = items(xp.call("svd", x))
+    if full_matrices:
+        u, vh = _completed(xp, u), _completed(xp, vh.mT).mT
+    return xp.base.linalg.SVDResult(u, s, vh)
+
+
+def qr(xp: Any, x: Any, /, *, mode: str = "reduced") -> Any:
+    if mode not in ("reduced", "complete"):
+        raise unsupported(f"xp.linalg.qr(mode={mode!r})", "Use 'reduced' or 'complete'.")
+    q, r = items(xp.call("qr", x))
+    if mode == "complete":
+        below = xp.zeros_like(x[..., r.shape[-2] :, :])
+        q, r = _completed(xp, q), xp.concat([r, below], axis=-2)
+    return xp.base.linalg.QRResult(q, r)
+
+
+def _completed(xp: Any, basis: Any) -> Any:
+    """Orthonormal columns, with as many more as make the matrix square."""
+    rows, columns = basis.shape[-2:]
+    return basis if rows == columns else xp.concat([basis, xp.call("complement", basis)], axis=-1)
 
 
 LINALG: dict[str, Callable[..., Any]] = {
     "linalg.cross": cross,
     "linalg.diagonal": diagonal,
+    "linalg.eigh": eigh,
+    "linalg.eigvalsh": lambda xp, x: eigh(xp, x).eigenvalues,
     "linalg.matmul": lambda xp, x1, x2: xp.matmul(x1, x2),
     "linalg.matrix_norm": matrix_norm,
     "linalg.matrix_power": matrix_power,
+    "linalg.matrix_rank": lambda xp, x, *, rtol=None: xp.call("matrix_rank", x, rtol),
     "linalg.matrix_transpose": lambda xp, x: xp.matrix_transpose(x),
     "linalg.outer": lambda xp, x1, x2: x1[:, None] * x2[None, :],
+    "linalg.pinv": lambda xp, x, *, rtol=None: xp.call("pinv", x, rtol),
+    "linalg.qr": qr,
     "linalg.slogdet": slogdet,
+    "linalg.svd": svd,
+    "linalg.svdvals": lambda xp, x: svd(xp, x, full_matrices=False).S,
     "linalg.tensordot": tensordot,
     "linalg.trace": trace,
     "linalg.vecdot": vecdot,

@@ -8,15 +8,37 @@ from types import ModuleType
 from typing import Any
 
 from agnostic_trace import _indexing
+from agnostic_trace._array import ASKED
+from agnostic_trace._buffer import CREATORS, Buffer, call_unboxed, for_caller, holds_tracer
 from agnostic_trace._composites import COMPOSITES
 from agnostic_trace._linalg import LINALG
 from agnostic_trace._names import FLAT, OPTIONS, RECORDED
-from agnostic_trace._tape import Op, Recorded, apply, unsupported
+from agnostic_trace._tape import OPEN, Op, Recorded, apply, unsupported
 
 Function = Callable[..., Any]
 
 _WRITTEN_OUT = COMPOSITES | LINALG
 _HOLDERS = (Recorded, list, tuple)
+
+
+class _Name(str):
+    """The name of a namespace that array-api-compat lets stand for the namespace `base`.
+
+    Of arrays whose namespaces have equal names, its `array_namespace` gives the first one's. This
+    name equals that of `base` itself, but not the same text, which `is_numpy_namespace` compares
+    it with: libraries would then call functions of NumPy that cannot be recorded.
+    """
+
+    base: str
+
+    def __eq__(self, other: object) -> bool:
+        return other is self.base or str.__eq__(self, other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.base)
 
 
 class _Module(ModuleType):
@@ -25,6 +47,8 @@ class _Module(ModuleType):
     def __init__(self, root: Namespace, base: Any, prefix: str) -> None:
         super().__init__(f"{__package__}.{base.__name__}")
         self._root, self.base, self._prefix = root, base, prefix
+        self.__name__ = name = _Name(self.__name__)
+        name.base = base.__name__
 
     def __dir__(self) -> list[str]:
         return dir(self.base)
@@ -48,22 +72,33 @@ class Namespace(_Module):
     primitives, of which `scatter_add` is required.
     """
 
+    for_caller = staticmethod(for_caller)
+
     def __init__(self, base: Any, kernels: Mapping[str, Function]) -> None:
         super().__init__(self, base, "")
         self._kernels = {"clip": _clip, **kernels}
         runs: dict[str, Function] = {
             **{name: self.plain(name) for name in RECORDED},
             "assemble": functools.partial(_indexing.assemble, base),
-            "astype": lambda x, dtype: x.astype(dtype, copy=False),  # tracers are never written to
+            "astype": lambda x, dtype: x.astype(
+                dtype, copy=False
+            ),  # a tape's values are never written to
+            "complement": lambda x: base.linalg.qr(x, mode="complete")[0][..., x.shape[-1] :],
             "concat": lambda *arrays, axis: base.concat(arrays, axis=axis),
+            "eigh": lambda x: tuple(base.linalg.eigh(x)),
             "getitem": _indexing.gather,
             "logabsdet": lambda x: base.linalg.slogdet(x)[1],
+            "pinv": lambda x, rtol: base.linalg.pinv(x, rtol=rtol),
+            "qr": lambda x: tuple(base.linalg.qr(x)),
             "scatter": functools.partial(_indexing.scatter, self),
             "sigmoid": lambda x: 1 / (1 + base.exp(-x)),
+            "svd": lambda x: tuple(base.linalg.svd(x, full_matrices=False)),
+            "update": functools.partial(_indexing.update, base),
             **{name: run for name, run in kernels.items() if not hasattr(base, name)},
         }
         flat: dict[str, Function] = {
             "detsign": lambda x: base.linalg.slogdet(x)[0],
+            "matrix_rank": lambda x, rtol: base.asarray(base.linalg.matrix_rank(x, rtol=rtol)),
             "searchsorted": lambda x1, x2, sorter, side: base.searchsorted(
                 x1, x2, side=side, sorter=sorter
             ),
@@ -73,6 +108,19 @@ class Namespace(_Module):
             name: Op(name, run, name in FLAT or name in flat) for name, run in (runs | flat).items()
         }
         """Every operation that can stand on a tape, by name."""
+
+    def __array_namespace_info__(self) -> Any:
+        """Tells libraries to do without shapes that depend on values, inside `compile`."""
+        info, tape = self.base.__array_namespace_info__(), OPEN.get()
+        while tape is not None and tape.readable:
+            tape = tape.outer
+        if tape is not None:
+            fixed = info.capabilities() | {
+                "boolean indexing": False,
+                "data-dependent shapes": False,
+            }
+            info.capabilities = lambda: fixed
+        return info
 
     def call(self, name: str, /, *args: Any, **options: Any) -> Any:
         """Run and record the operation `name`."""
@@ -84,15 +132,23 @@ class Namespace(_Module):
 
     def dispatcher(self, name: str) -> Function:
         """The public function with this name."""
-        plain = self.plain(name)
+        plain, creates = self.plain(name), name in CREATORS
         recorded = functools.partial(
             _WRITTEN_OUT.get(name) or functools.partial(_record, name), self
         )
 
+        def run(*args: Any, **options: Any) -> Any:
+            traced = holds_tracer((*args, *options.values()))
+            return (recorded if traced else plain)(*args, **options)
+
         @functools.wraps(plain, updated=())
         def function(*args: Any, **options: Any) -> Any:
+            if ASKED or (creates and OPEN.get()):
+                result = call_unboxed(run, *args, **options)
+                same = args and type(args[0]) is Buffer and result is args[0].value
+                return args[0] if same else for_caller(name, result)
             for arg in (*args, *options.values()) if options else args:
-                if isinstance(arg, _HOLDERS) and _holds_tracer(arg):
+                if isinstance(arg, _HOLDERS) and holds_tracer(arg):
                     return recorded(*args, **options)
             return plain(*args, **options)
 
@@ -110,18 +166,9 @@ def _record(name: str, xp: Namespace, /, *args: Any, **options: Any) -> Any:
     if name not in RECORDED:
         raise unsupported(f"xp.{name}", "See docs/recorder.md for the functions that are.")
     for keyword, value in options.items():
-        if keyword not in OPTIONS or _holds_tracer(value):
+        if keyword not in OPTIONS or holds_tracer(value):
             raise unsupported(
                 f"xp.{name}({keyword}=...)",
                 "Keep to the standard's keywords, and pass arrays by position.",
             )
     return apply(xp.ops[name], *args, **options)
-
-
-def _holds_tracer(x: Any) -> bool:
-    if not isinstance(x, (list, tuple)):
-        return isinstance(x, Recorded)
-    # Going by type keeps a long list of numbers cheap.
-    return any(issubclass(kind, _HOLDERS) for kind in set(map(type, x))) and any(
-        map(_holds_tracer, x)
-    )

@@ -89,12 +89,8 @@ def test_derivatives_are_pytorch_s(be, name):
 
 
 @pytest.mark.parametrize("name", BY_SVD)
-def test_factorizations_are_pytorch_s_or_refused(be, name):
-    if be.name in ("numpy", "cupy"):
-        with pytest.raises(ag.BackendError, match="not supported"):
-            compare(be, *BY_SVD[name])
-    else:
-        compare(be, *BY_SVD[name])
+def test_factorizations_are_pytorch_s(be, name):
+    compare(be, *BY_SVD[name])
 
 
 @pytest.mark.parametrize("endpoint", [True, False])

@@ -139,6 +139,7 @@ def test_all_orders_are_equally_likely():
 def test_the_most_extreme_blocks_stay_in_range(monkeypatch, dtype):
     extremes = np.array([[0, -1], [0, -1]], "int32")
     monkeypatch.setattr("agnostic.random._draws.blocks", lambda *_: extremes)
+    monkeypatch.setattr(ag.get_backend("numpy"), "primitives", {})
     assert uniform(key(0), 2, dtype).tolist() == [0, 1 - np.finfo(dtype).epsneg]
     assert normal(key(0), 2, dtype) == pytest.approx([6.6604, 0], abs=1e-4)
 

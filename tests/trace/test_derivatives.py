@@ -224,6 +224,63 @@ for power in (0, 3, -2):
     definite("matrix_power", args=[power])
 
 ROWS, COLS = np.array([0, 2, 2, 0, 2]), np.array([3, 1, 1, 0, 2])
+
+
+def eigenpairs(xp, x):
+    values, vectors = xp.linalg.eigh(x + x.mT)
+    return values, vectors * vectors[..., :1, :]  # which no choice of signs changes
+
+
+def singular_triplets(xp, x, **options):
+    (u, s, vh), k = xp.linalg.svd(x, **options), min(x.shape[-2:])
+    return u[..., :k] ** 2, s, u[..., :k] @ vh[..., :k, :]
+
+
+def null_projector(xp, x, factorization):
+    rest = factorization(x)[0][..., x.shape[-1] :]
+    return rest @ rest.mT
+
+
+def by_pinv(xp, x):
+    return xp.eye(x.shape[-2], dtype=x.dtype) - x @ xp.linalg.pinv(x)
+
+
+case("linalg.eigh", eigenpairs, (2, 3, 3))
+case("linalg.eigvalsh", lambda xp, x: xp.linalg.eigvalsh(x + x.mT), (2, 3, 3))
+for shape in (T, (4, 3), (3, 3)):
+    case("linalg.svd", singular_triplets, shape)
+    case("linalg.svd", lambda xp, x: singular_triplets(xp, x, full_matrices=False), shape)
+    for name in ("svdvals", "qr", "pinv"):
+        call(f"linalg.{name}", shape)
+case("linalg.qr", lambda xp, x: xp.linalg.qr(x).R, M)
+case("linalg.svd", lambda xp, x: null_projector(xp, x, xp.linalg.svd), (4, 2), reference=by_pinv)
+case(
+    "linalg.qr",
+    lambda xp, x: null_projector(xp, x, lambda x: xp.linalg.qr(x, mode="complete")),
+    (4, 2),
+    reference=by_pinv,
+)
+case("linalg.pinv", lambda xp, a, b: xp.linalg.pinv(a @ b, rtol=1e-5), (4, 2), (2, 3))
+case("linalg.matrix_rank", lambda xp, x: x * xp.astype(xp.linalg.matrix_rank(x), x.dtype), M)
+for order in (2, -2, "nuc"):
+    call("linalg.matrix_norm", T, ord=order, keepdims=order == 2)
+
+
+def assignment(key):
+    def fn(xp, x, value):
+        x = x + 1
+        before = x * 2 + x
+        x[key(xp, x)] = value * value
+        return x, before
+
+    return fn
+
+
+for key, shape in [(1, (1, 4)), ((..., slice(None, None, 2)), (3, 1)), ((0, -1), ())]:
+    case("setitem", assignment(lambda xp, x, key=key: key), M, shape)
+case("setitem", assignment(lambda xp, x: xp.argsort(x[:, 0])[:2]), M, (2, 4))
+case("setitem", assignment(lambda xp, x: x[:, 0] > 1.5), M, ())
+case("mask", assignment(lambda xp, x: x[:, 0] > 1.5), M, (4,))
 case("lgamma", lambda xp, x: be.primitives["lgamma"](x), M, reference=lambda xp, x: x.lgamma())
 case(
     "scatter_add",
@@ -322,6 +379,7 @@ def test_float32_is_kept(name):
     [
         (lambda xp, x: xp.clip(x, 0.0, 0.75), [SIGNED]),
         (lambda xp, *x: xp.clip(*x), [[0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 3.0, 1.0], [2.0, 1, 1, 3]]),
+        (lambda xp, x: xp.linalg.svdvals(x) + xp.linalg.eigvalsh(x), [[[2.0, 0.0], [0.0, 2.0]]]),
         (lambda xp, x: xp.sqrt(x) + xp.log1p(x), [[0.0, 4.0]]),
         (lambda xp, a, b: a**b, [[0.0, 0.0, 0.0, 2.0], [0.0, 1.0, 2.0, 0.0]]),
         (lambda xp, a, b: xp.atan2(a, b), [[0.0, 1.0], [0.0, 0.0]]),
@@ -365,8 +423,5 @@ def test_every_differentiable_function_of_the_standard_has_a_case():
 
 
 def test_every_operation_has_a_rule_or_is_flat():
-    assert {name for name, op in be.xp.ops.items() if not op.flat} - {
-        "threefry",
-        "top_k",
-        "uniform",
-    } == set(RULES)
+    of_integers = {"threefry", "top_k", "uniform"}
+    assert {name for name, op in be.xp.ops.items() if not op.flat} - of_integers == set(RULES)

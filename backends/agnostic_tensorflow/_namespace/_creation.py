@@ -139,6 +139,11 @@ def _diagonal_numbers(rows: Any, cols: Any) -> Tensor:
     return tf.range(cols) - tf.range(rows)[:, None]
 
 
+def _within_int32(k: Any) -> Any:
+    """The number of a diagonal. All of those beyond int32 lie outside every matrix."""
+    return max(-(2**31), min(int(k), 2**31 - 1)) if isinstance(k, (int, np.integer)) else k
+
+
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -150,17 +155,17 @@ def eye(
 ) -> Array:
     with on_device(device):
         numbers = _diagonal_numbers(*integers([n_rows, n_rows if n_cols is None else n_cols]))
-        return astype(tf.equal(numbers, k), tf.float32 if dtype is None else dtype)
+        return astype(tf.equal(numbers, _within_int32(k)), tf.float32 if dtype is None else dtype)
 
 
 def tril(x: Any, /, *, k: int = 0) -> Array:
     x = tensor(x)
-    return Array(select(_diagonal_numbers(*sizes(x)[-2:]) <= k, x, 0))
+    return Array(select(_diagonal_numbers(*sizes(x)[-2:]) <= _within_int32(k), x, 0))
 
 
 def triu(x: Any, /, *, k: int = 0) -> Array:
     x = tensor(x)
-    return Array(select(_diagonal_numbers(*sizes(x)[-2:]) >= k, x, 0))
+    return Array(select(_diagonal_numbers(*sizes(x)[-2:]) >= _within_int32(k), x, 0))
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Array, ...]:

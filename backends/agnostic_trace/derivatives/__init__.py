@@ -9,9 +9,17 @@ are recorded like any other code, which gives higher derivatives and compiled gr
 
 from typing import Any
 
-from agnostic_trace.derivatives import _elementwise, _products, _reductions, _shapes
+from agnostic_trace.derivatives import (
+    _elementwise,
+    _factorizations,
+    _products,
+    _reductions,
+    _shapes,
+)
 from agnostic_trace.derivatives._shapes import SliceGradient
 
 __all__ = ["RULES", "SliceGradient"]
 
-RULES: dict[str, Any] = _elementwise.RULES | _products.RULES | _reductions.RULES | _shapes.RULES
+RULES: dict[str, Any] = (
+    _elementwise.RULES | _factorizations.RULES | _products.RULES | _reductions.RULES | _shapes.RULES
+)

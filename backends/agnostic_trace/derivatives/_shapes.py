@@ -28,6 +28,20 @@ def _getitem(xp: Any, g: Any, y: Any, x: Any, *arrays: Any, key: Key) -> Any:
     )
 
 
+def _overwritten(xp: Any, g: Any, y: Any, x: Any, value: Any, *arrays: Any, key: Key) -> Any:
+    return xp.call("update", g, 0, *arrays, key=key)
+
+
+def _written(xp: Any, g: Any, y: Any, x: Any, value: Any, *arrays: Any, key: Key) -> Any:
+    """Of several values for one entry, only the one that stays there has an effect."""
+    part = xp.call("getitem", g, *arrays, key=key)
+    if all(indices.dtype == bool for indices in arrays):
+        return part
+    numbers = xp.reshape(xp.arange(part.size), part.shape)
+    stayed = xp.call("update", xp.zeros(g.shape, dtype=numbers.dtype), numbers, *arrays, key=key)
+    return xp.where(xp.call("getitem", stayed, *arrays, key=key) == numbers, part, 0)
+
+
 def _take(xp: Any, g: Any, y: Any, x: Any, indices: Any, axis: int | None = None) -> Any:
     shape, axis = ((x.size,), 0) if axis is None else (x.shape, axis % x.ndim)
     total = xp.call("scatter", g, xp.asarray(indices), key=along(axis, SLOT), shape=shape)
@@ -61,4 +75,5 @@ RULES: dict[str, Any] = {
     "take": (_take,),
     "tril": (lambda xp, g, y, x, k=0: xp.tril(g, k=k),),
     "triu": (lambda xp, g, y, x, k=0: xp.triu(g, k=k),),
+    "update": (_overwritten, _written),
 }

@@ -91,10 +91,10 @@ _ERF = {
     name: [rounded([[-4, -1.5, -0.5, -0.25], [0, 0.001, 0.49, 0.51], [1, 2, 3.5, 9]])]
     for name in ("erf", "erfc")
 }
-_DIGAMMA = {"digamma": [rounded([[0.5, 0.75, 1.25, 1.5], [2, 3, 4, 8], [12, 99, -0.5, -9.25]])]}
+_DIGAMMA = {"digamma": [rounded([[0.5, 0.75, 1.25, 1.5], [2.0, 3, 4, 8], [12, 99, -0.5, -9.25]])]}
 _PRODUCT = {"bij,kjb->kbi": [normal(6, 2, 3, 4), normal(7, 3, 4, 2)]}
 _EQUATIONS = {**_PRODUCT, "...ii,...j,ij": [normal(8, 2, 3, 3), normal(9, 1, 4), normal(10, 3, 4)]}
-_TIED = rounded([[1, 3, 1, 3], [np.inf, 2, np.nan, -np.inf], [-0.0, -1, 0, 5]])
+_TIED = rounded([[1.0, 3, 1, 3], [np.inf, 2, np.nan, -np.inf], [-0.0, -1, 0, 5]])
 _EDGES = {
     "lgamma": rounded([0, -3, 1e6, np.inf]),
     "logsumexp": rounded([1000, 1000, 0, -np.inf]),

@@ -229,3 +229,24 @@ def test_unknown_sizes():
 def test_an_unknown_rank_is_refused():
     with pytest.raises(ag.BackendError, match="known number of axes"):
         tf.function(xp.sum, autograph=False).get_concrete_function(tf.TensorSpec(None))
+
+
+def test_a_consumer_of_old_dlpack_gets_a_copy():
+    x = xp.ones(3)
+    assert tf.experimental.dlpack.from_dlpack(x.__dlpack__()).numpy().tolist() == [1, 1, 1]
+    with pytest.raises(BufferError):
+        x.__dlpack__(copy=False)
+
+
+def test_an_empty_mask_selects_nothing():
+    assert xp.ones((2, 3))[xp.zeros(0, dtype=xp.bool)].shape == (0, 3)
+    assert xp.ones((2, 3))[xp.zeros((2, 0), dtype=xp.bool)].shape == (0,)
+    with pytest.raises(IndexError, match="a mask of shape"):
+        xp.ones((2, 3))[xp.zeros((1, 0), dtype=xp.bool)]
+
+
+@pytest.mark.parametrize("k", [2**63, -(2**40)])
+def test_a_diagonal_may_lie_far_outside(k):
+    x = xp.ones((2, 2))
+    sums = [float(xp.sum(y)) for y in (xp.eye(2, k=k), xp.tril(x, k=k), xp.triu(x, k=k))]
+    assert sums == [0, 4 * (k > 0), 4 * (k < 0)]
