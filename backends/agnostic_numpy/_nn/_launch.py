@@ -31,11 +31,11 @@ inline = register_jitable(forceinline=True, error_model="numpy")
 _INT64 = ir.IntType(64)
 
 
-class Share(types.SimpleIteratorType):
+class TaskIterator(types.SimpleIteratorType):
     """A pointer to a thread's next task, the end of its range, and the address of all tasks."""
 
 
-register_model(Share)(
+register_model(TaskIterator)(
     lambda manager, kind: models.PrimitiveModel(manager, kind, _INT64.as_pointer())
 )
 
@@ -55,10 +55,10 @@ def share(typing: Any, tasks: Any) -> Any:
             builder.store(x, field)
         return state
 
-    return Share("Share", types.int64)(tasks), emit
+    return TaskIterator("TaskIterator", types.int64)(tasks), emit
 
 
-@lower_builtin("iternext", Share)
+@lower_builtin("iternext", TaskIterator)
 @iternext_impl(RefType.UNTRACKED)
 def _next(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     at, stop, address = _fields(builder, *args)
