@@ -10,7 +10,11 @@ from agnostic.tree import Structure
 from agnostic.tree._internal import filtered
 
 Array = Any
+Arrays = list[Array]
+FlatFunction = Callable[[Arrays], Arrays]
 Namespace = Any
+AnyBackend = Any
+"""A `Backend`, in the modules that it is built from."""
 
 HALF = ("float16", "bfloat16")
 FLOATING = (*HALF, "float32", "float64")
@@ -60,6 +64,16 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
         if isinstance(getattr(ml_dtypes, name, None), type) and name not in ("finfo", "iinfo"):
             return np.dtype(getattr(ml_dtypes, name))
     raise BackendError(f"Unknown dtype {dtype!r}. Use a name such as 'float32' or 'int32'.")
+
+
+def device_near(x: Array) -> Any:
+    """The `device=` that puts a new array beside `x`. A traced array may have none."""
+    return getattr(x, "device", None)
+
+
+def is_whole(x: Any) -> bool:
+    """Whether `x` is an integer of Python or NumPy. `True` and `False` are not."""
+    return isinstance(x, (int, np.integer)) and not isinstance(x, bool)
 
 
 def widened(dtype: str) -> str:

@@ -1,31 +1,34 @@
-"""`scan`, `cond` and `checkpoint` over trees, and the flat forms that an adapter gets by default."""
+"""`scan`, `cond` and `checkpoint` over trees, and their default flat forms."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import describe_array
-from agnostic.backend._operands import (
+from agnostic.backend._arrays import (
+    AnyBackend,
     Arrays,
+    FlatFunction,
+    describe_array,
+    device_near,
+    is_whole,
+)
+from agnostic.backend._operands import (
+    FlatResult,
+    FlatTree,
     Mismatch,
-    Operands,
-    Results,
     common_length,
+    named_like,
     pair,
     returned,
 )
-from agnostic.backend._primitives import device_near, is_whole
 from agnostic.backend._tracing import ValueWasRead, cannot_trace, truth
 from agnostic.errors import DataError
 from agnostic.tree._internal import Tree
-
-if TYPE_CHECKING:
-    from agnostic.backend._protocol import Backend, FlatFunction
 
 FlatStep = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 
@@ -34,15 +37,18 @@ _CARRY = (
     "{expected} and came out as {found}. Start from a carry like the one that the function returns."
 )
 _OUTPUT = "Every step of a scan must return alike, but {path} was {expected} and then {found}."
-_BRANCH = "The branches of a cond must return alike, but {path} is {expected} in one and {found} in the other."
+_BRANCH = (
+    "The branches of a cond must return alike, but {path} is {expected} for if_true and {found} "
+    "for if_false."
+)
 _AGAIN = "A checkpointed function must return alike, but {path} was {expected} and then {found}."
 
 
 def scan(
-    backend: Backend, fn: Callable[..., Any], carry: Tree, xs: Tree, length: Any, reverse: bool
+    backend: AnyBackend, fn: Callable[..., Any], carry: Tree, xs: Tree, length: Any, reverse: bool
 ) -> tuple[Tree, Tree]:
-    state, inputs = Operands(backend, carry, "carry"), Operands(backend, xs, "xs")
-    length, outputs = _steps(inputs, length), Results(backend, "y", _OUTPUT)
+    state, inputs = FlatTree(backend, carry, "carry"), FlatTree(backend, xs, "xs")
+    length, outputs = _steps(inputs, length), FlatResult(backend, "y", _OUTPUT)
 
     def step(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
         last, y = pair(
@@ -69,7 +75,7 @@ def or_call_by_call(native: Callable[..., Any], plain: Callable[..., Any], *args
     return plain(*args)
 
 
-def _steps(xs: Operands, length: Any) -> int:
+def _steps(xs: FlatTree, length: Any) -> int:
     if length is not None and not (is_whole(length) and length >= 0):
         raise DataError(f"Expected length to be an integer from 0 up, but got {length!r}.")
     if not xs.arrays:
@@ -84,7 +90,7 @@ def _steps(xs: Operands, length: Any) -> int:
     return common_length(sizes, "the first axes of xs")
 
 
-def no_rows(backend: Backend, fn: Callable[[Arrays], Arrays], xs: Arrays) -> Arrays:
+def no_rows(backend: AnyBackend, fn: Callable[[Arrays], Arrays], xs: Arrays) -> Arrays:
     """The stacked results of `fn` on the rows of empty `xs`. It runs once, to show their shapes."""
     xp = backend.xp
     with np.errstate(all="ignore"):
@@ -93,7 +99,7 @@ def no_rows(backend: Backend, fn: Callable[[Arrays], Arrays], xs: Arrays) -> Arr
 
 
 def python_loop(
-    backend: Backend, step: FlatStep, carry: Arrays, xs: Arrays, length: int, reverse: bool
+    backend: AnyBackend, step: FlatStep, carry: Arrays, xs: Arrays, length: int, reverse: bool
 ) -> tuple[Arrays, Arrays]:
     # Indexing at each step would give each step a gradient as large as the whole sequence.
     columns = [backend.xp.unstack(x) for x in xs]
@@ -104,21 +110,21 @@ def python_loop(
 
 
 def cond(
-    backend: Backend,
+    backend: AnyBackend,
     pred: Any,
     if_true: Callable[..., Any],
     if_false: Callable[..., Any],
     operands: tuple[Tree, ...],
 ) -> Tree:
-    test = Operands(backend, pred, "pred")
+    test = FlatTree(backend, pred, "pred")
     if test.structure.kind is not None or not test.arrays or test.arrays[0].ndim:
         raise DataError(
             f"Expected pred to be a scalar, but got {describe_array(pred)}. Reduce it with xp.any "
             "or xp.all, or choose by element with xp.where."
         )
     flag = test.arrays[0] if test.arrays[0].dtype == backend.xp.bool else test.arrays[0] != 0
-    inputs = Operands(backend, operands, "operands", numbers=False)
-    results = Results(backend, "result", _BRANCH)
+    inputs = FlatTree(backend, operands, "operands", numbers=False)
+    results = FlatResult(backend, "result", _BRANCH)
 
     def flat(branch: Callable[..., Any]) -> FlatFunction:
         return lambda arrays: results(branch(*inputs.fill(arrays)))
@@ -130,23 +136,23 @@ def cond(
     return results.fill(arrays, test, inputs)
 
 
-def refuse_cond(backend: Backend, branches: tuple[FlatFunction, ...], arrays: Arrays) -> Arrays:
+def refuse_cond(backend: AnyBackend, branches: tuple[FlatFunction, ...], arrays: Arrays) -> Arrays:
     """Selecting from both results would let a NaN of one branch into the gradient of the other."""
     for branch in branches:
         try:
             branch(arrays)
-        except Mismatch:
+        except (Mismatch, KeyboardInterrupt, SystemExit):
             raise
-        except Exception:  # it may fail on values for which it is not taken
+        except BaseException:  # it may fail, or draw unforeseen, where it is not taken
             break
     raise cannot_trace(backend, "cond")
 
 
-def checkpoint(backend: Backend, fn: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(fn, updated=())
+def checkpoint(backend: AnyBackend, fn: Callable[..., Any]) -> Callable[..., Any]:
+    @named_like(fn)
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        inputs = Operands(backend, (args, kwargs), "the arguments", numbers=False)
-        results = Results(backend, "result", _AGAIN)
+        inputs = FlatTree(backend, (args, kwargs), "the arguments", numbers=False)
+        results = FlatResult(backend, "result", _AGAIN)
 
         def flat(arrays: Arrays) -> Arrays:
             args, kwargs = inputs.fill(arrays)

@@ -6,33 +6,37 @@ differentiated as usual. The adapter's `attach_vjp` then ties its results to the
 
 from __future__ import annotations
 
-import functools
+import math
 from collections.abc import Callable
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from agnostic.backend._arrays import FLOATING, Array, describe_array, dtype_name
-from agnostic.backend._operands import Arrays, Operands, pair, returned
-from agnostic.backend._tracing import MAPPED
-from agnostic.errors import DataError
-
-if TYPE_CHECKING:
-    from agnostic.backend._protocol import Backend
+from agnostic.backend._arrays import (
+    FLOATING,
+    AnyBackend,
+    Array,
+    Arrays,
+    describe_array,
+    dtype_name,
+)
+from agnostic.backend._operands import FlatTree, named_like, pair, returned
+from agnostic.backend._tracing import MAPPED, truth
+from agnostic.errors import BackendError, DataError
 
 FlatBackward = Callable[[Arrays, Arrays], Arrays]
 
 
 def custom_vjp(
-    backend: Backend, forward: Callable[..., Any], backward: Callable[..., Any]
+    backend: AnyBackend, forward: Callable[..., Any], backward: Callable[..., Any]
 ) -> Callable[..., Any]:
-    @functools.wraps(forward, updated=())
+    @named_like(forward)
     def with_vjp(*args: Any) -> Any:
-        inputs = Operands(backend, args, "args", numbers=False)
+        inputs = FlatTree(backend, args, "args", numbers=False)
 
-        def run(arrays: Arrays) -> tuple[Operands, Operands]:
+        def run(arrays: Arrays) -> tuple[FlatTree, FlatTree]:
             out, residuals = pair(forward(*inputs.fill(arrays)), "forward", "(output, residuals)")
-            saved = Operands(backend, residuals, "residuals", numbers=False)
-            return Operands(backend, out, "output"), saved
+            saved = FlatTree(backend, residuals, "residuals", numbers=False)
+            return FlatTree(backend, out, "output"), saved
 
         live = inputs.release()
         stopped = [backend.stop_gradient(x) if _is_real(x) else x for x in live]
@@ -57,7 +61,7 @@ class _Rule:
     """The user's backward function, on the flat lists of one call."""
 
     def __init__(
-        self, backward: Callable[..., Any], inputs: Operands, outputs: Operands, saved: Operands
+        self, backward: Callable[..., Any], inputs: FlatTree, outputs: FlatTree, saved: FlatTree
     ) -> None:
         self.backward, self.inputs, self.outputs, self.saved = backward, inputs, outputs, saved
         self.backend = inputs.backend
@@ -70,17 +74,17 @@ class _Rule:
         for mapped in filter(backend.owns, MAPPED.get()):
             never = xp.any(xp.astype(xp.reshape(mapped, (-1,))[:0], xp.bool))
             targets = [xp.where(never, backend.stop_gradient(x), x) for x in targets]
-        if all(at is None for at in among):
-            return backend.attach_vjp(targets, sources, kept, self.pull)
         first, last = len(targets), len(targets) + len(sources)
 
-        def pull(held: Arrays, cotangents: Arrays) -> Arrays:
-            """A residual that is also an output has this rule for its derivative."""
-            again = backend.attach_vjp(held[:first], held[first:last], held, pull)
-            rows = zip(among, held[last:], strict=True)
-            return self.pull([x if at is None else again[at] for at, x in rows], cotangents)
+        def pull(held: Arrays, g: Arrays) -> Arrays:
+            residuals = held[last:]
+            if any(at is not None for at in among):  # an output has this rule for its derivative
+                again = backend.attach_vjp(held[:first], held[:last], held, pull)
+                rows = zip(among, residuals, strict=True)
+                residuals = [x if at is None else again[at] for at, x in rows]
+            return _first_order(backend, g, held[first:last]) + self.pull(residuals, g)
 
-        return backend.attach_vjp(targets, sources, [*targets, *sources, *kept], pull)
+        return backend.attach_vjp(targets, targets + sources, targets + sources + kept, pull)
 
     def pull(self, residuals: Arrays, cotangents: Arrays) -> Arrays:
         xp, given = self.backend.xp, iter(cotangents)
@@ -108,6 +112,23 @@ class _Rule:
             )
         grad = backend.wrap(grad)
         return grad if grad.dtype == dtype else backend.xp.astype(grad, dtype)
+
+
+def _first_order(backend: AnyBackend, g: Arrays, sources: Arrays) -> Arrays:
+    """`g` on its way to what `forward` closes over. How that varies with `sources` is unknown."""
+    xp, layouts = backend.xp, [(x.shape, x.dtype) for x in sources]
+
+    def refuse(_: Arrays, cotangents: Arrays) -> Arrays:
+        asked = xp.any(xp.stack([xp.any(x != 0) for x in cotangents]))
+        if truth(asked):
+            raise BackendError(
+                "A custom_vjp has no second derivative in a value that its forward function closes "
+                "over. Pass that value as an argument."
+            )
+        zeros = [xp.zeros(shape, dtype=dtype) for shape, dtype in layouts]
+        return cotangents + [xp.where(asked, math.nan, x) for x in zeros]
+
+    return backend.attach_vjp(g, g + sources, [], refuse)
 
 
 def _is_real(x: Array) -> bool:

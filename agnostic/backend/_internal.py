@@ -4,11 +4,14 @@ from agnostic.backend._arrays import (
     FLOATING,
     HALF,
     Array,
+    FlatFunction,
     Namespace,
     compute_dtype,
     describe_array,
+    device_near,
     dtype_name,
     is_array,
+    is_whole,
     non_parameters,
     numpy_dtype,
     trace_time_constant,
@@ -31,8 +34,8 @@ from agnostic.backend._control import FlatStep
 from agnostic.backend._custom_vjp import FlatBackward
 from agnostic.backend._interrupts import Commit, Commits, finish, uninterrupted
 from agnostic.backend._operands import Mismatch
-from agnostic.backend._primitives import device_near, index_error, is_whole, portable
-from agnostic.backend._protocol import FlatFunction, host_array
+from agnostic.backend._primitives import index_error, portable
+from agnostic.backend._protocol import host_array
 from agnostic.backend._registry import (
     BUILT_IN,
     backend_of,

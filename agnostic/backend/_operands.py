@@ -1,34 +1,76 @@
-"""The trees that go in and out of `scan`, `cond` and the other transforms, and their checks."""
+"""The trees that go in and out of a transform: taken apart into arrays, checked, and refilled."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from agnostic.backend._arrays import Array, describe_array, dtype_name
-from agnostic.backend._transforms import GAP, Split
-from agnostic.errors import DataError
+from agnostic.backend._arrays import (
+    AnyBackend,
+    Array,
+    describe_array,
+    dtype_name,
+    is_array,
+)
+from agnostic.errors import BackendError, DataError
 from agnostic.tree import Structure, flatten
-from agnostic.tree._internal import Tree, children_of, describe_mismatch, extend
-
-if TYPE_CHECKING:
-    from agnostic.backend._protocol import Backend
-
-Arrays = list[Array]
+from agnostic.tree._internal import Tree, children_of, describe, describe_mismatch, extend
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+GAP = object()
+"""Stands in a frame where an array was."""
+
+
+class Split:
+    """A tree split into its wrapped arrays and the frame that is left without them."""
+
+    def __init__(self, backend: AnyBackend, tree: Tree, what: str) -> None:
+        self.leaves, self.structure = flatten(tree)
+        self.frame = list(self.leaves)
+        self.arrays: list[Array] = []
+        self.wrapped = False
+        for position, leaf in enumerate(self.leaves):
+            if backend.owns(leaf):
+                self.wrapped = self.wrapped or backend.is_wrapped(leaf)
+                self.arrays.append(backend.wrap(leaf))
+                self.frame[position] = GAP
+            elif is_array(leaf) and not isinstance(leaf, np.generic):
+                raise BackendError(
+                    f"Expected {backend.name} arrays in {what}, but {self.path(position)} is a "
+                    f"{backend._owner_name(leaf)} array. Use ag.convert(tree, {backend.name!r})."
+                )
+
+    def path(self, position: int) -> str:
+        return describe(self.structure.paths()[position])
+
+    def fill(self, arrays: Sequence[Array]) -> Tree:
+        """The tree with `arrays` in place of its own."""
+        source = iter(arrays)
+        return self.structure.unflatten([next(source) if x is GAP else x for x in self.frame])
+
+    def returned(self, backend: AnyBackend, results: list[Array]) -> list[Array]:
+        """Results are wrapped when these arguments were, so that nested calls stay portable."""
+        return results if self.wrapped else list(map(backend.unwrap, results))
+
+    def release(self) -> list[Array]:
+        """Hand over the arrays, which a split that outlives the call must not keep alive."""
+        arrays, self.leaves, self.arrays = self.arrays, [], []
+        return arrays
 
 
 class Mismatch(DataError):
     """Two trees that must be alike are not."""
 
 
-class Operands(Split):
+class FlatTree(Split):
     """A tree that errors call `name`. With `numbers`, its Python numbers count as arrays."""
 
-    def __init__(self, backend: Backend, tree: Tree, name: str, *, numbers: bool = True) -> None:
+    def __init__(self, backend: AnyBackend, tree: Tree, name: str, *, numbers: bool = True) -> None:
         super().__init__(backend, tree, name)
         self.backend, self.name = backend, name
         self.plain = bool(self.arrays) and not self.wrapped
@@ -56,7 +98,7 @@ class Operands(Split):
                 expected, found = "one tree", f"another ({mismatch})"
                 raise Mismatch(rule.format(path=self.name, expected=expected, found=found))
             tree = self.structure.unflatten([by_path[path] for path in paths])
-        other = Operands(self.backend, tree, self.name)
+        other = FlatTree(self.backend, tree, self.name)
         if other.layouts != self.layouts or not all(map(_same, self.frame, other.frame)):
             rows = zip(self.structure.paths(self.name), self._words(), other._words(), strict=True)
             for (path, expected, found), a, b in zip(rows, self.frame, other.frame, strict=True):
@@ -67,7 +109,7 @@ class Operands(Split):
     def spread(
         self, prefix: Tree, what: str, covers: Callable[[Any], bool] = lambda value: True
     ) -> list[Any]:
-        """For each array, its value in `prefix`, where one that `covers` may stand for a subtree."""
+        """Each array's value in `prefix`, where one that `covers` may stand for a subtree."""
 
         def walk(node: Tree, structure: Structure, path: str) -> list[Any]:
             parts, (kind, keys, children) = children_of(node), structure
@@ -89,30 +131,35 @@ class Operands(Split):
         return [next(layouts) if x is GAP else repr(x) for x in self.frame]
 
 
-class Results:
+class FlatResult:
     """What a function returns, which must be alike each time that it runs."""
 
-    first: Operands
+    first: FlatTree
 
-    def __init__(self, backend: Backend, name: str, rule: str) -> None:
+    def __init__(self, backend: AnyBackend, name: str, rule: str) -> None:
         self.backend, self.name, self.rule = backend, name, rule
 
     def __call__(self, tree: Tree) -> list[Array]:
         """The arrays of one result."""
         if hasattr(self, "first"):
             return self.first.match(tree, self.rule)
-        self.first = Operands(self.backend, tree, self.name)
+        self.first = FlatTree(self.backend, tree, self.name)
         return self.first.release()
 
-    def fill(self, arrays: Sequence[Array], *given: Operands) -> Tree:
+    def fill(self, arrays: Sequence[Array], *given: FlatTree) -> Tree:
         """The result that holds `arrays`, for a call that was `given` these trees."""
         return self.first.fill(returned(self.backend, arrays, *given))
 
 
-def returned(backend: Backend, arrays: Sequence[Array], *given: Operands) -> Sequence[Array]:
+def returned(backend: AnyBackend, arrays: Sequence[Array], *given: FlatTree) -> Sequence[Array]:
     """Results are the framework's plain arrays if the arguments were."""
     plain = any(x.plain for x in given) and not any(x.wrapped for x in given)
     return list(map(backend.unwrap, arrays)) if plain else arrays
+
+
+def named_like(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`functools.wraps` but for the module, by which a source compiler knows to keep out."""
+    return functools.wraps(fn, ("__name__", "__qualname__", "__doc__"), ())
 
 
 def pair(result: Any, function: str, parts: str) -> tuple[Tree, Tree]:
@@ -134,6 +181,10 @@ def common_length(sizes: dict[str, tuple[Any, int]], what: str) -> int:
                 f"Expected {what} to have one length, but {first} is {describe_array(x)} with "
                 f"{x.shape[axis]} and {path} is {describe_array(y)} with {y.shape[along]}."
             )
+    if x.shape[axis] is None:
+        raise DataError(
+            f"Expected {what} to have a known length, but {first} is {describe_array(x)}."
+        )
     return int(x.shape[axis])
 
 

@@ -13,15 +13,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from agnostic.backend._arrays import Array
+from agnostic.backend._arrays import AnyBackend, Array, Arrays, FlatFunction
 from agnostic.backend._tracing import TRACED_BY, cannot_trace, setting
-
-if TYPE_CHECKING:
-    from agnostic.backend._protocol import Backend, FlatFunction
-
-Arrays = list[Array]
 
 
 @dataclass
@@ -36,7 +30,7 @@ class _Use:
 class _Pass:
     """One run of a function that is being differentiated."""
 
-    backend: Backend
+    backend: AnyBackend
     probed: int | None
     probes: Arrays = field(default_factory=list)
     uses: list[_Use] = field(default_factory=list)
@@ -46,11 +40,11 @@ class _Pass:
 _PASSES: ContextVar[tuple[_Pass, ...]] = ContextVar("passes", default=())
 
 
-def attach_vjp(backend: Backend, *parts: Array) -> Arrays:
+def attach_vjp(backend: AnyBackend, *parts: Array) -> Arrays:
     if TRACED_BY.get() is backend:  # a trace could be differentiated later, out of sight
         raise cannot_trace(backend, "custom_vjp")
     use, xp = _Use(*parts), backend.xp
-    outputs, passes = use.outputs, _open(backend)
+    outputs, passes = list(map(backend.stop_gradient, use.outputs)), _open(backend)
     for run in passes:
         if run.position == run.probed:
             outputs = [x + zeros for x, zeros in zip(outputs, run.probes, strict=True)]
@@ -63,7 +57,7 @@ def attach_vjp(backend: Backend, *parts: Array) -> Arrays:
     return [xp.where(xp.asarray(False), xp.astype(poison, x.dtype), x) for x in outputs]
 
 
-def differentiate(backend: Backend, fn: FlatFunction, arrays: Arrays) -> tuple[Arrays, Arrays]:
+def differentiate(backend: AnyBackend, fn: FlatFunction, arrays: Arrays) -> tuple[Arrays, Arrays]:
     """`backend.differentiate`, with the custom gradients in `fn`."""
     xp, count = backend.xp, len(arrays)
     starts = [(outer, outer.position) for outer in _open(backend)]
@@ -101,5 +95,5 @@ def differentiate(backend: Backend, fn: FlatFunction, arrays: Arrays) -> tuple[A
     return once(None, [])[:2] if uses else (values, grads)
 
 
-def _open(backend: Backend) -> list[_Pass]:
+def _open(backend: AnyBackend) -> list[_Pass]:
     return [run for run in _PASSES.get() if run.backend is backend]

@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from agnostic.backend import _control, _custom_vjp, _probing, _registry, _transforms, _vmap
-from agnostic.backend._arrays import Array, Namespace, dtype_name, is_array, numpy_dtype
+from agnostic.backend._arrays import (
+    Array,
+    FlatFunction,
+    Namespace,
+    dtype_name,
+    is_array,
+    numpy_dtype,
+)
 from agnostic.backend._control import FlatStep
 from agnostic.backend._custom_vjp import FlatBackward
 from agnostic.backend._memory import MemoryInfo, host_memory
@@ -23,9 +30,6 @@ from agnostic.tree._internal import Splitter, Tree
 
 if TYPE_CHECKING:
     from agnostic.backend._stepper import Stepper, StepSpec
-
-
-FlatFunction = Callable[[list[Array]], list[Array]]
 
 
 class Backend(ABC):
@@ -268,16 +272,25 @@ class Backend(ABC):
         residuals: list[Array],
         backward: FlatBackward,
     ) -> list[Array]:
-        """`outputs`, whose gradients `g` flow on and also give `inputs` `backward(residuals, g)`.
+        """`outputs` as functions of `inputs` alone, whose gradients are `backward(residuals, g)`.
 
         By default `value_and_grad` runs once more for each call of this, and nothing is compiled.
         """
         return _probing.attach_vjp(self, outputs, inputs, residuals, backward)
 
     @property
+    def _traces_branches(self) -> bool:
+        """Whether a trace holds both functions of a `cond`."""
+        return type(self).flat_cond is not Backend.flat_cond
+
+    @property
     def _attaches(self) -> bool:
         """Whether `attach_vjp` is the adapter's own."""
         return type(self).attach_vjp is not Backend.attach_vjp
+
+    def _owner_name(self, x: Array) -> str:
+        """The name of the backend that `x` belongs to, for an error."""
+        return _registry.backend_of(x).name
 
     def _splitter(self, kind: type) -> Splitter | None:
         """What takes apart an instance of `kind`, if the framework knows that as a container."""

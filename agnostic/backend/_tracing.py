@@ -1,19 +1,16 @@
-"""What a traced function cannot do, and running it eagerly where only that gives the right result."""
+"""What a traced function cannot do, and running it eagerly where only that is right."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from agnostic.backend._arrays import Array
+from agnostic.backend._arrays import AnyBackend, Array, FlatFunction
 from agnostic.errors import BackendError
 
-if TYPE_CHECKING:
-    from agnostic.backend._protocol import Backend, FlatFunction
-
-TRACED_BY: ContextVar[Backend | None] = ContextVar("traced_by", default=None)
+TRACED_BY: ContextVar[AnyBackend | None] = ContextVar("traced_by", default=None)
 """The backend whose `trace` is running a function."""
 MAPPED: ContextVar[tuple[Array, ...]] = ContextVar("mapped", default=())
 """A mapped array of each `vmap` that is running."""
@@ -36,7 +33,7 @@ def branch_error() -> BackendError:
     )
 
 
-def cannot_trace(backend: Backend, what: str) -> BackendError:
+def cannot_trace(backend: AnyBackend, what: str) -> BackendError:
     """The error for `what`, which needs values. A user sees it only under a foreign compiler."""
     return CannotTrace(
         f"On the {backend.name} backend, {what} cannot be traced by the framework's own compiler "
@@ -62,7 +59,7 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 def traced(
-    backend: Backend, fn: FlatFunction, arrays: list[Array], carried: int | None = None
+    backend: AnyBackend, fn: FlatFunction, arrays: list[Array], carried: int | None = None
 ) -> Callable[..., list[Array]]:
     """`backend.trace`, or `trace_repeated` if some are `carried`. Eager if `fn` has to be."""
 

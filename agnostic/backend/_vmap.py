@@ -5,29 +5,31 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from agnostic.backend._arrays import Array, describe_array
+from agnostic.backend._arrays import (
+    AnyBackend,
+    Array,
+    Arrays,
+    describe_array,
+    is_whole,
+)
 from agnostic.backend._control import no_rows, or_call_by_call, python_loop
-from agnostic.backend._operands import Arrays, Operands, Results, common_length
-from agnostic.backend._primitives import is_whole
+from agnostic.backend._operands import FlatResult, FlatTree, common_length, named_like
 from agnostic.backend._tracing import MAPPED, cannot_trace, setting, truth
 from agnostic.errors import DataError
 from agnostic.tree._internal import Tree
-
-if TYPE_CHECKING:
-    from agnostic.backend._protocol import Backend
 
 _RESULT = "Every example of a vmap must return alike, but {path} was {expected} and then {found}."
 
 
 def vmap(
-    backend: Backend, fn: Callable[..., Any], in_axes: Tree, out_axes: Tree
+    backend: AnyBackend, fn: Callable[..., Any], in_axes: Tree, out_axes: Tree
 ) -> Callable[..., Any]:
-    @functools.wraps(fn, updated=())
+    @named_like(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        inputs = Operands(backend, args, "args", numbers=False)
-        named = Operands(backend, kwargs, "kwargs", numbers=False)
+        inputs = FlatTree(backend, args, "args", numbers=False)
+        named = FlatTree(backend, kwargs, "kwargs", numbers=False)
         arrays, paths = inputs.arrays + named.arrays, inputs.paths() + named.paths()
         given = inputs.spread(in_axes, "in_axes") + [0] * len(named.arrays)
         axes = {
@@ -38,7 +40,7 @@ def vmap(
         if not axes:
             raise DataError(f"Expected an array to map over, but in_axes={in_axes!r} names none.")
         size = common_length({paths[at]: (arrays[at], n) for at, n in axes.items()}, "mapped axes")
-        results, split = Results(backend, "result", _RESULT), len(inputs.arrays)
+        results, split = FlatResult(backend, "result", _RESULT), len(inputs.arrays)
 
         def example(rows: Arrays) -> Arrays:
             row = dict(zip(axes, rows, strict=True))
@@ -55,7 +57,7 @@ def vmap(
     return mapped
 
 
-def _map(backend: Backend, fn: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
+def _map(backend: AnyBackend, fn: Callable[[Arrays], Arrays], xs: Arrays, size: int) -> Arrays:
     if not size:
         return no_rows(backend, fn, xs)
     plain = functools.partial(by_scan, functools.partial(python_loop, backend))
@@ -76,7 +78,7 @@ def _axis(axis: Any, count: int, name: str, path: str, layout: str) -> int:
     return int(axis) % count
 
 
-def _place(backend: Backend, y: Array, axis: Any, results: Operands, at: int) -> Array:
+def _place(backend: AnyBackend, y: Array, axis: Any, results: FlatTree, at: int) -> Array:
     """The stacked result `y` with its examples along `axis`, or what they all share for `None`."""
     xp = backend.xp
     if axis is not None:

@@ -277,7 +277,7 @@ class _Probe:
 
         backend = self._setup.backend
         with suppress(_Observed):
-            if _traces(self._setup) and backend.compiles_to_kernels:
+            if _traces(self._setup) and (backend.compiles_to_kernels or backend._traces_branches):
                 with suppress(Exception):  # the model may be one that has to run eagerly
                     backend.compile(run)(*given)
             run(*given)

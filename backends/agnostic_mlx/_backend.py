@@ -68,12 +68,28 @@ class MlxBackend(Backend):
         return list(outputs), grads
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
-        # MLX keeps traces by function. Without its generator's state, each call would draw alike.
-        compiled = mx.compile(lambda arrays: fn(arrays), mx.random.state, mx.random.state)
+        failures: list[BaseException] = []
+
+        def guarded(arrays: list[Array]) -> list[Array]:
+            try:
+                return fn(arrays)
+            except BaseException as error:  # through MLX, it would leave the generator traced
+                failures.append(error)
+                return []
+
+        def fresh() -> FlatFunction:
+            # MLX keeps traces by function. Without its generator's state, each call draws alike.
+            return mx.compile(lambda arrays: guarded(arrays), mx.random.state, mx.random.state)
+
+        compiled = fresh()
 
         def run(arrays: list[Array]) -> list[Array]:
+            nonlocal compiled
             with _refusing_reads():
                 results = compiled(arrays)
+                if failures:
+                    compiled = fresh()
+                    raise failures.pop()
             with suppress(*_TRACED):  # inside another transform, which evaluates them
                 mx.async_eval(results)
             return results

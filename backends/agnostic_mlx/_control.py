@@ -1,6 +1,4 @@
-"""Custom gradients. Control flow and `vmap` are the core's loops."""
-
-from typing import Any
+"""Custom gradients. The rest is the core's: `mx.vmap` and `mx.checkpoint` would lose gradients."""
 
 import mlx.core as mx
 
@@ -12,11 +10,7 @@ Arrays = list[Array]
 def attach_vjp(
     outputs: Arrays, inputs: Arrays, residuals: Arrays, backward: FlatBackward
 ) -> Arrays:
-    # As arguments, the residuals would get zeros, which an infinite slope turns into NaN.
-    attached = mx.custom_function(lambda outputs, inputs: list(outputs))
-
-    @attached.vjp
-    def _(arguments: Any, g: Arrays, results: Arrays) -> Any:
-        return list(g), backward(residuals, list(g))
-
-    return list(attached(outputs, inputs))
+    # As arguments, the others would get zeros, which an infinite slope turns into NaN.
+    attached = mx.custom_function(lambda inputs: [mx.stop_gradient(x) for x in outputs])
+    attached.vjp(lambda inputs, g, results: backward(residuals, list(g)))
+    return list(attached(inputs))

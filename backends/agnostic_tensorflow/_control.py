@@ -55,17 +55,9 @@ def _with_gradient(
         return run(tensors)
     tensors = [tf.identity(x) for x in tensors]  # a gradient can only use those of its own graph
     values = run([tf.stop_gradient(x) for x in tensors])
-
-    @tf.custom_gradient
-    def attached(*sources: Tensor) -> Any:
-        def gradient(*cotangents: Any) -> Tensors:
-            return pull(tensors, results, list(map(_dense, cotangents, _inexact(values))))
-
-        return [tf.identity(x) for x in _inexact(values)], gradient
-
     if not _inexact(values):
         return values
-    found = iter(attached(*_inexact(tensors)))
+    found = iter(_attach(_inexact(values), _inexact(tensors), lambda g: pull(tensors, results, g)))
     results = [next(found) if _is_inexact(x) else x for x in values]
     return results
 
@@ -161,7 +153,12 @@ def _checkpoint(fn: Callable[[Tensors], Tensors]) -> Tensors:
     graph = _Graph(fn)
 
     def pull(tensors: Tensors, results: Tensors, g: Tensors) -> Tensors:
-        return _checkpoint(lambda _: graph.pull(tensors, g))
+        # XLA would merge the second run with the first, if it could tell that their inputs agree.
+        firsts = [tf.reshape(x, [-1])[:1] for x in g if x.dtype.is_floating]
+        never = tf.reduce_any([tf.reduce_any((x > 0) & (x < 0)) for x in firsts] or False)
+        return _checkpoint(
+            lambda _: graph.pull([tf.where(never, tf.zeros_like(x), x) for x in tensors], g)
+        )
 
     return _with_gradient(graph, pull, graph.captured, graph.is_pure)
 
@@ -170,21 +167,24 @@ def attach_vjp(
     outputs: Arrays, inputs: Arrays, residuals: Arrays, backward: FlatBackward
 ) -> Arrays:
     kept = [Array(tf.identity(x.tensor)) for x in residuals]
+    return _arrays(
+        _attach(_tensors(outputs), _tensors(inputs), lambda g: _tensors(backward(kept, _arrays(g))))
+    )
+
+
+def _attach(values: Tensors, sources: Tensors, pull: Callable[[Tensors], Tensors]) -> Tensors:
+    """`values`, as functions of `sources` alone."""
 
     @tf.custom_gradient
-    def attached(*tensors: Tensor) -> Any:
-        def gradient(*cotangents: Any) -> Tensors:
-            g = list(map(_dense, cotangents, _tensors(outputs)))
-            return g + _tensors(backward(kept, _arrays(g)))
+    def attached(*_: Tensor) -> Any:
+        return list(map(tf.stop_gradient, values)), lambda *g: pull(list(map(_dense, g, values)))
 
-        return [tf.identity(x) for x in tensors[: len(outputs)]], gradient
-
-    return _arrays(attached(*_tensors(outputs + inputs)))
+    return attached(*sources)
 
 
 def _dense(gradient: Any, like: Tensor) -> Tensor:
     if gradient is None:
-        return tf.zeros(like.shape, like.dtype)
+        return tf.zeros_like(like)
     return tf.ensure_shape(tf.convert_to_tensor(gradient), like.shape)
 
 

@@ -17,21 +17,24 @@ from agnostic.extend import FlatFunction
 from agnostic_torch._internals import no_autocast, no_dispatch_modes, no_function_modes, version_of
 from agnostic_torch._recording import DispatchMode, draws, is_subclass, tensors_in, written_by
 
+Source = tuple[int, int]
+"""The position of a logged call, and that of one of its results."""
+
 
 class _View(NamedTuple):
     """A tensor in the memory of one result of a logged call."""
 
-    source: tuple[int, int]
+    source: Source
     dtype: torch.dtype
     layout: tuple[Any, ...]
 
-    def of(self, results: dict[tuple[int, int], Tensor]) -> Tensor:
+    def of(self, results: dict[Source, Tensor]) -> Tensor:
         base = results[self.source]
         return base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage(), *self.layout)
 
 
-class _Kept(NamedTuple):
-    """A tensor that cannot be computed again: an argument, a random draw, or one written to."""
+class _Original(NamedTuple):
+    """A tensor that cannot be computed again: one from outside, or a random draw."""
 
     tensor: Tensor
     version: int
@@ -46,69 +49,73 @@ class _Kept(NamedTuple):
 
 
 class _Log(DispatchMode):
-    """The calls that allocate a tensor, without those tensors."""
+    """The calls that make or change a tensor, without those tensors."""
 
     def __init__(self) -> None:
         super().__init__()
         self._calls: list[Any] = []
-        self._sources: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
-        self._saved: list[_View] = []
+        self._sources: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
+        self._last_read: dict[Source, int] = {}
+        self._last_written: dict[Source, int] = {}
+        self._end = 0
         self._ready: dict[int, Tensor] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result, written = op(*args, **kwargs), written_by(op, args, kwargs)
-        for x in filter(_is_plain, written):
-            self._sources.pop(x.untyped_storage(), None)
-        if written or op.is_view or draws(op, args, kwargs):
-            return result
+        kwargs, at = kwargs or {}, len(self._calls)
+        written = written_by(op, args, kwargs)
+        changed = list(map(self._source, written))
+        if op.is_view or None in changed or draws(op, args, kwargs):
+            for x in filter(_is_plain, written):  # from here on it is kept
+                self._sources.pop(x.untyped_storage(), None)
+            return op(*args, **kwargs)
+        self._calls.append((op, *_each(self._refer, Tensor, (args, kwargs))))
+        self._last_written |= dict.fromkeys(filter(None, changed), at)
         given = {id(x.untyped_storage()) for x in tensors_in((args, kwargs)) if _is_plain(x)}
-        call = op, _each(self._refer, Tensor, args), _each(self._refer, Tensor, kwargs)
-        for at, x in enumerate(tensors_in(result)):
+        result = op(*args, **kwargs)
+        for number, x in enumerate(tensors_in(result)):
             if _is_plain(x) and id(x.untyped_storage()) not in given:
-                self._sources[x.untyped_storage()] = len(self._calls), at
-        self._calls.append(call)
+                self._sources[x.untyped_storage()] = at, number
         return result
 
-    def _refer(self, x: Tensor) -> _View | _Kept:
-        source = self._sources.get(x.untyped_storage()) if _is_plain(x) else None
-        if source is None:
-            return _Kept(x, version_of(x))
+    def _source(self, x: Tensor) -> Source | None:
+        return self._sources.get(x.untyped_storage()) if _is_plain(x) else None
+
+    def _refer(self, x: Tensor) -> _View | _Original:
+        if (source := self._source(x)) is None:
+            return _Original(x, version_of(x))
+        self._last_read[source] = len(self._calls)
         return _View(source, x.dtype, (x.storage_offset(), x.shape, x.stride()))
 
     def pack(self, x: Tensor) -> Any:
         with no_function_modes():
             found = self._refer(x)
-        if isinstance(found, _Kept):
+        if isinstance(found, _Original):
             return found._replace(tensor=x.detach())  # a result would hold its own graph
-        self._saved.append(found)
-        return len(self._saved) - 1
+        self._calls.append(found)
+        self._end = len(self._calls)
+        return self._end - 1
 
     def unpack(self, packed: Any) -> Tensor:
-        if isinstance(packed, _Kept):
+        if isinstance(packed, _Original):
             return packed.of({})
         if packed not in self._ready:
-            self._replay()
+            with torch.no_grad(), no_function_modes(), no_dispatch_modes(), no_autocast():
+                self._replay()
         return self._ready.pop(packed)
 
     def _replay(self) -> None:
-        """Run the calls that lead to a saved tensor, as autocast left them."""
-        needed, last_use = {view.source[0] for view in self._saved}, {}
-        for at in reversed(range(len(self._calls))):
-            if at in needed:
-                views: list[_View] = []
-                _each(views.append, _View, self._calls[at][1:])
-                needed.update(view.source[0] for view in views)
-                last_use = {view.source: at for view in views} | last_use
-        for view in self._saved:
-            last_use.pop(view.source, None)
-        results: dict[tuple[int, int], Tensor] = {}
-        with torch.no_grad(), no_function_modes(), no_dispatch_modes(), no_autocast():
-            for at in sorted(needed):
-                op, args, kwargs = _each(lambda x: x.of(results), (_View, _Kept), self._calls[at])
-                results |= {(at, n): x for n, x in enumerate(tensors_in(op(*args, **kwargs)))}
-                results = {key: x for key, x in results.items() if last_use.get(key) != at}
-            self._ready = {at: view.of(results) for at, view in enumerate(self._saved)}
+        """Compute every tensor that autograd saved. The log holds the casts of autocast."""
+        results: dict[Source, Tensor] = {}
+        for at, call in enumerate(self._calls[: self._end]):
+            found = _each(lambda x: x.of(results), (_View, _Original), call)
+            if isinstance(call, _View):
+                overwritten = self._last_written.get(call.source, 0) > at
+                self._ready[at] = found.clone() if overwritten else found
+            else:
+                made = tensors_in(found[0](*found[1], **found[2]))
+                results.update({(at, number): x for number, x in enumerate(made)})
+            for source in [x for x in results if self._last_read.get(x, 0) <= at]:
+                del results[source]
 
 
 def _is_plain(x: Tensor) -> bool:

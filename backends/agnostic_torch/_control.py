@@ -70,4 +70,4 @@ class _Attached(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor) -> Any:
         residuals = list(ctx.saved_tensors)
         grads = ctx.rule.pull(residuals, list(cotangents))
-        return None, *cotangents, *grads, *[None] * len(residuals)
+        return None, *[None] * len(cotangents), *grads, *[None] * len(residuals)

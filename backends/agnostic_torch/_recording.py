@@ -18,6 +18,7 @@ from agnostic_torch._internals import (
     dispatch_modes,
     has_kernel_for,
     hidden_from_dynamo,
+    in_func_transform,
     memory_of,
     no_function_modes,
 )
@@ -216,9 +217,9 @@ class ReadGuard(TorchFunctionMode):
             return fn(*args, **kwargs)
         if fn in _AUTOGRAD:
             return self._backward(fn, types, args, kwargs)
-        given = [*args, *kwargs.values()]
+        given = _unwrapped([*args, *kwargs.values()])
         if name in _READERS:
-            recording.read(args[0], name)
+            recording.read(given[0], name)
         elif name in _BUILDERS or name == "new":
             recording.read([x for x in given if isinstance(x, (list, tuple))], name)
         elif name in ("__get__", "__set__"):
@@ -228,7 +229,7 @@ class ReadGuard(TorchFunctionMode):
         recording.used.clear()
         result = self._index(*args) if name == "__getitem__" else fn(*args, **kwargs)
         if name not in _METADATA:
-            seen = recording.used | set(map(id, tensors_in(result)))
+            seen = recording.used | set(map(id, tensors_in(_unwrapped(result))))
             if not recording.is_constant([x for x in tensors_in(given) if id(x) not in seen]):
                 recording.give_up(f"it gives a tensor to {name}, which cannot be recorded")
         return result
@@ -244,7 +245,7 @@ class ReadGuard(TorchFunctionMode):
         """`x[key]`. PyTorch would read a scalar tensor in `key` as a Python integer."""
         parts = list(key) if isinstance(key, tuple) else [key]
         for at, part in enumerate(parts):
-            if _is_position(part) and self.varies(part):
+            if _is_position(part) and self.varies(_unwrapped(part)):
                 from_end = any(other is ... for other in parts[:at])
                 passed = parts[at:] if from_end else parts[:at]
                 axes = sum(_axes_taken(other) for other in passed)
@@ -252,6 +253,15 @@ class ReadGuard(TorchFunctionMode):
                 position = torch.where(part < 0, part + x.shape[axis], part).reshape(1)
                 x, parts[at] = x.index_select(axis, position.long()), 0
         return x[tuple(parts) if isinstance(key, tuple) else parts[0]]
+
+
+def _unwrapped(value: Any) -> Any:
+    """`value` with the tensors that operations get, in place of the wrappers of `torch.func`."""
+    if not in_func_transform():
+        return value
+    if isinstance(value, (list, tuple)):
+        return list(map(_unwrapped, value))
+    return torch.func.debug_unwrap(value) if isinstance(value, torch.Tensor) else value
 
 
 @cache

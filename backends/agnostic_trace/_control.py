@@ -15,6 +15,7 @@ import numpy as np
 
 from agnostic.backend._internal import Mismatch, ValueWasRead, cannot_trace
 from agnostic_trace._array import Tracer
+from agnostic_trace._buffer import unboxed
 from agnostic_trace._gradients import gradients
 from agnostic_trace._program import CALL, Program
 from agnostic_trace._tape import Op, Recorded, Stage, Tape, apply, concrete, items
@@ -25,7 +26,7 @@ Arrays = list[Any]
 def _staged(backend: Any, fn: Callable[[], Arrays]) -> tuple[Program, Arrays, Arrays]:
     """`fn` as a program, the recorded arrays that are its inputs, and the values of its results."""
     with Stage(backend, Tracer) as stage:
-        outputs = [stage.lift(x) for x in fn()]
+        outputs = [stage.lift(x) for x in unboxed(fn())]
         program = Program(stage, [inner for _, inner in stage.lifted.values()], outputs)
         return program, [x for x, _ in stage.lifted.values()], list(map(concrete, outputs))
 
@@ -93,7 +94,11 @@ def attach_vjp(
 
     def rule(xp: Any, wanted: Sequence[bool], g: Arrays, y: Any, *args: Any) -> Arrays:
         dense = [xp.zeros_like(x) if part is None else part for x, part in zip(y, g, strict=True)]
-        return [*g, *backward(list(args[start:]), dense), *[None] * (len(args) - start)]
+        return [
+            *[None] * count,
+            *backward(list(args[start:]), dense),
+            *[None] * (len(args) - start),
+        ]
 
     op = Op(CALL, lambda *args: args[:count], rule=rule)
     return list(items(apply(op, *outputs, *inputs, *residuals)))

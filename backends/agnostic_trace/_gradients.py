@@ -13,7 +13,7 @@ from agnostic_trace.derivatives import RULES, SliceGradient
 def gradients(
     tape: Tape, seeds: Sequence[tuple[Any, Any]], inputs: Sequence[Recorded]
 ) -> list[Any]:
-    """The gradient of each of `inputs`, from `seeds`: results with theirs. This uses the tape up."""
+    """The gradient of each of `inputs`, from results paired with theirs. This uses the tape up."""
     xp = tape.backend.xp
     totals: dict[int, Any] = {}
     pieces: dict[int, list[SliceGradient]] = defaultdict(list)
@@ -26,6 +26,7 @@ def gradients(
         assembled = xp.call("assemble", *values, keys=keys, shape=node.value.shape)
         return assembled if total is None else total + assembled
 
+    tape.unwinding = True
     for y, g in seeds:
         if tape.holds(y) and g is not None:
             totals[y.index] = totals[y.index] + g if y.index in totals else g
@@ -40,6 +41,7 @@ def gradients(
                 if isinstance(part, SliceGradient):
                     pieces[operand.index].append(part)
                 elif part is not None:
+                    part = part.value if tape.holds(part) else part  # from a custom gradient
                     part, total = _fit(xp, part, concrete(operand)), totals.get(operand.index)
                     totals[operand.index] = part if total is None else total + part
         node.args = ()  # frees the forward values as the walk goes

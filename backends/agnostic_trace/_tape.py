@@ -68,6 +68,8 @@ class Tape:
         """Whether code may look at the values. It may not if the recording will be replayed."""
         self.prunes = readable
         """Whether it serves only a gradient, and leaves out results that cannot carry one."""
+        self.unwinding = False
+        """Whether its gradient is being taken, in which its arrays count as their values."""
         self.outer = OPEN.get()
         self.stage: Stage | None = None
         """What records in its place for now."""
@@ -185,7 +187,7 @@ def apply(op: Op, *args: Any, **options: Any) -> Any:
     value = apply(op, *values, **options)
     if tape.prunes:
         kind = "f" if type(plain := concrete(value)) is tuple else plain.dtype.kind
-        if op.flat or kind in "biu":
+        if op.flat or kind in "biu" or tape.unwinding:
             return value
         if kind == "c":
             raise unsupported(
