@@ -1,6 +1,243 @@
-"""The primitives of `ag.nn` on TensorFlow's own kernels."""
+"""The primitives of `ag.nn` on TensorFlow.
 
+Its convolution and pooling want the channels last, and XLA cancels the transposes between one layer
+and the next. Outside XLA its kernels lack some options, and those are declined. So is half
+precision on a CPU, where kernels would sum in it.
+"""
+
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
-NN_PRIMITIVES: dict[str, Callable[..., Any]] = {}
+import tensorflow as tf
+
+from agnostic.backend import get_backend
+from agnostic.nn._internal import padded
+from agnostic_tensorflow._array import Array, Tensor, compiling
+from agnostic_tensorflow._operands import cast
+from agnostic_tensorflow._promotion import HALF
+from agnostic_trace.xla import (
+    MAX_TAPS,
+    BlockedWindows,
+    Padding,
+    Shape,
+    columns,
+    lstm_backward,
+    lstm_forward,
+)
+
+Function = Callable[..., Any]
+
+NN_PRIMITIVES: dict[str, Function] = {}
+
+
+def _primitive(fn: Function) -> Function:
+    """Register `fn`, for float32 and float64."""
+    NN_PRIMITIVES[fn.__name__] = lambda x, *rest: (
+        NotImplemented if x.dtype in HALF else fn(x, *rest)
+    )
+    return fn
+
+
+def _accelerated(fn: Function) -> Function:
+    """Register `fn`, also for half precision on a GPU."""
+    NN_PRIMITIVES[fn.__name__] = lambda x, *rest: (
+        NotImplemented if x.dtype in HALF and x.device == "cpu" else fn(x, *rest)
+    )
+    return fn
+
+
+@_accelerated
+def linear(x: Array, weight: Array, bias: Array | None) -> Array:
+    y = tf.matmul(tf.reshape(x.tensor, [-1, x.shape[-1]]), weight.tensor, transpose_b=True)
+    return Array(tf.reshape(_biased(y, bias), [*x.shape[:-1], weight.shape[0]]))
+
+
+def _biased(y: Tensor, bias: Array | None) -> Tensor:
+    """In at least float32, since the gradient of `bias` is summed in the dtype of the addition."""
+    if bias is None:
+        return y
+    wide = tf.float32 if y.dtype in HALF else y.dtype
+    return cast(cast(y, wide) + cast(bias.tensor, wide), y.dtype)
+
+
+@_primitive
+def embedding(weight: Array, indices: Array) -> Array:
+    """The reshape makes the gradient dense here, before a cast could round each of its terms."""
+    return Array(tf.gather(tf.reshape(weight.tensor, weight.shape), indices.tensor))
+
+
+@_primitive
+def sigmoid(x: Array) -> Array:
+    return Array(tf.sigmoid(x.tensor))
+
+
+@_primitive
+def softmax(x: Array, axis: int) -> Array:
+    return Array(tf.nn.softmax(x.tensor)) if axis == x.ndim - 1 else NotImplemented
+
+
+@_primitive
+def log_softmax(x: Array, axis: int) -> Array:
+    return Array(tf.nn.log_softmax(x.tensor)) if axis == x.ndim - 1 else NotImplemented
+
+
+@_primitive
+def lstm(x: Array, h: Array, c: Array, w_ih: Array, w_hh: Array, b_ih: Any, b_hh: Any) -> Any:
+    backend = get_backend("tensorflow")
+    bias = Array(tf.zeros(w_hh.shape[0], x.dtype)) if b_ih is None else b_ih + b_hh
+    arrays = [x, h, c, w_ih, w_hh, bias]
+    results, residuals = lstm_forward(backend, arrays)
+    results, backward = (
+        map(backend.stop_gradient, results),
+        functools.partial(lstm_backward, backend),
+    )
+    return tuple(backend.attach_vjp(list(results), arrays, residuals, backward))
+
+
+# Convolution
+
+
+@_accelerated
+def conv(
+    x: Array,
+    weight: Array,
+    bias: Any,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Array:
+    if not _has_kernel(x, dilation, groups):
+        return NotImplemented
+    if x.ndim == 3:
+        return _as_plane(conv, x, weight, bias, stride, padding, dilation, groups)
+    arrays = _channels_last(x.tensor), _kernel(weight)
+    if x.ndim == 4 and groups == 1 and compiling.get() and x.device == "cpu":
+        offsets = tf.zeros(weight.shape[0], x.dtype) if bias is None else bias.tensor
+        return _channels_first(_conv_with_products(*arrays, offsets, stride, padding, dilation))
+    return _channels_first(_biased(_convolved(*arrays, stride, padding, dilation), bias))
+
+
+@_accelerated
+def conv_transpose(
+    x: Array,
+    weight: Array,
+    bias: Any,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Array:
+    if groups > 1 or not _has_kernel(x, dilation, groups):
+        return NotImplemented
+    if x.ndim == 3:
+        return _as_plane(conv_transpose, x, weight, bias, stride, padding, dilation, groups)
+    axes = zip(x.shape[2:], weight.shape[2:], stride, dilation, strict=True)
+    shape = [x.shape[0], *[(n - 1) * s + d * (k - 1) + 1 for n, k, s, d in axes], weight.shape[1]]
+    spread = tf.nn.conv2d_transpose if x.ndim == 4 else tf.nn.conv3d_transpose
+    arrays = _channels_last(x.tensor), _kernel(weight)
+    y = spread(*arrays, shape, _per_axis(stride), "VALID", dilations=_per_axis(dilation))
+    cuts = *[(-before, -after) for before, after in padding], (0, 0)
+    return _channels_first(_biased(padded(get_backend("tensorflow"), Array(y), cuts).tensor, bias))
+
+
+def _has_kernel(x: Array, dilation: Shape, groups: int) -> bool:
+    """Whether this convolution and its gradients can run: planar ones all can, in XLA or cuDNN."""
+    planar = x.ndim < 5 and (compiling.get() or x.device != "cpu")
+    return planar or max(*dilation, groups) == 1
+
+
+def _as_plane(fn: Function, x: Array, weight: Array, bias: Any, *options: Any) -> Array:
+    """A convolution along one axis, as one of images with a single row."""
+    stride, padding, dilation, groups = options
+    geometry = (1, *stride), ((0, 0), *padding), (1, *dilation)
+    return fn(x[:, :, None, :], weight[:, :, None, :], bias, *geometry, groups)[:, :, 0, :]
+
+
+def _convolved(x: Tensor, kernel: Tensor, stride: Shape, padding: Padding, dilation: Shape) -> Any:
+    margins, strides, dilations = [(0, 0), *padding, (0, 0)], _per_axis(stride), _per_axis(dilation)
+    if len(stride) == 2:
+        return tf.nn.conv2d(x, kernel, strides, margins, dilations=dilations)
+    return tf.nn.conv3d(tf.pad(x, margins), kernel, strides, "VALID", dilations=dilations)
+
+
+def _conv_with_products(
+    x: Tensor, kernel: Tensor, bias: Tensor, stride: Shape, padding: Padding, dilation: Shape
+) -> Tensor:
+    """With matrix products for the parameters' gradients. XLA's own transpose both operands."""
+    margins, (*size, _, outputs) = [(0, 0), *padding, (0, 0)], kernel.shape
+
+    def backward(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
+        (x, kernel), g = [a.tensor for a in residuals], cotangents[0].tensor
+        d_x = tf.nn.conv2d_transpose(
+            g, kernel, x.shape, _per_axis(stride), margins, dilations=_per_axis(dilation)
+        )
+        windows = columns(backend, Array(tf.pad(x, margins)), tuple(size), stride, dilation)
+        rows = tf.reshape(g, [-1, outputs])
+        d_kernel = tf.reshape(tf.matmul(windows.tensor, rows, transpose_a=True), kernel.shape)
+        d_bias = tf.matmul(tf.ones([1, rows.shape[0]], g.dtype), rows)[0]
+        return [Array(d_x), Array(d_kernel), Array(d_bias)]
+
+    backend, arrays = get_backend("tensorflow"), [Array(x), Array(kernel), Array(bias)]
+    y = tf.stop_gradient(_convolved(x, kernel, stride, padding, dilation) + bias)
+    return backend.attach_vjp([Array(y)], arrays, arrays[:2], backward)[0].tensor
+
+
+# Pooling
+
+
+@_accelerated
+def max_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Array:
+    if compiling.get() and math.prod(kernel) <= MAX_TAPS:
+        return _blocked_max_pool(x, kernel, stride, padding, dilation)
+    # The kernel loses NaN and turns -inf into a number, so it needs values that can be checked.
+    if not (tf.executing_eagerly() and x.ndim == 4 and max(dilation) == 1):
+        return NotImplemented
+    if not tf.math.is_finite(tf.reduce_sum(cast(x.tensor, tf.float32))):
+        return NotImplemented
+    images = tf.pad(
+        _channels_last(x.tensor), [(0, 0), *padding, (0, 0)], constant_values=x.dtype.min
+    )
+    return _channels_first(tf.nn.max_pool2d(images, kernel, stride, "VALID"))
+
+
+def _blocked_max_pool(x: Array, *geometry: Any) -> Array:
+    backend, images = get_backend("tensorflow"), Array(_channels_last(x.tensor))
+    windows = BlockedWindows(backend, x.shape[2:], *geometry)
+    y, taps = windows.maxima(backend.stop_gradient(images))
+
+    def backward(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
+        zeros = tf.zeros(images.shape, images.dtype)
+        picked = windows.picked(Array(zeros), *residuals)
+        return [Array(tf.gradients(picked.tensor, zeros, cotangents[0].tensor)[0])]
+
+    return _channels_first(backend.attach_vjp([y], [images], [taps], backward)[0].tensor)
+
+
+@_primitive
+def avg_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding) -> Array:
+    if x.ndim != 4:
+        return NotImplemented
+    images = tf.pad(_channels_last(x.tensor), [(0, 0), *padding, (0, 0)])
+    return _channels_first(tf.nn.avg_pool2d(images, kernel, stride, "VALID"))
+
+
+# Layouts
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return tf.transpose(x, [0, *range(2, x.shape.rank), 1])
+
+
+def _channels_first(x: Tensor) -> Array:
+    return Array(tf.transpose(x, [0, x.shape.rank - 1, *range(1, x.shape.rank - 1)]))
+
+
+def _kernel(weight: Array) -> Tensor:
+    return tf.transpose(weight.tensor, [*range(2, weight.ndim), 1, 0])
+
+
+def _per_axis(sizes: Shape) -> list[int]:
+    return [1, *sizes, 1]
