@@ -126,7 +126,8 @@ def gelu(input: Array, *, approximate: str = "none") -> Array:
 def _gelu(backend: Backend, x: Array, approximate: str) -> Array:
     if approximate == "none":
         return 0.5 * x * (1 + special.erf(x * math.sqrt(0.5)))
-    return 0.5 * x * (1 + backend.xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    # (1 + tanh u) / 2 is the sigmoid of 2u, which keeps its digits where it is small.
+    return x * _sigmoid(backend, math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
 
 
 def sigmoid(input: Array) -> Array:

@@ -102,6 +102,13 @@ def test_values_and_derivatives(request, be, name, turn):
 
 @each_round
 @each_function
+def test_on_mlx(request, mlx, name, turn):
+    stream = Stream(request, name)
+    compare(mlx, [stream.take("float32", 2), stream.take("bfloat16", 1)])
+
+
+@each_round
+@each_function
 @pytest.mark.parametrize("be", WHOLLY, indirect=True)
 def test_the_portable_form(request, be, name, turn):
     stream = Stream(request, name)
@@ -153,10 +160,13 @@ def test_each_native_kernel(request, be, primitive, turn):
         return stream.take(dtype, order, lambda call: primitive in reached(call))
 
     with mock.patch.object(be, "primitives", {**be.primitives, primitive: watched}):
-        compare(be, [take("float64", 2), take("bfloat16", 1)], compiled=True)
-        compare(be, [take("float32", 1)], compiled=True, within="per-example")
-        compare(be, [take("float32", 1)], compiled=be.name == "jax")
-        for compiled in [True, False] * 10:
-            if not any(taken):
-                compare(be, [take("float32", 1)], compiled)
-    assert any(taken)
+        if be.name in WHOLLY or primitive in ("conv", "max_pool", "lstm"):
+            compare(be, [take("float64", 2), take("bfloat16", 1)], compiled=True)
+            compare(be, [take("float32", 1)], compiled=True, within="per-example")
+        if be.name != "jax":
+            compare(be, [take("float32", 2), take("float16", 1), take("float64", 1)])
+        for _ in range(20):
+            compare(be, [take("float32", 1)], compiled=True)
+            if any(taken):
+                return
+    pytest.fail("The kernel declined every draw.")

@@ -175,15 +175,14 @@ def _case(name: str, calls: Calls, twin: bool = False, **options: Any) -> Case:
 _INITIALIZERS = [name for name in ag.nn.init.__all__ if name != "calculate_gain"]
 # Twins and what surrounds the primitives are calls that the namespace's cases check one by one.
 _ONCE: dict[str, Any] = {"dtypes": ("float32",), "modes": ("compiled",)}
-_EAGERLY = _ONCE | {"modes": ("eager",)}
 
 CASES = [
     _case("primitives", PRIMITIVES, modes=("compiled",)),
-    _case("primitives-eager", PRIMITIVES, **_EAGERLY),
+    _case("primitives-eager", PRIMITIVES, dtypes=("float32",), modes=("eager",)),
     _case("twins", PRIMITIVES, twin=True, **_ONCE),
     _case("causal", _CAUSAL, quick=True, **_ONCE),
     _case("layers", _LAYERS, **_ONCE),
     _case("windows", _WINDOWS, **_ONCE),
     _case("losses", _LOSSES, **_ONCE),
-    Case("nn/init", _initial, {"names": _INITIALIZERS, "seed": 3, "shape": (3, 7)}, **_EAGERLY),
+    Case("nn/init", _initial, {"names": _INITIALIZERS, "seed": 3, "shape": (3, 7)}, **_ONCE),
 ]
