@@ -22,12 +22,14 @@ from agnostic_trace.xla import (
     BlockedWindows,
     Padding,
     Shape,
-    columns,
     lstm_backward,
     lstm_forward,
 )
 
 Function = Callable[..., Any]
+
+THIN = 64
+"""Up to this many weights for each output, a product costs less than reading its other operand."""
 
 NN_PRIMITIVES: dict[str, Function] = {}
 
@@ -114,7 +116,8 @@ def conv(
     if x.ndim == 3:
         return _as_plane(conv, x, weight, bias, stride, padding, dilation, groups)
     arrays = _channels_last(x.tensor), _kernel(weight)
-    if x.ndim == 4 and groups == 1 and compiling.get() and x.device == "cpu":
+    plain = x.ndim == 4 and groups == 1 and math.prod(weight.shape[2:]) <= MAX_TAPS
+    if plain and compiling.get() and x.device == "cpu":
         offsets = tf.zeros(weight.shape[0], x.dtype) if bias is None else bias.tensor
         return _channels_first(_conv_with_products(*arrays, offsets, stride, padding, dilation))
     return _channels_first(_biased(_convolved(*arrays, stride, padding, dilation), bias))
@@ -167,22 +170,37 @@ def _conv_with_products(
     x: Tensor, kernel: Tensor, bias: Tensor, stride: Shape, padding: Padding, dilation: Shape
 ) -> Tensor:
     """With matrix products for the parameters' gradients. XLA's own transpose both operands."""
-    margins, (*size, _, outputs) = [(0, 0), *padding, (0, 0)], kernel.shape
+    margins = [(0, 0), *padding, (0, 0)]
 
     def backward(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
         (x, kernel), g = [a.tensor for a in residuals], cotangents[0].tensor
         d_x = tf.nn.conv2d_transpose(
             g, kernel, x.shape, _per_axis(stride), margins, dilations=_per_axis(dilation)
         )
-        windows = columns(backend, Array(tf.pad(x, margins)), tuple(size), stride, dilation)
-        rows = tf.reshape(g, [-1, outputs])
-        d_kernel = tf.reshape(tf.matmul(windows.tensor, rows, transpose_a=True), kernel.shape)
-        d_bias = tf.matmul(tf.ones([1, rows.shape[0]], g.dtype), rows)[0]
-        return [Array(d_x), Array(d_kernel), Array(d_bias)]
+        rows = tf.reshape(g, [-1, g.shape[3]])
+        parts = _kernel_rows(tf.pad(x, margins), kernel.shape, stride, dilation)
+        *d_kernel, d_bias = [
+            tf.matmul(tf.reshape(part, [rows.shape[0], -1]), rows, transpose_a=True)
+            for part in [*parts, tf.ones(rows.shape[0], g.dtype)]
+        ]
+        return [Array(d_x), Array(tf.reshape(tf.stack(d_kernel), kernel.shape)), Array(d_bias[0])]
 
     backend, arrays = get_backend("tensorflow"), [Array(x), Array(kernel), Array(bias)]
     y = tf.stop_gradient(_convolved(x, kernel, stride, padding, dilation) + bias)
     return backend.attach_vjp([Array(y)], arrays, arrays[:2], backward)[0].tensor
+
+
+def _kernel_rows(x: Tensor, shape: Shape, stride: Shape, dilation: Shape) -> list[Tensor]:
+    """What each row of a kernel sees in every window. For a thin kernel, all rows as one."""
+
+    def taps(x: Tensor, axis: int) -> list[Tensor]:
+        starts = range(0, shape[axis] * dilation[axis], dilation[axis])
+        spans = [slice(at, x.shape[1 + axis] - starts[-1] + at, stride[axis]) for at in starts]
+        return [x[:, :, span] if axis else x[:, span] for span in spans]
+
+    if math.prod(shape[:3]) <= THIN:
+        return [tf.concat([tap for row in taps(x, 0) for tap in taps(row, 1)], 3)]
+    return taps(tf.concat(taps(x, 1), 3), 0)
 
 
 # Pooling

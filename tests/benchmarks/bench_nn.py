@@ -5,8 +5,8 @@
 Backends are numpy, torch, jax and tensorflow; models are convnet, gpt, lstm and vae. `compile` is
 the table of the LSTM's first step at several lengths. What is not chosen is all of its kind.
 
-Ours is `Learner.fit` over a list of batches, with its check of every gradient for NaN. The peer is
-a bare loop over the same list, and NumPy's peer is PyTorch. Each backend has a process of its own.
+Ours is an epoch of `Learner.fit`, which also gathers shuffled rows and checks every gradient for
+NaN. The peer is a bare loop over ready batches, and NumPy's is PyTorch. Each backend has a process.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import nn_models
+import numpy as np
 from timing import interleaved, print_table, verdict
 
 import agnostic as ag
@@ -28,15 +29,17 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 RATE = 1e-3
 PEERS = {"numpy": "nn_torch", "torch": "nn_torch", "jax": "nn_flax", "tensorflow": "nn_keras"}
-STEPS = {"convnet": 20, "gpt": 8, "lstm": 20, "vae": 100}
+STEPS = {"convnet": 40, "gpt": 24, "lstm": 30, "vae": 150}
 """Steps in a turn."""
 LENGTHS = (100, 1_000, 10_000)
 
 
 def learner_loop(backend, loss_fn, params, batches):
     learner = ag.train.Learner(loss_fn, ag.convert(params, backend), ag.optim.AdamW(RATE))
-    batches, epochs = ag.convert(batches, backend), itertools.count(1)
-    return lambda: learner.fit(batches, next(epochs), renderer="silent").history[-1]["loss"]
+    rows = ag.tree.map(lambda *parts: np.concatenate(parts), *batches)
+    data = ag.train.Batches(ag.convert(rows, backend), len(ag.tree.leaves(batches)[0]))
+    epochs = itertools.count(1)
+    return lambda: learner.fit(data, next(epochs), renderer="silent").history[-1]["loss"]
 
 
 def native_loop(step, batches):
@@ -83,7 +86,7 @@ def measure(backend, models, rounds, lengths):
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("words", nargs="*")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     args, tables = parser.parse_args(), [*STEPS, "compile"]
     if unknown := set(args.words) - {*PEERS, *tables}:
         parser.error(f"unknown: {', '.join(unknown)}")

@@ -1,4 +1,4 @@
 """Forms of the primitives of `ag.nn` that suit XLA, for the adapters of JAX and TensorFlow."""
 
 from agnostic_trace.xla._lstm import lstm_backward, lstm_forward
-from agnostic_trace.xla._windows import MAX_TAPS, BlockedWindows, Padding, Shape, columns
+from agnostic_trace.xla._pooling import MAX_TAPS, BlockedWindows, Padding, Shape

@@ -1,7 +1,7 @@
 """An LSTM layer, with backpropagation through time written out.
 
 Differentiating the loop would keep a dozen arrays for each step, and sum the weights' gradients
-step by step. This keeps the gates and the cell, and makes each of those sums one product.
+step by step. This keeps each step's slopes, and makes each of those sums one product.
 """
 
 from typing import Any
@@ -23,8 +23,10 @@ def lstm_forward(backend: Backend, arrays: Arrays) -> tuple[Arrays, Arrays]:
         i, f, g, o = [z[:, at : at + width] for at in range(0, 4 * width, width)]
         i, f, g, o = nn.sigmoid(i), nn.sigmoid(f), xp.tanh(g), nn.sigmoid(o)
         c = f * state[1] + i * g
-        h = o * xp.tanh(c)
-        return [h, c], [h, *state, i, f, g, o]
+        squashed = xp.tanh(c)
+        h = o * squashed
+        slopes = g * i * (1 - i), state[1] * f * (1 - f), i * (1 - g * g), h * (1 - o)
+        return [h, c], [h, state[0], *slopes, o - h * squashed, f]
 
     last, (ys, *kept) = backend.scan(step, [h, c], nn.linear(x, w_ih))
     return [ys, *last], [x, w_ih, w_hh, *kept]
@@ -35,11 +37,10 @@ def lstm_backward(backend: Backend, residuals: Arrays, cotangents: Arrays) -> Ar
     xp, (x, w_ih, w_hh, hs, *kept), (d_ys, *d_last) = backend.xp, residuals, cotangents
 
     def step(d_state: Arrays, given: Arrays) -> Any:
-        d_y, c, i, f, g, o = given
-        squashed, d_h = xp.tanh(f * c + i * g), d_state[0] + d_y
-        d_c = d_state[1] + d_h * o * (1 - squashed * squashed)
-        d_i, d_f, d_g = d_c * g * i * (1 - i), d_c * c * f * (1 - f), d_c * i * (1 - g * g)
-        d_z = xp.concat([d_i, d_f, d_g, d_h * squashed * o * (1 - o)], axis=1)
+        d_y, c_by_i, c_by_f, c_by_g, h_by_o, h_by_c, f = given
+        d_h = d_state[0] + d_y
+        d_c = d_state[1] + d_h * h_by_c
+        d_z = xp.concat([d_c * c_by_i, d_c * c_by_f, d_c * c_by_g, d_h * h_by_o], axis=1)
         return [d_z @ w_hh, d_c * f], d_z
 
     d_first, d_z = backend.scan(step, d_last, [d_ys, *kept], reverse=True)

@@ -1,4 +1,4 @@
-"""Sliding windows over arrays that have their channels last."""
+"""Max pooling, for which XLA's own gradient is slow on a CPU and does not follow a NaN."""
 
 import itertools
 import math
@@ -18,23 +18,10 @@ Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
 
 
-def columns(backend: Backend, x: Array, kernel: Shape, stride: Shape, dilation: Shape) -> Array:
-    """A row for each window of `x`, holding its `[*kernel, channels]`: im2col, in one gather."""
-    xp, (rows, *lengths, channels) = backend.xp, x.shape
-    counts = window_counts(lengths, kernel, stride, ((0, 0),) * len(kernel), dilation)
-    pitches = [math.prod(lengths[axis + 1 :]) for axis in range(len(kernel))]
-    places = xp.zeros((), dtype=xp.int32)
-    for count, step, pitch in zip(counts + kernel, stride + dilation, pitches * 2, strict=True):
-        places = places[..., None] + xp.arange(count, dtype=xp.int32) * (step * pitch)
-    taken = xp.take(xp.reshape(x, (rows, -1, channels)), xp.reshape(places, (-1,)), axis=1)
-    return xp.reshape(taken, (-1, math.prod(kernel) * channels))
-
-
 class BlockedWindows:
-    """Max pooling, for which XLA's own gradient is slow on a CPU and does not follow a NaN.
+    """Windows over the spatial axes `lengths` of arrays that have their channels last.
 
-    The spatial axes `lengths` are seen as blocks of one stride, so that both the maxima and their
-    gradient are elementwise.
+    Those axes are seen as blocks of one stride, which makes maxima and gradient elementwise.
     """
 
     def __init__(
