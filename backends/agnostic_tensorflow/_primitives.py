@@ -63,10 +63,6 @@ def _digamma(x: Tensor) -> Any:
     return tf.where(tf.equal(x, 0), -1 / x, tf.math.digamma(x)), gradient
 
 
-def einsum(subscripts: str, a: Array, b: Array) -> Array:
-    return Array(tf.einsum(subscripts, *pair(a, b)))
-
-
 def top_k(x: Array, k: int) -> Array:
     return Array(tf.math.top_k(sort_keys(tensor(x)), k).indices)
 
@@ -91,7 +87,7 @@ def threefry(key: Array, counters: Array) -> Array:
     return Array(unsigned_threefry(key.tensor, counters.tensor))
 
 
-_DENSE = (digamma, einsum, erf, erfc, lgamma, threefry, top_k)
+_DENSE = (digamma, erf, erfc, lgamma, threefry, top_k)
 PRIMITIVES = MappingProxyType(
     {f.__name__: f for f in (*_DENSE, scatter_add, sparse_matmul, sampled_matmul)}
 )

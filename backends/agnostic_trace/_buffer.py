@@ -1,7 +1,7 @@
 """Arrays that other people's code creates and then fills with recorded ones, as `pad` does.
 
 A plain array cannot take in a tracer. So once code has asked a tracer for its namespace, the
-creation functions give it a `Buffer`: a plain array in all that it does, until it becomes a tracer.
+creation functions give it a proxy: a plain array in all that it does, until it becomes a tracer.
 """
 
 from __future__ import annotations
@@ -43,9 +43,9 @@ def _no_tape(backend: Any) -> Any:
 
 def unboxed(x: Any) -> Any:
     """`x`, or the list or tuple `x`, with the plain array in place of each buffer."""
-    if isinstance(x, (list, tuple)) and holds_tracer(x, Buffer):
+    if isinstance(x, (list, tuple)) and holds_tracer(x, BufferProxy):
         return (list if isinstance(x, list) else tuple)(map(unboxed, x))
-    return x.value if type(x) is Buffer else x
+    return x.value if type(x) is BufferProxy else x
 
 
 def call_unboxed(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
@@ -56,8 +56,8 @@ def _delegated(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args, **options: call_unboxed(fn, self, *args, **options)
 
 
-def _in_place(fn: Callable[[Any, Any], Any]) -> Callable[[Buffer, Any], Any]:
-    def method(self: Buffer, other: Any) -> Any:
+def _in_place(fn: Callable[[Any, Any], Any]) -> Callable[[BufferProxy, Any], Any]:
+    def method(self: BufferProxy, other: Any) -> Any:
         if isinstance(other := unboxed(other), Recorded):
             return NotImplemented  # so the name is bound to a new array
         fn(self.value, other)
@@ -66,7 +66,7 @@ def _in_place(fn: Callable[[Any, Any], Any]) -> Callable[[Buffer, Any], Any]:
     return method
 
 
-class Buffer(Tracer):
+class BufferProxy(Tracer):
     """A plain array, which becomes a tracer when one is assigned into it."""
 
     __slots__ = ()
@@ -113,7 +113,7 @@ class Buffer(Tracer):
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
-    setattr(Buffer, f"__i{_name}__", _in_place(getattr(operator, f"i{_name}")))
+    setattr(BufferProxy, f"__i{_name}__", _in_place(getattr(operator, f"i{_name}")))
 
 
 def for_caller(name: str, result: Any) -> Any:
@@ -133,7 +133,7 @@ def for_caller(name: str, result: Any) -> Any:
             return x
         # Libraries find their namespace from masks too. SciPy takes no plain array beside a tracer.
         wanted = name in CREATORS or x.dtype == bool or package == "scipy"
-        return Buffer(tape.backend, tape.backend.xp.base.asarray(x)) if wanted else x
+        return BufferProxy(tape.backend, tape.backend.xp.base.asarray(x)) if wanted else x
 
     return type(result)(map(boxed, result)) if type(result) in (list, tuple) else boxed(result)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from agnostic_trace import _indexing
 from agnostic_trace._array import ASKED
-from agnostic_trace._buffer import CREATORS, Buffer, call_unboxed, for_caller, holds_tracer
+from agnostic_trace._buffer import CREATORS, BufferProxy, call_unboxed, for_caller, holds_tracer
 from agnostic_trace._composites import COMPOSITES
 from agnostic_trace._linalg import LINALG
 from agnostic_trace._names import FLAT, OPTIONS, RECORDED
@@ -145,7 +145,7 @@ class Namespace(_Module):
         def function(*args: Any, **options: Any) -> Any:
             if ASKED or (creates and OPEN.get()):
                 result = call_unboxed(run, *args, **options)
-                same = args and type(args[0]) is Buffer and result is args[0].value
+                same = args and type(args[0]) is BufferProxy and result is args[0].value
                 return args[0] if same else for_caller(name, result)
             for arg in (*args, *options.values()) if options else args:
                 if isinstance(arg, _HOLDERS) and holds_tracer(arg):
