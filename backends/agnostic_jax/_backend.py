@@ -32,6 +32,7 @@ class JaxBackend(Backend):
     primitives = PRIMITIVES | NN_PRIMITIVES
     signature = attrgetter("aval")
     compiles_to_kernels = True
+    _call_cost = 2**20
     flat_scan = staticmethod(_control.scan)
     flat_cond = staticmethod(_control.cond)
     flat_vmap = staticmethod(_control.vmap)

@@ -284,6 +284,8 @@ def _vector_norm(x: Array, /, *, ord: float = 2, **options: Any) -> Array:
         return mx.sum(x != 0, **options).astype(x.dtype)
     if math.isinf(ord) or ord == 1:
         return (mx.sum if ord == 1 else mx.max if ord > 0 else mx.min)(mx.abs(x), **options)
+    if ord == 2 and not mx.issubdtype(x.dtype, mx.complexfloating):  # smooth where an entry is 0
+        return _root(mx.sum(x * x, **options), 2)
     sizes = mx.abs(x)
     powers = _where(sizes == 0, 0 if ord > 0 else math.inf, _where(sizes == 0, 1, sizes) ** ord)
     return _root(mx.sum(powers, **options), ord)

@@ -31,7 +31,7 @@ class TensorFlowBackend(Backend):
     xp = _namespace
     primitives = PRIMITIVES | NN_PRIMITIVES
     compiles_to_kernels = True
-    _call_cost = 2**18
+    _call_cost = 2**20
     flat_cond = staticmethod(_control.cond)
     flat_checkpoint = staticmethod(_control.checkpoint)
     attach_vjp = staticmethod(_control.attach_vjp)
