@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -10,13 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from agnostic.backend._internal import MAX_TRACES
+from agnostic.backend._internal import MAX_TRACES, ValueWasRead
 from agnostic.extend import Array, FlatBackward, FlatFunction, FlatStep, branch_error
 from agnostic_jax._internals import is_tracing
 from agnostic_jax._namespace import operators
 
 Arrays = list[Array]
 
+_converting = ContextVar("converting", default=False)
 _VALUE_WAS_READ = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -145,9 +147,33 @@ _shared.def_vmap(lambda size, mapped, flags: (_shared(flags.any()), False))
 def attach_vjp(
     outputs: Arrays, inputs: Arrays, residuals: Arrays, backward: FlatBackward
 ) -> Arrays:
+    backward, residuals = _without_closure(backward, residuals, outputs)
     attached = jax.custom_vjp(lambda outputs, inputs, residuals: outputs)
     attached.defvjp(
         lambda outputs, inputs, residuals: (attached(outputs, inputs, residuals), residuals),
         lambda residuals, g: (None, traceable(backward)(residuals, g), None),
     )
     return attached(outputs, inputs, residuals)
+
+
+def _without_closure(
+    backward: FlatBackward, residuals: Arrays, outputs: Arrays
+) -> tuple[FlatBackward, Arrays]:
+    """Makes residuals of the tracers that `backward` closes over: it runs after their trace."""
+    if _converting.get() or not is_tracing():  # a backward function may attach itself again
+        return backward, residuals
+    token = _converting.set(True)
+    try:
+        traced = jax.make_jaxpr(traceable(backward))(residuals, outputs)
+    except ValueWasRead:
+        return backward, residuals
+    finally:
+        _converting.reset(token)
+    if not any(isinstance(x, jax.core.Tracer) for x in traced.consts):
+        return backward, residuals
+    jaxpr, split = traced.jaxpr, len(traced.consts)
+
+    def closed(held: Arrays, g: Arrays) -> Arrays:
+        return jax.core.eval_jaxpr(jaxpr, held[:split], *held[split:], *g)
+
+    return closed, [*traced.consts, *residuals]

@@ -191,11 +191,23 @@ def test_a_nonlinear_backward_sees_each_step_and_each_example(be, run):
     close(shared, np.clip(X, -1, 1).sum(0))
 
 
+def test_residuals_may_come_from_a_scan(be, run):
+    def forward(x):
+        last, before = be.scan(lambda c, row: (c * row, c), x[0] * 0 + 1, x)
+        return last, (before, x)
+
+    def backward(residuals, g):
+        before, x = residuals
+        return be.scan(lambda g, row: (g * row, g), g, x, reverse=True)[1] * before
+
+    close(run(grad(be, be.custom_vjp(forward, backward)))(X), X[::-1])
+
+
 def test_backward_may_close_over_a_value_that_is_differentiated(be, run):
     def fn(x):
         return be.custom_vjp(lambda x: (x, None), lambda _, g: g * x)(x)
 
-    close(run(grad(be, fn))(X), X)
+    close(run(grad(be, lambda x: fn(x) + be.scan(lambda c, x: (c, fn(x)), None, x)[1]))(X), 2 * X)
 
 
 def test_what_forward_closes_over_has_a_gradient_and_no_wrong_second_one(be):

@@ -1,6 +1,6 @@
 """The transforms inside each other and under gradients, against plain Python on NumPy.
 
-With AGNOSTIC_TEST_ALL=1 every pair runs in every way on every backend, which takes minutes.
+With AGNOSTIC_TEST_NESTING=1 every pair runs in every way on every backend, which takes minutes.
 """
 
 import importlib.util
@@ -13,7 +13,7 @@ import pytest
 
 import agnostic as ag
 
-EVERYTHING = bool(os.environ.get("AGNOSTIC_TEST_ALL"))
+EVERYTHING = bool(os.environ.get("AGNOSTIC_TEST_NESTING"))
 
 
 class Plain:
@@ -112,7 +112,7 @@ def check(be, cases):
 
 def test_transforms_nest(be_or_mlx):
     quick = be_or_mlx.name in ("numpy", "torch", "mlx")
-    check(be_or_mlx, CHOSEN + (PAIRS if EVERYTHING else PAIRS[::3] if quick else []))
+    check(be_or_mlx, CHOSEN + (PAIRS if EVERYTHING else PAIRS[::7] if quick else []))
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,6 @@ python tests/benchmarks/bench_transforms.py [memory | vmap] [BACKEND ...]
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +30,7 @@ def arrays(be, *shapes):
 
 
 def measure(name, mode, checkpointed):
-    """Print the growth of peak memory over two gradients, the first included, and the last's time."""
+    """Print the growth of peak memory over two gradients, of which the first may compile."""
     be = ag.get_backend(name)
 
     def block(weights, x):
@@ -45,10 +44,8 @@ def measure(name, mode, checkpointed):
         return be.xp.mean(x * x)
 
     def run(x):
-        start = time.perf_counter()
         for g in ag.tree.leaves(step(params, x)[1]):
             be.to_numpy(g)
-        return time.perf_counter() - start
 
     step = be.compile(be.value_and_grad(loss)) if mode == "compiled" else be.value_and_grad(loss)
     params = [arrays(be, *[(WIDTH, WIDTH)] * LAYERS) for _ in range(BLOCKS)]
@@ -56,8 +53,8 @@ def measure(name, mode, checkpointed):
     run(few)  # loads the framework's compiler
     before = status("VmRSS:")
     run(many)
-    seconds = run(many)
-    print(status("VmHWM:") - before, seconds)
+    run(many)
+    print(status("VmHWM:") - before)
 
 
 def memory(names):
@@ -70,10 +67,9 @@ def memory(names):
             for checkpointed in (False, True):
                 command = [sys.executable, __file__, "measure", name, mode, str(checkpointed)]
                 done = subprocess.run(command, env=env, capture_output=True, text=True, check=True)
-                found.append([float(x) for x in done.stdout.split()])
-            (plain, quick), (saved, slow) = found
-            rows.append([name, mode, f"{plain:.0f}", f"{saved:.0f}", f"{slow / quick:.1f}"])
-    print_table(["Backend", "Mode", "Peak, MiB", "With checkpoint", "Time, ratio"], rows)
+                found.append(f"{float(done.stdout):.0f}")
+            rows.append([name, mode, *found])
+    print_table(["Backend", "Mode", "Peak, MiB", "With checkpoint"], rows)
 
 
 def per_example(name):
@@ -108,7 +104,7 @@ def per_example(name):
 def main(args):
     names = [x for x in args if x in BACKENDS] or BACKENDS
     if "vmap" not in args:
-        memory(names)
+        memory([x for x in names if x != "mlx"])  # whose checkpoint is a plain call
     if "memory" not in args:
         rows = [row for name in names for row in per_example(name)]
         print_table(["Backend", "Mode", "Loop, ms", "vmap, ms"], rows)
