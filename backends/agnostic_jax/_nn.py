@@ -18,7 +18,15 @@ from agnostic.backend import get_backend
 from agnostic.extend import Array
 from agnostic.nn._internal import TWINS
 from agnostic_jax._control import traceable
-from agnostic_trace.xla import MAX_TAPS, BlockedWindows, Padding, Shape, lstm_backward, lstm_forward
+from agnostic_trace.xla import (
+    Padding,
+    Shape,
+    are_tiles,
+    lstm_backward,
+    lstm_forward,
+    tile_entries,
+    tile_maxima,
+)
 
 Function = Callable[..., Any]
 
@@ -44,6 +52,8 @@ def conv(
     dilation: Shape,
     groups: int,
 ) -> Array:
+    if _on_cpu() and (groups > 1 or x.ndim > 4):  # XLA's gradients take 3 to 20 times as long
+        return _twin("conv", x, weight, bias, stride, padding, dilation, groups)
     return _convolved(x, weight, bias, groups, stride, padding, None, dilation)
 
 
@@ -56,6 +66,8 @@ def conv_transpose(
     dilation: Shape,
     groups: int,
 ) -> Array:
+    if _on_cpu():
+        return _twin("conv_transpose", x, weight, bias, stride, padding, dilation, groups)
     inputs, share, *kernel = weight.shape
     weight = weight.reshape(groups, -1, share, *kernel).swapaxes(1, 2)
     weight = jnp.flip(weight.reshape(-1, inputs // groups, *kernel), range(2, x.ndim))
@@ -69,7 +81,7 @@ def _convolved(x: Array, weight: Array, bias: Array, groups: int, *geometry: Any
     layouts = f"N{axes}C", f"{axes}IO", f"N{axes}C"
     kernel = weight.transpose(*range(2, x.ndim), 1, 0)
     y = lax.conv_general_dilated(jnp.moveaxis(x, 1, -1), kernel, *geometry, layouts, groups)
-    if bias is not None and jax.default_backend() == "cpu":
+    if bias is not None and _on_cpu():
         # Its gradient is then a product. For a sum, XLA would first put the channels back in front.
         ones = jnp.ones((math.prod(y.shape[:-1]), 1), y.dtype)
         bias = (ones @ bias[None]).reshape(y.shape)
@@ -77,11 +89,13 @@ def _convolved(x: Array, weight: Array, bias: Array, groups: int, *geometry: Any
 
 
 def max_pool(x: Array, kernel: Shape, *geometry: Any) -> Array:
-    if math.prod(kernel) > MAX_TAPS:
+    if not are_tiles(kernel, *geometry):
         return _twin("max_pool", x, kernel, *geometry)
-    windows = BlockedWindows(get_backend("jax"), x.shape[2:], kernel, *geometry)
-    pool = jax.custom_jvp(lambda x: windows.maxima(x)[0])
-    pool.defjvps(lambda tangent, _, x: windows.picked(tangent, windows.maxima(x)[1]))
+    backend = get_backend("jax")
+    pool = jax.custom_jvp(lambda x: tile_maxima(backend, x, kernel)[0])
+    pool.defjvps(
+        lambda t, _, x: tile_entries(backend, t, kernel, tile_maxima(backend, x, kernel)[1])
+    )
     return jnp.moveaxis(pool(jnp.moveaxis(x, 1, -1)), -1, 1)
 
 
@@ -104,19 +118,27 @@ def _lstm_jvp(primals: Any, tangents: Any) -> Any:
     return results, *jax.vjp(backward, list(map(jnp.zeros_like, results)))[1](*tangents)
 
 
+def _on_cpu() -> bool:
+    """A traced array has no device. A wrong guess costs only time."""
+    return jax.default_backend() == "cpu"
+
+
 def _twin(name: str, *args: Any) -> Any:
     return TWINS[name](get_backend("jax"), *args)
 
 
-def _jitted(fn: Function, *, half: bool = False) -> Function:
-    """`fn` compiled for each choice of its arguments that are not arrays."""
+def _jitted(fn: Function, *, gpu_half: bool = False) -> Function:
+    """`fn` compiled for each choice of its arguments that are not arrays.
+
+    It declines half precision, unless it is `gpu_half` and there is an accelerator.
+    """
 
     @functools.cache
     def compiled(static: Shape) -> Function:
         return jax.jit(traceable(fn), static_argnums=static, inline=True)
 
     def call(*args: Any) -> Any:
-        if args[0].dtype.itemsize < 4 and not half:
+        if args[0].dtype.itemsize < 4 and (not gpu_half or _on_cpu()):
             return NotImplemented
         static = [at for at, x in enumerate(args) if not isinstance(x, jax.Array)]
         return compiled(tuple(static))(*args)
@@ -126,7 +148,8 @@ def _jitted(fn: Function, *, half: bool = False) -> Function:
 
 NN_PRIMITIVES: dict[str, Function] = {
     **{name: _jitted(functools.partial(_twin, name)) for name in TWINS},
-    **{f.__name__: _jitted(f, half=True) for f in (linear, conv, conv_transpose, max_pool)},
+    **{f.__name__: _jitted(f, gpu_half=True) for f in (linear, conv, conv_transpose)},
+    "max_pool": _jitted(max_pool),
     "lstm": _jitted(lstm),
     "sigmoid": _jitted(lax.logistic),
 }

@@ -1,8 +1,8 @@
 """The primitives of `ag.nn` on TensorFlow.
 
 Its convolution and pooling want the channels last, and XLA cancels the transposes between one layer
-and the next. Outside XLA its kernels lack some options, and those are declined. So is half
-precision on a CPU, where kernels would sum in it.
+and the next. What a kernel lacks or runs slowly is declined. So is half precision on a CPU,
+where kernels would sum in it.
 """
 
 import functools
@@ -19,11 +19,13 @@ from agnostic_tensorflow._operands import cast
 from agnostic_tensorflow._promotion import HALF
 from agnostic_trace.xla import (
     MAX_TAPS,
-    BlockedWindows,
     Padding,
     Shape,
+    are_tiles,
     lstm_backward,
     lstm_forward,
+    tile_entries,
+    tile_maxima,
 )
 
 Function = Callable[..., Any]
@@ -111,13 +113,12 @@ def conv(
     dilation: Shape,
     groups: int,
 ) -> Array:
-    if not _has_kernel(x, dilation, groups):
+    if not _has_kernel(x, weight, dilation, groups):
         return NotImplemented
     if x.ndim == 3:
         return _as_plane(conv, x, weight, bias, stride, padding, dilation, groups)
     arrays = _channels_last(x.tensor), _kernel(weight)
-    plain = x.ndim == 4 and groups == 1 and math.prod(weight.shape[2:]) <= MAX_TAPS
-    if plain and compiling.get() and x.device == "cpu":
+    if compiling.get() and x.device == "cpu":
         offsets = tf.zeros(weight.shape[0], x.dtype) if bias is None else bias.tensor
         return _channels_first(_conv_with_products(*arrays, offsets, stride, padding, dilation))
     return _channels_first(_biased(_convolved(*arrays, stride, padding, dilation), bias))
@@ -133,7 +134,7 @@ def conv_transpose(
     dilation: Shape,
     groups: int,
 ) -> Array:
-    if groups > 1 or not _has_kernel(x, dilation, groups):
+    if groups > 1 or not _has_kernel(x, weight, dilation, groups):
         return NotImplemented
     if x.ndim == 3:
         return _as_plane(conv_transpose, x, weight, bias, stride, padding, dilation, groups)
@@ -146,10 +147,13 @@ def conv_transpose(
     return _channels_first(_biased(padded(get_backend("tensorflow"), Array(y), cuts).tensor, bias))
 
 
-def _has_kernel(x: Array, dilation: Shape, groups: int) -> bool:
-    """Whether this convolution and its gradients can run: planar ones all can, in XLA or cuDNN."""
-    planar = x.ndim < 5 and (compiling.get() or x.device != "cpu")
-    return planar or max(*dilation, groups) == 1
+def _has_kernel(x: Array, weight: Array, dilation: Shape, groups: int) -> bool:
+    """Whether this convolution and its gradients can run, and sooner than the twin."""
+    if x.device != "cpu":
+        return x.ndim < 5 or max(*dilation, groups) == 1
+    if compiling.get():
+        return groups == 1 and x.ndim < 5 and math.prod(weight.shape[2:]) <= MAX_TAPS
+    return max(*dilation, groups) == 1
 
 
 def _as_plane(fn: Function, x: Array, weight: Array, bias: Any, *options: Any) -> Array:
@@ -208,8 +212,8 @@ def _kernel_rows(x: Tensor, shape: Shape, stride: Shape, dilation: Shape) -> lis
 
 @_accelerated
 def max_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Array:
-    if compiling.get() and math.prod(kernel) <= MAX_TAPS:
-        return _blocked_max_pool(x, kernel, stride, padding, dilation)
+    if compiling.get() and are_tiles(kernel, stride, padding, dilation):
+        return _tiled_max_pool(x, kernel)
     # The kernel loses NaN and turns -inf into a number, so it needs values that can be checked.
     if not (tf.executing_eagerly() and x.ndim == 4 and max(dilation) == 1):
         return NotImplemented
@@ -221,14 +225,13 @@ def max_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding, dilation:
     return _channels_first(tf.nn.max_pool2d(images, kernel, stride, "VALID"))
 
 
-def _blocked_max_pool(x: Array, *geometry: Any) -> Array:
+def _tiled_max_pool(x: Array, kernel: Shape) -> Array:
     backend, images = get_backend("tensorflow"), Array(_channels_last(x.tensor))
-    windows = BlockedWindows(backend, x.shape[2:], *geometry)
-    y, taps = windows.maxima(backend.stop_gradient(images))
+    y, taps = tile_maxima(backend, backend.stop_gradient(images), kernel)
 
     def backward(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
         zeros = tf.zeros(images.shape, images.dtype)
-        picked = windows.picked(Array(zeros), *residuals)
+        picked = tile_entries(backend, Array(zeros), kernel, *residuals)
         return [Array(tf.gradients(picked.tensor, zeros, cotangents[0].tensor)[0])]
 
     return _channels_first(backend.attach_vjp([y], [images], [taps], backward)[0].tensor)
@@ -236,7 +239,7 @@ def _blocked_max_pool(x: Array, *geometry: Any) -> Array:
 
 @_primitive
 def avg_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding) -> Array:
-    if x.ndim != 4:
+    if x.ndim != 4 or compiling.get():  # XLA runs the twin sooner
         return NotImplemented
     images = tf.pad(_channels_last(x.tensor), [(0, 0), *padding, (0, 0)])
     return _channels_first(tf.nn.avg_pool2d(images, kernel, stride, "VALID"))

@@ -1,4 +1,11 @@
 """Forms of the primitives of `ag.nn` that suit XLA, for the adapters of JAX and TensorFlow."""
 
 from agnostic_trace.xla._lstm import lstm_backward, lstm_forward
-from agnostic_trace.xla._pooling import MAX_TAPS, BlockedWindows, Padding, Shape
+from agnostic_trace.xla._pooling import (
+    MAX_TAPS,
+    Padding,
+    Shape,
+    are_tiles,
+    tile_entries,
+    tile_maxima,
+)
