@@ -45,7 +45,7 @@ class _Original(NamedTuple):
                 "A tensor that a checkpointed function used was changed in place before the "
                 "gradient was taken. Make a new tensor instead."
             )
-        return self.tensor
+        return self.tensor.detach()
 
 
 class _Log(DispatchMode):
@@ -68,7 +68,10 @@ class _Log(DispatchMode):
             for x in filter(_is_plain, written):  # from here on it is kept
                 self._sources.pop(x.untyped_storage(), None)
             return op(*args, **kwargs)
-        self._calls.append((op, *_each(self._refer, Tensor, (args, kwargs))))
+        # Some kernels make what their gradient needs only while gradients are on.
+        self._calls.append(
+            (op, *_each(self._refer, Tensor, (args, kwargs)), torch.is_grad_enabled())
+        )
         self._last_written |= dict.fromkeys(filter(None, changed), at)
         given = {id(x.untyped_storage()) for x in tensors_in((args, kwargs)) if _is_plain(x)}
         result = op(*args, **kwargs)
@@ -99,7 +102,7 @@ class _Log(DispatchMode):
         if isinstance(packed, _Original):
             return packed.of({})
         if packed not in self._ready:
-            with torch.no_grad(), no_function_modes(), no_dispatch_modes(), no_autocast():
+            with no_function_modes(), no_dispatch_modes(), no_autocast():
                 self._replay()
         return self._ready.pop(packed)
 
@@ -112,7 +115,9 @@ class _Log(DispatchMode):
                 overwritten = self._last_written.get(call.source, 0) > at
                 self._ready[at] = found.clone() if overwritten else found
             else:
-                made = tensors_in(found[0](*found[1], **found[2]))
+                op, args, kwargs, watched = found
+                with torch.set_grad_enabled(watched):
+                    made = tensors_in(op(*args, **kwargs))
                 results.update({(at, number): x for number, x in enumerate(made)})
             for source in [x for x in results if self._last_read.get(x, 0) <= at]:
                 del results[source]

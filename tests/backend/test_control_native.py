@@ -75,6 +75,18 @@ def test_a_pytorch_checkpoint_keeps_draws_statistics_casts_and_writes():
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+def test_a_pytorch_checkpoint_replays_the_workspace_of_an_lstm():
+    import torch
+
+    torch.manual_seed(0)
+    lstm, x = torch.nn.LSTM(2, 3), torch.ones(4, 1, 2)
+    found, expected = (
+        torch.autograd.grad(fn(x)[0].sum(), list(lstm.parameters()))
+        for fn in (ag.get_backend("torch").checkpoint(lstm), lstm)
+    )
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_a_pytorch_checkpoint_refuses_an_argument_that_was_overwritten():
     import torch
 
