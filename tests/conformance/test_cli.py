@@ -12,9 +12,11 @@ from agnostic.backend import _registry
 from agnostic.vae import _trainers
 from agnostic_conformance import _cli, _compare
 from agnostic_conformance._cli import main
+from agnostic_conformance._runner import select
 
 NUMPY = ag.get_backend("numpy")
 ONLY_NUMPY = ["--backend", "numpy"]
+RANDOM_RUNS = len(select(["random"]))
 HOSTILE = "<script>alert(1)</script>\x1b[2J"
 
 
@@ -39,11 +41,11 @@ def test_with_no_backend_named_it_runs_what_can_run(without_frameworks, capsys, 
     assert main(["--case", "random", "--json", str(tmp_path / "a.json")]) == 0
     out = capsys.readouterr().out
     table = {name: row.split() for name, row in rows(out).items()}
-    assert table["random"] == ["18/18", "not", "run"]
+    assert table["random"] == [f"{RANDOM_RUNS}/{RANDOM_RUNS}", "not", "run"]
     assert table["cupy"][2:4] == ["not", "run"]
     assert "cupy was not run: There is no GPU." in out
     numpy, cupy = json.loads((tmp_path / "a.json").read_text())["backends"]
-    assert (numpy["status"], len(numpy["runs"])) == ("passed", 18)
+    assert (numpy["status"], len(numpy["runs"])) == ("passed", RANDOM_RUNS)
     assert (cupy["status"], cupy["reason"], cupy["runs"]) == ("not run", "There is no GPU.", [])
 
 
@@ -92,7 +94,7 @@ def test_an_error_fails_one_run_and_its_text_stays_text(monkeypatch, capsys, tmp
     assert main([*ONLY_NUMPY, "--case", "namespace", "--case", "random", f"--html={file}"]) == 1
     out = capsys.readouterr().out
     assert r"RuntimeError: <script>alert(1)</script>\x1b[2J" in out
-    assert "9/18, 9 failed" in out
+    assert f"{RANDOM_RUNS // 2}/{RANDOM_RUNS}, {RANDOM_RUNS // 2} failed" in out
     assert (out.count("FAILED"), "Traceback" in out) == (20, False)
     assert "more failed on numpy" in out
     Page().feed(file.read_text())

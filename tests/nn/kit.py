@@ -23,17 +23,18 @@ KINKED = {"elu", "selu", "celu", "prelu", "softplus", "hardswish", "huber_loss",
 
 
 class Call:
-    """One draw. `order` is that of the highest derivative, which is taken in the `params`."""
+    """Arguments, drawn unless `given`. Derivatives up to `order` are taken in `params`."""
 
-    def __init__(self, name, seed, dtype="float64", order=1):
+    def __init__(self, name, seed, dtype="float64", order=1, given=None):
         self.name, self.seed, self.dtype = name, seed, dtype
         self.source = Source([zlib.crc32(name.encode()), seed])
-        self.arguments = {k: x for k, x in DRAWERS[name](self.source).items() if x is not DEFAULT}
+        arguments = given or DRAWERS[name](self.source)
+        self.arguments = {k: x for k, x in arguments.items() if x is not DEFAULT}
         self.leaves = ag.tree.to_paths(self.arguments)
         arrays = {k: self.stored(x) for k, x in self.leaves.items() if isinstance(x, np.ndarray)}
         constants = CONSTANTS | ({"weight"} if name in WEIGHTED else set())
         free = [k for k, x in arrays.items() if x.dtype.name in FLOATING and k not in constants]
-        if free and self.source.chance(0.3):
+        if free and not given and self.source.chance(0.3):
             free = [k for k in free if self.source.chance()] or free[-1:]
         self.order = min(order, 1 if self.source.tied and name in KINKED else 2) if free else 0
         self.traceable = name != "one_hot" or "num_classes" in self.arguments

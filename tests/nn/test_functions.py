@@ -170,3 +170,41 @@ def test_each_native_kernel(request, be, primitive, turn):
             if any(taken):
                 return
     pytest.fail("The kernel declined every draw.")
+
+
+def filled(*shape):
+    return np.sin(np.arange(np.prod(shape), dtype=float)).reshape(shape)
+
+
+def cell(gates):
+    params = {f"weight_{x}_l0": filled(2 * gates, 2) for x in ("ih", "hh")}
+    params |= {f"bias_{x}_l0": filled(2 * gates) for x in ("ih", "hh")}
+    return {"input": filled(3, 2, 2), "params": params}
+
+
+ROWS, CUBE = {"input": filled(3, 4)}, {"input": filled(1, 1, 5, 5, 5)}
+UNTRACKED = {"running_mean": None, "running_var": None, "training": True}
+PAST_FAULTS = [
+    ("mlx", "normalize", ROWS, 2, None),
+    ("mlx", "gelu", {"input": 30 * filled(4), "approximate": "tanh"}, 2, None),
+    ("torch", "layer_norm", ROWS | {"normalized_shape": [4], "bias": filled(4)}, 2, None),
+    ("torch", "batch_norm", ROWS | UNTRACKED | {"bias": filled(4)}, 2, None),
+    ("torch", "lstm", cell(4), 1, "checkpoint"),
+    ("torch", "gru", cell(3), 1, "checkpoint"),
+    (
+        "tensorflow",
+        "conv3d",
+        CUBE | {"weight": filled(1, 1, 2, 4, 1), "dilation": (2, 1, 2)},
+        1,
+        None,
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("be_or_mlx", "name", "given", "order", "within"),
+    [fault for fault in PAST_FAULTS if fault[0] in (*BACKENDS, "mlx")],
+    indirect=["be_or_mlx"],
+)
+def test_draws_that_a_sweep_found_wrong(be_or_mlx, name, given, order, within):
+    compare(be_or_mlx, [Call(name, 0, "float32", order, given)], compiled=True, within=within)
