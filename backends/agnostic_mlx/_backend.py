@@ -25,6 +25,7 @@ from agnostic.extend import (
 )
 from agnostic_mlx import _control
 from agnostic_mlx._namespace import portable_power, xp
+from agnostic_mlx._reading import differentiating, keeping_graphs, unmarked
 
 _TRACED = (ValueError, RuntimeError)
 """What MLX raises when it is asked for the value of a traced array."""
@@ -53,8 +54,8 @@ class MlxBackend(Backend):
 
     def to_host(self, x: Array) -> np.ndarray:
         if x.dtype == mx.bfloat16:  # which the buffer protocol lacks
-            return np.asarray(x.view(mx.uint16)).view(numpy_dtype("bfloat16"))
-        return np.asarray(x)
+            return self.to_host(x.view(mx.uint16)).view(numpy_dtype("bfloat16"))
+        return keeping_graphs(np.asarray)(x)
 
     def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
         return x.astype(self.native_dtype(dtype))  # a new handle, which a write to `x` leaves alone
@@ -63,7 +64,7 @@ class MlxBackend(Backend):
         return mx.stop_gradient(x)
 
     def differentiate(self, fn: FlatFunction, arrays: list[Array]) -> Any:
-        with portable_power():
+        with portable_power(), differentiating():
             outputs, grads = mx.value_and_grad(lambda arrays: tuple(fn(arrays)))(arrays)
         return list(outputs), grads
 
@@ -90,8 +91,9 @@ class MlxBackend(Backend):
                 if failures:
                     compiled = fresh()
                     raise failures.pop()
-            with suppress(*_TRACED):  # inside another transform, which evaluates them
-                mx.async_eval(results)
+            if not unmarked():
+                with suppress(*_TRACED):  # inside another transform, which evaluates them
+                    mx.async_eval(results)
             return results
 
         return run
@@ -106,7 +108,7 @@ class MlxBackend(Backend):
         return self.devices()[0]
 
     def wait(self, x: Array) -> None:
-        mx.eval(x)
+        keeping_graphs(mx.eval)(x)
 
     def device_memory(self, device: str) -> MemoryInfo:
         return MemoryInfo(None, mx.get_active_memory(), None, mx.get_peak_memory())

@@ -132,3 +132,20 @@ def test_a_module_is_refused_as_a_tree_and_not_made_anew(mlx):
     for model in (Model(), nn.Linear(2, 2)):
         with pytest.raises(ag.DataError, match=r"trainable_parameters\(\)"):
             ag.tree.map(mx.zeros_like, model)
+
+
+@pytest.mark.parametrize("read", [bool, float, "item", "to_numpy", "wait", "compile"])
+def test_reading_a_value_between_inner_gradients_keeps_the_outer_one(mlx, read):
+    """Two steps of MAML on `w⁴`, whose gradient MLX itself loses at the read."""
+    named = {"item": lambda x: x.item(), "to_numpy": mlx.to_numpy, "wait": mlx.wait}
+    read = (named | {"compile": mlx.compile(lambda x: x + 1)}).get(read, read)
+
+    def adapted(w):
+        for _ in range(2):
+            loss, slope = mlx.value_and_grad(lambda w: w * w * w * w)(w)
+            w = w - 0.1 * slope
+            read(loss), read(w)
+        return w
+
+    slope = mlx.value_and_grad(adapted)(mlx.asarray(0.5))[1]
+    assert float(slope) == pytest.approx((1 - 1.2 * 0.5**2) * (1 - 1.2 * 0.45**2))

@@ -9,7 +9,7 @@ from learner_run import At, data, first_model, fit, loss_fn, make_learner
 
 NUMPY = ag.get_backend("numpy")
 
-LARGE = 2**18 + 1  # too many parameters for one compiled call, on every backend
+LARGE = 2**20 + 1  # too many parameters for one compiled call, on every backend
 
 
 def mean_loss(w, batch, ctx):
