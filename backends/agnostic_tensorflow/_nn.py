@@ -5,9 +5,9 @@ and the next. What a kernel lacks or runs slowly is declined. So is half precisi
 where kernels would sum in it.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -93,11 +93,8 @@ def lstm(x: Array, h: Array, c: Array, w_ih: Array, w_hh: Array, b_ih: Any, b_hh
     bias = Array(tf.zeros(w_hh.shape[0], x.dtype)) if b_ih is None else b_ih + b_hh
     arrays = [x, h, c, w_ih, w_hh, bias]
     results, residuals = lstm_forward(backend, arrays)
-    results, backward = (
-        map(backend.stop_gradient, results),
-        functools.partial(lstm_backward, backend),
-    )
-    return tuple(backend.attach_vjp(list(results), arrays, residuals, backward))
+    values = [backend.stop_gradient(y) for y in results]
+    return tuple(backend.attach_vjp(values, arrays, residuals, partial(lstm_backward, backend)))
 
 
 # Convolution
