@@ -94,7 +94,8 @@ def test_an_error_fails_one_run_and_its_text_stays_text(monkeypatch, capsys, tmp
     assert main([*ONLY_NUMPY, "--case", "namespace", "--case", "random", f"--html={file}"]) == 1
     out = capsys.readouterr().out
     assert r"RuntimeError: <script>alert(1)</script>\x1b[2J" in out
-    assert f"{RANDOM_RUNS // 2}/{RANDOM_RUNS}, {RANDOM_RUNS // 2} failed" in out
+    compiled = len(select(["random"], mode="compiled"))
+    assert f"{RANDOM_RUNS - compiled}/{RANDOM_RUNS}, {compiled} failed" in out
     assert (out.count("FAILED"), "Traceback" in out) == (20, False)
     assert "more failed on numpy" in out
     Page().feed(file.read_text())
