@@ -8,43 +8,73 @@ TensorFlow itself would keep for those can neither nest under XLA nor leave it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
 
 from agnostic.extend import FlatBackward, FlatFunction, FlatStep, branch_error
 from agnostic_tensorflow._array import Array, Tensor
-from agnostic_tensorflow._internals import call_with_captures, may_differentiate
+from agnostic_tensorflow._internals import call_with_captures, function_within, may_differentiate
 
 Arrays = list[Array]
 Tensors = list[Tensor]
 
 
-class _Graph:
+class _Part:
+    """The function from `inputs` to `outputs` within `graph`."""
+
+    def __init__(
+        self, graph: Any, inputs: Tensors, outputs: Tensors, run: Callable[..., Any]
+    ) -> None:
+        self._graph, self._inputs, self._outputs, self._run = graph, inputs, outputs, run
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        return list(self._run(tensors))
+
+    def pull(self, tensors: Tensors, cotangents: Tensors) -> Tensors:
+        """The gradients of the inexact `tensors`, from those of the inexact results."""
+        back, captured = self._pullback
+        given = [*tensors, *cotangents, *captured]
+        return _with_gradient(back, lambda given, _, g: back.pull(given, g), given, pure=True)
+
+    @cached_property
+    def _pullback(self) -> tuple[_Part, Tensors]:
+        """The gradient, added to the same graph, and the tensors that it closes over.
+
+        TensorFlow would pass constants such as axes from a forward to a backward function. XLA then
+        takes every argument for a constant, and compiles again whenever a value changes.
+        """
+        graph, known = self._graph, len(self._graph.internal_captures)
+        results, sources = _inexact(self._outputs), _inexact(self._inputs)
+        with graph.as_default():
+            g = [tf.compat.v1.placeholder(y.dtype, y.shape) for y in results]
+            found = map(_dense, tf.gradients(results, sources, g), sources)
+            grads = [tf.identity(x) for x in found]
+        inputs = [*self._inputs, *g, *graph.internal_captures[known:]]
+        back = _Part(graph, inputs, grads, function_within(graph, inputs, grads))
+        return back, graph.external_captures[known:]
+
+
+class _Graph(_Part):
     """`fn` for tensors like `specs`. It is called with those, and then with its `captured` ones."""
 
     def __init__(self, fn: Callable[[Tensors], Tensors], specs: Sequence[Any] = ()) -> None:
         function = tf.function(lambda *tensors: fn(list(tensors)), autograph=False)
         try:
-            self._concrete = function.get_concrete_function(*specs)
+            concrete = function.get_concrete_function(*specs)
         except tf.errors.OperatorNotAllowedInGraphError as error:
             raise branch_error() from error
-        self._count = len(specs)
-        self.captured: Tensors = list(self._concrete.captured_inputs)
-        self.results: Tensors = self._concrete.structured_outputs
-        self.is_pure = not any(x.op_def.is_stateful for x in self._concrete.graph.get_operations())
+        graph, count = concrete.graph, len(specs)
+
+        def run(tensors: Tensors) -> Any:
+            return call_with_captures(concrete, tensors[:count], tensors[count:])
+
+        super().__init__(graph, list(graph.inputs), list(graph.outputs), run)
+        self.captured: Tensors = list(concrete.captured_inputs)
+        self.results: Tensors = concrete.structured_outputs
+        self.is_pure = not any(x.op_def.is_stateful for x in graph.get_operations())
         """Whether it may run twice: it has no variable, and does not use TensorFlow's generator."""
-
-    def __call__(self, tensors: Tensors) -> Tensors:
-        args, captured = tensors[: self._count], tensors[self._count :]
-        return list(call_with_captures(self._concrete, args, captured))
-
-    def pull(self, tensors: Tensors, cotangents: Tensors) -> Tensors:
-        """The gradients of the inexact `tensors`, from those of the inexact results."""
-        fresh = [tf.identity(x) for x in tensors]
-        sources = _inexact(fresh)
-        grads = tf.gradients(_inexact(self(fresh)), sources, cotangents)
-        return list(map(_dense, grads, sources))
 
 
 def _with_gradient(

@@ -16,6 +16,10 @@ _EagerTensor = private("tensorflow.python.framework.ops:EagerTensor")
 CompositeGradient = private(
     "tensorflow.python.framework.composite_tensor_gradient:CompositeTensorGradient"
 )
+_from_graph = private(
+    "tensorflow.python.eager.polymorphic_function.atomic_function:from_func_graph"
+)
+_uid = private("tensorflow.python.framework.ops:uid")
 
 # For a Keras model as a `Trainable`
 record = private("tensorflow.python.eager.record")
@@ -53,6 +57,20 @@ def flat_call(concrete: Any) -> Callable[[list[Any]], Any]:
 def call_with_captures(concrete: Any, args: list[Any], captured: list[Any]) -> Any:
     """Call a concrete function, with other tensors in place of those that it captured."""
     return concrete._call_flat(args, captured)
+
+
+def function_within(graph: Any, inputs: list[Any], outputs: list[Any]) -> Callable[..., Any]:
+    """A traced graph as a function between other tensors of it, which has no gradient."""
+    own = graph.inputs, graph.outputs, graph.structured_input_signature, graph.structured_outputs
+    graph.inputs, graph.outputs, graph.structured_input_signature = inputs, outputs, None
+    graph.structured_outputs = outputs
+    try:
+        function = _from_graph(f"gradient_{_uid()}", graph, {})
+    finally:
+        graph.inputs, graph.outputs, graph.structured_input_signature, graph.structured_outputs = (
+            own
+        )
+    return lambda tensors: function.call_flat(*tensors)
 
 
 def eager_shapes(tensors: Any) -> list[tuple[int, ...]] | None:

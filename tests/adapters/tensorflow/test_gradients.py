@@ -113,3 +113,26 @@ def test_compiled(part):
     for name, got in compiled(points).items():
         # Both gradients use an SVD, which XLA iterates to 1e-6 whatever the dtype.
         check(name, got, 1e-5 if name in ("det", "svd") else 1e-10)
+
+
+@pytest.mark.parametrize("transform", ["vmap", "cond", "checkpoint"])
+def test_xla_takes_no_argument_of_a_transform_for_a_constant(transform):
+    """It would compile again for each new value. Two values must give the same program."""
+    xp = be.xp
+
+    def body(x):
+        return xp.permute_dims(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)) ** 3
+
+    def branch(x):
+        return be.cond(xp.sum(x) > 0, body, body, x)
+
+    fn = branch if transform == "cond" else getattr(be, transform)(body)
+
+    @tf.function(jit_compile=True)
+    def curvature(x):
+        return be.hvp(lambda x: xp.sum(fn(x)), x, x)
+
+    points = [tf.fill((2, 3, 4), value) for value in (1.0, 2.0)]
+    first, second = (curvature.experimental_get_compiler_ir(x)("hlo_no_metadata") for x in points)
+    assert first == second
+    assert (curvature(points[1]).numpy() == 24).all()
