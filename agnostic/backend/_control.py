@@ -105,6 +105,8 @@ def python_loop(
     columns = [backend.xp.unstack(x) for x in xs]
     rows: list[Any] = [None] * length
     for at in reversed(range(length)) if reverse else range(length):
+        # `h += x` would otherwise write to the caller's array, and to the outputs so far.
+        carry = [backend.xp.asarray(x, copy=True) for x in carry]
         carry, rows[at] = step(carry, [column[at] for column in columns])
     return carry, [backend.xp.stack(column) for column in zip(*rows, strict=True)]
 

@@ -356,3 +356,19 @@ def test_a_result_that_is_said_to_be_shared_and_is_not_is_an_error_or_nan(be):
         fn(x)
     if be.name != "mlx":  # which the fixture does not compile
         assert np.isnan(be.to_numpy(be.compile(fn)(x))).all()
+
+
+def test_a_step_may_add_to_its_carry_in_place(be, run):
+    def step(h, x):
+        h += x
+        return h, h
+
+    def total(xs, start):
+        ys = be.scan(step, start, xs)[1]
+        return be.xp.sum(ys), (ys, start)
+
+    given = np.float32([1, 2, 3]), np.float32([0])
+    value, slope = run(be.value_and_grad(total, has_aux=True))(*given)
+    for _, (ys, start) in run(total)(*given), value:
+        assert (ys.tolist(), start.tolist()) == ([[1], [3], [6]], [0])
+    assert slope.tolist() == [3, 2, 1]

@@ -77,6 +77,7 @@ CASES = [
         f"transforms/{fn.__name__[1:]}",
         partial(_derivatives, fn),
         {"w": normal(1, 4), "x": normal(2, 3, 4)},
+        quick=fn is _scan,
     )
     for fn in (_scan, _cond, _vmap, _checkpoint, _custom_vjp)
 ]
