@@ -22,7 +22,8 @@ NOT_QUICK = [
     *("adapters/", "distributed/", "hardware/", "port/", "release/", "surface/", "test_manual.py"),
     *("cli/test_real_data.py", "cli/test_resume.py", "conformance/test_suite.py"),
     *("conformance/test_traces.py", "optim/rules/test_natives.py", "train/test_battery_"),
-    *("train/test_models.py", "train/test_progress.py", "tree/test_pytrees.py"),
+    *("nn/test_functions.py", "trace/test_libraries.py", "train/test_models.py"),
+    *("train/test_progress.py", "tree/test_pytrees.py"),
 ]
 """What `make quick` leaves out: most of it drives a framework, or waits for other processes."""
 

@@ -300,6 +300,10 @@ class Backend(ABC):
         """Whether `differentiate` made up these zeros, for an input that the loss does not use."""
         return False
 
+    def _autocasting(self) -> bool:
+        """Whether the framework is choosing dtypes itself, so that a loss stays in float32."""
+        return False
+
     def _tracing(self) -> bool:
         """Whether the framework is recording calls, so that no result may be kept for later."""
         return False

@@ -266,4 +266,4 @@ def _reduced(
         elif reduction == "mean":
             nothing = (total := xp.sum(weights)) == 0
             losses = xp.where(nothing, math.nan, losses / xp.where(nothing, 1, total))
-    return call.result(losses, call.dtype(*names))
+    return call.result(losses, None if call.backend._autocasting() else call.dtype(*names))

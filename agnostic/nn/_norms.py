@@ -144,10 +144,21 @@ def _standardized(
 ) -> tuple[Array, Array, Array]:
     """`x` with mean 0 and variance 1 over `axes`, and its mean and biased variance."""
     xp, count = backend.xp, max(math.prod(x.shape[axis] for axis in axes), 1)
-    mean = xp.sum(x, axis=axes, keepdims=True) / count
+
+    def average(x: Array) -> Array:
+        for axis in reversed(axes):  # over several at once, a framework may add entry by entry
+            x = xp.sum(x, axis=axis, keepdims=True)
+        return x / count
+
+    # Measured from the first entry, equal entries give exactly 0 however small `eps` is.
+    first = backend.stop_gradient(
+        x[tuple([slice(1 if a in axes else None) for a in range(x.ndim)])]
+    )
+    x = x - first
+    mean = average(x)
     centred = x - mean
-    var = xp.sum(centred * centred, axis=axes, keepdims=True) / count
-    return centred * (1 / xp.sqrt(var + eps)), mean, var
+    var = average(centred * centred)
+    return centred * (1 / xp.sqrt(var + eps)), first + mean, var
 
 
 def _affine(backend: Backend, x: Array, weight: Array, bias: Array) -> Array:

@@ -1,5 +1,7 @@
 """LSTM and GRU over a sequence, with PyTorch's parameter names and gate order."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -67,6 +67,9 @@ class TorchBackend(Backend):
 
         return compiled
 
+    def _autocasting(self) -> bool:
+        return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda"))
+
     def signature(self, x: Array) -> Any:
         # A recording holds views that are valid only for the strides that it saw.
         return x.shape, x.dtype, x.stride(), x.device

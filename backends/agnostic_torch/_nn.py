@@ -118,7 +118,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, is_causal: bool, s
 
 
 def _recurrent(run: Callable[..., Any], x: Tensor, state: Any, weights: Any) -> Any:
-    if _half_on_cpu(x):
+    if _half_on_cpu(x) or torch.compiler.is_compiling():  # which has no use for these kernels
         return NotImplemented
     weights = [w for w in weights if w is not None]
     # One layer, no dropout, one direction, time first. cuDNN keeps what gradients need if training.

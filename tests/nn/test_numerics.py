@@ -134,3 +134,36 @@ def test_running_statistics_keep_their_dtype_and_carry_no_gradient(be):
     (_, mean), grads = be.compile(be.value_and_grad(total, has_aux=True))(params)
     assert_allclose(be.to_numpy(mean), np.float32([0.2509]), rtol=1e-6, strict=True)
     assert not any(host(be, g).any() for g in grads)
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "group_norm", "batch_norm"])
+def test_equal_entries_are_normalized_to_zero_with_a_tiny_eps(be, name):
+    """A mean that is off by one rounding would be divided by 1e-6."""
+    rest = {"layer_norm": [768], "group_norm": [1], "batch_norm": [None, None, None, None, True]}
+    y = getattr(nn, name)(be.asarray(np.full((1, 1, 768), 0.1, "float32")), *rest[name], eps=1e-12)
+    # PyTorch's own group and batch norm fold the mean into a shift, which rounds.
+    assert_allclose(host(be, ag.tree.leaves(y)[0]), 0, atol=0.01 if be.name == "torch" else 0)
+
+
+def test_a_loss_under_autocast_is_float32():
+    logits, labels = torch.zeros((10_000, 1000), dtype=torch.float16), torch.zeros(10_000).long()
+    with torch.autocast("cpu", torch.float16):
+        found, expected = (
+            x.cross_entropy(logits, labels, reduction="sum") for x in (nn, functional)
+        )
+    torch.testing.assert_close(found, expected)
+
+
+def test_an_lstm_runs_inside_torch_compile():
+    module, x = torch.nn.LSTM(2, 3), torch.ones(2, 1, 2)
+    params = dict(module.named_parameters())
+    found = torch.compile(lambda x: nn.lstm(x, params)[0], backend="aot_eager", fullgraph=True)(x)
+    torch.testing.assert_close(found, module(x)[0])
+
+
+def test_batch_norm_keeps_its_digits_over_many_pixels(be):
+    x = np.random.default_rng(0).normal(size=(64, 2, 112, 112)).astype("float32")
+    wide = x.astype("float64") - x.mean((0, 2, 3), "float64", keepdims=True)
+    expected = wide / np.sqrt(wide.var((0, 2, 3), keepdims=True) + 1e-5)
+    found = nn.batch_norm(be.asarray(x), None, None, training=True)[0]
+    assert_allclose(host(be, found), expected, atol=1e-5)

@@ -32,10 +32,10 @@ def _normalize_rows(
 ) -> None:
     width = x.shape[1]
     for i in share(tasks):
-        sums, squares = full(0), full(0)
+        sums, squares, first = full(0), full(0), x[i, 0] if center else np.float32(0)
         for j in range(0, width if center else 0, LANES):
-            sums += load(x, (i, j))
-        mean = total(sums) / width
+            sums += head(load(x, (i, j)) - first, width - j, 0)  # so equal entries are their mean
+        mean = first + total(sums) / width
         for j in range(0, width, LANES):
             deviation = head(load(x, (i, j)) - mean, width - j, 0)
             squares += deviation * deviation
@@ -158,7 +158,8 @@ def _pixels(x: np.ndarray, samples: int) -> np.ndarray:
 
 def _normalize(x: Any, samples: int, groups: int, weight: Any, bias: Any, eps: float) -> Arrays:
     pixels, channels = _pixels(x, samples), x.shape[1]
-    mean = _over_groups(_means(pixels, pixels, 0, 0)[0], groups).astype(np.float32)
+    first = pixels[:, 0]
+    mean = _over_groups(first + _means(pixels, pixels, first, 0)[0], groups).astype(np.float32)
     variance = _over_groups(_means(pixels, pixels, mean, mean)[1], groups)
     variance[variance == np.inf] = np.nan  # an overflow must not pass for a result of zero
     scale = _or(weight, 1, channels) / np.sqrt(variance + eps)

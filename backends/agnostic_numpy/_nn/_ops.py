@@ -8,6 +8,7 @@ or anything for one that is not `wanted`. Higher derivatives are those of the po
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -122,4 +123,10 @@ def nn_primitives(backend: TapeBackend) -> dict[str, Callable[..., Any]]:
     pairs = {
         name: KernelPair(backend, at, name) for at, names in _MODULES.items() for name in names
     }
-    return {**pairs, "check_range": lambda *args: apply(_CHECK_RANGE, *args)}
+
+    def avg_pool(x: Any, kernel: Any, stride: Any, padding: Any) -> Any:
+        # The kernel's gradient makes one pass for each place within a stride.
+        few = math.prod(stride) <= 16
+        return pairs["avg_pool"](x, kernel, stride, padding) if few else NotImplemented
+
+    return {**pairs, "avg_pool": avg_pool, "check_range": lambda *args: apply(_CHECK_RANGE, *args)}
