@@ -67,9 +67,12 @@ def step_times(backend, name, rounds):
 
 
 def compile_time(backend, length):
-    """Seconds that the learner's first step takes beyond a later one."""
+    """Seconds that the learner's first step takes beyond a later one, on only 2 rows.
+
+    With more, the noise of a long sequence's steps would exceed the time to compile.
+    """
     params, loss_fn = nn_models.model("lstm")
-    batches = nn_models.batches("lstm", params, 1, length=length)
+    batches = nn_models.batches("lstm", params, 1, rows=2, length=length)
     loop, times = learner_loop(backend, loss_fn, params, batches), []
     for _ in range(3):
         start = time.perf_counter()
