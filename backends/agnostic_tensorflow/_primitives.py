@@ -17,7 +17,7 @@ from agnostic.special._internal import in_range, or_nan
 from agnostic_tensorflow import _namespace as xp
 from agnostic_tensorflow._array import Array, Tensor, host_values
 from agnostic_tensorflow._devices import device_of, on_device
-from agnostic_tensorflow._namespace._sorting import sort_keys
+from agnostic_tensorflow._namespace._kernels import sort_keys
 from agnostic_tensorflow._operands import floating, pair, sizes, tensor
 from agnostic_trace import host
 

@@ -123,7 +123,7 @@ def test_running_out_of_memory_while_converting_changes_nothing(be, start, monke
     def exhausted(x):
         raise MemoryError
 
-    params = ag.convert(draw({"w": (600, 600)}, 0), be)
+    params = ag.convert(draw({"w": (1025, 1024)}, 0), be)
     rule = ag.optim.Lookahead(ag.optim.AdamW())
     learners = [ag.train.Learner(loss, params, rule) for _ in range(2)]
     data = [np.ones((2, 1), "float32")]

@@ -316,7 +316,7 @@ def by_learner(adapted, engine="whole"):
             loss, aux = adapted.loss_fn(params, batch, ctx._replace(buffers=ctx.buffers[0]))
             return loss, aux._replace(buffers=[aux.buffers or {}, ctx.buffers[1]])
 
-        buffers = [buffers, jnp.zeros(2**19)]
+        buffers = [buffers, jnp.zeros(2**20)]
     learner = Learner(loss_fn, adapted.params, rule, buffers, compile=engine != "eager")
     result = learner.fit(TRAIN, EPOCHS, valid=VALID, renderer="silent")
     adapted.assign(result.model, result.buffers[0] if engine == "staged" else result.buffers)

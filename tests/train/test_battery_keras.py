@@ -328,7 +328,7 @@ def by_learner(model, x=X, engine="whole", loss=mse, *, valid=True, rule=None):
             loss, aux = adapted.loss_fn(params, batch, ctx._replace(buffers=ctx.buffers[0]))
             return loss, aux._replace(buffers=[aux.buffers or {}, ctx.buffers[1]])
 
-        buffers = [buffers, tf.zeros(2**19)]
+        buffers = [buffers, tf.zeros(2**20)]
     learner = Learner(loss_fn, adapted.params, rule, buffers, compile=engine != "eager")
     train, held_out = batches(x)
     result = learner.fit(train, EPOCHS, valid=held_out if valid else None, renderer="silent")

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from agnostic.errors import DataError
 from agnostic_tensorflow._array import Tensor
 from agnostic_tensorflow._internals import may_differentiate
 from agnostic_tensorflow._operands import cast, scalar
@@ -74,3 +75,18 @@ def root(x: Tensor, degree: float = 2) -> Tensor:
         return plain(x)
     zero = tf.equal(x, 0)
     return select(zero, 0, plain(select(zero, 1, x)))
+
+
+def sort_keys(x: Tensor) -> Tensor:
+    """Signed integers in the order of `x`, in which both zeros are equal and NaN comes last."""
+    if x.dtype.is_complex:
+        raise DataError("Complex numbers have no order. Use xp.real, xp.imag or xp.abs first.")
+    if x.dtype == tf.uint64:
+        return tf.bitwise.bitwise_xor(tf.bitcast(x, tf.int64), scalar(-(2**63), tf.int64))
+    if not x.dtype.is_floating:
+        return cast(x, tf.int64 if x.dtype in (tf.uint32, tf.int64) else tf.int32)
+    x = tf.stop_gradient(cast(x, tf.float32) if x.dtype in HALF else x)
+    bits = tf.bitcast(x, SAME_WIDTH[x.dtype.size])
+    largest = scalar(int(bits.dtype.max), bits.dtype)
+    signed = select(bits < 0, -tf.bitwise.bitwise_and(bits, largest), bits)
+    return select(tf.math.is_nan(x), largest, signed)

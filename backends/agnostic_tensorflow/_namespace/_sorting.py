@@ -7,10 +7,9 @@ import tensorflow as tf
 from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array, Tensor
 from agnostic_tensorflow._indexing import true_positions
-from agnostic_tensorflow._namespace._kernels import SAME_WIDTH, select
+from agnostic_tensorflow._namespace._kernels import select, sort_keys
 from agnostic_tensorflow._namespace._manipulation import moveaxis, reshape, take, take_along_axis
-from agnostic_tensorflow._operands import cast, one_axis, pair, rank, scalar, sizes, tensor
-from agnostic_tensorflow._promotion import HALF
+from agnostic_tensorflow._operands import cast, one_axis, pair, rank, sizes, tensor
 
 
 class UniqueAll(NamedTuple):
@@ -28,21 +27,6 @@ class UniqueCounts(NamedTuple):
 class UniqueInverse(NamedTuple):
     values: Array
     inverse_indices: Array
-
-
-def sort_keys(x: Tensor) -> Tensor:
-    """Signed integers in the order of `x`, in which both zeros are equal and NaN comes last."""
-    if x.dtype.is_complex:
-        raise DataError("Complex numbers have no order. Use xp.real, xp.imag or xp.abs first.")
-    if x.dtype == tf.uint64:
-        return tf.bitwise.bitwise_xor(tf.bitcast(x, tf.int64), scalar(-(2**63), tf.int64))
-    if not x.dtype.is_floating:
-        return cast(x, tf.int64 if x.dtype in (tf.uint32, tf.int64) else tf.int32)
-    x = tf.stop_gradient(cast(x, tf.float32) if x.dtype in HALF else x)
-    bits = tf.bitcast(x, SAME_WIDTH[x.dtype.size])
-    largest = scalar(int(bits.dtype.max), bits.dtype)
-    signed = select(bits < 0, -tf.bitwise.bitwise_and(bits, largest), bits)
-    return select(tf.math.is_nan(x), largest, signed)
 
 
 def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
