@@ -1,7 +1,17 @@
-"""Moving a run between frameworks. Each adapter has its own `export_run` and `import_run`."""
+"""Moving a model or a run between frameworks. The calls that export them are the adapters'."""
 
 from agnostic.port._diff._compare import diff
 from agnostic.port._diff._result import Diff, Measure
+from agnostic.port._graph._model import ExportReport, PortedModel, load_model
 from agnostic.port._learner import import_run, unpack
 
-__all__ = ["Diff", "Measure", "diff", "import_run", "unpack"]
+__all__ = [
+    "Diff",
+    "ExportReport",
+    "Measure",
+    "PortedModel",
+    "diff",
+    "import_run",
+    "load_model",
+    "unpack",
+]

@@ -9,9 +9,16 @@ from agnostic.port._diff._recording import (
     patched,
     refuse,
 )
-from agnostic.port._findings import Findings, Remarks
+from agnostic.port._findings import Findings, Remarks, refusal
 from agnostic.port._flatten import Upstream, follow
-from agnostic.port._forms import Unit, batch_norm_settings, conv_settings
+from agnostic.port._forms import Unit, batch_norm_settings
+from agnostic.port._graph._check import DRAWN, Free, Inputs, ModelSource
+from agnostic.port._graph._export import export
+from agnostic.port._graph._file import DTYPES
+from agnostic.port._graph._inputs import by_name, plain, positional_names
+from agnostic.port._graph._model import Weights, check_weights
+from agnostic.port._graph._nodes import Builder, DType, Frame, Node, mapped, nodes_in, noted
+from agnostic.port._graph._sizes import Size, formula, symbol
 from agnostic.port._learner import Trainer, is_learner
 from agnostic.port._model import GATES, Model, Spec, join
 from agnostic.port._optimizer import (
@@ -22,6 +29,7 @@ from agnostic.port._optimizer import (
     number,
     rule_groups,
 )
+from agnostic.port._padding import Window, conv_settings, transposed_settings
 from agnostic.port._plan import ImportPlan
 from agnostic.port._rates import scaled
 from agnostic.port._run import write_run
