@@ -12,6 +12,7 @@ from agnostic.port._diff._causes import cause_of
 from agnostic.port._diff._causes._optimizer import rule_differences
 from agnostic.port._diff._evidence import Evidence
 from agnostic.port._diff._numbers import GROSS, rms, spacing, wide
+from agnostic.port._diff._padding import differs_where_kept, only_in_padding
 from agnostic.port._diff._pairs import Alignment
 from agnostic.port._diff._recording import RecordedStep, read_recording
 from agnostic.port._diff._result import Diff, Measure
@@ -22,6 +23,7 @@ TOLERANCE = 1e-5
 _AMPLIFIED = 10
 """How much a model may amplify a difference of its weights."""
 _BLUNT = 1e-2
+_RESULTS = ("loss", "gradient")
 
 
 def diff(
@@ -52,7 +54,7 @@ def _compare(
             drift, offset = _drift(seen, idle) if step > 1 else (0.0, 0.0)
             idle |= seen.idle
         seen.limit, seen.offset = tolerance + _AMPLIFIED * drift, _AMPLIFIED * offset
-        found = _without_rearrangements(measure_step(seen), notes)
+        found = _without_rearrangements(_without_padding(measure_step(seen), seen, notes), notes)
         found = [*measure_start(seen), *found] if step == 1 else found
         measures += found
         if first is None:
@@ -91,11 +93,26 @@ def _drift(seen: Evidence, idle: set[str]) -> tuple[float, float]:
     return max((math.sqrt(x / size) for x, size in sums.values() if size), default=0.0), offset
 
 
+def _without_padding(measures: list[Measure], seen: Evidence, notes: Remarks) -> list[Measure]:
+    """Leave out what attention makes of padding, if that has no effect or hides a real mistake."""
+    signals = {x.name: x for x in seen.signals}
+    apart = {x: signals.get(x.tensor) for x in measures if x.stage == "forward" and x.differs}
+    first = next(iter(apart.values()), None)
+    if first is None or first.end != "input" or not (padding := only_in_padding(first, seen)):
+        return measures
+    real = {x: differs_where_kept(y, padding[1], x.limit) for x, y in apart.items() if y}
+    if not any(real.values()) and any(x.differs for x in measures if x.stage in _RESULTS):
+        return measures
+    confined = [x for x, differs in real.items() if differs is False]
+    notes.add("differs only at padded positions.", *[x.tensor for x in confined])
+    return [x for x in measures if x not in confined]
+
+
 def _without_rearrangements(measures: list[Measure], notes: Remarks) -> list[Measure]:
     """Leave out gross differences that have no effect: two ways of writing one computation."""
     early = [x for x in measures if x.stage in ("batch", "forward") and x.differs]
     gross = {x for x in early if x.error > min(GROSS * x.limit, 0.5)}
-    results = [x for x in measures if x.stage in ("loss", "gradient")]
+    results = [x for x in measures if x.stage in _RESULTS]
     if len(results) < 2 or len(gross) < len(early) or any(x.differs for x in results):
         outputs = {x.layer for x in measures if x.tensor.endswith("output") and not x.differs}
         gross = {x for x in gross if x.layer is not None and x.layer in outputs}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,22 @@ def factor(a: Any, b: Any, limit: float) -> float | None:
     ratio = float(np.vdot(a, b) / np.vdot(a, a))
     fits = math.isfinite(ratio) and ratio and gap(ratio * a, b) <= limit
     return ratio if fits and abs(ratio - 1) > limit else None
+
+
+def least_squares(residual: Callable[[np.ndarray], np.ndarray], x: np.ndarray) -> np.ndarray:
+    """A point near `x` with a least norm of `residual`, by damped Gauss-Newton steps."""
+    now, nudge = residual(x), 1e-7
+    for _ in range(20):
+        slopes = np.stack([residual(x + dx) - now for dx in nudge * np.eye(len(x))], 1) / nudge
+        if not np.isfinite(slopes).all():
+            break
+        step = np.linalg.lstsq(slopes, now, rcond=1e-6)[0]
+        tried = [(y := x - step / 2**n, residual(y)) for n in range(5)]
+        better = [both for both in tried if np.linalg.norm(both[1]) < 0.999 * np.linalg.norm(now)]
+        if not better:
+            break
+        x, now = min(better, key=lambda both: np.linalg.norm(both[1]))
+    return x
 
 
 def arranged(x: np.ndarray, like: np.ndarray) -> np.ndarray | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -127,7 +128,9 @@ class Recorder(BaseRecorder):
         """Start a step on `batch`: tensors, or lists and dicts of them."""
         if not self._may_begin():
             return
-        self._open(_kept(x) if torch.is_tensor(x) else x for x in pytree.tree_leaves(batch))
+        # A tokenizer's result is a mapping, but no dict.
+        leaves = pytree.tree_leaves([dict(x) if isinstance(x, Mapping) else x for x in batch])
+        self._open(_kept(x) if torch.is_tensor(x) else x for x in leaves)
         self._calls, self._gradients, watched = Calls(), dict[str, torch.Tensor](), self._watched()
         self._hooks = [
             module.register_forward_hook(functools.partial(self._called, path), with_kwargs=True)

@@ -2,52 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
+from agnostic.port._diff._causes._activations import activation_of, kind_of
+from agnostic.port._diff._causes._blocks import of_attention, of_gating
 from agnostic.port._diff._evidence import Evidence
-from agnostic.port._diff._numbers import arranged, factor, gap, wide
+from agnostic.port._diff._numbers import GROSS, factor, gap, wide
+from agnostic.port._diff._padding import only_in_padding
 from agnostic.port._diff._pairs import Signal
 from agnostic.port._diff._result import Measure
 from agnostic.port._diff._stages import model_outputs
 from agnostic.port._model import NORMS, Layer
 
-_SAMPLE = 20_000
 _USUAL_EPS = (1e-3, 1e-5, 1e-6, 1e-8, 1e-12)
 _NOT_SHAPING = ("eps", "momentum", "running_variance", "padding_index")
-_erf = np.vectorize(math.erf, otypes=[float])
-
-
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-x))
-
-
-def _log_softmax(x: np.ndarray) -> np.ndarray:
-    return x - np.logaddexp.reduce(x, -1, keepdims=True)
-
-
-def _leaky(slope: float) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda x: np.maximum(x, slope * x)
-
-
-_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "no activation": lambda x: x,
-    "the exact GELU": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "the tanh GELU": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
-    "the sigmoid GELU": lambda x: x * _sigmoid(1.702 * x),
-    "ReLU": lambda x: np.maximum(x, 0),
-    "ReLU6": lambda x: np.clip(x, 0, 6),
-    "SiLU": lambda x: x * _sigmoid(x),
-    "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "tanh": np.tanh,
-    "a sigmoid": _sigmoid,
-    "a softplus": lambda x: np.logaddexp(x, 0),
-    "a softmax": lambda x: np.exp(_log_softmax(x)),
-    "a log-softmax": _log_softmax,
-    **{f"a leaky ReLU of slope {x}": _leaky(x) for x in (0.01, 0.1, 0.2, 0.3)},
-}
 
 
 def of_forward(first: Measure, seen: Evidence) -> Iterator[str]:
@@ -63,7 +33,14 @@ def of_forward(first: Measure, seen: Evidence) -> Iterator[str]:
     position = names.index(first.tensor)
     signal, earlier = seen.signals[position], seen.signals[:position]
     if signal.end == "input":
+        yield from of_gating(signal, earlier, seen)
+        yield from of_attention(signal, earlier, seen)
         yield from _between(signal, earlier, first.limit)
+        if padding := only_in_padding(signal, seen):
+            yield (
+                f"padding: only the positions {padding[0]} differ. Attention's result there is "
+                "arbitrary, so leave them out of the loss."
+            )
     elif earlier and earlier[-1].layer == signal.layer:
         yield from _within(earlier[-1], signal, seen, first.limit)
     settings = seen.settings(signal.layer)
@@ -76,9 +53,9 @@ def _between(signal: Signal, earlier: list[Signal], limit: float) -> Iterator[st
     """What lies between layers has no weights and no name, and shows only by its effect."""
     a, b = wide(signal.a), wide(signal.b)
     for source in [x for x in reversed(earlier) if x.end == "output" and x.a.size == a.size][:3]:
-        ours, theirs = _activation(source.a, a, limit), _activation(source.b, b, limit)
+        ours, theirs = activation_of(source.a, a, limit), activation_of(source.b, b, limit)
         if ours and theirs and ours != theirs:
-            what = "the GELU form" if "GELU" in ours and "GELU" in theirs else "the activation"
+            what = kind_of(ours, theirs)
             yield f"{what}: after {source.layer!r}, A applies {ours} and B {theirs}."
     both = (a != 0) & (b != 0)
     dropped = np.any((a == 0) & (b != 0)), np.any((b == 0) & (a != 0))
@@ -92,22 +69,9 @@ def _between(signal: Signal, earlier: list[Signal], limit: float) -> Iterator[st
             yield f"training mode: dropout of rate {share:.2g} is on in {on} and off in {off}."
     if ratio := factor(a, b, limit):
         yield f"a scale on the way here: B's values are {ratio:.4g} times A's."
-    if gap(*[np.sort(x.reshape(len(x), -1)) for x in (a, b)]) <= limit:
+    # Sorting brings any two large samples of one distribution near each other.
+    if gap(*[np.sort(x.reshape(len(x), -1)) for x in (a, b)]) <= min(limit, gap(a, b) / GROSS):
         yield "a reshape or flatten on the way here: each row has the same values in another order."
-
-
-def _activation(x: np.ndarray, y: np.ndarray, limit: float) -> str | None:
-    """The function that best turns `x` into `y`, if one does."""
-    rows = max(1, _SAMPLE * len(x) // x.size) if len(x) == len(y) else None
-    x, y = wide(x[:rows]), y[:rows]
-    errors = {}
-    for name, function in _ACTIVATIONS.items():
-        if (z := function(x)).shape != y.shape:  # a flatten lies between, in whichever order
-            errors[name] = gap(np.sort(z, None), np.sort(y, None))
-        else:
-            errors[name] = gap(arranged(z, y), y)
-    best = min(errors, key=errors.__getitem__)
-    return best if errors[best] <= limit else None
 
 
 def _within(x: Signal, y: Signal, seen: Evidence, limit: float) -> Iterator[str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from agnostic.port._diff._causes._blocks import of_swapped_weights
 from agnostic.port._diff._evidence import Evidence
 from agnostic.port._diff._numbers import arranged, factor, gap, rms, wide
 from agnostic.port._diff._result import Measure
@@ -33,6 +34,8 @@ def of_start(first: Measure, seen: Evidence) -> Iterator[str]:
     for other in seen.tensors:
         x = other.a.before.value
         if other.pair is not pair and x.shape == b.shape and b.std() and gap(x, b) <= first.limit:
+            if gap(other.b.before.value, a) <= first.limit:
+                yield from of_swapped_weights({pair.layer, other.pair.layer}, seen)
             same = other.pair.layer == pair.layer and "_" in pair.role
             why = "the gates are in another order" if same else "two tensors are mixed up"
             yield f"{why}: B holds here what A holds in {other.pair.name}."
