@@ -1,5 +1,6 @@
 """Moving a model or a run between frameworks. The calls that export them are the adapters'."""
 
+from agnostic.port._checkpoints._safetensors import load_weights
 from agnostic.port._diff._compare import diff
 from agnostic.port._diff._result import Diff, Measure
 from agnostic.port._graph._model import ExportReport, PortedModel, load_model
@@ -13,5 +14,6 @@ __all__ = [
     "diff",
     "import_run",
     "load_model",
+    "load_weights",
     "unpack",
 ]

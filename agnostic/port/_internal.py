@@ -1,5 +1,8 @@
 """What the project's other packages may use of this one. None of it is public."""
 
+from agnostic.port._checkpoints._keys import KeyMap, StridedView
+from agnostic.port._checkpoints._pretrained import CONFIG_FILES, EXTRA, PROCESSOR_FILES, packed
+from agnostic.port._checkpoints._safetensors import local_path, read_index, weight_files
 from agnostic.port._describe import describe, modules_of, tree_units
 from agnostic.port._diff._recording import (
     BaseRecorder,
@@ -20,7 +23,8 @@ from agnostic.port._graph._model import Weights, check_weights
 from agnostic.port._graph._nodes import Builder, DType, Frame, Node, mapped, nodes_in, noted
 from agnostic.port._graph._sizes import Size, formula, symbol
 from agnostic.port._learner import Trainer, is_learner
-from agnostic.port._model import GATES, Model, Spec, join
+from agnostic.port._matrices import ROUGH_MUON, matrix_axes, slot_shapes
+from agnostic.port._model import GATES, Model, Spec, join, ported_model
 from agnostic.port._optimizer import (
     SEPARATE_CLIPPING,
     Group,
@@ -31,5 +35,5 @@ from agnostic.port._optimizer import (
 )
 from agnostic.port._padding import Window, conv_settings, transposed_settings
 from agnostic.port._plan import ImportPlan
-from agnostic.port._rates import scaled
+from agnostic.port._rates import at_rate, capped, scaled, upcoming
 from agnostic.port._run import write_run

@@ -22,6 +22,7 @@ from agnostic.backend._internal import (
     is_array,
 )
 from agnostic.errors import PortError
+from agnostic.port._checkpoints._pretrained import matched_weights, save_pretrained
 from agnostic.port._findings import refusal
 from agnostic.port._graph import _file
 from agnostic.port._graph._inputs import arrays_of, by_name, placed, sizes_of
@@ -151,6 +152,26 @@ class PortedModel:
         fields = self.framework, self._arguments, self._graphs, self.params, self.buffers
         rest = self._constants, self.frozen, self.ties, vars(self.report), self._extras
         snapshot.save(path, _file.to_tree(_file.Contents(*fields, *rest)))
+
+    def save_pretrained(self, folder: Any) -> None:
+        """Write a model from `transformers` as a folder that its `from_pretrained` opens.
+
+        It holds the current weights, the configs, and the tokenizer if the export found one. The
+        folder must be new or empty, and appears only when it is complete. PyTorch is not needed.
+        """
+        save_pretrained(folder, {**self.params, **self.buffers}, self.ties, self._extras)
+
+    def load_weights(self, checkpoint: Any) -> None:
+        """Take the weights of a checkpoint of the source model. An error changes nothing.
+
+        `checkpoint` is a path as for `ag.port.load_weights`, or arrays by name. The names are this
+        model's own, or the keys that the source's `save_pretrained` writes.
+        """
+        new = matched_weights(checkpoint, {**self.params, **self.buffers}, self.ties, self._extras)
+        self._params, self._buffers = [
+            self._taken(what, old, {name: new.get(name, x) for name, x in old.items()})
+            for what, old in (("params", self._params), ("buffers", self._buffers))
+        ]
 
     def _graph(self, train: bool) -> Graph:
         if train and "train" not in self._graphs:
