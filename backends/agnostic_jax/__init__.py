@@ -3,6 +3,15 @@
 from agnostic_jax._model import trainable
 from agnostic_jax._optax import as_optax, eval_params
 from agnostic_jax._port._moving import export_run, import_run
+from agnostic_jax._port._orbax import load_run
 from agnostic_jax._port._recorder import Recorder
 
-__all__ = ["Recorder", "as_optax", "eval_params", "export_run", "import_run", "trainable"]
+__all__ = [
+    "Recorder",
+    "as_optax",
+    "eval_params",
+    "export_run",
+    "import_run",
+    "load_run",
+    "trainable",
+]

@@ -27,7 +27,7 @@ PROJECT = tomllib.loads(COMMITTED)["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 ENVIRONMENTS = ["wheel", "git", *EXTRAS]
 ON_CPU = ("torch", "jax", "tensorflow")
-FRAMEWORKS = (*ON_CPU, "cupy", "flax", "mlx")
+FRAMEWORKS = (*ON_CPU, "cupy", "flax", "mlx", "transformers")
 PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
 
 

@@ -163,6 +163,18 @@ def tensorflow():
     np.testing.assert_array_equal(other(X), model(X))
 
 
+def transformers():
+    import transformers
+
+    from agnostic.cli import main
+
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained("source")
+    assert main(["port", "export", "source", "--out", "ported.safetensors"]) == 0
+    ag.port.load_model("ported.safetensors").save_pretrained("back")
+    np.testing.assert_equal(ag.port.load_weights("back"), ag.port.load_weights("source"))
+
+
 def mpi():
     job = ag.distributed.connect()
     assert (job.engine, job.world_size) == ("mpi", 2)

@@ -40,11 +40,13 @@ class KeyMap:
     The arguments may come from a file. What is wrong with them raises one of Python's own errors.
     """
 
-    def __init__(self, tensors: Mapping[str, Any], copies: list[Any], keys: Mapping[str, Any]):
+    def __init__(
+        self, tensors: Mapping[str, Any], copies: list[Any], keys: Mapping[str, Any]
+    ) -> None:
         self.tensors = {
             name: Spec(_sizes(shape), dtype) for name, (shape, dtype) in tensors.items()
         }
-        self._specs: dict[Source, Spec] = {name: x for name, x in self.tensors.items()}
+        self._specs: dict[Source, Spec] = dict(self.tensors.items())
         total = sum(math.prod(x.shape) for x in self.tensors.values())
         self._copies: list[tuple[int, list[StridedView]]] = []
         for number, (axis, given) in enumerate(copies):

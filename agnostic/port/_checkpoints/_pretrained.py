@@ -64,7 +64,7 @@ def _reading_extras() -> Iterator[None]:
         zlib.error,
     ) as error:
         raise PortError(
-            f"What the model holds of its Hugging Face folder is damaged ({error}). Export it again."
+            f"The model's record of its Hugging Face folder is damaged ({error}). Export it again."
         ) from error
 
 

@@ -1,0 +1,1 @@
+"""The folders of `transformers`: a model, and a checkpoint of its `Trainer`."""
