@@ -5,11 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agnostic_torch._checkpoints._trainer import load_run
+    from agnostic_torch._export._model import export_model, import_weights
     from agnostic_torch._model import trainable
     from agnostic_torch._optimizer import Optimizer
     from agnostic_torch._port._runs import Recorder, export_run, import_run
+    from agnostic_torch._ported import as_module
 
-__all__ = ["Optimizer", "Recorder", "export_run", "import_run", "load_run", "trainable"]
+__all__ = [
+    "Optimizer",
+    "Recorder",
+    "as_module",
+    "export_model",
+    "export_run",
+    "import_run",
+    "import_weights",
+    "load_run",
+    "trainable",
+]
 
 
 if not TYPE_CHECKING:  # so that a type checker reports a misspelt name
@@ -20,6 +32,9 @@ if not TYPE_CHECKING:  # so that a type checker reports a misspelt name
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = {
             "Optimizer": "_optimizer",
+            "as_module": "_ported",
+            "export_model": "_export._model",
+            "import_weights": "_export._model",
             "load_run": "_checkpoints._trainer",
             "trainable": "_model",
         }.get(name, "_port._runs")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import numpy as np
 from agnostic import nn, random
 from agnostic.backend import Backend, convert, get_backend
 from agnostic.backend._internal import FLOATING, HALF, Array, backend_of, dtype_name, is_array
-from agnostic.errors import PortError
+from agnostic.errors import AgnosticError, PortError
 from agnostic.port._graph._inputs import arrays_of, plain, sizes_of, unmet
 from agnostic.port._graph._interpreter import FUNCTIONS
 from agnostic.port._graph._model import Weights, run_graph
@@ -154,14 +155,23 @@ class SelfCheck:
             }
             return resized(traced, shapes)
 
-        for name in sizes if self._source.assumes_plural else ():
-            allowing = dataclasses.replace(graph, ones=graph.ones | {name})
-            try:
-                self._compare(allowing, constants, at({**sizes, name: 1}), train, gradients=False)
-                graph = allowing
-            except (PortError, SourceFailed):
-                pass  # a length of 1 stays refused
-        for other in _other_sizes(graph, sizes):
+        # Axes of equal length may have to stay so for the source to run, though the trace is silent.
+        alike = [tuple(name for name in sizes if sizes[name] == n) for n in set(sizes.values())]
+        agreed, differed = set[str](), set[str]()
+        for names in (
+            sorted({*alike, *zip(sizes, strict=True)}) if self._source.assumes_plural else ()
+        ):
+            allowing = dataclasses.replace(graph, ones=frozenset(names))
+            if not unmet(allowing, ones := sizes | dict.fromkeys(names, 1)):
+                try:
+                    self._compare(allowing, constants, at(ones), train, gradients=False)
+                    agreed.update(names)
+                except SourceFailed:
+                    continue
+                except AgnosticError:
+                    differed.update(names)
+        graph = dataclasses.replace(graph, ones=frozenset(agreed - differed))
+        for other in _other_sizes(graph, sizes, alike):
             try:
                 self._compare(graph, constants, at(other), train, gradients=True)
                 break
@@ -227,13 +237,17 @@ class SelfCheck:
         return params
 
 
-def _other_sizes(graph: Graph, sizes: dict[str, int]) -> Iterator[dict[str, int]]:
-    """Sizes that the graph takes, with each axis changed if it can be: longer, and then shorter."""
-    for sign in (1, -1):
+def _other_sizes(
+    graph: Graph, sizes: dict[str, int], alike: list[tuple[str, ...]]
+) -> Iterator[dict[str, int]]:
+    """Sizes that the graph takes: longer or shorter, with each axis by itself or those `alike`."""
+    for groups, sign in itertools.product((list(zip(sizes, strict=True)), alike), (1, -1)):
         other = dict(sizes)
-        for at, (name, n) in enumerate(sizes.items()):
+        for at, names in enumerate(groups):
+            n = sizes[names[0]]
             steps = [at + 1, at + 2, 1, 2, 4, 8, 16, 32, n if sign > 0 else n // 2]
-            tried = ({**other, name: n + sign * step} for step in steps if n + sign * step > 0)
+            lengths = [n + sign * step for step in steps if n + sign * step > 0]
+            tried = (other | dict.fromkeys(names, length) for length in lengths)
             other = next((x for x in tried if not unmet(graph, x)), other)
         if other != sizes:
             yield other

@@ -1,0 +1,224 @@
+"""Tracing a module with `torch.export`, and reading the sizes that the trace holds for."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import random
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.overrides import TorchFunctionMode
+
+from agnostic.backend import get_backend
+from agnostic.extend import Tree, dtype_name
+from agnostic.port._internal import (
+    Builder,
+    Free,
+    Inputs,
+    Node,
+    mapped,
+    plain,
+    refusal,
+)
+from agnostic.tree import flatten
+from agnostic_torch._export._layers import RECURRENT, recurrent
+from agnostic_torch._export._lowering import BY_VALUES, Lowering, Value
+from agnostic_torch._export._sizes import SymbolTable
+
+Call = Callable[[Inputs], tuple[tuple[Any, ...], dict[str, Any]]]
+
+
+def results_of(outputs: Any, left_out: list[str]) -> Tree:
+    """`outputs` in plain containers, with None for an object that is no array, number or text."""
+
+    def kept(x: Any) -> Any:
+        if isinstance(x, Tensor | torch.SymInt | str | int | float | None):
+            return x
+        left_out.append(type(x).__name__)
+        return None
+
+    return mapped(kept, plain(outputs))
+
+
+class _Flat(nn.Module):
+    """The module as a function from tensors to tensors, which notes how they were arranged."""
+
+    def __init__(self, module: nn.Module, call: Call, inputs: Inputs) -> None:
+        super().__init__()
+        self.module = module
+
+        def run(tensors: Iterator[Tensor]) -> Any:
+            leaves, structure = flatten(inputs)
+            given = [next(tensors) if isinstance(x, Tensor) else x for x in leaves]
+            args, kwargs = call(structure.unflatten(given))
+            with _Intercepted():
+                return module(*args, **kwargs)
+
+        self._run, self.noted = run, _Noted()
+
+    def forward(self, *tensors: Tensor) -> tuple[Any, ...]:
+        found: list[Any] = []
+
+        def place(x: Any) -> Any:
+            if isinstance(x, Tensor | torch.SymInt):
+                found.append(x)
+                return _Place(len(found) - 1)
+            return x
+
+        self.noted.outputs = mapped(
+            place, results_of(self._run(iter(tensors)), self.noted.left_out)
+        )
+        return tuple(found)
+
+
+class _Place(int):
+    """Where an output is among the flat ones."""
+
+
+class _Noted:
+    """What tracing finds out. The module's own attributes are reset after it."""
+
+    def __init__(self) -> None:
+        self.outputs: Tree = None
+        self.left_out: list[str] = []
+
+
+class _Intercepted(TorchFunctionMode):
+    """Keeps two common things from costing a free length or the training mode."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._coin: Tensor | None = None
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        if name in RECURRENT and len(args) == 9 and isinstance(args[3], bool):
+            # PyTorch would unroll it to find the shape of its result.
+            x, hx, *rest = args
+            return tuple(recurrent(name, x, list(hx) if name == "lstm" else [hx], *rest))
+        if name in ("lt", "__lt__") and args[0] is self._coin and isinstance(args[1], int | float):
+            if args[1] <= 0:
+                return False  # LayerDrop at a rate of zero
+        result = function(*args, **(kwargs or {}))
+        if function is torch.rand and result.ndim == 0:
+            self._coin = result
+        return result
+
+
+def trace(
+    g: Builder,
+    module: nn.Module,
+    call: Call,
+    inputs: Inputs,
+    free: Free,
+    ties: Mapping[str, str],
+    operations: Mapping[Any, Callable[..., Any]],
+) -> tuple[Tree, dict[str, Node]]:
+    """Emit the module, in the mode that it is in. Returns its outputs and its new buffers."""
+    leaves, structure = flatten(inputs)
+    pairs = zip(structure.paths(), leaves, strict=True)
+    tensors, flat = {k: x for k, x in pairs if isinstance(x, Tensor)}, _Flat(module, call, inputs)
+    with _quiet():
+        program = _exported(flat, tensors, free)
+        fakes = [x.meta["val"] for x in program.graph.find_nodes(op="placeholder")]
+        sizes = SymbolTable(g, dict(zip(tensors, fakes[-len(tensors) :], strict=True)))
+        lowering, weights, values = Lowering(g, sizes, operations), dict[str, Value](), []
+        paths, parameters = iter(tensors), dict(module.named_parameters())
+        for spec, fake in zip(program.graph_signature.input_specs, fakes, strict=True):
+            if spec.kind is InputKind.USER_INPUT:
+                shape = [sizes(n) for n in fake.shape]
+                values.append(
+                    lowering.leaf(g.input(next(paths), shape, dtype_name(fake.dtype)), fake)
+                )
+            elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+                name = ties.get(name := spec.target.removeprefix("module."), name)
+                values.append(weights.setdefault(name, lowering.leaf(g.weight(name), fake)))
+            else:
+                table = get_backend("torch").to_host(program.constants[spec.target])
+                values.append(lowering.leaf(g.constant(table), fake))
+                if "lifted_tensor" not in spec.target:
+                    weights[f"{spec.target.removeprefix('module.')} "] = values[-1]
+        before = {name: x.node for name, x in weights.items()}
+        results = lowering.run(program.graph_module, values)
+        sizes.require_guards()
+    specs = program.graph_signature.output_specs
+    assert all(spec.kind is OutputKind.USER_OUTPUT for spec in specs)
+    updates = {name: x.node for name, x in weights.items() if x.node is not before[name]}
+    for name in updates:
+        if name in parameters or name.endswith(" "):
+            g.problems.add("it is written to in the forward pass, and is no buffer.", name.strip())
+    g.notes += [f"A {kind} in the outputs is left out, as None." for kind in flat.noted.left_out]
+    outputs = mapped(
+        lambda x: lowering.read(results[x]) if isinstance(x, _Place) else x, flat.noted.outputs
+    )
+    lowering.report((outputs, updates))
+    return outputs, updates
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """PyTorch warns of its own internals, and prints a whole graph when tracing fails."""
+    loggers = [
+        logging.getLogger(f"torch.{name}")
+        for name in (
+            "_subclasses.fake_tensor",
+            "fx.experimental.symbolic_shapes",
+            "_export.non_strict_utils",
+        )
+    ]
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        for logger in loggers:
+            logger.addFilter(drop)
+            stack.callback(logger.removeFilter, drop)
+        yield
+
+
+def _exported(flat: _Flat, tensors: Mapping[str, Tensor], free: Free) -> Any:
+    def generators() -> Any:
+        state: Any = np.random.get_state()
+        return random.getstate(), state[1].tobytes(), state[2:]
+
+    axes, before = [dict.fromkeys(free[path], Dim.AUTO) for path in tensors], generators()
+    example = tuple([x.clone(memory_format=torch.contiguous_format) for x in tensors.values()])
+    try:
+        program = torch.export.export(flat, example, dynamic_shapes=(tuple(axes),), strict=False)
+    except GuardOnDataDependentSymNode as error:
+        raise refusal(
+            "The model cannot be exported:",
+            [f"{_culprit(flat.module, error)}: {BY_VALUES}"],
+            "Write the branch with torch.where, and a selection as a mask.",
+        ) from error
+    if generators() != before:
+        raise refusal(
+            "The model cannot be exported:",
+            ["It draws from Python's or NumPy's generator, and a trace would hold only one draw."],
+            "Draw with torch.rand, or switch that part off.",
+        )
+    return program
+
+
+def _culprit(module: nn.Module, error: Exception) -> str:
+    """The innermost layer that was running when `error` was raised, with the line."""
+    names, found = {id(x): name for name, x in module.named_modules()}, "the model"
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        layer, code = frame.f_locals.get("self"), frame.f_code
+        if id(layer) in names and not code.co_name.endswith("call_impl"):
+            found = f"{names[id(layer)] or type(layer).__name__!r} ({code.co_filename}:{line})"
+    return found
