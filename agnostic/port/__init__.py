@@ -4,7 +4,7 @@ from agnostic.port._checkpoints._safetensors import load_weights
 from agnostic.port._diff._compare import diff
 from agnostic.port._diff._result import Diff, Measure
 from agnostic.port._graph._model import ExportReport, PortedModel, load_model
-from agnostic.port._learner import import_run, unpack
+from agnostic.port._learner import export_run, import_run, rule_of, unpack
 
 __all__ = [
     "Diff",
@@ -12,8 +12,10 @@ __all__ = [
     "Measure",
     "PortedModel",
     "diff",
+    "export_run",
     "import_run",
     "load_model",
     "load_weights",
+    "rule_of",
     "unpack",
 ]

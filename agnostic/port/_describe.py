@@ -9,14 +9,15 @@ from typing import Any
 
 from agnostic.optim._internal import suggest
 from agnostic.port._findings import Remarks
-from agnostic.port._forms import FORMS, Unit, usual_form
-from agnostic.port._model import GATES, Layer, Model, Piece, Spec, join
+from agnostic.port._forms import ASK_ROLE, FORMS, Unit, usual_form
+from agnostic.port._model import GATES, UNKNOWN, Layer, Model, Piece, Spec, join
 from agnostic.port._names import checked, matches, most_specific_first
 from agnostic.tree._internal import Key
 
 SKIP = "skip"
 _FLATTEN = "flatten:"
-_ROLES = (*dict.fromkeys(name.partition(":")[0] for name in FORMS), "flatten:CHANNELS", SKIP)
+_KINDS = dict.fromkeys(name.partition(":")[0] for name in FORMS if name != UNKNOWN)
+_ROLES = (*_KINDS, "flatten:CHANNELS", SKIP)
 
 
 def describe(
@@ -27,37 +28,64 @@ def describe(
     problems: Remarks,
     *,
     ordered: bool = True,
+    lenient: bool = False,
 ) -> Model:
-    """The model that `units` make up. What cannot be understood goes to `problems`."""
-    chosen = _Roles(checked("roles", roles), framework, problems)
+    """The model that `units` make up. What cannot be understood goes to `problems`.
+
+    If `lenient`, a tensor whose role is not known is kept as it is, with the model's `doubts`.
+    """
+    doubts = Remarks() if lenient else problems
+    chosen = _Roles(checked("roles", roles), framework, problems, doubts)
+    known = [part for given in units for part in chosen.apply(given, tensors)]
+    layers, misfits = _layers(framework, known, tensors, problems if roles else doubts)
+    if misfits:
+        kept = [{k: x for k, x in unit.tensors.items() if x not in misfits} for unit in known]
+        known = [dataclasses.replace(x, tensors=own) for x, own in zip(known, kept, strict=True)]
+        known += [Unit(name, UNKNOWN, {"value": name}) for name in misfits]
+        layers, _ = _layers(framework, known, tensors, problems)
+    chosen.report_unused()
+    used = {piece.tensor for layer in layers.values() for piece in layer.pieces.values()}
+    specs = {name: x for name, x in tensors.items() if name in used}
+    return Model(framework, layers, specs, ordered, doubts=doubts if lenient else Remarks())
+
+
+def _layers(
+    framework: str, units: list[Unit], tensors: dict[str, Spec], problems: Remarks
+) -> tuple[dict[str, Layer], list[str]]:
+    """The layers of units whose forms are settled, and the tensors that do not fit theirs."""
     layers: dict[str, Layer] = {}
-    for unit in [part for given in units for part in chosen.apply(given, tensors)]:
+    misfits = []
+    for unit in units:
         form = FORMS[str(unit.form)]
         first = framework == "torch" if unit.channels_first is None else unit.channels_first
         module = unit.name if unit.module is None else unit.module
+        settings = {**unit.settings, **form.settings}
         for local, tensor in unit.tensors.items():
             found = list(form.split(unit, form.roles[local], tensors[tensor].shape))
             if not found:
                 shape = list(tensors[tensor].shape)
                 problems.add(f"its shape {shape} does not fit the role {unit.form!r}.", tensor)
+                misfits.append(tensor)
             for name, role, layout in found:
-                blank = Layer(name, form.kind, {}, unit.settings, module, unit.channels, first)
+                blank = Layer(name, form.kind, {}, settings, module, unit.channels, first)
                 layer = layers.setdefault(name, blank)
                 if role in layer.pieces or layer.kind != form.kind:
                     problems.add(f"two tensors would be the {role} of {name!r}.", tensor)
-                layer.pieces[role] = Piece(tensor, layout)
-    chosen.report_unused()
-    used = {piece.tensor for layer in layers.values() for piece in layer.pieces.values()}
-    model = Model(framework, layers, {k: x for k, x in tensors.items() if k in used}, ordered)
-    _mark_ties(model, problems)
-    return model
+                    misfits.append(tensor)
+                else:
+                    layer.pieces[role] = Piece(tensor, layout)
+    misfits += _mark_ties(Model(framework, layers, tensors), problems)
+    return layers, list(dict.fromkeys(misfits))
 
 
 class _Roles:
     """The user's word on layers and tensors, by name or pattern."""
 
-    def __init__(self, roles: Mapping[str, str], framework: str, problems: Remarks) -> None:
-        self._roles, self._framework, self._problems = roles, framework, problems
+    def __init__(
+        self, roles: Mapping[str, str], framework: str, problems: Remarks, doubts: Remarks
+    ) -> None:
+        self._roles, self._framework = roles, framework
+        self._problems, self._doubts = problems, doubts
         self._patterns, self._used = most_specific_first(roles), set[str]()
         self._names: list[str] = []
 
@@ -87,13 +115,12 @@ class _Roles:
 
     def _single(self, unit: Unit, tensor: str, role: str | None, spec: Spec) -> Iterator[Unit]:
         if role is None and len(spec.shape) > 1:
-            self._problems.add(
-                "unknown role, and a shape cannot tell. Give it in roles=, as 'array' to move it "
-                "as it is, 'skip' to leave it, or a kind such as 'dense:in,out'.",
-                unit.name,
+            self._doubts.add(
+                f"unknown role, and a shape cannot tell. Give it {ASK_ROLE}", unit.name
             )
-            return
-        unit = self._changed(unit, role or "array")
+            unit = dataclasses.replace(unit, form=UNKNOWN)
+        else:
+            unit = self._changed(unit, role or "array")
         if unit.form not in (None, SKIP):
             main = next(iter(FORMS[str(unit.form)].roles))
             yield dataclasses.replace(unit, tensors={main: tensor})
@@ -118,7 +145,7 @@ class _Roles:
         seen, _, layout = (unit.form or "").partition(":")
         same = seen == kind or (seen, kind) == ("dense", "qkv")
         form = f"{kind}:{layout}" if same and layout else usual_form(kind, self._framework)
-        if form not in (*FORMS, SKIP):
+        if form not in (*FORMS, SKIP) or form == UNKNOWN:
             self._problems.add(f"unknown role {role!r}. {suggest(role, _ROLES)}", unit.name)
             form = SKIP
         return dataclasses.replace(unit, form=form, channels=channels)
@@ -134,8 +161,11 @@ def _given(roles: dict[str, str | None]) -> dict[str, str | None]:
     return {name: role for name, role in roles.items() if role is not None}
 
 
-def _mark_ties(model: Model, problems: Remarks) -> None:
-    """Give each shared tensor one owner: an embedding if there is one, else the first layer."""
+def _mark_ties(model: Model, problems: Remarks) -> Iterator[str]:
+    """Give each shared tensor one owner: an embedding if there is one, else the first layer.
+
+    Yields those that cannot be shared.
+    """
     owners: dict[tuple[str, str], tuple[Layer, str]] = {}
     for layer, role, piece in sorted(model.pieces(), key=lambda x: x[0].kind != "embedding"):
         cut = [x for x in piece.layout.slices if x.start is not None]
@@ -144,6 +174,7 @@ def _mark_ties(model: Model, problems: Remarks) -> None:
             theirs = owner.pieces[its_role].layout
             if piece.layout != theirs and {len(theirs.shape), len(piece.layout.shape)} != {2}:
                 problems.add(f"it is tied to {owner.name!r} in another layout.", layer.name)
+                yield piece.tensor
             layer.pieces[role] = piece._replace(tied=(owner.name, its_role))
 
 

@@ -23,6 +23,10 @@ class Remarks:
     def add(self, text: str, *places: str) -> None:
         self._places.setdefault(text, {}).update(dict.fromkeys(places))
 
+    def extend(self, other: Remarks) -> None:
+        for text, places in other._places.items():
+            self.add(text, *places)
+
     def lines(self) -> list[str]:
         return [
             printable(f"{describe_all(places, 6)}: {text}" if places else text)

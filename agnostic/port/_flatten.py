@@ -9,7 +9,7 @@ import numpy as np
 
 from agnostic.port._findings import Remarks
 from agnostic.port._forms import Unit
-from agnostic.port._model import NORMS, Layer, Model
+from agnostic.port._model import NORMS, UNKNOWN, Layer, Model
 
 UNCLEAR = -1
 """As `Layer.channels`: a feature map is rearranged on its way, and the user must say how."""
@@ -98,7 +98,7 @@ def _suspected(model: Model, layer: Layer) -> int:
     """The channels of a convolution whose flattened output would fit a dense layer, or 0."""
     if layer.kind != "dense":
         return 0
-    weighted = [x for x in model.layers.values() if x.kind not in ("array", *NORMS)]
+    weighted = [x for x in model.layers.values() if x.kind not in ("array", UNKNOWN, *NORMS)]
     position, width = [x.name for x in weighted].index(layer.name), layer.size[0]
     convs = [x.size[-1] for x in weighted if x.kind.startswith("conv")]
     if model.ordered and position and weighted[position - 1].kind.startswith("conv"):

@@ -7,8 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from agnostic.port._model import GATES, NORMS, Layout, Shape, join
+from agnostic.port._model import GATES, NORMS, OFFSET, UNKNOWN, Layout, Shape, join
 
+ASK_ROLE = (
+    "in roles=, as 'array' to move it as it is, 'skip' to leave it, or a kind such as "
+    "'dense:in,out'."
+)
 _ALL = slice(None)
 _MAIN = ("weight", "kernel", "w")
 _BIAS = dict.fromkeys(("bias", "beta", "b", "offset"), "bias")
@@ -21,6 +25,7 @@ _NORM = {
     **dict.fromkeys(("var", "variance", "running_var", "moving_variance"), "variance"),
     **dict.fromkeys(("count", "num_batches_tracked"), "count"),
 }
+_OFFSET_NORMS = ("rms_norm", "layer_norm")
 _RECURRENT = ("input_kernel", "hidden_kernel", "input_bias", "hidden_bias", "bias")
 
 
@@ -57,6 +62,8 @@ class Form:
     """The role of each name that such a layer gives to a tensor."""
     split: Callable[[Unit, str, Shape], Found]
     """Gives nothing for a shape that cannot play the role."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that all layers of this form have."""
 
 
 def _plain(unit: Unit, role: str, shape: Shape) -> Found:
@@ -180,8 +187,9 @@ FORMS: dict[str, Form] = {
     **{f"{kind}:in,out": _recurrent(kind, False) for kind in GATES},
     **{f"{kind}:out,in": _recurrent(kind, True) for kind in GATES},
     **{kind: Form(kind, _NORM, _plain) for kind in NORMS},
+    **{f"{kind}:1+scale": Form(kind, _NORM, _plain, {OFFSET: 1}) for kind in _OFFSET_NORMS},
     "embedding": Form("embedding", _EMBEDDING, _plain),
-    "array": Form("array", {"value": "value"}, _plain),
+    **{kind: Form(kind, {"value": "value"}, _plain) for kind in ("array", UNKNOWN)},
 }
 
 
@@ -195,18 +203,6 @@ def usual_form(kind: str, framework: str) -> str:
     if kind in ("dense", "qkv", *GATES):
         return f"{kind}:out,in" if framework == "torch" else f"{kind}:in,out"
     return kind
-
-
-def conv_settings(stride: Any, dilation: Any, groups: int, padding: Any, axes: int) -> dict:
-    """The settings of a convolution over `axes` axes, in one convention."""
-
-    def each(x: Any) -> list[int]:
-        return [int(x or 1)] * axes if x is None or isinstance(x, int) else [int(n) for n in x]
-
-    settings = {"stride": each(stride), "dilation": each(dilation), "groups": int(groups)}
-    if max(each(stride)) > 1:  # here "same" pads one side more, which a number of cells never does
-        return {**settings, "padding": "same" if str(padding).lower() == "same" else "explicit"}
-    return settings
 
 
 def batch_norm_settings(eps: float, old_weight: float) -> dict[str, Any]:

@@ -1,24 +1,27 @@
-"""Importing a run into a `Learner` or a bound optimizer, on any backend."""
+"""Moving a run into a `Learner` or a bound optimizer, and out of one, on any backend."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from agnostic import optim
 from agnostic.backend import convert, get_backend
-from agnostic.backend._internal import describe_array, dtype_name, is_array
+from agnostic.backend._internal import describe_array, dtype_name, is_array, widened
 from agnostic.errors import PortError
 from agnostic.optim import Rule
 from agnostic.optim._internal import classes_in
-from agnostic.port._continuation import joined
+from agnostic.port._continuation import joined, rescaled
 from agnostic.port._describe import Modules, describe, modules_of, tree_units
 from agnostic.port._findings import Findings, Remarks
 from agnostic.port._forms import Unit, usual_form
-from agnostic.port._model import Model, Spec
+from agnostic.port._matrices import muon_ratio
+from agnostic.port._model import OFFSET, UNKNOWN, Model, Spec, ported_model
 from agnostic.port._optimizer import OptimizerInfo, rule_groups
 from agnostic.port._plan import ImportPlan
-from agnostic.port._run import ExportedRun, read_run
+from agnostic.port._run import ExportedRun, read_run, write_run
+from agnostic.port._traits import family
 from agnostic.tree import flatten, format_path, parse_path, to_paths
 from agnostic.tree._internal import Key, Tree
 
@@ -65,14 +68,18 @@ class Trainer:
         ]
         self._paths = {name: format_path(keys) for keys, name, _, own in self.leaves if own}
         self._namer = namer
+        self.specs = {
+            name: Spec(tuple(x.shape), dtype_name(x.dtype), own) for _, name, x, own in self.leaves
+        }
 
     def optimizer(self, model: Model, problems: Remarks) -> OptimizerInfo:
         """Its optimizer, for the tensors of `model`."""
         paths = {name: path for name, path in self._paths.items() if name in model.tensors}
         groups, caveats = rule_groups(self.rule, paths, self._state["shared"], problems)
         self._trained = list(groups)
+        name, leaves = family(self.rule), self._state["leaves"]
         return OptimizerInfo(
-            "", groups, lambda name: {}, pattern=paths.__getitem__, caveats=caveats
+            name, groups, lambda x: leaves[paths[x]], pattern=paths.__getitem__, caveats=caveats
         )
 
     def load(self, plan: ImportPlan) -> None:
@@ -107,21 +114,90 @@ def import_run(
 ) -> None:
     """Continue `run`, or the snapshot at that path, in a `Learner` or a bound optimizer.
 
-    The target's trees are those of `unpack`, or are named and laid out as in Flax. The other
-    arguments are those of each adapter's `import_run`.
+    The target's trees are the `params` and `buffers` of a model that was ported from the run's
+    source, or those of `unpack`, or are named and laid out as in Flax. The other arguments are
+    those of each adapter's `import_run`.
     """
     trainer = Trainer(target, lambda keys, own: ("" if own else "buffers: ") + format_path(keys))
     source, findings = read_run(run, classes_in(trainer.rule)), Findings()
-    specs = {
-        name: Spec(tuple(x.shape), dtype_name(x.dtype), own) for _, name, x, own in trainer.leaves
-    }
-    modules = modules_of((keys, name) for keys, name, _, _ in trainer.leaves)
-    units = tree_units(modules, specs, _unpacked_units(source, modules))
-    model = describe("jax", units, specs, roles, findings.problems, ordered=False)
+    if names is None and roles is None and _is_ported(trainer, source):
+        trainer = Trainer(target, _flat_name)
+        model = ported_model(trainer.specs)
+        if all(own for *_, own in trainer.leaves):
+            source = _without_buffers(source, model, findings)
+    else:
+        modules = modules_of((keys, name) for keys, name, _, _ in trainer.leaves)
+        units = tree_units(modules, trainer.specs, _unpacked_units(source, modules))
+        model = describe("jax", units, trainer.specs, roles, findings.problems, ordered=False)
     optimizer = trainer.optimizer(model, findings.problems)
     trainer.load(
         ImportPlan(source, model, optimizer, findings, names=names, approximate=approximate)
     )
+
+
+def export_run(trainer: Any) -> Tree:
+    """The run of a `Learner` or a bound optimizer that trains a ported model.
+
+    The `import_run` of the source's adapter gives it back to the source model and its optimizer.
+    """
+    found, findings = Trainer(trainer, _flat_name), Findings()
+    if nested := [format_path(keys) for keys, *_ in found.leaves if not _is_flat(keys)]:
+        raise PortError(
+            "Expected the flat params and buffers of a ported model, keyed by name, but got a "
+            f"tensor at {nested[0]!r}."
+        )
+    model, arrays = ported_model(found.specs), {name: x for _, name, x, _ in found.leaves}
+    return write_run(model, arrays.__getitem__, found.optimizer(model, findings.problems), findings)
+
+
+def rule_of(run: Any) -> Rule:
+    """The rule of `run`, with its schedule and parameter groups, for a port of its source.
+
+    Where the formula of the run's schedule is unknown, the rule has the next rate as a number, and
+    `import_run` will ask for the schedule.
+    """
+    source, rules = read_run(run), {}
+    for layer, role, piece in source.model.pieces():
+        held, spec = source.held[layer.name, role], source.model.tensors[piece.tensor]
+        if held.group or (spec.parameter and not spec.frozen):
+            rules[format_path([held.source])] = held.group.rule if held.group else None
+    rule = joined(rules)
+    if rule is None:
+        raise PortError("The run has no optimizer. Pass it to export_run, beside the model.")
+    return rule
+
+
+def _flat_name(keys: tuple[Key, ...], own: bool) -> str:
+    return str(keys[0]) if keys else ""
+
+
+def _is_flat(keys: tuple[Key, ...]) -> bool:
+    return len(keys) == 1 and isinstance(keys[0], str)
+
+
+def _is_ported(trainer: Trainer, run: ExportedRun) -> bool:
+    """Whether the trees are flat, with keys that can only be the names of the run's source."""
+    if not all(_is_flat(keys) for keys, *_ in trainer.leaves):
+        return False
+    names = {str(keys[0]) for keys, _, _, own in trainer.leaves if own}
+    sources = {held.source for held in run.held.values()}
+    return run.model.ported or names <= sources or any("." in x for x in names & sources)
+
+
+def _without_buffers(run: ExportedRun, target: Model, findings: Findings) -> ExportedRun:
+    """`run` for a target that holds only parameters, and leaves the rest to the ported model."""
+    layers = {}
+    for layer, role, piece in run.model.pieces():
+        held = run.held[layer.name, role]
+        if held.group or held.source in target.tensors:
+            blank = dataclasses.replace(layer, pieces={})
+            layers.setdefault(layer.name, blank).pieces[role] = piece
+        elif not run.model.tensors[piece.tensor].parameter:
+            findings.notes.add(
+                "not moved, as the target has no buffers. Export the model at the run's step.",
+                held.source,
+            )
+    return dataclasses.replace(run, model=dataclasses.replace(run.model, layers=layers))
 
 
 def _unpacked_units(run: ExportedRun, modules: Modules) -> dict[str, Unit]:
@@ -131,7 +207,9 @@ def _unpacked_units(run: ExportedRun, modules: Modules) -> dict[str, Unit]:
         if name in modules and set(modules[name]) <= set(layer.pieces):
             conv = layer.kind.startswith("conv")
             form = f"{layer.kind}:window,in,out" if conv else usual_form(layer.kind, "jax")
-            units[name] = Unit(name, form, {}, layer.settings, channels_first=layer.channels_first)
+            form = "array" if layer.kind == UNKNOWN else form  # which `unpack` left as it was
+            settings = {k: x for k, x in layer.settings.items() if k != OFFSET}
+            units[name] = Unit(name, form, {}, settings, channels_first=layer.channels_first)
     return units
 
 
@@ -151,8 +229,13 @@ def unpack(
         if not piece.tied and role != "count":
             held = source.held[layer.name, role]
             own = held.group is not None or source.model.tensors[piece.tensor].parameter
-            trees[not own].setdefault(layer.name, {})[role] = held.value
+            value, rule = held.value, held.group.rule if held.group else None
+            if role == "scale" and layer.settings.get(OFFSET):
+                value = value.astype(widened(dtype_name(value.dtype))) + 1
+            if rule is not None:
+                rule = rescaled(rule, muon_ratio(rule, held.source_shape, rule, value.shape))
+            trees[not own].setdefault(layer.name, {})[role] = value
             if own:
-                rules[format_path([layer.name, role])] = held.group.rule if held.group else None
+                rules[format_path([layer.name, role])] = rule
     params, buffers = convert(trees, backend, device=device)
     return params, buffers or None, joined(rules)

@@ -9,14 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.backend._internal import dtype_name
+from agnostic.backend._internal import dtype_name, widened
 from agnostic.port._findings import Findings
 from agnostic.port._flatten import reorder
-from agnostic.port._model import NORMS, Layer, Model, Piece, join
+from agnostic.port._forms import ASK_ROLE
+from agnostic.port._model import NORMS, OFFSET, UNKNOWN, Layer, Model, Piece, join
 from agnostic.port._optimizer import Group
 from agnostic.port._run import ExportedRun, Held
 
 _SIDES = ("input_", "hidden_")
+_SAME_NAMES = (
+    "A ported model shares runs only with its source, and with other ports of that source."
+)
 _DECISIVE = {"reset_after": "Keras's GRU needs reset_after=True to compute what the others do"}
 
 
@@ -32,6 +36,10 @@ class Link:
     scale: float = 1.0
     """The factor on the rate at which it moves as the run would: one bias for two needs 2."""
     rows: Callable[[np.ndarray], np.ndarray] = lambda x: x
+    shift: float = 0
+    """What is added to the value, where only one of two norms multiplies by 1 + its scale."""
+    verbatim: bool = False
+    """Whether the target's tensor is the source's own, in the same layout."""
 
     @property
     def group(self) -> Group | None:
@@ -42,7 +50,8 @@ class Link:
         """The canonical value."""
         if not self.parts:
             return np.zeros(self.piece.layout.shape, np.int8)
-        return self.rows(functools.reduce(np.add, [part.value for part in self.parts]))
+        value = self.rows(functools.reduce(np.add, [part.value for part in self.parts]))
+        return value.astype(widened(dtype_name(value.dtype))) + self.shift if self.shift else value
 
 
 def link_tensors(
@@ -54,10 +63,17 @@ def link_tensors(
 ) -> dict[str, list[Link]]:
     """The links of each tensor of `target`, of which its optimizer steps those in `trained`."""
     links: dict[str, list[Link]] = {}
+    for ours in run.model.layers.values():
+        stated = ours.name in pairs and target.layers[pairs[ours.name]].kind in ("array", UNKNOWN)
+        if ours.kind == UNKNOWN and not (stated or ours.borrows):
+            findings.problems.add(
+                f"unknown role. Export the run again with it {ASK_ROLE}", ours.name
+            )
     for name, other in pairs.items():
         ours, theirs = run.model.layers[name], target.layers[other]
         if not _comparable(ours, theirs, findings):
             continue
+        shift = _shift(ours, theirs, findings)
         rows = reorder(run.model, ours, target, theirs, findings.problems)
         for role, link in _layer_links(run, ours, theirs, trained, findings):
             place, wanted = join(other, role), link.piece.layout.shape
@@ -69,14 +85,62 @@ def link_tensors(
                 )
             elif not link.piece.tied:
                 link.rows = functools.partial(rows, role)
+                link.shift = 0 if role == "bias" else shift
                 _check_dtype(link, target.tensors[link.piece.tensor].dtype, place, findings)
                 links.setdefault(link.piece.tensor, []).append(link)
     _check_ties(run.model, target, pairs, bool(trained), findings)
     return links
 
 
+def link_by_name(run: ExportedRun, target: Model, findings: Findings) -> dict[str, list[Link]]:
+    """The links between a ported model and its source, which have the same names and layouts.
+
+    The ported one may hold more buffers, such as those that PyTorch does not save.
+    """
+    links: dict[str, list[Link]] = {}
+    problems = findings.problems
+    for layer, role, piece in run.model.pieces():
+        held = run.held[layer.name, role]
+        spec = target.tensors.get(held.source)
+        if held.layout is None:
+            problems.add(
+                "A run of version 1 does not say how its source laid out its tensors. Import it "
+                "into the source model, and export it again."
+            )
+        elif spec is None:
+            if not run.model.ported or run.model.tensors[piece.tensor].parameter:
+                problems.add(f"the target lacks this tensor. {_SAME_NAMES}", held.source)
+        elif spec.shape != held.source_shape:
+            shapes = f"{list(spec.shape)}, but in the run it is {list(held.source_shape)}"
+            problems.add(f"the shape is {shapes}.", held.source)
+        elif not piece.tied:
+            link = Link(Piece(held.source, held.layout), (held,), held, verbatim=True)
+            _check_dtype(link, spec.dtype, held.source, findings)
+            links.setdefault(held.source, []).append(link)
+    sources = {held.source for held in run.held.values()}
+    for name, spec in target.tensors.items():
+        if name not in sources and (spec.parameter or not target.ported):
+            problems.add(f"the run lacks this tensor. {_SAME_NAMES}", name)
+    return links
+
+
+def _shift(ours: Layer, theirs: Layer, findings: Findings) -> float:
+    shift = ours.settings.get(OFFSET, 0) - theirs.settings.get(OFFSET, 0)
+    if shift and {ours.kind, theirs.kind} & {"array", "norm"}:
+        findings.notes.add(
+            f"the {'run' if shift > 0 else 'target'}'s norm multiplies by 1 + its scale, and the "
+            "other is taken to do the same. Give it the role 'rms_norm:1+scale' if it does, and "
+            "'rms_norm' if it does not.",
+            theirs.name,
+        )
+        return 0
+    return shift
+
+
 def _comparable(ours: Layer, theirs: Layer, findings: Findings) -> bool:
     kinds = {ours.kind, theirs.kind}
+    if UNKNOWN in kinds:  # its role is asked for, unless the target takes it as it is
+        return kinds <= {UNKNOWN, "array"}
     if len(kinds) > 1 and not ("norm" in kinds and kinds <= set(NORMS)) and not _lone(ours, theirs):
         findings.problems.add(
             f"it is a {theirs.kind} layer, but the run's {ours.name!r} is a {ours.kind} layer. "
@@ -95,7 +159,10 @@ def _comparable(ours: Layer, theirs: Layer, findings: Findings) -> bool:
 
 def setting_differences(ours: Layer, theirs: Layer) -> dict[str, str]:
     """A sentence for each setting that both layers show, and in which they differ."""
-    meant = {"momentum": "momentum, as the weight of the new value,"}
+    meant = {
+        "momentum": "momentum, as the weight of the new value,",
+        "padding": "padding, as far as the layer itself shows it,",
+    }
     return {
         name: f"{meant.get(name, name)} is {x} in the run and {y} in the target"
         for name, x in ours.settings.items()
@@ -104,6 +171,8 @@ def setting_differences(ours: Layer, theirs: Layer) -> dict[str, str]:
 
 
 def _agree(a: Any, b: Any) -> bool:
+    if "explicit" in (a, b):  # all that a run of version 1 says of a padding by cells
+        return "same" not in (a, b)
     both = isinstance(a, float) and isinstance(b, float)
     return bool(np.isclose(a, b, rtol=1e-6, atol=0) if both else a == b)
 
@@ -164,12 +233,12 @@ def _divided(
 
 
 def _check_dtype(link: Link, dtype: str, place: str, findings: Findings) -> None:
-    for part in link.parts:
-        given = dtype_name(part.value.dtype)
-        if given != dtype and not np.can_cast(part.value.dtype, dtype):
+    for value in [link.value()] if link.shift else [part.value for part in link.parts]:
+        given = dtype_name(value.dtype)
+        if given != dtype and not np.can_cast(value.dtype, dtype):
             with np.errstate(all="ignore"):
-                kept = part.value.astype(dtype).astype(part.value.dtype)
-            if not np.array_equal(kept, part.value, equal_nan=True):
+                kept = value.astype(dtype).astype(value.dtype)
+            if not np.array_equal(kept, value, equal_nan=True):
                 findings.inexact.add(f"{given} values would be rounded to {dtype}.", place)
 
 

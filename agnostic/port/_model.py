@@ -10,6 +10,7 @@ Each role has one canonical layout, whatever the framework:
     lstm, gru        for each gate x: input_kernel_x (in, hidden), hidden_kernel_x (hidden, hidden),
                      and bias_x, or input_bias_x and hidden_bias_x. Gates are ifgo and rzn.
     array            value, as it is
+    unknown          value, as it is, though another framework may lay it out in another way
 
 Attention is four dense layers, named query, key, value and out.
 """
@@ -23,13 +24,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from agnostic.backend._internal import backend_of
+from agnostic.port._findings import Remarks
 
 Shape = tuple[int, ...]
 
 NORMS = ("batch_norm", "layer_norm", "group_norm", "rms_norm", "norm")
 """``"norm"`` is one whose kind cannot be seen."""
 GATES = {"lstm": "ifgo", "gru": "rzn"}
-KINDS = ("dense", "conv", "conv_transpose", "embedding", "array", *NORMS, *GATES)
+UNKNOWN = "unknown"
+KINDS = ("dense", "conv", "conv_transpose", "embedding", "array", UNKNOWN, *NORMS, *GATES)
+OFFSET = "scale_offset"
+"""The setting of a norm that adds a number to its scale before it multiplies, as Gemma's does."""
 
 
 class Layout(NamedTuple):
@@ -66,6 +71,8 @@ class Spec(NamedTuple):
     dtype: str
     parameter: bool = True
     """False for a buffer."""
+    frozen: bool = False
+    """Whether the model itself keeps this parameter from being trained."""
 
 
 class Piece(NamedTuple):
@@ -115,6 +122,10 @@ class Model:
     tensors: dict[str, Spec]
     ordered: bool = True
     """False for a bare tree, whose order says nothing."""
+    ported: bool = False
+    """Whether it is a ported model, whose tensors have the names and layouts of its source."""
+    doubts: Remarks = field(default_factory=Remarks)
+    """Why its layers of the kind "unknown" are that."""
 
     def pieces(self) -> Iterator[tuple[Layer, str, Piece]]:
         """Every piece, with its layer and role."""
@@ -133,6 +144,15 @@ class Model:
                 copy = np.array(piece.layout.read(host(x)), order="C")
                 found.setdefault(layer.name, {})[role] = copy
         return found
+
+
+def ported_model(tensors: dict[str, Spec]) -> Model:
+    """A ported model, of which only the names of its tensors are known."""
+    layers = {
+        name: Layer(name, UNKNOWN, {"value": Piece(name, Layout(spec.shape, spec.shape))})
+        for name, spec in tensors.items()
+    }
+    return Model("ported", layers, tensors, ported=True)
 
 
 def host(x: Any) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from agnostic._internal import match_stars
 from agnostic.errors import PortError
 from agnostic.port._findings import Remarks
-from agnostic.port._model import NORMS, Layer, Model, join
+from agnostic.port._model import NORMS, UNKNOWN, Layer, Model, join
 from agnostic.tree._internal import describe_all
 
 MOST_STARS = 4
@@ -62,7 +63,29 @@ class Names(NamedTuple):
 
 def match_names(source: Model, target: Model, names: Any, problems: Remarks) -> Names:
     """Pair the layers by `names`, and the others by what they are. Failures go to `problems`."""
-    given, scopes = _renamed(source, target, checked("names", names), problems)
+    given, failures = checked("names", names), (Remarks(), Remarks())
+    found = _matched(source, target, given, failures[0])
+    if failures[0].lines():  # a norm's counterpart may be of a class that is not known
+        (ours, back), (theirs, forth) = _norms_as_arrays(source), _norms_as_arrays(target)
+        bare = _matched(ours, theirs, given, failures[1])
+        if not failures[1].lines():
+            return Names({back[a]: forth[b] for a, b in bare.pairs.items()}, bare.proposed)
+    problems.extend(failures[0])
+    return found
+
+
+def _norms_as_arrays(model: Model) -> tuple[Model, dict[str, str]]:
+    """`model` with each norm of PyTorch that is one vector as an array, and the former names."""
+    layers, former = {}, {}
+    for name, layer in model.layers.items():
+        if model.framework == "torch" and layer.kind in NORMS and list(layer.pieces) == ["scale"]:
+            layer = dataclasses.replace(layer, name=join(name, "weight"), kind="array")
+        layers[layer.name], former[layer.name] = layer, name
+    return dataclasses.replace(model, layers=layers), former
+
+
+def _matched(source: Model, target: Model, names: dict[str, str], problems: Remarks) -> Names:
+    given, scopes = _renamed(source, target, names, problems)
     pairs = dict(given)
     for name, count in Counter(given.values()).items():
         if count > 1:
@@ -96,13 +119,18 @@ def match_names(source: Model, target: Model, names: Any, problems: Remarks) -> 
         if name not in pairs and name not in told[0]:
             if left.pop(name, None):  # comparing the two will say how they differ
                 pairs[name] = name
-            elif not source.layers[name].borrows:
+            elif _is_missed(source.layers[name]):
                 problems.add(f"the target lacks this {_shown(source.layers[name])}.", name)
     for layer in left.values():
-        if not layer.borrows:
+        if _is_missed(layer):
             problems.add(f"the run lacks this {_shown(layer)} of the target.", layer.name)
     pairs = {name: pairs[name] for name in source.layers if name in pairs}
     return Names(pairs, {a: b for a, b in pairs.items() if a not in given and a != b})
+
+
+def _is_missed(layer: Layer) -> bool:
+    """Whether to report that `layer` has no counterpart. Of an unknown one, the role is asked."""
+    return not layer.borrows and layer.kind != UNKNOWN
 
 
 def _renamed(
@@ -179,7 +207,7 @@ def _split(
 
 def _signature(layer: Layer) -> Hashable:
     own = [x for x in layer.pieces.values() if not x.tied]
-    if layer.kind == "array" or (len(own) == 1 < len(layer.pieces)):
+    if layer.kind in ("array", UNKNOWN) or (len(own) == 1 < len(layer.pieces)):
         return "array", own[0].layout.shape if own else ()  # such as the bias of a tied head
     return "norm" if layer.kind in NORMS else layer.kind, layer.size
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.optim import Clip, Groups, Quantized, Rule
+from agnostic.optim import Adafactor, Clip, Groups, Muon, Quantized, Rule
 from agnostic.optim._internal import Wrapper, with_values
 from agnostic.port._findings import Remarks
 from agnostic.port._model import host
@@ -62,7 +62,7 @@ def rule_groups(
 ) -> tuple[dict[str, Group], list[str]]:
     """The groups and caveats of one of our rules. `paths` has the rule's path for each tensor."""
     for part in rule._walk():
-        if _depends_on_layout(part):
+        if _depends_on_layout(part) and type(part) not in (Muon, Adafactor):
             problems.add(
                 f"{type(part).__name__} is not supported: its state or its steps depend on how "
                 "each framework lays out a tensor. Leave the optimizer out to move the weights."

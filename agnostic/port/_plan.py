@@ -12,12 +12,28 @@ from agnostic.backend._internal import HALF, widened
 from agnostic.errors import PortError
 from agnostic.optim import Rule
 from agnostic.optim._internal import FLAG, RESIDUAL, checked, classes_in
-from agnostic.port._continuation import Continuation, as_code, joined, rescaled, step_of
+from agnostic.port._continuation import (
+    Continuation,
+    as_code,
+    joined,
+    rescaled,
+    same_matrices,
+    step_of,
+)
 from agnostic.port._findings import Findings, refusal
-from agnostic.port._links import Link, link_tensors
-from agnostic.port._model import Model, host
+from agnostic.port._links import Link, link_by_name, link_tensors
+from agnostic.port._matrices import (
+    FACTORS,
+    expanded,
+    factored,
+    matrix_axes,
+    muon_ratio,
+    slot_shapes,
+)
+from agnostic.port._model import Model, Shape, host
 from agnostic.port._names import match_names
 from agnostic.port._optimizer import Group, OptimizerInfo
+from agnostic.port._rates import by_shape
 from agnostic.port._run import ExportedRun, read_run
 from agnostic.port._traits import converted
 
@@ -42,24 +58,33 @@ class ImportPlan:
     ) -> None:
         checked("approximate", approximate, FLAG, PortError)
         if optimizer is not None:  # a tensor that `roles` skips keeps its state
-            optimizer.groups = {k: x for k, x in optimizer.groups.items() if k in model.tensors}
+            optimizer.groups = by_shape(optimizer.groups, model.tensors)
         self._groups = optimizer.groups if optimizer else {}
         classes = classes_in(tuple(group.rule for group in set(self._groups.values())))
         self.run = run if isinstance(run, ExportedRun) else read_run(run, classes)
         self._model, self._optimizer = model, optimizer
-        mapping = match_names(self.run.model, model, names, findings.problems)
-        self._links = link_tensors(self.run, model, mapping.pairs, self._groups, findings)
+        doubts, proposed = [], {}
+        if self.run.model.ported or model.ported:
+            self._links = link_by_name(self.run, model, findings)
+            if names is not None:
+                findings.problems.add("A ported model has its source's names. Leave names= out.")
+        else:
+            pairs, proposed = match_names(self.run.model, model, names, findings.problems)
+            self._links = link_tensors(self.run, model, pairs, self._groups, findings)
+            doubts = model.doubts.lines()
         self._continuation: Continuation | None = None
         before = len(findings.inexact.lines())
         if self._groups and self.run.optimizer is None:
             findings.problems.add("The run has no optimizer. Leave the target's out as well.")
         elif optimizer and self.run.optimizer and self._groups:
-            self._continuation = Continuation(self.run.optimizer, optimizer, self._links, findings)
-        problems, inexact = findings.problems.lines(), findings.inexact.lines()
+            self._continuation = Continuation(
+                self.run.optimizer, optimizer, self._links, model.tensors, findings
+            )
+        problems, inexact = doubts + findings.problems.lines(), findings.inexact.lines()
         if problems or (inexact and not approximate):
             raise self._refusal(problems, [] if approximate else inexact, len(inexact) > before)
-        if mapping.proposed:
-            print(f"Layers were matched as names={mapping.proposed!a}", file=sys.stderr)
+        if proposed:
+            print(f"Layers were matched as names={proposed!a}", file=sys.stderr)
         findings.report()
 
     @property
@@ -101,12 +126,25 @@ class ImportPlan:
         """New arrays for the state of a trained tensor, under the names of the target's rule."""
         assert self._optimizer is not None
         spec, theirs = self._model.tensors[tensor], self._groups[tensor]
-        wide = widened(spec.dtype)
-        names = [x for x in theirs.rule._leaf_slots("") if x != "step"]
+        wide, links = widened(spec.dtype), self._links[tensor]
+        special, axes = slot_shapes(theirs.rule, spec.shape), matrix_axes(theirs.rule, spec.shape)
+        names = [x for x in theirs.rule._leaf_slots("") if x not in ("step", *special)]
         names += [RESIDUAL] if residual and spec.dtype in HALF else []
-        slots = {"step": np.asarray(self.counter(self._optimizer.counter(tensor)), np.int32)}
+        slots = {name: np.zeros(shape or (), wide) for name, shape in special.items()}
+        slots["step"] = np.asarray(self.counter(self._optimizer.counter(tensor)), np.int32)
+        given = links[0].lead.state if self._continuation and links[0].lead else {}
+        if special.get(FACTORS[0]) and links[0].verbatim and _has_factors(given, special):
+            slots.update({name: given[name].astype(wide) for name in FACTORS})
+        elif special.get(FACTORS[0]):  # through the estimate for each entry, which any layout has
+            slots.update(factored(self._gathered(tensor, ["v"])["v"], axes))
+        return {**slots, **self._gathered(tensor, names)}
+
+    def _gathered(self, tensor: str, names: list[str]) -> dict[str, np.ndarray]:
+        """Slots that are kept for each entry, or as one number, from all pieces of a tensor."""
+        spec, slots = self._model.tensors[tensor], dict[str, np.ndarray]()
+        wide = widened(spec.dtype)
         for link in self._links[tensor]:
-            state = self._state(link, theirs, names, wide)
+            state = self._state(link, self._groups[tensor], names, wide)
             for name in names:
                 x = np.asarray(state[name])
                 if x.shape == link.piece.layout.shape and x.ndim:
@@ -119,16 +157,18 @@ class ImportPlan:
 
     def _state(self, link: Link, theirs: Group, names: list[str], dtype: str) -> dict[str, Any]:
         """The canonical state of one piece. What the run lacks starts as it would at first."""
-        state, rule = {}, theirs.rule
-        if self._continuation and link.lead and (ours := link.lead.group):
+        state, rule, lead = {}, theirs.rule, link.lead
+        if self._continuation and lead and (ours := lead.group):
             rate = float(self._continuation.rates(ours)[0])
-            state = converted(
-                link.lead.state, ours.rule, rule, step_of(link), (rate, rate * link.scale)
-            )
+            state = converted(lead.state, ours.rule, rule, step_of(link), (rate, rate * link.scale))
+            if "v" in names and FACTORS[0] in state:
+                axes = matrix_axes(ours.rule, lead.source_shape)
+                state["v"] = lead.part_of(expanded(state, axes))
         if all(name in state for name in names):
             return state
-        value = (link.lead.value if link.lead else link.value()).astype(dtype)
-        return {RESIDUAL: np.zeros_like(value), **rule._init_leaf(np, "", value), **state}
+        value = (lead.value if lead else link.value()).astype(dtype) + link.shift
+        first, zeros = rule._init_leaf(np, "", value), np.zeros_like(value)
+        return {RESIDUAL: zeros, **first, **({"v": zeros} if FACTORS[0] in first else {}), **state}
 
     def _refusal(self, problems: list[str], inexact: list[str], of_optimizer: bool) -> PortError:
         if problems:
@@ -152,17 +192,30 @@ class ImportPlan:
         assert self._optimizer is not None
         rules: dict[str, Rule | None] = {}
         for tensor, links in self._links.items():
-            own = {rescaled(x.group.rule, x.scale) if x.group else None for x in links}
-            if len(own) > 1:
+            shape = self._model.tensors[tensor].shape
+            rule, *others = {_own_rule(link, shape) for link in links}
+            if others or (rule and not same_matrices(links, rule, shape)):
                 return None
-            if tensor in self._groups or own != {None}:
-                rules[self._optimizer.pattern(tensor)] = own.pop()
+            if tensor in self._groups or rule:
+                rules[self._optimizer.pattern(tensor)] = rule
         return joined(rules)
 
 
+def _own_rule(link: Link, shape: Shape) -> Rule | None:
+    """The run's rule for a piece, at the rate that it needs in a tensor of the target."""
+    if link.lead is None or link.group is None:
+        return None
+    rule = link.group.rule
+    return rescaled(rule, link.scale * muon_ratio(rule, link.lead.source_shape, rule, shape))
+
+
+def _has_factors(state: dict[str, np.ndarray], shapes: dict[str, Shape | None]) -> bool:
+    return all(name in state and state[name].shape == shapes[name] for name in FACTORS)
+
+
 def _aligned(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """An empty array on a 64-byte boundary, which JAX and TensorFlow can take over uncopied."""
+    """Zeros on a 64-byte boundary, which JAX and TensorFlow can take over uncopied."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
+    raw = np.zeros(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + size].view(dtype).reshape(shape)

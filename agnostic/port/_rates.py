@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from agnostic.optim import Schedule
+from agnostic.optim import Adafactor, Muon, Rule, Schedule
 from agnostic.optim._internal import innermost
 from agnostic.optim.schedules import Cosine, Joined, OneCycle, ReduceOnPlateau, Warmup
+from agnostic.port._matrices import matrix_axes, muons_adam
+from agnostic.port._model import Spec
 from agnostic.port._optimizer import Group, number, settings_of
 
 COMPARED = 200_000
@@ -95,7 +97,7 @@ def is_steady(rates: np.ndarray) -> bool:
 def scaled(lr: Any, factor: float) -> Any:
     """A number or schedule that is `factor` times `lr`."""
     if not isinstance(lr, Schedule):
-        return lr * factor
+        return (lambda count: lr(count) * factor) if callable(lr) else lr * factor
     settings = settings_of(lr)
     changes: dict[str, Any] = {
         x: scaled(settings[x], factor) for x in ("lr", "final_lr", "min_lr") if x in settings
@@ -103,6 +105,46 @@ def scaled(lr: Any, factor: float) -> Any:
     if isinstance(lr, Joined):
         changes["schedules"] = tuple(scaled(part, factor) for part in lr.schedules)
     return dataclasses.replace(lr, **changes)
+
+
+def sped_up(rule: Rule, factor: float) -> Rule:
+    """`rule` with steps `factor` times as long, and the same decay, which must be decoupled."""
+    core = innermost(rule)
+    if factor == 1:
+        return rule
+    decay = core.weight_decay / factor if factor else 0.0
+    return rule.replace(lr=scaled(core.lr, factor), weight_decay=decay)
+
+
+def at_rate(group: Group, factor: float) -> Group:
+    """`group` with its rule `sped_up`."""
+    given = group.sample
+    sample = given and (lambda start, length: given(start, length) * factor)
+    return dataclasses.replace(group, rule=sped_up(group.rule, factor), sample=sample)
+
+
+def by_shape(groups: dict[str, Group], tensors: dict[str, Spec]) -> dict[str, Group]:
+    """The groups of `tensors`. What a Muon leaves to Adam gets a group with that Adam."""
+    adams = {}
+    for group in set(groups.values()):
+        if type(core := innermost(group.rule)) is Muon:
+            adam = dataclasses.replace(group, rule=muons_adam(group.rule))
+            adams[group] = at_rate(adam, core.adam_lr_ratio)
+            if core.like != "keras":  # which decays at the rate before the ratio
+                adams[group].rule = adams[group].rule.replace(weight_decay=core.adam_weight_decay)
+    return {
+        name: group if matrix_axes(group.rule, tensors[name].shape) else adams.get(group, group)
+        for name, group in groups.items()
+        if name in tensors
+    }
+
+
+def capped(rule: Rule, rates: np.ndarray, start: int) -> np.ndarray:
+    """`rates` as the steps after `start` have them: Adafactor may hold them below 1 / √step."""
+    core = innermost(rule)
+    if type(core) is not Adafactor or core.like == "optax":
+        return rates
+    return np.minimum(rates, np.arange(start + 1, start + 1 + len(rates)) ** -0.5)
 
 
 def placed(target: Group, source: Group) -> Group:

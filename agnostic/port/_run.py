@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +18,20 @@ from agnostic.errors import AgnosticError, PortError, SnapshotError
 from agnostic.optim._internal import from_config, to_config
 from agnostic.port._findings import Findings, refusal
 from agnostic.port._flatten import UNCLEAR
-from agnostic.port._model import KINDS, Layer, Layout, Model, Piece, Spec, host, join
+from agnostic.port._matrices import FACTORS, slot_shapes, takes_matrices
+from agnostic.port._model import KINDS, OFFSET, Layer, Layout, Model, Piece, Shape, Spec, host, join
 from agnostic.port._optimizer import Group, OptimizerInfo, Sample
-from agnostic.port._rates import has_formula, rate_of, upcoming
+from agnostic.port._rates import by_shape, has_formula, rate_of, upcoming
 from agnostic.tree import leaves
 from agnostic.tree._internal import Tree
 
-FORMAT, VERSION = "agnostic.run", 1
+FORMAT, VERSION = "agnostic.run", 2
 DAMAGE = AgnosticError, AttributeError, LookupError, OverflowError, TypeError, ValueError
 """What reading a tree raises if it holds the wrong things."""
+_CHECKPOINTS = (
+    "A framework's own checkpoint is read by load_run of agnostic_torch (Trainer), agnostic_jax "
+    "(Orbax) or agnostic_tensorflow (.keras)."
+)
 
 
 @dataclass(eq=False)
@@ -38,10 +45,21 @@ class Held:
     """None if it is not trained."""
     step: int | None = None
     state: dict[str, np.ndarray] = field(default_factory=dict)
+    layout: Layout | None = None
+    """Where it lies in `source`. Version 1 does not say."""
+    source_shape: Shape = ()
+    turned: bool = False
+    """Whether it is the transpose of what `layout` gives, as a tied tensor may be."""
 
     def transposed(self) -> Held:
-        state = {name: x.T for name, x in self.state.items()}
-        return Held(self.value.T, self.source, self.group, self.step, state)
+        state = {name: x if name in FACTORS else x.T for name, x in self.state.items()}
+        return replace(self, value=self.value.T, state=state, turned=not self.turned)
+
+    def part_of(self, native: np.ndarray) -> np.ndarray:
+        """Its part of an array that is laid out like `source`."""
+        assert self.layout is not None
+        part = self.layout.read(native)
+        return part.T if self.turned else part
 
 
 @dataclass
@@ -65,6 +83,8 @@ def write_run(
     if problems := findings.problems.lines():
         raise refusal("The run cannot be exported:", problems)
     findings.report()
+    if optimizer is not None:
+        optimizer.groups = by_shape(optimizer.groups, model.tensors)
     groups = list(dict.fromkeys(optimizer.groups.values())) if optimizer else []
     layers: dict[str, Any] = {}
     for layer, role, piece in model.pieces():
@@ -86,6 +106,7 @@ def write_run(
         "framework": model.framework,
         "step": max(known, default=None),
         "ordered": model.ordered,
+        "ported": model.ported,
         "layers": layers,
         "optimizer": optimizer
         and {
@@ -111,18 +132,27 @@ def _tensor(
     tensor = {
         "value": copied(read(piece.tensor)),
         "source": piece.tensor,
+        "layout": {
+            "shape": list(spec.shape),
+            "factors": list(piece.layout.factors),
+            "slices": [[x.start, x.stop, x.step] for x in piece.layout.slices],
+            "order": piece.layout.order and list(piece.layout.order),
+        },
         "parameter": spec.parameter,
+        "frozen": spec.frozen,
     }
     if optimizer is None or piece.tensor not in optimizer.groups:
         return tensor
     slots = dict(optimizer.slots(piece.tensor))
-    step = slots.pop("step", None)
-    return {
-        **tensor,
-        "group": groups.index(optimizer.groups[piece.tensor]),
-        "step": None if step is None else int(step),
-        "state": {name: copied(x) for name, x in sorted(slots.items())},
-    }
+    step, group = slots.pop("step", None), optimizer.groups[piece.tensor]
+    shapes, state = slot_shapes(group.rule, spec.shape), {}
+    for name, x in sorted(slots.items()):
+        if name not in shapes:
+            state[name] = copied(x)
+        elif (shape := shapes[name]) is not None:
+            state[name] = np.array(host(x)).reshape(shape)
+    step = None if step is None else int(step)
+    return {**tensor, "group": groups.index(group), "step": step, "state": state}
 
 
 def _group(group: Group) -> Tree:
@@ -139,13 +169,13 @@ def read_run(run: Any, classes: Iterable[type] = ()) -> ExportedRun:
         tree = snapshot.load(run) if isinstance(run, str | os.PathLike) else run
     except SnapshotError as error:
         raise PortError(
-            f"Expected the snapshot of a run; a pickle is never loaded. {error}"
+            f"Expected the snapshot of a run; a pickle is never loaded. {error} {_CHECKPOINTS}"
         ) from error
     if not isinstance(tree, Mapping) or str(tree.get("format")) != FORMAT:
         got = "a dict without that mark" if isinstance(tree, Mapping) else describe_array(tree)
         raise PortError(
             f"Expected a run, as export_run gives it, or the path of its snapshot, but got {got}. "
-            "Load a framework's own checkpoint with that framework, and export it from there."
+            + _CHECKPOINTS
         )
     check_version("The run", tree.get("version"), VERSION, PortError)
     try:
@@ -163,6 +193,7 @@ def _parsed(tree: Tree, classes: Iterable[type]) -> ExportedRun:
         optimizer.sees_clipping = bool(given["sees_clipping"])
         groups = [_parsed_group(x, classes) for x in given["groups"]]
     model = Model(str(tree["framework"]), {}, {}, bool(tree["ordered"]))
+    model.ported = tree["version"] > 1 and bool(tree["ported"])
     held: dict[tuple[str, str], Held] = {}
     for name, layer in tree["layers"].items():
         if layer["kind"] not in KINDS or not layer["tensors"]:
@@ -170,8 +201,10 @@ def _parsed(tree: Tree, classes: Iterable[type]) -> ExportedRun:
         for role, x in layer["tensors"].items():
             if "tied" not in x:
                 held[name, role] = one = _parsed_tensor(join(name, role), x, groups)
-                spec = Spec(one.value.shape, dtype_name(one.value.dtype), bool(x["parameter"]))
+                flags = bool(x["parameter"]), bool(x.get("frozen"))
+                spec = Spec(one.value.shape, dtype_name(one.value.dtype), *flags)
                 model.tensors[join(name, role)] = spec
+    _check_sources(held.values())
     for name, layer in tree["layers"].items():
         pieces = {}
         for role, x in layer["tensors"].items():
@@ -184,26 +217,56 @@ def _parsed(tree: Tree, classes: Iterable[type]) -> ExportedRun:
         settings, first = dict(layer["settings"]), bool(layer["channels_first"])
         if not isinstance(name, str) or any(map(is_array, leaves(settings))):
             raise ValueError(f"the name or settings of layer {name!r} are not plain values")
+        if settings.get(OFFSET, 0) not in (0, 1):
+            raise ValueError(f"the {OFFSET} of layer {name!r} is neither 0 nor 1")
         model.layers[name] = Layer(name, layer["kind"], pieces, settings, name, channels, first)
     return ExportedRun(model, held, optimizer, _count(tree["step"]))
 
 
 def _parsed_tensor(place: str, given: Tree, groups: list[Group]) -> Held:
-    value = _numbers(given["value"])
+    held = Held(value := _numbers(given["value"]), str(given["source"]))
+    if "layout" in given:
+        held.layout, held.source_shape = _parsed_layout(place, given["layout"], value.shape)
     if "group" not in given:
-        return Held(value, str(given["source"]))
-    group = groups[given["group"]]
-    state = {str(name): _numbers(x) for name, x in given["state"].items()}
+        return held
+    held.group, held.step = groups[given["group"]], _count(given["step"])
+    held.state = state = {str(name): _numbers(x) for name, x in given["state"].items()}
+    rule = held.group.rule
+    if takes_matrices(rule) and held.layout is None:
+        raise KeyError(f"layout of {place}")
     # A small stand-in shows which slots the rule keeps for each entry, and which as one number.
-    first = group.rule._init_leaf(np, "", np.zeros([min(n, 2) for n in value.shape], np.float32))
+    first = rule._init_leaf(np, "", np.zeros([min(n, 2) for n in value.shape], np.float32))
+    special = slot_shapes(rule, held.source_shape)
     for name, x in state.items():
-        wide = np.ndim(first.get(name, x)) > 0
-        if x.shape != (value.shape if wide else ()):
+        wide = np.ndim(first.get(name, x)) > 0 or (name == "v" and takes_matrices(rule))
+        if x.shape != special.get(name, value.shape if wide else ()):
             raise ValueError(f"{place!r} is {list(value.shape)}, and its {name!r} {list(x.shape)}")
-    lacking = [x for x in group.rule._leaf_slots("") if x not in (*state, "step")]
-    if lacking and (state or given["step"]):
+    used = [x for x in rule._leaf_slots("") if x != "step" and special.get(x, ()) is not None]
+    if (lacking := [x for x in used if x not in state]) and (state or held.step):
         raise KeyError(f"{lacking[0]} of {place}")
-    return Held(value, str(given["source"]), group, _count(given["step"]), state)
+    return held
+
+
+def _parsed_layout(place: str, given: Tree, shape: Shape) -> tuple[Layout, Shape]:
+    whole, factors = (tuple(map(operator.index, given[x])) for x in ("shape", "factors"))
+    order = None if given["order"] is None else tuple(given["order"])
+    layout = Layout(shape, factors, tuple(slice(*x) for x in given["slices"]), order)
+    try:
+        layout.read(np.broadcast_to(np.int8(0), whole))
+    except DAMAGE as error:
+        raise ValueError(f"the layout of {place!r} does not fit its value") from error
+    return layout, whole
+
+
+def _check_sources(held: Iterable[Held]) -> None:
+    """Each tensor of the source must be there in full."""
+    left: dict[tuple[str, Shape], int] = {}
+    for x in held:
+        if x.layout is not None:
+            key = x.source, x.source_shape
+            left[key] = left.get(key, math.prod(x.source_shape)) - x.value.size
+    if partial := [source for (source, _), size in left.items() if size > 0]:
+        raise KeyError(f"a part of {partial[0]}")
 
 
 def _parsed_group(given: Tree, classes: Iterable[type]) -> Group:

@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 
 from agnostic import optim
-from agnostic.optim import Clip, Rule, Schedule
+from agnostic.optim import Accumulate, Clip, Rule, Schedule
 from agnostic.optim._internal import Wrapper, innermost
 from agnostic.port._optimizer import settings_of
 
-CLIPPING = "clipping"
+CLIPPING, ACCUMULATION = "clipping", "accumulation"
 _SAME_MOMENTS = {"Adam", "NAdam", "RAdam", "LAMB"}
 _UNDER_ROOT = ("optax", "keras")
 _PLAIN = ("SGD", "Adam", "NAdam", "RAdam", "Adamax", "Adagrad", "Adadelta", "RMSprop", "Lion")
 """Rules whose step is the rate times something that only the gradients of one entry decide."""
-_NORMED = ("LAMB", "LARS", "NovoGrad")
+_NORMED = ("LAMB", "LARS", "NovoGrad", "Muon", "Adafactor")
 _NO_EFFECT = ("lr", "like", "decoupled_weight_decay", "initial_accumulator_value")
+_BY_SHAPE = ("adjust_lr_fn", "min_dim_size_to_factor")
+"""Settings whose effect is compared tensor by tensor."""
+_NO_EPS = 1e-30
+"""The ε₁ with which Adafactor only avoids 0 / 0."""
 
 
 def family(rule: Rule) -> str:
@@ -61,12 +65,38 @@ def traits(rule: Rule, steady: bool = False) -> dict[str, Any]:
     if name in ("SGD", "RMSprop") and core.momentum and not steady:
         inside = _momentum_unit(core, 2.0) != 1
         found["the changing rate"] = f"{'inside' if inside else 'applied after'} the momentum"
-    if name not in (*_PLAIN, "LAMB") or name == "RAdam":  # optax rounds RAdam's ρ
+    if type(core) in (optim.Muon, optim.Adafactor):
+        found = {k: x for k, x in found.items() if k not in _BY_SHAPE and "adam_" not in k}
+        found.update(_muon(core) if name == "Muon" else _adafactor(core))
+    elif name not in (*_PLAIN, "LAMB") or name == "RAdam":  # optax rounds RAdam's ρ
         found["the convention"] = like
     if isinstance(lr := settings.get("lr"), Schedule) and lr._slots():
         followed = {k: x for k, x in settings_of(lr).items() if k != "lr"}
         found["the plateau schedule"] = {**followed, "like": followed.get("like") or "torch"}
     return {**found, **_wrapping(rule)}
+
+
+def _muon(core: Any) -> dict[str, Any]:
+    """Its eps only guards the division by a norm, and without Nesterov so does a correction."""
+    corrected = "with" if core.like == "optax" else "without"
+    nesterov = {"Nesterov's step": f"{corrected} bias correction"} if core.nesterov else {}
+    return {"eps": None, **nesterov}
+
+
+def _adafactor(core: Any) -> dict[str, Any]:
+    first, second = core.eps
+    acts = first is None or first > _NO_EPS
+    found = {"eps": (first if acts else 0.0, second if core.scale_parameter else 0.0)}
+    said: dict[str, str] = {}
+    if acts:
+        said["the eps term"] = "added to g²" if core.like in _UNDER_ROOT else "a lower limit"
+    if core.weight_decay:
+        said["weight decay"] = "not times the rate" if core.like == "optax" else "times the rate"
+        if core.scale_parameter:
+            said["the weights' RMS"] = (
+                f"taken {'after' if core.like == 'keras' else 'before'} decay"
+            )
+    return {**found, **said}
 
 
 def _place_of_eps(name: str, like: str) -> str | None:
@@ -79,16 +109,19 @@ def _place_of_eps(name: str, like: str) -> str | None:
 
 
 def _wrapping(rule: Rule) -> dict[str, str]:
-    clips, others = [], []
+    clips, sums, others = [], [], []
     while isinstance(rule, Wrapper):
         own = {k: x for k, x in settings_of(rule).items() if k not in ("rule", "like")}
         shown = ", ".join(f"{k}={_short(x)}" for k, x in own.items() if x is not None)
-        if not isinstance(rule, Clip):
+        if isinstance(rule, Accumulate) and not (clips or others):
+            sums.append(shown)
+        elif not isinstance(rule, Clip):
             others.append(f"{type(rule).__name__}({shown})")
         elif shown:
             clips.append(shown + (f" within {others[-1]}" if others else ""))
         rule = rule.rule
-    return {CLIPPING: " then ".join(clips) or "absent", "wrapping": " of ".join(others) or "absent"}
+    found = {CLIPPING: " then ".join(clips), ACCUMULATION: " of ".join(sums)}
+    return {k: x or "absent" for k, x in {**found, "wrapping": " of ".join(others)}.items()}
 
 
 def _short(x: Any) -> str:
@@ -107,7 +140,7 @@ def is_decoupled(core: Any) -> bool:
     """Whether weight decay is taken from the weights, as far as that varies within a family."""
     flagged = getattr(core, "decoupled_weight_decay", False)
     keras = getattr(core, "like", None) == "keras"
-    return flagged or keras or isinstance(core, optim.AdamW | optim.Lion)
+    return flagged or keras or isinstance(core, optim.AdamW | optim.Lion | optim.Muon)
 
 
 def counts_steps(rule: Rule) -> bool:
@@ -115,7 +148,23 @@ def counts_steps(rule: Rule) -> bool:
     core, name = innermost(rule), family(rule)
     if name in ("SGD", "Adagrad"):
         return bool(core.dampening if name == "SGD" else core.lr_decay)
+    if name == "Muon":
+        return bool(core.nesterov and core.like == "optax")
     return name not in ("RMSprop", "Adadelta", "Lion")
+
+
+def reads_weights(rule: Rule) -> bool:
+    """Whether a tensor's value enters its step."""
+    core = innermost(rule)
+    scales = family(rule) in ("LAMB", "LARS") or getattr(core, "scale_parameter", False)
+    return bool(scales or getattr(core, "weight_decay", 0))
+
+
+def may_hold_weights(rule: Rule) -> bool:
+    """Whether a tensor's state may hold anything like its value, as an average of it does."""
+    wrappers = [x for x in rule._walk() if isinstance(x, Wrapper)]
+    known = family(rule) in (*_PLAIN, *_NORMED, "Rprop", "Yogi", "AdaBelief")
+    return not known or not all(isinstance(x, Clip | Accumulate) for x in wrappers)
 
 
 def measures_tensors(rule: Rule) -> bool:
@@ -156,4 +205,6 @@ def _momentum_unit(core: Any, rate: float) -> float:
     """What the momentum buffer holds for each unit that PyTorch's would."""
     if isinstance(core, optim.SGD) and core.like == "keras":
         return -rate
+    if isinstance(core, optim.Muon) and core.like == "keras":
+        return 1 / (1 - core.momentum)
     return rate if isinstance(core, optim.RMSprop) and core.like in _UNDER_ROOT else 1.0

@@ -179,7 +179,8 @@ def tensors(run):
     """The values, state and steps of a run by path, which a round trip must keep."""
     layers = {name: layer["tensors"] for name, layer in run["layers"].items()}
     found = ag.tree.to_paths(layers)
-    return {k: x for k, x in found.items() if not k.endswith((".source", ".group", ".count.value"))}
+    ignored = (".source", ".group", ".count.value")
+    return {k: x for k, x in found.items() if not k.endswith(ignored) and ".layout." not in k}
 
 
 def assert_same_bits(a, b):

@@ -12,6 +12,17 @@ WIDE = {"dtype": "float64"}
 JAX_WIDE = {"param_dtype": jnp.float64}
 
 
+class Wrapped(nn.Module):
+    """`layer` under the name "layer", called by `call(layer, x)`: by default, channels last."""
+
+    def __init__(self, layer, call=lambda layer, x: layer(x.movedim(-1, 1)).movedim(1, -1)):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return self.call(self.layer, x)
+
+
 class TorchConvNet(nn.Module):
     def __init__(self):
         super().__init__()

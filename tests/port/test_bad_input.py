@@ -90,9 +90,10 @@ class Subclassed(torch.optim.Adam):
         ("torch", lambda m: torch.optim.SGD(m.parameters(), maximize=True), "Negate the loss"),
         ("torch", lambda m: torch.optim.SGD(nn.Linear(1, 1).parameters()), "not the model's"),
         ("torch", lambda m: "adam", "str is not supported"),
-        ("torch", ag.optim.Adafactor(), "depend on how each framework lays out"),
         ("torch", Quantized(ag.optim.Adam()), "Quantized is not supported"),
-        ("jax", optax.adafactor(0.1), "scale_by_factored_rms has no counterpart"),
+        ("jax", optax.adafactor(0.1, decay_offset=5), "only with step_offset=0"),
+        ("jax", optax.contrib.muon(0.1, adaptive=True), "only with adaptive=False"),
+        ("keras", lambda: keras.optimizers.Muon(rms_rate=None), "only with an rms_rate"),
         ("jax", optax.adam(0.1, eps_root=1e-8), "only with eps_root=0"),
         ("jax", optax.stateless(lambda g, p: g), "stateless has no counterpart"),
         ("jax", optax.MultiSteps(optax.sgd(0.1), 2), "MultiSteps has no counterpart"),
@@ -181,7 +182,7 @@ def test_any_damage_to_a_run_is_a_port_error_or_harmless(run):
     ("call", "problem"),
     [
         (lambda run, m: agnostic_torch.import_run(m.state_dict(), m), "Expected a run"),
-        (lambda run, m: agnostic_torch.import_run({**run, "version": 2}, m), "Upgrade"),
+        (lambda run, m: agnostic_torch.import_run({**run, "version": 3}, m), "Upgrade"),
         (lambda run, m: agnostic_torch.import_run(run, m, names=["0"]), "names must be a dict"),
         (lambda run, m: agnostic_torch.import_run(run, m, names={"*" * 9: ""}), "at most 4"),
         (lambda run, m: agnostic_torch.import_run(run, m, approximate="no"), "True or False"),
@@ -194,9 +195,11 @@ def test_any_damage_to_a_run_is_a_port_error_or_harmless(run):
         (lambda run, m: agnostic_tensorflow.export_run(m), "Expected a Keras model"),
         (lambda run, m: agnostic_tensorflow.export_run(keras.layers.Dense(2)), "not built"),
         (lambda run, m: agnostic_jax.export_run(m), "Expected an NNX module"),
-        (lambda run, m: agnostic_jax.export_run({"w": jnp.ones((2, 2))}), "unknown role"),
+        (lambda run, m: agnostic_jax.import_run(run, {"w": jnp.ones((2, 2))}), "unknown role"),
         (
-            lambda run, m: agnostic_jax.export_run(nnx.Einsum("a,ab->b", (2, 2), rngs=nnx.Rngs(0))),
+            lambda run, m: agnostic_jax.import_run(
+                run, nnx.Einsum("a,ab->b", (2, 2), rngs=nnx.Rngs(0))
+            ),
             "unknown role",
         ),
         (lambda run, m: ag.port.import_run(run, m), "adapter's import_run"),

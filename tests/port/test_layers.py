@@ -17,17 +17,7 @@ import agnostic_jax
 import agnostic_tensorflow
 import agnostic_torch
 from port import kit, models
-
-
-class Wrapped(nn.Module):
-    """`layer` under the name "layer", called by `call(layer, x)`: by default, channels last."""
-
-    def __init__(self, layer, call=lambda layer, x: layer(x.movedim(-1, 1)).movedim(1, -1)):
-        super().__init__()
-        self.layer, self.call = layer, call
-
-    def forward(self, x):
-        return self.call(self.layer, x)
+from port.models import Wrapped
 
 
 def randomized(model):
@@ -386,7 +376,7 @@ def test_settings_that_differ_are_reported():
     (warning,) = caught
     assert warning.filename == __file__
     for text in (
-        "'conv1d': padding is explicit in the run and same in the target",
+        "'conv1d': padding, as far as the layer itself shows it, is [[1, 1]] in the run and same",
         "'batch_normalization', 'group_normalization': eps is 1e-05 in the run and 0.001",
         "as the weight of the new value, is 0.1 in the run and 0.01 in the target",
         "groups is 1 in the run and 2 in the target",

@@ -1,4 +1,4 @@
-"""A run goes on in a `Learner`, and the file of the first format still loads."""
+"""A run goes on in a `Learner`, and the files of each format still load."""
 
 from pathlib import Path
 
@@ -102,15 +102,18 @@ def test_buffers_and_every_kind_of_layer_reach_a_learner():
     np.testing.assert_array_equal(result.buffers["0.norm"]["mean"], model[0].norm.running_mean)
 
 
-def test_the_first_format_still_loads(unbroken):
-    """The fixture is `unbroken`'s run, as the first release saved it. Never regenerate it."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_loads(version):
+    """The fixtures are `unbroken`'s run, as each release saved it. Never regenerate them."""
     side = kit.make("jax", MLP, kit.adamw("jax"))
-    side.load(FIXTURE)
+    side.load(FIXTURE.with_name(f"run-v{version}.safetensors"))
     losses = side.train((4,), range(10, 12))
     np.testing.assert_allclose(losses, [1.3103312, 1.579264], rtol=1e-5)
-    assert (
-        ag.tree.to_paths(ag.snapshot.load(FIXTURE)).keys() == ag.tree.to_paths(unbroken[0]).keys()
-    )
+
+
+def test_the_layout_of_a_run_is_that_of_the_latest_fixture(unbroken):
+    saved = ag.snapshot.load(FIXTURE.with_name("run-v2.safetensors"))
+    assert ag.tree.to_paths(saved).keys() == ag.tree.to_paths(unbroken[0]).keys()
 
 
 def test_a_run_needs_no_framework_and_loads_onto_any(be):

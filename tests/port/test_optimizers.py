@@ -14,36 +14,11 @@ import agnostic_jax
 from agnostic.port._rates import upcoming
 from agnostic.port._run import read_run
 from port import kit, models
-
-LAYER = {
-    "torch": lambda: torch.nn.Linear(3, 3),
-    "jax": lambda rngs: nnx.Linear(3, 3, rngs=rngs),
-    "keras": lambda: keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)]),
-}
-
-
-def pt(name, scheduler=None, **settings):
-    def made(model):
-        optimizer = getattr(torch.optim, name)(model.parameters(), **{"lr": 0.05, **settings})
-        return optimizer, scheduler and scheduler(optimizer)
-
-    return "torch", made
-
-
-def ks(name, lr=0.05, **settings):
-    return "keras", lambda: getattr(keras.optimizers, name)(lr, **settings)
-
-
-def ox(*parts):
-    return "jax", optax.chain(*parts)
+from port.optimizers import LAYER, kernels, ks, moved, ox, pt
 
 
 def halving(optimizer):
     return lr_scheduler.StepLR(optimizer, 3, 0.5)
-
-
-def kernels(params):
-    return ag.tree.map(lambda x: x.ndim > 1, params)
 
 
 def without_bias_decay(model):
@@ -55,24 +30,6 @@ def keras_without_bias_decay():
     optimizer = keras.optimizers.AdamW(0.05, weight_decay=0.5, epsilon=1e-3, global_clipnorm=0.1)
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     return optimizer
-
-
-def moved(source, target, builders=LAYER, shape=(3,), **options):
-    """The gap after four steps on each side. A refusal is answered with the error's rule."""
-    a, b, refusal = kit.make(source[0], builders, source[1]), None, ""
-    a.train(shape, range(4))
-    halfway, b = a.export(), kit.make(target[0], builders, target[1], seed=1)
-    try:
-        b.load(halfway, **options)
-    except ag.PortError as error:
-        b, refusal = type(b)(b.model, error.rule), str(error)
-        b.load(halfway)
-    start = b.vector()
-    a.train(shape, range(4, 8))
-    b.train(shape, range(4, 8))
-    reached = b.vector()
-    type(b)(b.model).load(a.export())
-    return kit.gap(reached, b.vector(), start), refusal
 
 
 HALVING = optax.exponential_decay(0.05, 3, 0.5, staircase=True)

@@ -15,11 +15,14 @@ from agnostic.port._internal import (
     Model,
     Spec,
     Unit,
+    Window,
     batch_norm_settings,
     conv_settings,
     describe,
     join,
     modules_of,
+    ported_model,
+    transposed_settings,
     tree_units,
 )
 from agnostic.tree import format_path
@@ -45,9 +48,10 @@ class Weights:
         self.specs: dict[str, Spec] = {}
         self.has_collections = isinstance(params, Mapping) and "params" in params
         self._held: dict[str, Any] = {}
+        self.is_ported = self.is_module and hasattr(params, "ported") and hasattr(params, "buffers")
         for keys, x, parameter in self._variables() if self.is_module else self._leaves():
-            name = format_path(keys)
-            if not hasattr(x, "shape") or not hasattr(x, "dtype") or name in self.keys:
+            name = str(keys[-1]) if self.is_ported else format_path(keys)
+            if not _is_array(x) or name in self.keys:
                 raise PortError(
                     "Expected an NNX module, or a tree of arrays with different paths, but "
                     f"{name or 'the root'!r} is {describe_array(x)}. For Linen, pass the variables."
@@ -68,10 +72,14 @@ class Weights:
         leaves = [(keys, x) for keys, x in _keyed(self._params) if x is not None]
         if self.has_collections:
             return [(keys[1:], x, keys[0] == "params") for keys, x in leaves]
+        if _has_equinox(self._params):  # whose modules hold functions and settings as leaves
+            return [(keys, x, _is_inexact(x)) for keys, x in leaves if _is_array(x)]
         return [(keys, x, True) for keys, x in leaves]
 
     def name_of(self, keys: Keys) -> str:
         """The name for a leaf of a tree like the parameters, with or without the collection."""
+        if self.is_ported:
+            return str(keys[-1])
         inside = self.has_collections and format_path(keys) not in self.keys
         return format_path(keys[1:] if inside else keys)
 
@@ -81,6 +89,8 @@ class Weights:
             from flax import nnx
 
             return nnx.as_pure(nnx.state(self._params, wrt or nnx.Param))
+        if _has_equinox(self._params):
+            return jax.tree.map(lambda x: x if _is_inexact(x) else None, self._params)
         return self._params["params"] if self.has_collections and not whole else self._params
 
     def read(self, name: str) -> Any:
@@ -92,7 +102,22 @@ class Weights:
             for name, variable in self._held.items():
                 variable.set_value(new(name, variable.get_value()))
             return self._params
-        return jax.tree.structure(self._params).unflatten([new(*x) for x in self._held.items()])
+        values = iter([new(*x) for x in self._held.items()])
+        return jax.tree.map(lambda x: next(values) if _is_array(x) else x, self._params)
+
+
+def _is_array(x: Any) -> bool:
+    return hasattr(x, "shape") and hasattr(x, "dtype")
+
+
+def _is_inexact(x: Any) -> bool:
+    return _is_array(x) and jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
+
+
+def _has_equinox(tree: Any) -> bool:
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, module))
+    return any(isinstance(x, module) for x in nodes)
 
 
 def describe_model(
@@ -103,12 +128,15 @@ def describe_model(
     example: Any = None,
     *,
     seen: dict[str, Any] | None = None,
+    lenient: bool = False,
 ) -> tuple[Model, Weights]:
     """The description of `params`, and its arrays.
 
     A Linen `module` is traced on `example`, unless its layers have been `seen` already, by path.
     """
     weights = Weights(params)
+    if weights.is_ported:
+        return ported_model(weights.specs), weights
     if weights.is_module:
         seen = dict(_nnx_layers("", params, set()))
     elif seen is None:
@@ -123,7 +151,9 @@ def describe_model(
                 "and example=, or give its role in roles=.",
                 unit.name,
             )
-    model = describe("jax", units, weights.specs, roles, findings.problems, ordered=bool(seen))
+    model = describe(
+        "jax", units, weights.specs, roles, findings.problems, ordered=bool(seen), lenient=lenient
+    )
     return model, weights
 
 
@@ -175,12 +205,15 @@ def _unit(path: str, layer: Any) -> Unit | None:
         axes = 1 if isinstance(layer.axis, int) else len(layer.axis)
         return Unit(path, None if batched else "dense:in,out", {}, input_axes=axes)
     if classes & {"Conv", "ConvTranspose"}:
-        axes = 1 if isinstance(layer.kernel_size, int) else len(layer.kernel_size)
-        groups = getattr(layer, "feature_group_count", 1)
-        settings = conv_settings(layer.strides, layer.kernel_dilation, groups, layer.padding, axes)
+        window = Window(layer.kernel_size, layer.strides, layer.kernel_dilation)
+        groups, padding = getattr(layer, "feature_group_count", 1), layer.padding
         if "Conv" in classes:
-            return Unit(path, "conv:window,in,out", {}, settings)
+            return Unit(path, "conv:window,in,out", {}, conv_settings(window, groups, padding))
+        if not isinstance(padding, str):  # Flax pads the input, where others cut the output
+            sides = zip(window.reach, window.sides(padding), strict=True)
+            padding = [(reach - before, reach - after) for reach, (before, after) in sides]
         layout = "window,out,in" if layer.transpose_kernel else "flipped,in,out"
+        settings = transposed_settings(window, groups, padding)
         return Unit(path, f"conv_transpose:{layout}", {}, settings)
     if "Embed" in classes:
         return Unit(path, "embedding", {}, {"padding_index": None})

@@ -18,7 +18,6 @@ from agnostic.port._internal import (
     is_learner,
     write_run,
 )
-from agnostic.tree import format_path
 from agnostic_jax._port._layers import Weights, describe_model
 from agnostic_jax._port._optimizers import Training
 
@@ -43,7 +42,7 @@ def export_run(
     'dense'
     """
     findings = Findings()
-    described, weights = describe_model(params, roles, findings, module, example)
+    described, weights = describe_model(params, roles, findings, module, example, lenient=True)
     training = _training(opt_state, tx, weights, findings)
     found = training.described if training else None
     return write_run(described, weights.read, found, findings)
@@ -71,12 +70,12 @@ def import_run(
     `approximate`. An error changes nothing.
     """
     findings = Findings()
-    described, weights = describe_model(params, roles, findings, module, example)
+    described, weights = describe_model(params, roles, findings, module, example, lenient=True)
     target: Trainer | Training | None
     found: OptimizerInfo | None
     if is_learner(opt_state):
         outer = int(weights.has_collections)
-        target = Trainer(opt_state, lambda keys, own: format_path(keys[0 if own else outer :]))
+        target = Trainer(opt_state, lambda keys, own: weights.name_of(keys[0 if own else outer :]))
         found = target.optimizer(described, findings.problems)
     else:
         target = _training(opt_state, tx, weights, findings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from agnostic.port._internal import (
     Remarks,
     number,
     rule_groups,
+    slot_shapes,
 )
 from agnostic.tree import format_path, parse_path
 from agnostic_jax._optax import _keyed
@@ -99,9 +101,13 @@ class Training:
                 limit = {ours: number(stage.settings[theirs])}
                 group.rule = optim.Clip(group.rule, **limit, like="optax")
         for name in groups:
-            shapes = {self._leaves[at].shape for at in self._homes[name].values()}
-            if shapes - {(), self._weights.specs[name].shape}:
-                raise ValueError(f"the state of {name} has another shape")
+            shape = self._weights.specs[name].shape
+            special = slot_shapes(groups[name].rule, shape)
+            for slot, at in self._homes[name].items():
+                x = self._leaves[at]
+                size = math.prod(special.get(slot) or ())
+                if x.size != size if slot in special else x.shape not in ((), shape):
+                    raise ValueError(f"the state of {name} has another shape")
         self.described.groups.update(groups)
 
     def _locate(self, recipe: OptaxGroup, names: list[str]) -> None:
@@ -144,10 +150,11 @@ class Training:
         leaves, boxes = self._leaves, []
         if self._in_place:
             boxes = jax.tree.leaves(self._given.opt_state, is_leaf=lambda x: is_nnx(x, "Variable"))
+            boxes = [x for x in boxes if jax.tree.leaves(x)]  # a masked variable holds no array
             step = self._given.step
             step.set_value(place(np.asarray(plan.run.step or 0), step.get_value()))
         for at, x in self._updates(plan):
-            leaves[at] = place(x, leaves[at])
+            leaves[at] = place(x.reshape(leaves[at].shape), leaves[at])
             if boxes:
                 boxes[at].set_value(leaves[at])
         return self._given if self._in_place else self._structure.unflatten(leaves)

@@ -14,7 +14,7 @@ import numpy as np
 from agnostic import optim
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
-from agnostic.port._internal import Group, number, scaled
+from agnostic.port._internal import Group, at_rate, number, scaled
 from agnostic_jax._port._stages import Transformation, formula, opened
 
 CLIPS = {"clip_by_global_norm": ("global_norm", "max_norm"), "clip": ("value", "max_delta")}
@@ -56,24 +56,40 @@ class OptaxGroup:
     """Whether the momentum has the opposite sign of our rule's."""
 
 
+class _Rest:
+    """The stages that have not been accounted for yet."""
+
+    def __init__(self, stages: list[Transformation]) -> None:
+        self._stages, self._left = stages, list(stages)
+
+    def take(self, *makers: str) -> Transformation | None:
+        return self._left.pop(0) if self._left and self._left[0].maker in makers else None
+
+    def scales(self) -> list[Transformation]:
+        return list(iter(lambda: self.take("scale", "scale_by_schedule"), None))
+
+    def finish(self, fixed: dict[str, Any]) -> None:
+        """Raise if a stage is left, or if any has another value for an option in `fixed`."""
+        if self._left:
+            order = " then ".join(stage.maker for stage in self._stages)
+            raise OptimError(f"{self._left[0].maker} has no counterpart here, in {order}.")
+        for stage in self._stages:
+            for name, value in fixed.items():
+                if stage.settings.get(name, value) != value:
+                    raise OptimError(f"{stage.maker} has a counterpart only with {name}={value!r}.")
+
+
 def recipe_of(stages: list[Transformation]) -> OptaxGroup:
     """Raises an `OptimError` if no rule of ours does what `stages`, without clipping, do."""
-    rest = list(stages)
-
-    def take(*makers: str) -> Transformation | None:
-        return rest.pop(0) if rest and rest[0].maker in makers else None
-
-    coupled, core = take("add_decayed_weights"), take(*_CORES)
-    decoupled, trusted = take("add_decayed_weights"), take("scale_by_trust_ratio")
-    scales = list(iter(lambda: take("scale", "scale_by_schedule"), None))
-    late_momentum = take("trace")
-    if rest:
-        order = " then ".join(stage.maker for stage in stages)
-        raise OptimError(f"{rest[0].maker} has no counterpart here, in {order}.")
-    for stage in stages:
-        for name, value in _FIXED.items():
-            if stage.settings.get(name, value) != value:
-                raise OptimError(f"{stage.maker} has a counterpart only with {name}={value!r}.")
+    rest = _Rest(stages)
+    if core := rest.take("scale_by_muon"):
+        return _muon(core, rest)
+    if core := rest.take("scale_by_factored_rms"):
+        return _adafactor(core, rest)
+    coupled, core = rest.take("add_decayed_weights"), rest.take(*_CORES)
+    decoupled, trusted = rest.take("add_decayed_weights"), rest.take("scale_by_trust_ratio")
+    scales, late_momentum = rest.scales(), rest.take("trace")
+    rest.finish(_FIXED)
     cls, fields = _CORES[core.maker] if core else (optim.SGD, {})
     settings = {"like": "optax", "weight_decay": 0.0, **(_settings(core) if core else {})}
     homes = {slot: getattr(core.state, name) for slot, name in fields.items()} if core else {}
@@ -99,6 +115,54 @@ def recipe_of(stages: list[Transformation]) -> OptaxGroup:
     group = _rated(cls(**settings), scales)
     homes = {slot: x for slot, x in homes.items() if slot in group.rule._leaf_slots("")}
     return OptaxGroup(group, homes, negated=late_momentum is not None and cls is optim.RMSprop)
+
+
+def _muon(core: Transformation, rest: _Rest) -> OptaxGroup:
+    shaped, decay, scales = (
+        rest.take("scale_by_shape"),
+        rest.take("add_decayed_weights"),
+        rest.scales(),
+    )
+    rest.finish({"adaptive": False, "preconditioning": "frobenius"})
+    s = core.settings
+    if shaped is None or s["ns_coeffs"].ndim != 1:
+        raise OptimError("Muon has a counterpart only with scale_by_shape and three ns_coeffs.")
+    rule = optim.Muon(
+        weight_decay=_decay(decay),
+        momentum=number(s["beta"]),
+        nesterov=bool(s["nesterov"]),
+        ns_coefficients=tuple(map(number, s["ns_coeffs"])),
+        eps=number(s["eps"]),
+        ns_steps=int(s["ns_steps"]),
+        adjust_lr_fn=None if shaped.settings["consistent_rms"] is None else "match_rms_adamw",
+        like="optax",
+    )
+    group = at_rate(_rated(rule, scales), shaped.settings["factor"])
+    return OptaxGroup(group, {"m": core.state.mu, "step": core.state.count})
+
+
+def _adafactor(core: Transformation, rest: _Rest) -> OptaxGroup:
+    clip, scales = rest.take("clip_by_block_rms"), rest.scales()
+    relative, average = rest.take("scale_by_param_block_rms"), rest.take("ema")
+    decay, last = rest.take("add_decayed_weights"), rest.scales()
+    rest.finish({"step_offset": 0, "debias": False})
+    s = core.settings
+    _require(opened(s["decay_rate_fn"])[0] == "_decay_rate_pow", "this decay_rate_fn")
+    negates = [stage.settings.get("step_size") for stage in last] == [-1]
+    _require(negates or not (average or decay), "a rate after Adafactor's momentum or decay")
+    rule = optim.Adafactor(
+        beta2_decay=-number(s["decay_rate"]),
+        eps=(number(s["epsilon"]), number(relative.settings["min_scale"]) if relative else 1e-3),
+        d=number(clip.settings["threshold"]) if clip else None,
+        weight_decay=_decay(decay),
+        momentum=number(average.settings["decay"]) if average else 0.0,
+        scale_parameter=relative is not None,
+        min_dim_size_to_factor=int(s["min_dim_size_to_factor"]) if s["factored"] else 2**31 - 1,
+        like="optax",
+    )
+    homes = {slot: getattr(core.state, slot) for slot in ("v", "v_row", "v_col")}
+    homes.update({"m": average.state.ema} if average and rule.momentum else {})
+    return OptaxGroup(_rated(rule, scales + last), {**homes, "step": core.state.count})
 
 
 def _require(holds: bool, what: str) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
 from agnostic.errors import OptimError
 from agnostic.optim import Schedule, schedules
@@ -107,6 +108,12 @@ class Stages:
                 yield from self.of(part.update, state.inner_states[label].inner_state, chosen)
         elif maker == "inject_hyperparams":
             yield from self._injected(held, state, tensors)
+        elif maker == "scale_by_muon":
+            if isinstance(coefficients := self._leaves[state.ns_coeffs], jax.ShapeDtypeStruct):
+                raise OptimError("Muon keeps settings in its state, which must hold real arrays.")
+            yield Transformation(maker, {**held, "ns_coeffs": coefficients}, state, tensors)
+        elif maker == "scale_by_shape":
+            yield from self._by_shape(held, state, tensors)
         elif maker != "identity":
             yield Transformation(maker, held, state, tensors)
 
@@ -116,6 +123,29 @@ class Stages:
         labels = given(self._params) if is_function else given
         full = jax.tree.map(lambda x, part: jax.tree.map(lambda _: x, part), labels, self._params)
         return {self._name_of(keys): x for keys, x in _keyed(full)}
+
+    def _by_shape(
+        self, held: dict[str, Any], state: Any, tensors: set[str]
+    ) -> Iterator[Transformation]:
+        """A stage for each `factor` by which Muon's steps are longer than those of our rule."""
+        given, rms = held["weight_dimension_numbers"], held["consistent_rms"]
+        numbers = given(self._params) if callable(given) else given
+        inputs = jax.tree.map(
+            lambda x: int(np.ravel(x.reduction_axis)[0]) % 2,
+            numbers,
+            is_leaf=lambda x: hasattr(x, "reduction_axis"),
+        )
+        axes = {self._name_of(keys): x for keys, x in _keyed(inputs)}
+        factors: dict[float, set[str]] = {}
+        for keys, x in _keyed(self._params):
+            if (name := self._name_of(keys)) in tensors:
+                if len(x.shape) != 2:
+                    raise OptimError(f"Muon has a counterpart only for two axes, unlike {name!r}.")
+                wide = x.shape[1] / x.shape[0]
+                turned = (max(1, 1 / wide) / max(1, wide)) ** 0.5 if axes.get(name) else 1.0
+                factors.setdefault(turned if rms is None else number(rms) / 0.2, set()).add(name)
+        for factor, names in factors.items():
+            yield Transformation("scale_by_shape", {**held, "factor": factor}, state, names)
 
     def _injected(
         self, held: dict[str, Any], state: Any, tensors: set[str]

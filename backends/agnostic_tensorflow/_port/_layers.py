@@ -18,29 +18,39 @@ from agnostic.port._internal import (
     Spec,
     Unit,
     Upstream,
+    Window,
     batch_norm_settings,
     conv_settings,
     describe,
     follow,
     join,
+    ported_model,
+    transposed_settings,
 )
 
 _CONV = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_ZERO_PADDING = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
 _KEEPS_ORDER = re.compile(
     r".*(Activation|LU|elu|Silu|Tanh|Sigmoid|Dropout|Pooling|Normalization|Padding|Cropping).*"
     r"|Add|Multiply|Identity"
 )
 
 
-def describe_model(model: Any, roles: Any, problems: Remarks) -> tuple[Model, dict[str, Any]]:
+def describe_model(
+    model: Any, roles: Any, problems: Remarks, *, lenient: bool = False
+) -> tuple[Model, dict[str, Any]]:
     """The description of `model`, and its variables by the names used there."""
     if not isinstance(model, keras.Layer):
         raise PortError(f"Expected a Keras model, but got {describe_array(model)}.")
     if not model.built:
         raise PortError("The model is not built. Give it a keras.Input, or call it on one batch.")
+    if hasattr(model, "named_weights") and hasattr(model, "ported"):
+        named = dict(model.named_weights)
+        own_specs = {name: Spec(tuple(x.shape), x.dtype, x.trainable) for name, x in named.items()}
+        return ported_model(own_specs), named
     variables: dict[str, Any] = {}
     names: dict[int, str] = {}
     specs, units = {}, []
@@ -54,12 +64,18 @@ def describe_model(model: Any, roles: Any, problems: Remarks) -> tuple[Model, di
             for x in held:
                 local = _numbered(re.sub(r"^variable_\d+$", "variable", x.name), counts)
                 name = own[local] = names.setdefault(id(x), join(path, local))
-                variables[name], specs[name] = x, Spec(tuple(x.shape), x.dtype, parameter)
+                frozen = parameter and not x.trainable
+                variables[name], specs[name] = x, Spec(tuple(x.shape), x.dtype, parameter, frozen)
         for unit in _units(path, layer, own) if own else ():
             unit.settings.update({"heads": heads} if heads else {})
             follow(unit, _stages(layer))
             units.append(unit)
-    return describe("keras", units, specs, roles, problems), variables
+    return describe("keras", units, specs, roles, problems, lenient=lenient), variables
+
+
+def named_variables(model: Any) -> dict[str, Any]:
+    """The variables of `model`, by the names that a run and a ported model give them."""
+    return describe_model(model, None, Remarks(), lenient=True)[1]
 
 
 def named_layers(model: Any) -> list[tuple[str, Any, int]]:
@@ -149,7 +165,15 @@ def _form(layer: Any) -> tuple[str | None, dict[str, Any]]:
 
 
 def _conv_settings(layer: Any, groups: int) -> dict[str, Any]:
-    return conv_settings(layer.strides, layer.dilation_rate, groups, layer.padding, layer.rank)
+    window = Window(layer.kernel_size, layer.strides, layer.dilation_rate)
+    if isinstance(layer, _TRANSPOSED):
+        return transposed_settings(window, groups, layer.padding, layer.output_padding)
+    nodes = layer._inbound_nodes[-1].parent_nodes if layer._inbound_nodes else []
+    before = nodes[0].operation if nodes else None
+    if layer.padding == "valid" and isinstance(before, _ZERO_PADDING):
+        cells = [before.padding] if layer.rank == 1 else before.padding
+        return conv_settings(window, groups, cells)
+    return conv_settings(window, groups, layer.padding)
 
 
 def _cell(path: str, cell: Any, own: dict[str, str]) -> Unit:

@@ -21,8 +21,10 @@ from agnostic.port._internal import (
     OptimizerInfo,
     Remarks,
     Sample,
+    at_rate,
     number,
     rule_groups,
+    slot_shapes,
 )
 from agnostic.tree import format_path
 from agnostic_tensorflow._keras import KerasOptimizer, _unique_keys
@@ -40,8 +42,10 @@ _NATIVE: dict[str, tuple[type[optim.Rule], dict[str, str]]] = {
     "RMSprop": (optim.RMSprop, {**_MOMENTS, "g_mean": "_average_gradients"}),
     "Lion": (optim.Lion, {"m": "_momentums"}),
     "Lamb": (optim.LAMB, _MOMENTS),
+    "Muon": (optim.Muon, {"m": "momentums", "v": "adam_velocities"}),
+    "Adafactor": (optim.Adafactor, {"v": "_v", "v_row": "_r", "v_col": "_c"}),
 }
-_SETTINGS = {"eps": "epsilon", "alpha": "rho"}
+_SETTINGS = {"eps": "epsilon", "alpha": "rho", "beta2_decay": "beta_2_decay", "d": "clip_threshold"}
 _CLIPPING = {"global_norm": "global_clipnorm", "tensor_norm": "clipnorm", "value": "clipvalue"}
 _ITERATIONS = "iterations"
 
@@ -93,18 +97,27 @@ class KerasOptimizerState:
         }
         if "betas" in names:
             settings["betas"] = optimizer.beta_1, optimizer.beta_2
+        if cls is optim.Adafactor:
+            settings["eps"] = optimizer.epsilon_1, optimizer.epsilon_2
         (lr, sample), count = rate_of(optimizer), int(optimizer.iterations.numpy())
-        groups = [
-            Group(
-                cls(**{**settings, "lr": lr, "weight_decay": decay, "like": "keras"}), count, sample
-            )
-            for decay in (optimizer.weight_decay or 0.0, 0.0)
-        ]
-        for group in groups:
-            group.clock = _ITERATIONS
+
+        @functools.cache
+        def group(decays: bool, by_adam: bool) -> Group:
+            decay = optimizer.adam_weight_decay if by_adam else optimizer.weight_decay
+            common = {"lr": lr, "weight_decay": (decay or 0.0) * decays, "like": "keras"}
+            if cls is not optim.Muon:
+                return Group(cls(**{**settings, **common}), count, sample, clock=_ITERATIONS)
+            rule, factor = _muon(optimizer, common, by_adam)
+            return at_rate(Group(rule, count, sample, clock=_ITERATIONS), factor)
+
         self.described.counter = lambda name: _ITERATIONS
-        excluded = optimizer._is_excluded_from_weight_decay
-        return {name: groups[bool(excluded(self._trained[i]))] for name, i in self._index.items()}
+        return {
+            name: group(
+                not optimizer._is_excluded_from_weight_decay(self._trained[i]),
+                cls is optim.Muon and optimizer._should_use_adamw(self._trained[i]),
+            )
+            for name, i in self._index.items()
+        }
 
     def _rule_groups(self, problems: Remarks) -> dict[str, Group]:
         optimizer, rule = self._optimizer, self._optimizer.rule
@@ -125,7 +138,9 @@ class KerasOptimizerState:
         if self._ours:
             return optimizer._state.value["leaves"][self._paths[name]]
         homes = {**_NATIVE[self._kind][1], "step": "_iterations"}
-        wanted = self.described.groups[name].rule._leaf_slots("")
+        rule = self.described.groups[name].rule
+        shapes = slot_shapes(rule, tuple(self._trained[self._index[name]].shape))
+        wanted = [slot for slot in rule._leaf_slots("") if shapes.get(slot, ()) is not None]
         found = {slot: getattr(optimizer, homes[slot]) for slot in wanted}
         return {k: x[self._index[name]] if isinstance(x, list) else x for k, x in found.items()}
 
@@ -140,14 +155,26 @@ class KerasOptimizerState:
         if not optimizer.built:
             self._outer.build(self._trained)
         for name in self.described.groups:
-            slots, variables = plan.slots(name, residual=self._ours), self._variables(name)
-            for slot, x in slots.items():
-                assign(variables[slot], x)
+            slots = plan.slots(name, residual=self._ours)
+            for slot, variable in self._variables(name).items():
+                assign(variable, slots[slot].reshape(variable.shape))
         if self._ours:
             held = optimizer._state.value["shared"]
             for name, x in plan.rule_shared({k: x.numpy() for k, x in held.items()}).items():
                 assign(held[name], x)
             assign(optimizer._iterations, np.asarray(plan.run.step or 0))
+
+
+def _muon(optimizer: Any, common: dict[str, Any], by_adam: bool) -> tuple[optim.Rule, float]:
+    """One of the two rules of Keras's Muon, and the factor on its rate."""
+    if by_adam:
+        betas = optimizer.adam_beta_1, optimizer.adam_beta_2
+        return optim.AdamW(betas=betas, eps=optimizer.epsilon, **common), optimizer.adam_lr_ratio
+    if optimizer.rms_rate is None:
+        raise OptimError("Muon has a counterpart only with an rms_rate.")
+    settings = {name: getattr(optimizer, name) for name in ("momentum", "nesterov", "ns_steps")}
+    coefficients = optimizer.muon_a, optimizer.muon_b, optimizer.muon_c
+    return optim.Muon(ns_coefficients=coefficients, **settings, **common), optimizer.rms_rate / 0.2
 
 
 def assign(variable: Any, value: np.ndarray) -> None:

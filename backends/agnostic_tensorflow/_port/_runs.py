@@ -36,7 +36,8 @@ from agnostic_tensorflow._port._optimizers import KerasOptimizerState, assign
 def export_run(model: Any, optimizer: Any = None, *, roles: dict[str, str] | None = None) -> Tree:
     """A copy of all that training has learned, as a snapshot tree that any adapter imports.
 
-    `optimizer` is usually ``model.optimizer``. `roles` says what custom layers are.
+    `optimizer` is usually ``model.optimizer``. `roles` says what custom layers are, which only a
+    target that is written by hand needs to know.
 
     >>> import keras
     >>> model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
@@ -44,7 +45,7 @@ def export_run(model: Any, optimizer: Any = None, *, roles: dict[str, str] | Non
     (3, 2)
     """
     findings = Findings()
-    described, variables = describe_model(model, roles, findings.problems)
+    described, variables = describe_model(model, roles, findings.problems, lenient=True)
     found = None
     if optimizer is not None:
         found = KerasOptimizerState(optimizer, model, variables, findings.problems).described
@@ -67,7 +68,7 @@ def import_run(
     run's steps, that is a `PortError`, unless `approximate`. An error changes nothing.
     """
     findings = Findings()
-    described, variables = describe_model(model, roles, findings.problems)
+    described, variables = describe_model(model, roles, findings.problems, lenient=True)
     target: Trainer | KerasOptimizerState | None = None
     found = None
     if is_learner(optimizer):

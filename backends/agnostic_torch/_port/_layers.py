@@ -20,12 +20,17 @@ from agnostic.port._internal import (
     Spec,
     Unit,
     Upstream,
+    Window,
     conv_settings,
     describe,
     follow,
     join,
+    ported_model,
+    transposed_settings,
 )
 from agnostic_torch._internals import BatchNorm, ConvNd
+from agnostic_torch._port._norms import probed
+from agnostic_torch._ported import PortedModule
 
 _RECURRENT = {
     "weight_ih": "input_kernel",
@@ -40,12 +45,16 @@ _KEEPS_ORDER = re.compile(
 
 
 def describe_model(
-    model: Any, roles: Any, problems: Remarks
+    model: Any, roles: Any, problems: Remarks, *, lenient: bool = False
 ) -> tuple[Model, dict[str, torch.Tensor]]:
     """The description of `model`, and its tensors by the names used there."""
     if not isinstance(model, nn.Module):
         raise PortError(f"Expected a torch.nn.Module, but got {describe_array(model)}.")
     model = unwrapped(model)
+    if isinstance(model, PortedModule):
+        params, buffers = model._weights()
+        weights = params | buffers
+        return ported_model({name: _spec(x) for name, x in weights.items()}), weights
     tensors: dict[str, torch.Tensor] = {}
     names: dict[int, str] = {}
     units: dict[str, Unit] = {}
@@ -66,11 +75,13 @@ def describe_model(
             found = list(_units(path, module, own)) if own else []
         units.update({f"{path}/{i}" if i else path: unit for i, unit in enumerate(found)})
     _find_flattened(model, units)
-    specs = {
-        name: Spec(tuple(x.shape), dtype_name(x.dtype), isinstance(x, nn.Parameter))
-        for name, x in tensors.items()
-    }
-    return describe("torch", units.values(), specs, roles, problems), tensors
+    specs = {name: _spec(x) for name, x in tensors.items()}
+    return describe("torch", units.values(), specs, roles, problems, lenient=lenient), tensors
+
+
+def _spec(x: torch.Tensor) -> Spec:
+    parameter = isinstance(x, nn.Parameter)
+    return Spec(tuple(x.shape), dtype_name(x.dtype), parameter, parameter and not x.requires_grad)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -86,7 +97,7 @@ def _units(path: str, module: Any, own: dict[str, str]) -> Iterator[Unit]:
     elif isinstance(module, nn.LSTM | nn.GRU | nn.LSTMCell | nn.GRUCell):
         yield from _recurrent(path, module, own)
     else:
-        form, settings = _form(module)
+        form, settings = probed(module) or _form(module)
         yield Unit(path, form, own, settings)
 
 
@@ -96,9 +107,12 @@ def _form(module: Any) -> tuple[str | None, dict[str, Any]]:
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's dense layer
         return "dense:in,out", {}
     if isinstance(module, ConvNd):
-        axes = len(module.kernel_size)
-        seen = conv_settings(module.stride, module.dilation, module.groups, module.padding, axes)
-        return "conv_transpose:in,out,window" if module.transposed else "conv:out,in,window", seen
+        window, groups = Window(module.kernel_size, module.stride, module.dilation), module.groups
+        if module.transposed:
+            seen = transposed_settings(window, groups, module.padding, module.output_padding)
+            return "conv_transpose:in,out,window", seen
+        seen = conv_settings(window, groups, module.padding, module.padding_mode)
+        return "conv:out,in,window", seen
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return "embedding", {"padding_index": module.padding_idx}
     if isinstance(module, BatchNorm):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,20 @@ import torch
 
 from agnostic import optim
 from agnostic.backend import convert
-from agnostic.errors import OptimError
-from agnostic.port._internal import Group, ImportPlan, OptimizerInfo, Remarks, rule_groups
+from agnostic.errors import OptimError, PortError
+from agnostic.port._internal import (
+    ROUGH_MUON,
+    Group,
+    ImportPlan,
+    OptimizerInfo,
+    Remarks,
+    rule_groups,
+    slot_shapes,
+)
 from agnostic_torch._host import from_numpy
 from agnostic_torch._optimizer import Optimizer as DropIn
-from agnostic_torch._port._schedulers import Scheduler
+from agnostic_torch._port import _transformers
+from agnostic_torch._port._schedulers import Scheduler, bare
 from agnostic_torch._running import _number, listed
 
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
@@ -30,7 +40,64 @@ _SLOTS: dict[str, dict[str, str]] = {
     "Adadelta": {"v": "square_avg", "u": "acc_delta"},
     "RMSprop": {"m": "momentum_buffer", "v": "square_avg", "g_mean": "grad_avg"},
     "Rprop": {"previous": "prev", "step_size": "step_size"},
+    "Muon": {"m": "momentum_buffer"},
+    "Adafactor": {"v": "variance", "v_row": "row_var", "v_col": "col_var"},
 }
+_UNCOUNTED = ("SGD", "Muon")
+
+
+class TorchOptimizers:
+    """An optimizer, or a list of those that share a model as Muon and AdamW do, with schedulers."""
+
+    def __init__(
+        self,
+        optimizers: Any,
+        schedulers: Any,
+        interval: int | None,
+        tensors: dict[str, torch.Tensor],
+        problems: Remarks,
+    ) -> None:
+        optimizers, schedulers = _several(optimizers), _several(schedulers)
+        paired: dict[int, Any] = {}
+        for scheduler in schedulers:
+            stepped = bare(getattr(scheduler, "optimizer", None))
+            own = [i for i, x in enumerate(optimizers) if x is stepped]
+            if paired.setdefault(own[0] if own else 0, scheduler) is not scheduler:
+                raise PortError("Expected at most one scheduler for each of the given optimizers.")
+        self._parts = [
+            TorchOptimizerState(x, paired.get(i), interval, tensors, problems)
+            for i, x in enumerate(optimizers)
+        ]
+        infos = [part.described for part in self._parts]
+        owners: dict[str, OptimizerInfo] = {}
+        for index, info in enumerate(infos):
+            for name, group in info.groups.items():
+                group.clock = group.clock if len(infos) == 1 else index
+                if owners.setdefault(name, info) is not info:
+                    problems.add("two optimizers step it, which nothing else can follow.", name)
+        self.described = OptimizerInfo(
+            " and ".join(info.name for info in infos),
+            {name: info.groups[name] for name, info in owners.items()},
+            lambda name: owners[name].slots(name),
+            caveats=list(dict.fromkeys(x for info in infos for x in info.caveats)),
+            sees_clipping=False,
+        )
+
+    def doubts(self) -> list[str]:
+        """Why the position of a schedule is not clear."""
+        return [doubt for part in self._parts if (doubt := part.doubt())]
+
+    def load(self, plan: ImportPlan) -> None:
+        """Take on the state that `plan` has."""
+        groups = self.described.groups  # as the plan has left them
+        for part in self._parts:
+            part.described.groups = {k: groups[k] for k in part.described.groups if k in groups}
+            part.load(plan)
+
+
+def _several(given: Any) -> list[Any]:
+    several = given if isinstance(given, list | tuple) else [given]
+    return [bare(x) for x in several if x is not None]
 
 
 class TorchOptimizerState:
@@ -46,9 +113,13 @@ class TorchOptimizerState:
     ) -> None:
         self._optimizer, self._tensors, self._kind = optimizer, tensors, type(optimizer).__name__
         self._scheduler = None if scheduler is None else Scheduler(scheduler, optimizer, interval)
+        self._hugging_face = _transformers.is_adafactor(optimizer)
+        if self._hugging_face and optimizer.defaults["relative_step"]:
+            self._scheduler = None  # which only reports the rates
         self.described = OptimizerInfo(self._kind, {}, self._slots, sees_clipping=False)
         self.steps: int | None = None
         native = self._kind in _SLOTS and type(optimizer) is getattr(torch.optim, self._kind)
+        native = native or self._hugging_face
         if not (native or isinstance(optimizer, DropIn)):
             problems.add(
                 f"The optimizer {self._kind} is not supported. Use agnostic_torch.Optimizer or one "
@@ -74,6 +145,12 @@ class TorchOptimizerState:
             groups = {name: applied[x, self._index[name]] for name, x in groups.items()}
             self.described.caveats += self._scheduler.caveats()
         self.described.groups = groups
+        if self._hugging_face:
+            for group, index in {group: self._index[k] for k, group in groups.items()}.items():
+                settings = optimizer.param_groups[index]
+                self.described.caveats += _transformers.adafactor_caveats(settings, group)
+        if native and self._kind == "Muon":
+            self.described.caveats.append(ROUGH_MUON)
 
     def doubt(self) -> str | None:
         """Why the position of the schedule is not clear, if it is not."""
@@ -81,14 +158,27 @@ class TorchOptimizerState:
 
     def _native_groups(self, problems: Remarks) -> dict[str, Group]:
         counted = [int(x["step"]) for x in self._optimizer.state.values() if "step" in x]
-        self.steps = None if self._kind == "SGD" else max(counted, default=0)
+        self.steps = None if self._kind in _UNCOUNTED else max(counted, default=0)
+
+        @functools.cache
+        def group_of(index: int, axes: int, dtype: torch.dtype) -> Group:
+            settings = self._optimizer.param_groups[index]
+            if self._hugging_face:
+                return alike(index, _transformers.adafactor_rule(settings, axes))
+            return alike(index, _rule(self._kind, settings, dtype))
+
+        @functools.cache
+        def alike(index: int, rule: optim.Rule) -> Group:
+            return Group(rule, self.steps, clock="scheduler")
+
         try:
-            rules = [_rule(self._kind, group) for group in self._optimizer.param_groups]
+            return {
+                name: group_of(index, self._tensors[name].ndim, self._tensors[name].dtype)
+                for name, index in self._index.items()
+            }
         except OptimError as error:
             problems.add(f"The optimizer's settings are not supported: {error}")
             return {}
-        groups = [Group(rule, self.steps, clock="scheduler") for rule in rules]
-        return {name: groups[index] for name, index in self._index.items()}
 
     def _rule_groups(self, names: dict[torch.Tensor, str], problems: Remarks) -> dict[str, Group]:
         if self._optimizer._averages.aside is not None:
@@ -111,17 +201,24 @@ class TorchOptimizerState:
         state = self._optimizer.state.get(self._tensors[name], {})
         if isinstance(self._optimizer, DropIn):
             return state
-        wanted = self.described.groups[name].rule._leaf_slots("")
-        known = {**_SLOTS[self._kind], "step": "step"}
-        found = {x: state[known[x]] for x in wanted if state.get(known[x]) is not None}
-        return found if self._kind == "SGD" else {"step": 0, **found}
+        found = {x: state[key] for x, key in self._keys(name).items() if state.get(key) is not None}
+        return found if self._kind in _UNCOUNTED else {"step": state.get("step", 0), **found}
+
+    def _keys(self, name: str) -> dict[str, str]:
+        """PyTorch's name for each slot that a tensor has, other than its step count."""
+        rule, shape = self.described.groups[name].rule, tuple(self._tensors[name].shape)
+        keys = (
+            _transformers.adafactor_keys(rule, shape) if self._hugging_face else _SLOTS[self._kind]
+        )
+        unused = [slot for slot, x in slot_shapes(rule, shape).items() if x is None]
+        return {slot: keys[slot] for slot in rule._leaf_slots("") if slot not in ("step", *unused)}
 
     def load(self, plan: ImportPlan) -> None:
         """Take on the state that `plan` has."""
         groups = self.described.groups
         if not isinstance(self._optimizer, DropIn):
             for name in groups:
-                self._load_native(self._tensors[name], self._index[name], plan.slots(name))
+                self._load_native(name, plan.slots(name))
         elif groups:
             self._load_drop_in(plan)
         if self._scheduler is not None:
@@ -139,27 +236,38 @@ class TorchOptimizerState:
         self._optimizer.state = state  # the next step binds to this, on the parameters' device
         self._optimizer._shared = shared
 
-    def _load_native(self, p: torch.Tensor, index: int, slots: dict[str, np.ndarray]) -> None:
-        group, state = self._optimizer.param_groups[index], self._optimizer.state
-        if self._kind == "SGD" and not (slots.pop("step") and slots):
+    def _load_native(self, name: str, slots: dict[str, np.ndarray]) -> None:
+        p, state, keys = self._tensors[name], self._optimizer.state, self._keys(name)
+        group, step = self._optimizer.param_groups[self._index[name]], int(slots["step"])
+        if self._kind == "SGD" and not (step and keys):
             state.pop(p, None)  # SGD tells its first step by the lack of a buffer
             return
         # PyTorch keeps scalars on the host, unless its kernels must read them.
         device = p.device if group.get("capturable") or group.get("fused") else "cpu"
         wide = torch.get_default_dtype() == torch.float64 and not group.get("fused")
-        scalar, known = torch.float64 if wide else torch.float32, _SLOTS[self._kind]
-        for name, x in slots.items():
-            if name in ("step", "mu_product"):
-                state[p][name] = torch.tensor(float(x), dtype=scalar, device=device)
+        scalar = torch.float64 if wide else torch.float32
+        if self._hugging_face:
+            state[p].update(step=step, RMS=0)
+        elif self._kind not in _UNCOUNTED:
+            state[p]["step"] = torch.tensor(step, dtype=scalar, device=device)
+        for slot, key in keys.items():
+            x = from_numpy(slots[slot], copy=False)
+            if slot == "mu_product":
+                state[p][key] = x.to(device, scalar)
+            elif self._hugging_face:  # in float32 for half precision, and without the averaged axis
+                averaged = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}.get(key)
+                state[p][key] = (x.squeeze(averaged) if averaged else x).to(p.device)
             else:
-                state[p][known[name]] = torch.empty_like(p).copy_(from_numpy(x, copy=False))
+                state[p][key] = torch.empty_like(p).copy_(x) if x.shape == p.shape else x.to(p)
 
 
-def _rule(kind: str, group: dict[str, Any]) -> optim.Rule:
+def _rule(kind: str, group: dict[str, Any], dtype: torch.dtype) -> optim.Rule:
     if group.get("maximize"):
         raise OptimError("maximize=True has no counterpart elsewhere. Negate the loss.")
     if kind in ("Adam", "AdamW"):
         kind = "AdamW" if group.get("decoupled_weight_decay", kind == "AdamW") else "Adam"
+    if kind == "Adafactor" and group["eps"][0] is None and dtype.itemsize < 4:
+        group = {**group, "eps": (torch.finfo(dtype).eps, group["eps"][1])}
     cls = getattr(optim, kind)
     names = [field.name for field in dataclasses.fields(cls) if field.name in group]
     return cls(**{name: _number(group[name]) for name in names}, like="torch")

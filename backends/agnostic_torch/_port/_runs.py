@@ -26,7 +26,7 @@ from agnostic.port._internal import (
 from agnostic_torch._host import from_numpy
 from agnostic_torch._internals import backward_pass_id, pytree
 from agnostic_torch._port._layers import describe_model, unwrapped
-from agnostic_torch._port._optimizers import TorchOptimizerState
+from agnostic_torch._port._optimizers import TorchOptimizers, TorchOptimizerState
 
 
 def export_run(
@@ -39,7 +39,8 @@ def export_run(
 ) -> Tree:
     """A copy of all that training has learned, as a snapshot tree that any adapter imports.
 
-    Call it between steps, after the scheduler's. `roles` says what custom layers are.
+    Call it between steps, after the scheduler's. `optimizer` and `scheduler` may be lists. `roles`
+    says what custom layers are, which only a target that is written by hand needs to know.
     `scheduler_interval` is the number of the optimizer's steps for each of the scheduler's.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2))
@@ -48,9 +49,9 @@ def export_run(
     (3, 2)
     """
     findings = Findings()
-    described, tensors = describe_model(model, roles, findings.problems)
+    described, tensors = describe_model(model, roles, findings.problems, lenient=True)
     training = _training(optimizer, scheduler, scheduler_interval, tensors, findings)
-    if training and (doubt := training.doubt()):
+    for doubt in training.doubts() if training else ():
         findings.problems.add(doubt)
     found = training.described if training else None
     return write_run(described, tensors.__getitem__, found, findings)
@@ -74,8 +75,8 @@ def import_run(
     run's steps, that is a `PortError`, unless `approximate`. An error changes nothing.
     """
     findings = Findings()
-    described, tensors = describe_model(model, roles, findings.problems)
-    target: Trainer | TorchOptimizerState | None
+    described, tensors = describe_model(model, roles, findings.problems, lenient=True)
+    target: Trainer | TorchOptimizers | None
     found: OptimizerInfo | None
     if is_learner(optimizer) and scheduler is None:
         target = Trainer(optimizer, lambda keys, trained: str(keys[-1]))
@@ -93,12 +94,12 @@ def import_run(
 
 def _training(
     optimizer: Any, scheduler: Any, interval: Any, tensors: dict[str, Any], findings: Findings
-) -> TorchOptimizerState | None:
+) -> TorchOptimizers | None:
     if optimizer is None and scheduler is not None:
         raise PortError("A scheduler needs its optimizer. Pass both, or neither.")
     if optimizer is None:
         return None
-    return TorchOptimizerState(optimizer, scheduler, interval, tensors, findings.problems)
+    return TorchOptimizers(optimizer, scheduler, interval, tensors, findings.problems)
 
 
 class Recorder(BaseRecorder):

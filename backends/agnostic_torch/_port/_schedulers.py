@@ -16,6 +16,7 @@ from agnostic.backend._internal import describe_array
 from agnostic.errors import OptimError, PortError
 from agnostic.optim import schedules
 from agnostic.port._internal import Group, number
+from agnostic_torch._port._transformers import schedule_of
 
 MOST_REPLAYED = 5_000_000
 
@@ -30,7 +31,10 @@ class Scheduler:
     """A scheduler that is stepped once in `interval` steps of its optimizer."""
 
     def __init__(self, scheduler: Any, optimizer: Any, interval: int | None) -> None:
-        if not isinstance(scheduler, native.LRScheduler) or scheduler.optimizer is not optimizer:
+        if (
+            not isinstance(scheduler, native.LRScheduler)
+            or bare(scheduler.optimizer) is not optimizer
+        ):
             raise PortError(
                 "scheduler must be one of torch.optim.lr_scheduler, made for the given optimizer, "
                 f"but got {describe_array(scheduler)}."
@@ -124,6 +128,13 @@ class Scheduler:
                     scheduler.step()
 
 
+def bare(given: Any) -> Any:
+    """An optimizer or scheduler without the wrappers of `accelerate`, which a `Trainer` has."""
+    inner = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
+    name = inner.get(type(given).__name__)
+    return given if name is None else bare(getattr(given, name))
+
+
 def _all(scheduler: Any) -> list[Any]:
     return [scheduler, *[x for part in getattr(scheduler, "_schedulers", ()) for x in _all(part)]]
 
@@ -180,6 +191,8 @@ def _formula(s: Any, lr: float, index: int) -> Any:
             return schedules.Restarts(lr, s.T_0, s.T_mult, s.eta_min, like="torch")
         case native.OneCycleLR:
             return _one_cycle(s, s.optimizer.param_groups[index])
+        case native.LambdaLR:
+            return schedule_of(s.lr_lambdas[index], lr)
         case native.SequentialLR:
             parts = tuple(_formula(part, lr, index) for part in s._schedulers)
             return schedules.Joined(parts, tuple(s._milestones), like="torch")
