@@ -26,6 +26,7 @@ from agnostic.port._graph._file import DTYPES, Contents, encoded
 from agnostic.port._graph._inputs import plain
 from agnostic.port._graph._model import PortedModel
 from agnostic.port._graph._nodes import Builder, Graph, Node, nodes_in, parts
+from agnostic.port._graph._simplify import simplified
 from agnostic.port._graph._sizes import Size
 from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import describe_all
@@ -128,7 +129,7 @@ class _Exporter:
         graph = g.graph(plain(structure.unflatten(nodes)), outputs, updates)
         if odd := [x for x in parts(outputs) if not (isinstance(x, Node | Size) or _is_plain(x))]:
             raise refusal("Expected arrays as outputs, but got:", list(map(describe_array, odd)))
-        graph = self._check.passed(graph, g.constants, inputs, train)
+        graph = self._check.passed(simplified(graph), g.constants, inputs, train)
         self.constants.update(g.constants)
         self._notes.update(dict.fromkeys(g.notes))
         return graph
