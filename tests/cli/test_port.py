@@ -1,5 +1,7 @@
-"""``agnostic port diff``, on the committed recording and on altered copies of it."""
+"""``agnostic port diff`` on altered copies of a recording, and ``export`` on tiny models."""
 
+import json
+import os
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -113,3 +115,183 @@ def test_bad_input_exits_with_2(words, message, tmp_path, monkeypatch, capsys):
     assert (printed.out, printed.err.count("\n")) == ("", 1)
     assert message in printed.err
     assert Path("b").read_bytes() == before
+
+
+LONG = os.environ.get("AGNOSTIC_TEST_LONG") == "1"
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT, IMAGE = {**SIZES, "vocab_size": 16}, {**SIZES, "image_size": 8, "patch_size": 4}
+T5 = {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+WHISPER = {
+    **{f"{side}_{x}": 2 for side in ("encoder", "decoder") for x in ("attention_heads", "ffn_dim")},
+    **{f"{x}_token_id": 0 for x in ("pad", "bos", "eos", "decoder_start")},
+    **{"encoder_layers": 1, "decoder_layers": 1, "d_model": 8, "vocab_size": 16},
+    **{"num_mel_bins": 4, "max_source_positions": 5, "begin_suppress_tokens": None},
+}
+WAV2VEC = {**TEXT, "conv_dim": [4], "conv_stride": [400], "conv_kernel": [400]}
+WORDS = {"input_ids": (2, 11), "attention_mask": (2, 11)}
+
+
+def saved(name, folder="model", dtype="float32", **settings):
+    """A tiny random model of `transformers`, which is also in `folder`."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    cls = getattr(transformers, name)
+    model = cls(cls.config_class(**settings)).to(getattr(torch, dtype)).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def configure(**settings):
+    path = Path("model/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+@pytest.fixture
+def export(agnostic):
+    return lambda *flags: agnostic("port", "export", "model", "--out", "ported", *flags)
+
+
+@pytest.fixture
+def handed_over(monkeypatch):
+    """What the command gives to `export_model`, which is spared its seconds unless LONG."""
+    import agnostic_torch
+
+    seen, real = {}, agnostic_torch.export_model
+
+    def export_model(module, kwargs):
+        seen.update(model=module, shapes={name: tuple(x.shape) for name, x in kwargs.items()})
+        if LONG:
+            real(module, kwargs=kwargs)
+        raise ag.PortError("Handed over.")
+
+    monkeypatch.setattr(agnostic_torch, "export_model", export_model)
+    return seen
+
+
+def test_export_gives_a_model_that_takes_a_tokenizers_output(export):
+    import torch
+
+    source = saved("BertForSequenceClassification", dtype="bfloat16", **TEXT).float()
+    Path("ported").write_text("old")
+    status, out, _ = export("--overwrite")
+    assert status == 0
+    assert "Largest gap from the source" in out
+    assert out.splitlines()[-1].startswith("Wrote ported: BertForSequenceClassification in float32")
+    ids = np.random.default_rng(0).integers(0, 16, (3, 6))
+    batch = {"input_ids": ids, "attention_mask": np.tri(3, 6, 2, int), "token_type_ids": ids % 2}
+    with torch.no_grad():
+        expected = source(**ag.convert(batch, "torch")).logits
+    logits = ag.port.load_model("ported")(**batch)["logits"]
+    np.testing.assert_allclose(logits, expected, atol=1e-7, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "shapes"),
+    [
+        ("LlamaForCausalLM", TEXT, WORDS),
+        ("T5ForConditionalGeneration", T5, {**WORDS, "decoder_input_ids": (2, 7)}),
+        ("ViTForImageClassification", IMAGE, {"pixel_values": (2, 3, 8, 8)}),
+        (
+            "CLIPModel",
+            {"text_config": TEXT, "vision_config": IMAGE},
+            {**WORDS, "pixel_values": (2, 3, 8, 8)},
+        ),
+        (
+            "WhisperForConditionalGeneration",
+            WHISPER,
+            {"input_features": (2, 4, 10), "decoder_input_ids": (2, 7)},
+        ),
+        (
+            "Wav2Vec2ForCTC",
+            {**WAV2VEC, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
+            {"input_values": (2, 16_000)},
+        ),
+    ],
+)
+def test_export_makes_the_inputs_of_each_kind_of_model(name, settings, shapes, export, handed_over):
+    saved(name, **settings)
+    assert export().err.endswith("Handed over.\n")
+    assert (type(handed_over["model"]).__name__, handed_over["shapes"]) == (name, shapes)
+
+
+def test_export_takes_the_size_of_images_from_the_processor(export, handed_over):
+    saved("ResNetModel", embedding_size=4, hidden_sizes=[8], depths=[1])
+    Path("model/preprocessor_config.json").write_text('{"size": {"height": 12, "width": 20}}')
+    export()
+    assert handed_over["shapes"] == {"pixel_values": (2, 3, 12, 20)}
+
+
+def test_export_obeys_its_flags(export, handed_over):
+    saved("LlamaForCausalLM", **TEXT)
+    flags = "--class", "AutoModel", "--dtype", "bfloat16"
+    err = export(*flags, "--input", "input_ids=3,4", "--input", "position_ids").err
+    assert "warning: LlamaModel leaves out 'lm_head.weight'." in err
+    assert str(handed_over["model"].dtype) == "torch.bfloat16"
+    assert handed_over["shapes"] == {"input_ids": (3, 4), "position_ids": (3, 4)}
+
+
+def test_export_starts_weights_at_random_only_if_asked(export, handed_over):
+    saved("LlamaModel", **TEXT)
+    configure(architectures=["LlamaForCausalLM"])
+    assert "has no values for 'lm_head.weight'" in export().err
+    assert not handed_over
+    assert "'lm_head.weight' start at random" in export("--class", "LlamaForCausalLM").err
+    assert handed_over
+
+
+def test_export_never_runs_a_repositorys_code(export, handed_over):
+    saved("LlamaForCausalLM", **TEXT)
+    Path("model/custom_generate").mkdir()
+    for name in ("own.py", "custom_generate/generate.py"):
+        Path("model", name).write_text(f"open({os.path.abspath('ran')!r}, 'w').close()")
+    classes = {
+        "AutoConfig": "own.Config",
+        "AutoModel": "own.Own",
+        "AutoModelForCausalLM": "own.Own",
+    }
+    configure(auto_map=classes, attn_implementation="no such kernel")
+    for flags in ((), ("--class", "AutoModelForCausalLM")):
+        assert "own code is not run" in export(*flags).err
+        assert handed_over.pop("model").config._attn_implementation == "sdpa"
+    for settings in ({"architectures": ["Own"]}, {"architectures": None, "model_type": "own"}):
+        configure(**settings)
+        assert "needs code of its own, which is never run" in export().err
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "message"),
+    [
+        (["--out", "counts.csv"], {}, "'counts.csv' exists. Pass --overwrite"),
+        (["--out", "model"], {}, "is a folder"),
+        (["--out", "model/model.safetensors", "--overwrite"], {}, "the model's folder needs"),
+        (["--class", "LlamaForCasualLM"], {}, "LlamaForCausalLM"),
+        (["--input", "pixels"], {}, "but not 'pixels'"),
+        (["--input", "inputs_embeds"], {}, "does not give the shape of 'inputs_embeds'"),
+        (["--input", "inputs_embeds=2,3,5"], {}, "does not run on inputs_embeds[2, 3, 5]"),
+        (["--input", "input_ids=2,0"], {}, "such as input_ids=2,16"),
+        ([], {"architectures": ["pipeline"]}, "no model class 'pipeline'"),
+        ([], {"quantization_config": {"quant_method": "fp8"}}, "quantized"),
+        ([], {"vocab_size": 17}, "gives other shapes to 'lm_head.weight'"),
+    ],
+)
+def test_export_refuses_bad_input_and_changes_nothing(flags, settings, message, export, tmp_path):
+    saved("LlamaForCausalLM", **TEXT)
+    configure(**settings)
+    before = {x: x.read_bytes() for x in tmp_path.rglob("*.*")}
+    status, out, err = export(*flags)
+    assert (status, out) == (2, "")
+    assert message in err.splitlines()[-1]
+    assert {x: x.read_bytes() for x in tmp_path.rglob("*") if x.is_file()} == before
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [("./absent", "is neither"), ("counts.csv", "is neither"), (".", "has no config.json")],
+)
+def test_export_needs_a_model(model, message, agnostic):
+    status, _, err = agnostic("port", "export", model, "--out", "ported")
+    assert status == 2
+    assert message in err

@@ -128,7 +128,7 @@ def write_weights(
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in order:
-        shape, dtype, _ = specs[name]
+        shape, dtype = specs[name].shape, specs[name].dtype
         begin, end = end, end + math.prod(shape) * widths[name]
         header[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [begin, end]}
     text = json.dumps(header, separators=(",", ":")).encode()

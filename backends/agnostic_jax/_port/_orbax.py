@@ -151,8 +151,9 @@ class _SavedTree:
     def unread(self, other: Address | None) -> list[str]:
         """Where it has weights, which counters and keys are not, that nothing has asked for."""
         homes = self._read if other is None else {*self._read, other}
+        known = {home[:n] for home in homes for n in range(len(home) + 1)}
         left = [
-            path[: max(len(x) for x in self._read) or 1]
+            next((path[:n] for n in range(len(path)) if path[:n] not in known), path)
             for path, x in self._leaves.items()
             if np.ndim(x) and jax.numpy.issubdtype(x.dtype, np.floating)
             if not any(path[: len(home)] == home for home in homes)

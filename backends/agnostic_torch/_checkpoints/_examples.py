@@ -37,8 +37,6 @@ def export_pretrained(
     for key, shape in (inputs or dict.fromkeys(_usual_inputs(model, taken))).items():
         shapes[key] = shape or _usual_shape(key, model, folder, {**inputs, **shapes})
     example = {key: _example(key, shape, model, generator) for key, shape in shapes.items()}
-    if "use_cache" in taken:
-        example["use_cache"] = False
     shown = ", ".join(f"{key}{list(shape)}" for key, shape in shapes.items())
     with failing_as(f"{title} does not run on {shown}", _STATE_THEM), torch.no_grad():
         needed = _runs_on_missing(model, example, missing)

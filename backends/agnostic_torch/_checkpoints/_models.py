@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib.util
 import json
 import os
@@ -14,7 +15,6 @@ from typing import Any
 import torch
 
 from agnostic.errors import AgnosticError, PortError
-from agnostic.optim._internal import suggest
 from agnostic.port._internal import CONFIG_FILES, PROCESSOR_FILES, read_index, weight_files
 from agnostic.tree._internal import describe_all
 
@@ -140,10 +140,10 @@ def _class(transformers: Any, folder: Path, settings: dict[str, Any], chosen: st
             f"The model's own code is not run: this is transformers' {name}.", stacklevel=3
         )
     if not known:
-        near = suggest(name, dir(transformers)).partition("Choose")[0]
+        near = difflib.get_close_matches(name, [x for x in dir(transformers) if x != name], 1)
         raise PortError(
-            f"transformers {transformers.__version__} has no model class {name!r}. "
-            f"{near or 'Upgrade it, or name another class.'}".strip()
+            f"transformers {transformers.__version__} has no model class {name!r}. Upgrade it, or "
+            f"name another{f', such as {near[0]}' if near else ''}."
         )
     return cls
 

@@ -34,7 +34,8 @@ def scheduler_of(
         scheduler = ReduceLROnPlateau(optimizer)
     elif "lr_lambdas" in saved:
         history = _RateHistory(saved, state)
-        args = {name: stated[name] for name in _DEFAULTS if name in stated} or history.only_fit()
+        args = {name: stated[name] for name in _DEFAULTS if name in stated}
+        args = args if "lr_scheduler_type" in args else history.only_fit() | args
         if fault := history.fault(args):
             raise PortError(f"The schedule is not that of args=: {fault}. {_STATE_IT}")
         scheduler = history.build(args, optimizer)

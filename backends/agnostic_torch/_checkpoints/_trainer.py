@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 import os
 import warnings
 from collections.abc import Mapping
@@ -36,8 +37,6 @@ from agnostic_torch._checkpoints._schedule import scheduler_of
 from agnostic_torch._port._layers import unwrapped
 from agnostic_torch._port._runs import export_run
 
-# The state does not name its optimizer, but each of these has a setting that no other has.
-_OPTIMIZERS = {"amsgrad": "AdamW", "nesterov": "SGD", "lr_decay": "Adagrad", "centered": "RMSprop"}
 _BY_HAND = "Load the optimizer yourself and call export_run, or pass optimizer=False."
 
 
@@ -85,13 +84,16 @@ def _stated(args: Any) -> dict[str, Any]:
     cls = library().TrainingArguments
     names = [x.name for x in dataclasses.fields(cls)]
     if isinstance(args, cls):
-        return {name: getattr(args, name) for name in names}
+        args = {name: getattr(args, name) for name in names}
     if not isinstance(args, Mapping | None):
         raise PortError(f"Expected TrainingArguments or a dict, but got {describe_array(args)}.")
     for name in args or {}:
         if name not in names:
             near = suggest(name, names).partition("Choose")[0]
             raise PortError(f"TrainingArguments has no {name!r}. {near}".strip())
+    limit = (args or {}).get("max_grad_norm", 0)
+    if not isinstance(limit, int | float) or not 0 <= limit < math.inf:
+        raise PortError(f"Expected max_grad_norm as a finite number from 0, but got {limit!r}.")
     return dict(args or {})
 
 
@@ -131,40 +133,50 @@ def _refuse_mismatch(folder: Path, mismatch: Any) -> None:
 def _optimizer(model: Any, saved: dict[str, Any]) -> torch.optim.Optimizer:
     groups = saved["param_groups"]
     names, params = _grouped_names(model, groups), dict(model.named_parameters())
+    optimizer = _class(groups)([{"params": [params[x] for x in own]} for own in names])
+    optimizer.load_state_dict({**saved, "state": {}})  # it would round the state to bfloat16
+    optimizer.defaults |= {k: x for k, x in groups[0].items() if k in optimizer.defaults}
     for group, own in zip(groups, names, strict=True):
         for number, name in zip(group["params"], own, strict=True):
-            for slot, x in saved["state"].get(number, {}).items():
-                if _is_per_entry(x) and x.shape != params[name].shape:
-                    raise PortError(
-                        f"The optimizer's {slot} number {number} should be that of {name!r}, of "
-                        f"shape {list(params[name].shape)}, but it is {list(x.shape)}. The Trainer "
-                        f"had other parameter groups, or an unsupported optimizer. {_BY_HAND}"
-                    )
-    optimizer = _class(groups)([{"params": [params[x] for x in own]} for own in names])
-    optimizer.load_state_dict(saved)
+            if number in saved["state"]:
+                _check_shapes(name, params[name].shape, saved["state"][number])
+                optimizer.state[params[name]] = saved["state"][number]
     return optimizer
 
 
-def _is_per_entry(x: Any) -> bool:
-    return torch.is_tensor(x) and x.ndim > 0
+def _check_shapes(name: str, shape: tuple[int, ...], slots: dict[str, Any]) -> None:
+    factored = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
+    for slot, x in slots.items():
+        if torch.is_tensor(x) and x.ndim and x.shape != factored.get(slot, shape):
+            raise PortError(
+                f"The optimizer's {slot} of shape {list(x.shape)} should be that of {name!r}, "
+                f"which is {list(shape)}. The Trainer had parameters in another order. {_BY_HAND}"
+            )
 
 
 def _class(groups: list[dict[str, Any]]) -> Any:
+    """The state does not name its optimizer, but each has settings that no other has."""
+    classes = {
+        "amsgrad": torch.optim.AdamW,
+        "nesterov": torch.optim.SGD,
+        "lr_decay": torch.optim.Adagrad,
+        "centered": torch.optim.RMSprop,
+        "relative_step": library().Adafactor,
+    }
     group = groups[0]
-    kind = next((name for mark, name in _OPTIMIZERS.items() if mark in group), None)
-    if kind == "AdamW":
-        # Before 2.6 PyTorch's Adam and AdamW look alike. A Trainer's own two groups have AdamW.
-        if "decoupled_weight_decay" not in group and len(groups) != 2 and group["weight_decay"]:
-            raise PortError(f"The state does not tell whether it is Adam's or AdamW's. {_BY_HAND}")
-        kind = "AdamW" if group.get("decoupled_weight_decay", True) else "Adam"
     settings = group.keys() - {"params", "param_names", "initial_lr"}
-    cls = getattr(torch.optim, kind) if kind else None
+    cls = next((x for mark, x in classes.items() if mark in settings), None)
     if cls is None or not settings <= cls([torch.zeros(())]).defaults.keys():
         raise PortError(
-            f"Expected the state of torch.optim's Adam, {', '.join(_OPTIMIZERS.values())}, but "
+            f"Expected the state of Adam, {', '.join(x.__name__ for x in classes.values())}, but "
             f"this optimizer has the settings {', '.join(sorted(settings))}. {_BY_HAND}"
         )
-    return cls
+    if cls is not torch.optim.AdamW:
+        return cls
+    # Before PyTorch 2.6, Adam and AdamW look alike. A Trainer's own two groups have AdamW.
+    if "decoupled_weight_decay" not in group and len(groups) != 2 and group["weight_decay"]:
+        raise PortError(f"The state does not tell whether it is Adam's or AdamW's. {_BY_HAND}")
+    return cls if group.get("decoupled_weight_decay", True) else torch.optim.Adam
 
 
 def _grouped_names(model: Any, groups: list[dict[str, Any]]) -> list[list[str]]:
