@@ -11,16 +11,22 @@ import numpy as np
 
 from agnostic import snapshot
 from agnostic._internal import check_version, printable
-from agnostic.backend._internal import FLOATING, Array, describe_array
+from agnostic.backend._internal import FLOATING, Array, describe_array, dtype_name, is_array
 from agnostic.errors import AgnosticError, PortError, SnapshotError
-from agnostic.port._graph._nodes import Body, DType, Frame, Graph, Node, nodes_in, parts
-from agnostic.port._graph._operations import OPERATIONS, OPERATORS
+from agnostic.port._graph._nodes import Body, DType, Frame, Graph, Node, mapped, nodes_in, parts
+from agnostic.port._graph._operations import CREATING, OPERATIONS, OPERATORS
 from agnostic.port._graph._sizes import SYMBOL, Size
 from agnostic.tree._internal import Tree
 
 FORMAT, VERSION = "agnostic.model", 1
-MAX_BYTES, MAX_NODES, MAX_DEPTH, MAX_LAYERS = 2**26, 200_000, 32, 64
-"""The JSON's length; the nodes of a mode; the nesting of arguments and scans; that of layers."""
+MAX_BYTES, MAX_VALUES = 2**26, 2**22
+"""The JSON's length, and its commas and opening brackets, which bound what parsing it costs."""
+MAX_NODES, MAX_FORMULAS = 100_000, 2**19
+"""The nodes of a mode, and the characters of its different sizes."""
+MAX_DEPTH, MAX_LAYERS, MAX_SCANS = 32, 64, 4
+"""How deep arguments, layers and scans are nested."""
+MAX_NAME = 1000
+"""The characters in the name of a weight, a layer or its class."""
 DTYPES = ("bool", *FLOATING, *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
 _REPORT = {
     "shapes": dict,
@@ -123,20 +129,22 @@ def read(path: Any) -> Contents:
 
 def _parsed(text: Any, tree: Tree) -> Contents:
     try:
-        if _is(text, np.ndarray).nbytes > MAX_BYTES:
-            raise ValueError(f"its description has more than {MAX_BYTES:,} bytes")
-        given = json.loads(text.tobytes())
+        given = _description(_is(text, np.ndarray))
         params, buffers, constants = (_tensors(tree[x]) for x in ("params", "buffers", "constants"))
         graphs = {"eval": _GraphReader(tree, given["graphs"]["eval"]).graph()}
         if (train := given["graphs"].get("train")) is not None:
             graphs["train"] = (
                 graphs["eval"] if train == "eval" else _GraphReader(tree, train).graph()
             )
+        if len({repr(mapped(_path, graph.inputs)) for graph in graphs.values()}) > 1:
+            raise ValueError("its modes have different inputs")
         frozen, ties, names = _texts(given["frozen"]), _is(given["ties"], dict), {*params, *buffers}
         if len(names) < len(params) + len(buffers) or not names.isdisjoint(ties):
             raise ValueError("two weights have one name")
         if not names.issuperset(ties.values()) or not set(buffers).issuperset(frozen):
             raise ValueError("a tied or frozen weight is missing")
+        if any(not graph.updates.keys().isdisjoint(frozen) for graph in graphs.values()):
+            raise ValueError("it updates a frozen weight")
         report = {name: _is(given["report"][name], kind) for name, kind in _REPORT.items()}
         _texts(report["conditions"] + report["notes"])
         report["shapes"] = {path: _is(shape, list) for path, shape in report["shapes"].items()}
@@ -145,6 +153,19 @@ def _parsed(text: Any, tree: Tree) -> Contents:
     except (AgnosticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as e:
         fault = f"it lacks {e}" if isinstance(e, KeyError) else str(e).rstrip(".")
         raise PortError(f"The model is damaged or too large: {printable(fault[:300])}.") from e
+
+
+def _description(text: np.ndarray) -> Any:
+    if text.nbytes > MAX_BYTES:
+        raise ValueError(f"its description has more than {MAX_BYTES:,} bytes")
+    data = text.tobytes()
+    if sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise ValueError(f"its description has more than {MAX_VALUES:,} values")
+    return json.loads(data.decode())
+
+
+def _path(x: Any) -> Any:
+    return (x.args[0], x.args[2], len(x.args[1])) if isinstance(x, Node) else x
 
 
 def _is(x: Any, kind: Any) -> Any:
@@ -157,10 +178,32 @@ def _texts(given: Any) -> tuple[str, ...]:
     return tuple([_is(x, str) for x in _is(given, list)])
 
 
+def _names(given: Any) -> tuple[str, ...]:
+    if any(len(name) > MAX_NAME for name in _texts(given)):
+        raise ValueError(f"a name has more than {MAX_NAME:,} characters")
+    return tuple(given)
+
+
 def _tensors(given: Any) -> dict[str, Array]:
-    for name, x in _is(given, dict).items():
-        _is(name, str), x.shape, x.dtype
+    for name in _names(list(_is(given, dict))):
+        if not is_array(x := given[name]) or dtype_name(x.dtype) not in DTYPES:
+            raise TypeError(f"expected real numbers for {name!r}, but got {describe_array(x)}")
     return given
+
+
+def _fits(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call stays among arrays of numbers, where Python would also act on other things."""
+    if op == "getitem":
+        return isinstance(args[0], Node) and isinstance(args[1], tuple)
+    if op == "stop_gradient":
+        return isinstance(args[0], Node)
+    if op.removeprefix("xp.") in OPERATORS:
+        return bool(nodes_in(args)) and all(isinstance(x, Node | Size | int | float) for x in args)
+    if op in CREATING or op == "xp.astype":
+        if not isinstance(kwargs.get("dtype", args[-1]), DType):
+            return False
+    options = [x for name, x in kwargs.items() if name != "side"]
+    return op[:3] != "xp." or not any(isinstance(x, str) for x in parts((args, options)))
 
 
 class _GraphReader:
@@ -169,10 +212,12 @@ class _GraphReader:
     def __init__(self, tree: Tree, given: dict[str, Any]) -> None:
         self._tree, self._given, self._count = tree, given, 0
         self._visible: dict[int, Node] = {}
-        self._used: set[str] = set()
-        self._scopes = [tuple(Frame(*_texts(x)) for x in scope) for scope in given["scopes"]]
-        if any(len(scope) > MAX_LAYERS for scope in self._scopes):
+        self._sizes: dict[str, Size] = {}
+        self._characters = 0
+        self._reserve(max(len(given["nodes"]), len(given["scopes"])))
+        if any(len(scope) > MAX_LAYERS for scope in given["scopes"]):
             raise ValueError(f"its layers are nested more than {MAX_LAYERS} deep")
+        self._scopes = [tuple(Frame(*_names(x)) for x in scope) for scope in given["scopes"]]
 
     def graph(self) -> Graph:
         given = self._given
@@ -180,16 +225,19 @@ class _GraphReader:
         inputs, outputs, updates = (
             self._value(given[x], 0) for x in ("inputs", "outputs", "updates")
         )
-        conditions = tuple([self._value({"size": x}, 0) for x in _texts(given["conditions"])])
+        conditions = tuple([self._size(x) for x in _texts(given["conditions"])])
         arrays = [node for node in nodes if node.op == "input"]
         if sorted(map(id, arrays)) != sorted(map(id, nodes_in(_is(inputs, dict)))):
             raise ValueError("its inputs are not those of its nodes")
         axes = {n.text for x in arrays for n in x.args[1] if isinstance(n, Size)}
-        if unbound := self._used - set(filter(SYMBOL.fullmatch, axes)):
+        used = {name for size in self._sizes.values() for name in size.symbols}
+        if unbound := used - set(filter(SYMBOL.fullmatch, axes)):
             raise ValueError(f"no input has the axis {min(unbound)}")
         for name, x in _is(updates, dict).items():
             self._tree["buffers"][name], _is(x, Node)
-        for x in parts((inputs, outputs)):
+        for x in parts(inputs):
+            _is(x, Node | str | int | float | None)
+        for x in parts(outputs):
             _is(x, Node | Size | str | int | float | None)
         _texts(list(inputs))
         return Graph(nodes, inputs, outputs, updates, conditions, frozenset(_texts(given["ones"])))
@@ -200,6 +248,8 @@ class _GraphReader:
         for op, args, kwargs, scope in given:
             if op == "scan":
                 args = (self._body(*args[0]["body"], depth + 1), *self._value(args[1:], depth))
+            elif op == "item":
+                args = self._item(*args)
             else:
                 args = self._value(_is(args, list), depth)
             kwargs = {name: self._value(x, depth) for name, x in kwargs.items()}
@@ -207,6 +257,22 @@ class _GraphReader:
             self._check(nodes[-1], depth)
             self._number(nodes[-1])
         return nodes
+
+    def _item(self, results: Any, position: Any) -> tuple[Node, int]:
+        """The one way to read a scan."""
+        node = self._visible[results["node"]]
+        count = len(node.args[0].results) if node.op == "scan" else MAX_NODES
+        if type(position) is not int or not 0 <= position < count:
+            raise ValueError(f"{node.op} has no result {str(position)[:20]}")
+        return node, position
+
+    def _size(self, text: str) -> Size:
+        if text not in self._sizes:
+            self._characters += len(text)
+            if self._characters > MAX_FORMULAS:
+                raise ValueError(f"its sizes have more than {MAX_FORMULAS:,} characters")
+            self._sizes[text] = Size(text)
+        return self._sizes[text]
 
     def _reserve(self, count: int) -> None:
         if not 0 <= count <= MAX_NODES - self._count:
@@ -218,13 +284,13 @@ class _GraphReader:
         self._count += 1
 
     def _body(self, count: int, nodes: Any, results: Any, depth: int) -> Body:
-        if depth > 4:
-            raise ValueError("its scans are nested more than 4 deep")
+        if depth > MAX_SCANS:
+            raise ValueError(f"its scans are nested more than {MAX_SCANS} deep")
         self._reserve(count)
         start, arguments = self._count, tuple([Node("argument", (), {}, ()) for _ in range(count)])
         for argument in arguments:
             self._number(argument)
-        body = Body(arguments, self._nodes(nodes, depth), self._value(results, depth))
+        body = Body(arguments, self._nodes(nodes, depth), self._value(_is(results, list), depth))
         for number in range(start, self._count):
             self._visible.pop(number, None)
         return body
@@ -233,13 +299,7 @@ class _GraphReader:
         match node.op, node.args, sorted(node.kwargs):
             case op, args, _ if op in OPERATIONS:
                 OPERATIONS[op].signature.bind(*args, **node.kwargs)
-                if op.removeprefix("xp.") in OPERATORS:
-                    fits = all(isinstance(x, Node | Size | int | float) for x in args)
-                    fits = fits and bool(nodes_in(args))
-                else:
-                    fits = op not in ("getitem", "item") or isinstance(args[0], Node)
-                    fits = fits and (op != "item" or type(args[1]) is int)
-                    fits = fits and (op != "getitem" or isinstance(args[1], tuple))
+                fits = _fits(op, args, node.kwargs)
             case "scan", (body, tuple(carry), tuple(xs)), ["length", "reverse"]:
                 fits = len(body.arguments) == len(carry + xs) and len(body.results) >= len(carry)
                 fits = fits and all(isinstance(x, Node) for x in carry + xs + body.results)
@@ -261,14 +321,16 @@ class _GraphReader:
             raise ValueError(f"its arguments are nested more than {MAX_DEPTH} deep")
         if isinstance(x, list):
             return tuple([self._value(item, depth + 1) for item in x])
+        if isinstance(x, int) and x.bit_length() > 64:
+            raise ValueError("an integer has more than 64 bits")
         if not isinstance(x, dict):
             return x
         match list(x.items()):
             case [("node", int(number))] if number in self._visible:
-                return self._visible[number]
+                if self._visible[number].op != "scan":
+                    return self._visible[number]
             case [("size", str(text))]:
-                self._used |= Size(text).symbols
-                return Size(text)
+                return self._size(text)
             case [("dtype", name)] if name in DTYPES:
                 return DType(name)
             case [("slice", [_, _, _] as bounds)]:

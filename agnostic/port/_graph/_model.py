@@ -28,6 +28,7 @@ from agnostic.port._graph import _file
 from agnostic.port._graph._inputs import arrays_of, by_name, placed, sizes_of
 from agnostic.port._graph._interpreter import FUNCTIONS, Functions, Interpreter
 from agnostic.port._graph._nodes import DType, Graph, Node, mapped, parts
+from agnostic.port._graph._source._module import source
 from agnostic.tree import flatten
 from agnostic.tree._internal import Tree, describe_all
 
@@ -94,7 +95,8 @@ class PortedModel:
 
     def __repr__(self) -> str:
         count = sum(int(np.prod(x.shape)) for x in self._params.values())
-        return f"<model from {self.framework}, with {count:,} parameters on {self._backend.name}>"
+        size = f"{count:,} parameter{'s' * (count != 1)}"
+        return f"<model from {self.framework}, with {size} on {self._backend.name}>"
 
     @property
     def params(self) -> Weights:
@@ -172,6 +174,15 @@ class PortedModel:
             self._taken(what, old, {name: new.get(name, x) for name, x in old.items()})
             for what, old in (("params", self._params), ("buffers", self._buffers))
         ]
+
+    def source(self) -> str:
+        """This model as a Python module on `ag.nn`, with an `apply` like `PortedModel.apply`.
+
+        It has a function for each kind of layer, and a loop for repeated blocks. It needs only the
+        weights, and gives the same numbers in both modes.
+        """
+        weights = {**self._params, **self._buffers}
+        return source(self._graphs, self._arguments, weights, self._constants)
 
     def _graph(self, train: bool) -> Graph:
         if train and "train" not in self._graphs:

@@ -31,7 +31,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
-    ast.Pow: lambda x, y: math.pow(x, y) and x**y,  # the first overflows before the second hangs
+    ast.Pow: lambda x, y: (math.pow(x, y), x**y)[1],  # the first overflows before ** could hang
     ast.USub: operator.neg,
     ast.Not: operator.not_,
     ast.Eq: operator.eq,
@@ -67,7 +67,7 @@ class Size:
         """The number or truth value for these lengths of the axes."""
         try:
             return self._formula(sizes)
-        except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError) as error:
             raise PortError(f"The size {self} has no value for {dict(sizes)}: {error!r}") from None
 
     def __repr__(self) -> str:
@@ -143,12 +143,19 @@ def _meaning(term: ast.expr) -> Formula:
         case ast.Call(func=ast.Name(id=name), args=terms, keywords=[]) if name in FUNCTIONS:
             return _applied(FUNCTIONS[name], *terms)
         case ast.BoolOp(op=sign, values=terms):
-            parts, join = list(map(_meaning, terms)), all if isinstance(sign, ast.And) else any
-            return lambda sizes: join(part(sizes) for part in parts)
+            return functools.partial(_first, isinstance(sign, ast.Or), list(map(_meaning, terms)))
         case ast.IfExp(test=test, body=x, orelse=y):
             holds, yes, no = map(_meaning, (test, x, y))
             return lambda sizes: yes(sizes) if holds(sizes) else no(sizes)
     raise ValueError(f"{ast.unparse(term)[:80]} is not allowed there")
+
+
+def _first(truth: bool, parts: list[Formula], sizes: Mapping[str, int]) -> Any:
+    """``or`` and ``and`` as in Python, in which `source` writes a size."""
+    for part in parts:
+        if bool(value := part(sizes)) is truth:
+            break
+    return value
 
 
 def _applied(function: Callable[..., Any], *terms: ast.expr) -> Formula:
