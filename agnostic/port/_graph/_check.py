@@ -82,6 +82,10 @@ def _dropout(_: Backend, input: Array, p: float = 0.5, training: bool = True, *,
     return input * (1 / (1 - p) if p < 1 else 0.0) if training else input
 
 
+def _bernoulli(backend: Backend, key: Array, p: Any = 0.5, shape: Any = None) -> Array:
+    return backend.xp.ones_like(random.bernoulli(key, p, shape)) & (p > 0)
+
+
 def _steady(name: str, value: Callable[..., Any]) -> Callable[..., Array]:
     def draw(backend: Backend, *args: Any, **kwargs: Any) -> Array:
         drawn = FUNCTIONS[name](backend, *args, **kwargs)
@@ -98,7 +102,7 @@ _STEADY = {
         name: _steady(name, lambda *args, **kwargs: DRAWN)
         for name in ("random.uniform", "random.normal", "random.truncated_normal")
     },
-    "random.bernoulli": _steady("random.bernoulli", lambda *args, **kwargs: True),
+    "random.bernoulli": _bernoulli,
     "random.randint": _steady("random.randint", lambda key, shape, low, high: low),
 }
 
@@ -214,12 +218,12 @@ class SelfCheck:
         got = _results(self._backend, ours, self._params, varied, state)
         gaps = {kind: _gap(kind, got[kind], expected[kind]) for kind in expected}
         if any(gap > self._tolerance for gap, _ in gaps.values()):
-            # Rounding may be to blame, if it moves the source's own results as far.
-            nudged = theirs(self._nudged())
+            # Rounding may be to blame, if it moves a source that repeats itself as far.
+            again, nudged = theirs(source.params), theirs(self._nudged())
             for kind, (gap, where) in gaps.items():
-                if gap > max(
-                    self._tolerance, min(0.5, 10 * _gap(kind, nudged[kind], expected[kind])[0])
-                ):
+                repeats = _gap(kind, again[kind], expected[kind])[0] <= self._tolerance
+                rounding = min(0.2, 10 * _gap(kind, nudged[kind], expected[kind])[0]) * repeats
+                if gap > max(self._tolerance, rounding):
                     raise GraphDiffers(_verdict(kind, where, gap, inputs, train))
         for kind, (gap, _) in gaps.items():
             self.gaps[kind] = max(gap, self.gaps.get(kind, 0.0))

@@ -123,7 +123,14 @@ def sizes_of(graph: Graph, shapes: Mapping[Node, Sequence[int]]) -> dict[str, in
 def unmet(graph: Graph, sizes: Mapping[str, int]) -> list[Size]:
     """The conditions of `graph` that `sizes` break."""
     taken = {name: 2 if n == 1 and name in graph.ones else n for name, n in sizes.items()}
-    return [condition for condition in graph.conditions if not condition.value(taken)]
+    return [condition for condition in graph.conditions if not _holds(condition, taken)]
+
+
+def _holds(condition: Size, sizes: Mapping[str, int]) -> bool:
+    try:
+        return bool(condition.value(sizes))
+    except PortError:  # such as a division by a length that has become zero
+        return False
 
 
 def _misfit(node: Node, shape: Sequence[int], why: str) -> PortError:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from agnostic._internal import printable
 from agnostic.backend import Backend
 from agnostic.backend._internal import Array
@@ -34,10 +36,12 @@ class Interpreter:
     def run(self, graph: Graph) -> tuple[Tree, dict[str, Array]]:
         """The outputs, and the buffers that change."""
         values: Values = {}
-        for node in graph.nodes:
-            values[node] = self._call(node, values)
-            for spent in graph.last_uses.get(node, ()):
-                values.pop(spent, None)
+        # Models take log(0) and then mask it, of which only NumPy would warn.
+        with np.errstate(all="ignore"):
+            for node in graph.nodes:
+                values[node] = self._call(node, values)
+                for spent in graph.last_uses.get(node, ()):
+                    values.pop(spent, None)
         return mapped(functools.partial(self._value, values), (graph.outputs, graph.updates))
 
     def _value(self, values: Values, x: Any) -> Any:

@@ -146,6 +146,8 @@ def _multiply(c: Context, x: Any, y: Any) -> Node:
 
 @lowers("add")
 def _add(c: Context, x: Any, y: Any, alpha: Any = 1) -> Node:
+    if y == 0 and "int" in c.dtype:
+        return c.array(x)
     y = y if alpha == 1 else _scaled(c, y, alpha)
     return _operator("bitwise_or" if c.dtype == "bool" else "add", c, x, y)
 
@@ -399,6 +401,9 @@ def _normal(c: Context, x: Any, mean: Any = 0.0, std: Any = 1.0, **options: Any)
     if not (isinstance(x, Node) and isinstance(mean, float | int) and isinstance(std, float | int)):
         raise NotImplementedError
     return _drawn("normal", c) * float(std) + float(mean)
+
+
+LOWERINGS["bernoulli_"] = lambda c, x, p=0.5, **options: _bernoulli(c, x, p)
 
 
 @lowers("bernoulli")

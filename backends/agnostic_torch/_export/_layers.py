@@ -118,6 +118,7 @@ def _embedding(
 ) -> Node:
     if by_count:
         raise NotImplementedError
+    c.within(ids, weight.shape[0])
     return c.nn.embedding(ids, weight, *([] if padding == -1 else [padding]))
 
 

@@ -129,6 +129,10 @@ class Lowering:
     def apply(self, op: Any, args: Any, kwargs: dict[str, Any], fake: Any) -> Any:
         """Lower one operation on values, whose result is like `fake`."""
         name = _name(op).removeprefix("aten::")
+        if isinstance(out := kwargs.pop("out", None), Value):
+            result = self.apply(op, args, kwargs, out.fake.new_empty(out.fake.shape))
+            self._write(out, result.node, tracked=not self._no_grad)
+            return out
         first = args[0] if args and isinstance(args[0], Value) else None
         writes = first is not None and name.endswith("_") and op._schema.is_mutable
         if writes and name not in LOWERINGS:

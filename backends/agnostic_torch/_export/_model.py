@@ -215,9 +215,12 @@ class _Modes:
 class _SteadyDraws(TorchDispatchMode):
     """Gives every draw the value that the self-check takes, and leaves the generator alone."""
 
+    supports_higher_order_operators = True
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op.overloadpacket.__name__, dict(kwargs or {})
-        if torch.Tag.nondeterministic_seeded not in op.tags or "attention" in name or "rnn" in name:
+        name, kwargs = op.__name__.partition(".")[0], dict(kwargs or {})
+        draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+        if not draws or "attention" in name or "rnn" in name:
             return op(*args, **kwargs)
         if name == "native_dropout":
             x, p, train = args

@@ -152,11 +152,13 @@ def _diagonal(c: Context, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
 # Integer arrays as indices
 
 
-def _leading(c: Context, x: Node, indices: list[Node | None]) -> tuple[Node, list[Node], Any, int]:
+def _leading(c: Context, x: Node, indices: Any) -> tuple[Node, list[Node], Any, int]:
     """`x` with its indexed axes first, their indices, that order, and where PyTorch puts them."""
     if any(i is not None and i.dtype in ("bool", "uint8") for i in indices):
         raise NotImplementedError
     axes = [axis for axis, i in enumerate(indices) if i is not None]
+    for axis in axes:
+        c.within(indices[axis], x.shape[axis])
     order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
     moved = x if order == sorted(order) else c.xp.permute_dims(x, order)
     adjacent = axes[-1] - axes[0] == len(axes) - 1

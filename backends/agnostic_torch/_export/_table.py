@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from agnostic.port._internal import Builder, DType, Node, noted
+from agnostic.port._internal import Builder, DType, Node, formula, noted
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 """By ATen's name: a function of a `Context` and the operation's arguments, which returns nodes.
@@ -57,6 +57,19 @@ class Context:
         """The numbers below `count`, with this many axes of length 1 after theirs."""
         x = self.xp.arange(count, dtype=DType(dtype))
         return x[(slice(None), *[None] * after)] if after else x
+
+    def within(self, indices: Node, length: Any) -> None:
+        """Where `indices` count up from a number, make it a condition that they fit.
+
+        Compiled code cannot raise an error for an index, but a condition is checked before it runs.
+        """
+        x, start = indices, 0
+        while x.op in ("xp.expand_dims", "xp.astype", "xp.broadcast_to", "xp.reshape", "xp.add"):
+            if x.op == "xp.add" and not isinstance(x.args[1], int):
+                return
+            x, start = x.args[0], start + (x.args[1] if x.op == "xp.add" else 0)
+        if x.op == "xp.arange" and x.args[0] + start != length:
+            self.g.require(formula("{} <= {}", x.args[0] + start, length))
 
 
 def along(x: Node, dim: int, key: Any) -> Node:

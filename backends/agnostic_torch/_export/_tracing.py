@@ -94,7 +94,7 @@ class _Noted:
 
 
 class _Intercepted(TorchFunctionMode):
-    """Keeps two common things from costing a free length or the training mode."""
+    """Keeps some common things from costing a free length, the training mode or the export."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -111,6 +111,8 @@ class _Intercepted(TorchFunctionMode):
         if name in ("lt", "__lt__") and args[0] is self._coin and isinstance(args[1], int | float):
             if args[1] <= 0:
                 return False  # LayerDrop at a rate of zero
+        if function == Tensor.data.__get__:
+            return args[0].detach()  # which, unlike `.data`, is traced
         result = function(*args, **(kwargs or {}))
         if function is torch.rand and result.ndim == 0:
             self._coin = result
