@@ -9,10 +9,10 @@ import torch
 
 TRANSFORMERS = {
     "AutoModelForCausalLM": (
-        "gpt2 llama qwen3 qwen2 mistral gemma gemma2 gemma3_text phi phi3 olmo olmo2 granite cohere "
-        "stablelm starcoder2 smollm3 glm4 helium gpt_neo gpt_neox gptj gpt_bigcode codegen opt bloom "
-        "falcon mpt xglm biogpt ctrl openai-gpt persimmon nemotron mixtral qwen3_moe olmoe gpt_oss "
-        "deepseek_v3 mamba mamba2 lfm2"
+        "gpt2 llama qwen3 qwen2 mistral gemma gemma2 gemma3_text phi phi3 olmo olmo2 granite "
+        "cohere stablelm starcoder2 smollm3 glm4 helium gpt_neo gpt_neox gptj gpt_bigcode codegen "
+        "opt bloom falcon mpt xglm biogpt ctrl openai-gpt persimmon nemotron mixtral qwen3_moe "
+        "olmoe gpt_oss deepseek_v3 mamba mamba2 lfm2"
     ),
     "AutoModel": (
         "bert roberta distilbert albert electra deberta deberta-v2 mpnet modernbert convbert "
@@ -86,13 +86,14 @@ SMALL = {
     "patch_size": 8,
     "encoder_layerdrop decoder_layerdrop layerdrop mask_time_prob": 0.0,
 }
-_STAGES = {"depths": [1, 2], "hidden_sizes": [16, 24], "num_stages": 2}
+_STAGES = {"depths": [1, 2], "hidden_sizes": [16, 24], "num_stages": 2, "patch_size": 4}
 _SWIN = {"depths": [2, 2], "num_heads": [2, 4], "embed_dim": 16, "patch_size": 2}
 _SPEECH = {"conv_dim": [16, 16], "conv_stride": [4, 2], "conv_kernel": [8, 3]}
+_SPEECH |= {"num_conv_pos_embeddings": 16}
 SETTINGS = {
-    **dict.fromkeys(("convnext", "convnextv2"), {**_STAGES, "patch_size": 4}),
+    **dict.fromkeys(("convnext", "convnextv2"), _STAGES),
     **dict.fromkeys(("swin", "swinv2"), _SWIN),
-    **dict.fromkeys(("wav2vec2", "hubert"), {**_SPEECH, "num_conv_pos_embeddings": 16}),
+    **dict.fromkeys(("wav2vec2", "hubert"), _SPEECH),
     "resnet": {"depths": [1, 2], "hidden_sizes": [16, 24]},
     "regnet": {"depths": [1, 2], "hidden_sizes": [16, 24], "groups_width": 8},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},

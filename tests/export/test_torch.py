@@ -252,7 +252,7 @@ def test_a_training_mode_that_cannot_be_exported_is_a_warning_and_then_an_error(
     with pytest.warns(UserWarning, match="Only evaluation mode"):
         model = kit.reloaded(export_model(module, (x := torch.randn(3, 4),)))
     assert kit.gap(model(x), module.eval()(x)) < 1e-6
-    with pytest.raises(ag.PortError, match="no training mode.*control flow"):
+    with pytest.raises(ag.PortError, match=r"no training mode.*control flow"):
         kit.results(model, (x,), train=True)
 
 

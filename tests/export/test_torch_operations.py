@@ -63,6 +63,7 @@ def scattered(x):
     y[:, :, torch.tensor([4, 0])] = x[:, :, :2]
     once = x.detach().argsort(-1)[..., :3]
     added = zeros.index_add(2, i[0, 0], x), zeros.scatter_add(2, i, x)
+    added += x.scatter_reduce(2, i, x * x, "mean", include_self=False), x.index_fill(2, i[0, 0], 2)
     return (
         y,
         added,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -159,13 +159,13 @@ class SelfCheck:
             }
             return resized(traced, shapes)
 
-        # Axes of equal length may have to stay so for the source to run, though the trace is silent.
+        # The source may need axes of equal length to stay so, though its trace does not.
         alike = [tuple(name for name in sizes if sizes[name] == n) for n in set(sizes.values())]
         agreed, differed = set[str](), set[str]()
         for names in (
             sorted({*alike, *zip(sizes, strict=True)}) if self._source.assumes_plural else ()
         ):
-            allowing = dataclasses.replace(graph, ones=frozenset(names))
+            allowing = _allowing_one(graph, names)
             if not unmet(allowing, ones := sizes | dict.fromkeys(names, 1)):
                 try:
                     self._compare(allowing, constants, at(ones), train, gradients=False)
@@ -174,7 +174,7 @@ class SelfCheck:
                     continue
                 except AgnosticError:
                     differed.update(names)
-        graph = dataclasses.replace(graph, ones=frozenset(agreed - differed))
+        graph = _allowing_one(graph, agreed - differed)
         for other in _other_sizes(graph, sizes, alike):
             try:
                 self._compare(graph, constants, at(other), train, gradients=True)
@@ -239,6 +239,14 @@ class SelfCheck:
             moved = (x * (1 + step * rng.uniform(-1, 1, x.shape))).astype(x.dtype)
             params[name] = backend.asarray(moved, None, backend.device_of(params[name]))
         return params
+
+
+def _allowing_one(graph: Graph, names: Iterable[str]) -> Graph:
+    """`graph` without the condition, which every such trace has, that these axes are not 1."""
+    plural = {Size(name) >= 2 for name in names}
+    return dataclasses.replace(
+        graph, conditions=tuple(x for x in graph.conditions if x not in plural)
+    )
 
 
 def _other_sizes(

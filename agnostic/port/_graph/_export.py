@@ -136,17 +136,12 @@ class _Exporter:
 
     def report(self, graph: Graph, trouble: list[str]) -> dict[str, Any]:
         """The fields of an `ExportReport`."""
-        conditions = [
-            x.text
-            for x in graph.conditions
-            if not any(x.text == f"{name} >= 2" for name in graph.ones)
-        ]
         return {
             "shapes": {
                 x.args[0]: [n if isinstance(n, int) else n.text for n in x.args[1]]
                 for x in nodes_in(graph.inputs)
             },
-            "conditions": conditions,
+            "conditions": [x.text for x in graph.conditions],
             "gap": self._check.gaps["outputs"],
             "gradient_gap": self._check.gaps.get("gradients"),
             "checked": self._check.shapes,

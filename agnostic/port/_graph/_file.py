@@ -107,7 +107,6 @@ def encoded(graph: Graph) -> dict[str, Any]:
         "nodes": listed(graph.nodes),
         **{name: value(getattr(graph, name)) for name in ("inputs", "outputs", "updates")},
         "conditions": [condition.text for condition in graph.conditions],
-        "ones": sorted(graph.ones),
         "scopes": list(scopes),
     }
 
@@ -240,7 +239,7 @@ class _GraphReader:
         for x in parts(outputs):
             _is(x, Node | Size | str | int | float | None)
         _texts(list(inputs))
-        return Graph(nodes, inputs, outputs, updates, conditions, frozenset(_texts(given["ones"])))
+        return Graph(nodes, inputs, outputs, updates, conditions)
 
     def _nodes(self, given: Any, depth: int) -> list[Node]:
         self._reserve(len(_is(given, list)))

@@ -122,8 +122,7 @@ def sizes_of(graph: Graph, shapes: Mapping[Node, Sequence[int]]) -> dict[str, in
 
 def unmet(graph: Graph, sizes: Mapping[str, int]) -> list[Size]:
     """The conditions of `graph` that `sizes` break."""
-    taken = {name: 2 if n == 1 and name in graph.ones else n for name, n in sizes.items()}
-    return [condition for condition in graph.conditions if not _holds(condition, taken)]
+    return [condition for condition in graph.conditions if not _holds(condition, sizes)]
 
 
 def _holds(condition: Size, sizes: Mapping[str, int]) -> bool:

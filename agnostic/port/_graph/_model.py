@@ -90,7 +90,7 @@ class PortedModel:
         self._arguments, self._extras = contents.arguments, contents.extras
         self.framework, self.frozen, self.ties = contents.framework, contents.frozen, contents.ties
         self.report = ExportReport(**contents.report)
-        self._unchanged: Callable[[], None] | None = None
+        self._unchanged: Callable[[Weights], None] | None = None
         """Raises if weights that are shared with the source have been written to since."""
 
     def __repr__(self) -> str:
@@ -196,7 +196,7 @@ class PortedModel:
 
     def _current(self, weights: Weights) -> Weights:
         if self._unchanged is not None:
-            self._unchanged()
+            self._unchanged(self._params | self._buffers)
         return weights
 
     def _taken(self, what: str, old: Weights, new: Weights | None) -> Weights:

@@ -128,6 +128,9 @@ class Graph:
     ones: frozenset[str] = field(default_factory=frozenset)
     """Free axes that were checked at a length of 1, which the conditions then take as 2."""
 
+    def __deepcopy__(self, memo: Any) -> Graph:
+        return self  # it never changes
+
     @functools.cached_property
     def last_uses(self) -> dict[Node | None, list[Node]]:
         """The values that are not needed after each node."""

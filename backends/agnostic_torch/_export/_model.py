@@ -97,9 +97,8 @@ def export_model(
     with torch.inference_mode(False), torch.enable_grad():
         model = export(source, free, copy=not shares)
     if shares:
-        model._unchanged = _watch(
-            model, {name: params.get(name, buffers.get(name)) for name in parameters}
-        )
+        shared = {name: params[name] if name in params else buffers[name] for name in parameters}
+        model._unchanged = _watch(shared)
     return model
 
 
@@ -120,7 +119,9 @@ def import_weights(model: PortedModel, module: nn.Module) -> nn.Module:
         raise PortError(
             f"The module ties {describe_all(cut)} to other weights; the model does not."
         )
-    check_weights("weights", weights, tensors | {k: tensors[x] for k, x in ties.items()})
+    tensors_by_any_name = tensors | {name: tensors[owner] for name, owner in ties.items()}
+    # JAX narrows a counter to 32 bits.
+    check_weights("weights", weights, tensors_by_any_name, lambda x: x.replace("int64", "int32"))
     with torch.no_grad():
         for name, x in tensors.items():
             new = backend.asarray(weights[name], copy=False)
@@ -151,13 +152,11 @@ def _tensors(module: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
     return tensors, ties
 
 
-def _watch(model: PortedModel, shared: Mapping[str, Any]) -> Callable[[], None]:
-    """A check that none of `shared` that the model still holds has been written to."""
+def _watch(shared: Weights) -> Callable[[Weights], None]:
+    """A check that none of `shared` that is still among a model's weights has been written to."""
     versions = {name: (weakref.ref(x), version_of(x)) for name, x in shared.items()}
-    owner = weakref.proxy(model)
 
-    def check() -> None:
-        held = owner._params | owner._buffers
+    def check(held: Weights) -> None:
         for name, (x, version) in versions.items():
             if held[name] is x() and version_of(held[name]) != version:
                 raise PortError(

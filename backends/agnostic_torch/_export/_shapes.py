@@ -178,7 +178,8 @@ def _index(c: Context, x: Node, indices: list[Node | None]) -> Node:
 def _index_put(c: Context, x: Node, indices: Any, values: Node, accumulate: bool = False) -> Node:
     values, masks = c.cast(values), [(at, i) for at, i in enumerate(indices) if i is not None]
     if len(masks) == 1 and masks[0][1].dtype == "bool":
-        (at, mask), rest = masks[0], x.ndim - masks[0][0] - masks[0][1].ndim
+        at, mask = masks[0]
+        rest = x.ndim - at - mask.ndim
         if any(n != 1 for n in values.shape[: max(values.ndim - rest, 0)]):
             raise NotImplementedError
         values = c.xp.reshape(values, values.shape[max(values.ndim - rest, 0) :])
@@ -230,6 +231,21 @@ def _scatter(
     grid[dim] = index
     values = _cropped(values, index) if isinstance(values, Node) else c.array(values)
     return c.g.call("index_put", x, grid, values, reduce == "add")
+
+
+@lowers("scatter_reduce")
+def _scatter_sum(
+    c: Context, x: Node, dim: int, index: Node, values: Node, reduce: str, include_self: bool = True
+) -> Node:
+    if reduce not in ("sum", "mean"):
+        raise NotImplementedError
+    start = x if include_self else _scatter(c, x, dim, index, 0)
+    total = _scatter(c, start, dim, index, values, reduce="add")
+    if reduce == "sum":
+        return total
+    counts = _scatter(c, _filled(c, include_self), dim, index, 1, reduce="add")
+    counts = c.xp.maximum(counts, c.array(1))
+    return total / counts if "float" in c.dtype else total // counts
 
 
 @lowers("masked_scatter")

@@ -108,9 +108,9 @@ class _Intercepted(TorchFunctionMode):
             # PyTorch would unroll it to find the shape of its result.
             x, hx, *rest = args
             return tuple(recurrent(name, x, list(hx) if name == "lstm" else [hx], *rest))
-        if name in ("lt", "__lt__") and args[0] is self._coin and isinstance(args[1], int | float):
-            if args[1] <= 0:
-                return False  # LayerDrop at a rate of zero
+        flips = name in ("lt", "__lt__") and args[0] is self._coin
+        if flips and isinstance(args[1], int | float) and args[1] <= 0:
+            return False  # LayerDrop at a rate of zero
         if function == Tensor.data.__get__:
             return args[0].detach()  # which, unlike `.data`, is traced
         result = function(*args, **(kwargs or {}))
