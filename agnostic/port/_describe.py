@@ -110,7 +110,7 @@ class _Roles:
         for local, tensor in unit.tensors.items():
             if local not in kept:
                 module = unit.name if unit.module is None else unit.module
-                alone = Unit(join(unit.name, local), None, {}, module=module)
+                alone = Unit(join(unit.name, local), None, {}, module=module, layer=unit.layer)
                 yield from self._single(alone, tensor, own[local], tensors[tensor])
 
     def _single(self, unit: Unit, tensor: str, role: str | None, spec: Spec) -> Iterator[Unit]:
@@ -118,7 +118,7 @@ class _Roles:
             self._doubts.add(
                 f"unknown role, and a shape cannot tell. Give it {ASK_ROLE}", unit.name
             )
-            unit = dataclasses.replace(unit, form=UNKNOWN)
+            unit = dataclasses.replace(unit, form=UNKNOWN, settings=_owner(unit))
         else:
             unit = self._changed(unit, role or "array")
         if unit.form not in (None, SKIP):
@@ -155,6 +155,14 @@ class _Roles:
             if pattern not in self._used:
                 near = suggest(pattern, self._names).partition("Choose")[0]
                 self._problems.add(f"roles= has {pattern!r}, which matches nothing. {near}".strip())
+
+
+def _owner(unit: Unit) -> dict[str, str]:
+    """The class and attribute that hold a tensor. A framework's containers could hold anything."""
+    cls = type(unit.layer)
+    if cls.__module__.partition(".")[0] in ("builtins", "torch", "keras", "flax"):
+        return {}
+    return {"owner": f"{cls.__module__}.{cls.__qualname__}.{unit.name.rpartition('.')[2]}"}
 
 
 def _given(roles: dict[str, str | None]) -> dict[str, str | None]:

@@ -27,6 +27,14 @@ class Remarks:
         for text, places in other._places.items():
             self.add(text, *places)
 
+    def without(self, settled: set[str]) -> Remarks:
+        """Those that are about any other place."""
+        left = Remarks()
+        for text, places in self._places.items():
+            if others := [x for x in places if x not in settled]:
+                left.add(text, *others)
+        return left
+
     def lines(self) -> list[str]:
         return [
             printable(f"{describe_all(places, 6)}: {text}" if places else text)

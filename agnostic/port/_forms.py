@@ -47,6 +47,8 @@ class Unit:
     """The order of packed gates, if it is not the canonical one."""
     channels: int | None = None
     channels_first: bool | None = None
+    layer: Any = None
+    """The framework's own object, if there is one."""
 
 
 Found = Iterator[tuple[str, str, Layout]]

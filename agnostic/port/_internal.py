@@ -33,7 +33,7 @@ from agnostic.port._optimizer import (
     number,
     rule_groups,
 )
-from agnostic.port._padding import Window, conv_settings, transposed_settings
+from agnostic.port._padding import ConvWindow, conv_settings, transposed_settings
 from agnostic.port._plan import ImportPlan
 from agnostic.port._rates import at_rate, capped, scaled, upcoming
 from agnostic.port._run import write_run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,10 +17,12 @@ from agnostic.port._continuation import joined, rescaled
 from agnostic.port._describe import Modules, describe, modules_of, tree_units
 from agnostic.port._findings import Findings, Remarks
 from agnostic.port._forms import Unit, usual_form
+from agnostic.port._graph._model import PortedModel
 from agnostic.port._matrices import muon_ratio
 from agnostic.port._model import OFFSET, UNKNOWN, Model, Spec, ported_model
-from agnostic.port._optimizer import OptimizerInfo, rule_groups
+from agnostic.port._optimizer import Group, OptimizerInfo, rule_groups
 from agnostic.port._plan import ImportPlan
+from agnostic.port._rates import ListedRates, upcoming
 from agnostic.port._run import ExportedRun, read_run, write_run
 from agnostic.port._traits import family
 from agnostic.tree import flatten, format_path, parse_path, to_paths
@@ -150,20 +153,36 @@ def export_run(trainer: Any) -> Tree:
     return write_run(model, arrays.__getitem__, found.optimizer(model, findings.problems), findings)
 
 
-def rule_of(run: Any) -> Rule:
+def rule_of(run: Any, model: PortedModel | None = None) -> Rule:
     """The rule of `run`, with its schedule and parameter groups, for a port of its source.
 
-    Where the formula of the run's schedule is unknown, the rule has the next rate as a number, and
-    `import_run` will ask for the schedule.
+    Pass the ported `model` if its export froze parameters that the source itself does not. Of a
+    schedule whose formula is unknown the rule has the rates that the run lists, with a warning.
     """
-    source, rules = read_run(run), {}
+    if not isinstance(model, PortedModel | None):
+        raise PortError(f"Expected a ported model, but got {describe_array(model)}.")
+    source, findings, left_out = read_run(run), Findings(), set(model.frozen if model else ())
+
+    @functools.cache
+    def scheduled(group: Group) -> Rule:
+        if group.sample is None:
+            return group.rule
+        lr = ListedRates(upcoming(group), group.count or 0)
+        findings.notes.add(
+            f"The formula of the run's schedule is not known. The rule has its next "
+            f"{len(lr.rates):,} rates, and then stays at the last. For a longer run, give the rule "
+            "the schedule."
+        )
+        return group.rule.replace(lr=lr)
+
+    rules = {}
     for layer, role, piece in source.model.pieces():
         held, spec = source.held[layer.name, role], source.model.tensors[piece.tensor]
-        if held.group or (spec.parameter and not spec.frozen):
-            rules[format_path([held.source])] = held.group.rule if held.group else None
-    rule = joined(rules)
-    if rule is None:
+        if held.source not in left_out and (held.group or (spec.parameter and not spec.frozen)):
+            rules[format_path([held.source])] = scheduled(held.group) if held.group else None
+    if (rule := joined(rules)) is None:
         raise PortError("The run has no optimizer. Pass it to export_run, beside the model.")
+    findings.report()
     return rule
 
 

@@ -92,6 +92,13 @@ def link_tensors(
     return links
 
 
+def doubts_left(source: Model, target: Model, pairs: dict[str, str]) -> list[str]:
+    """The roles that `target` must be asked for. A tensor of the source's own class needs none."""
+    owners = {other: source.layers[name].settings.get("owner") for name, other in pairs.items()}
+    same = {k for k, x in owners.items() if x and x == target.layers[k].settings.get("owner")}
+    return target.doubts.without(same).lines()
+
+
 def link_by_name(run: ExportedRun, target: Model, findings: Findings) -> dict[str, list[Link]]:
     """The links between a ported model and its source, which have the same names and layouts.
 
@@ -110,6 +117,9 @@ def link_by_name(run: ExportedRun, target: Model, findings: Findings) -> dict[st
         elif spec is None:
             if not run.model.ported or run.model.tensors[piece.tensor].parameter:
                 problems.add(f"the target lacks this tensor. {_SAME_NAMES}", held.source)
+            elif held.source not in target.unsaved:
+                left = "not moved, as the target has no such buffer. import_weights can move it."
+                findings.notes.add(left, held.source)
         elif spec.shape != held.source_shape:
             shapes = f"{list(spec.shape)}, but in the run it is {list(held.source_shape)}"
             problems.add(f"the shape is {shapes}.", held.source)

@@ -124,6 +124,8 @@ class Model:
     """False for a bare tree, whose order says nothing."""
     ported: bool = False
     """Whether it is a ported model, whose tensors have the names and layouts of its source."""
+    unsaved: tuple[str, ...] = ()
+    """The buffers that it keeps out of its own checkpoints, and so out of a run."""
     doubts: Remarks = field(default_factory=Remarks)
     """Why its layers of the kind "unknown" are that."""
 

@@ -8,7 +8,7 @@ _MODES = ("circular", "reflect")
 """Flax's names for a padding to the same size that is not of zeros."""
 
 
-class Window(NamedTuple):
+class ConvWindow(NamedTuple):
     """How a kernel moves. Each field is None for 1, a number, or a number for each axis."""
 
     size: Any
@@ -32,7 +32,9 @@ class Window(NamedTuple):
         return [[int(before), int(after)] for before, after in pairs]
 
 
-def conv_settings(window: Window, groups: int, padding: Any, mode: str = "zeros") -> dict[str, Any]:
+def conv_settings(
+    window: ConvWindow, groups: int, padding: Any, mode: str = "zeros"
+) -> dict[str, Any]:
     """The settings of a convolution. `padding` is cells, or any framework's name for them."""
     name = padding.lower() if isinstance(padding, str) else None
     strides = window.each(window.stride)
@@ -50,7 +52,7 @@ def conv_settings(window: Window, groups: int, padding: Any, mode: str = "zeros"
 
 
 def transposed_settings(
-    window: Window, groups: int, padding: Any, output_padding: Any = None
+    window: ConvWindow, groups: int, padding: Any, output_padding: Any = None
 ) -> dict[str, Any]:
     """The settings of a transposed convolution, whose padding is cut from its full output.
 
@@ -73,7 +75,7 @@ def transposed_settings(
     return _settings(window, groups, cells, "zeros")
 
 
-def _settings(window: Window, groups: int, cells: Any, mode: Any) -> dict[str, Any]:
+def _settings(window: ConvWindow, groups: int, cells: Any, mode: Any) -> dict[str, Any]:
     pads = isinstance(cells, str) or any(map(any, cells))
     return {
         "stride": [*map(int, window.each(window.stride))],

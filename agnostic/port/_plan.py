@@ -21,7 +21,7 @@ from agnostic.port._continuation import (
     step_of,
 )
 from agnostic.port._findings import Findings, refusal
-from agnostic.port._links import Link, link_by_name, link_tensors
+from agnostic.port._links import Link, doubts_left, link_by_name, link_tensors
 from agnostic.port._matrices import (
     FACTORS,
     expanded,
@@ -71,7 +71,7 @@ class ImportPlan:
         else:
             pairs, proposed = match_names(self.run.model, model, names, findings.problems)
             self._links = link_tensors(self.run, model, pairs, self._groups, findings)
-            doubts = model.doubts.lines()
+            doubts = doubts_left(self.run.model, model, pairs)
         self._continuation: Continuation | None = None
         before = len(findings.inexact.lines())
         if self._groups and self.run.optimizer is None:

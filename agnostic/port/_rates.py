@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from agnostic.backend._internal import backend_of, device_near, is_array
 from agnostic.optim import Adafactor, Muon, Rule, Schedule
 from agnostic.optim._internal import innermost
 from agnostic.optim.schedules import Cosine, Joined, OneCycle, ReduceOnPlateau, Warmup
@@ -20,6 +21,25 @@ COMPARED = 200_000
 SAMPLED = 10_000
 """How many steps ahead a schedule is followed if its formula is not known."""
 _CHECKED = 32
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ListedRates:
+    """The `lr` of a schedule that is known only by its `rates` after `start` steps."""
+
+    rates: np.ndarray
+    start: int
+
+    def __call__(self, count: Any) -> Any:
+        backend = backend_of(count := count if is_array(count) else np.asarray(count))
+        xp, step = backend.xp, backend.wrap(count)
+        at = xp.reshape(xp.clip(step - self.start, 0, len(self.rates) - 1), (1,))
+        table = xp.asarray(self.rates.tolist(), dtype=xp.float32, device=device_near(step))
+        rate = xp.take(table, at)[0]
+        return rate if backend.is_wrapped(count) else backend.unwrap(rate)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.rates):,} rates from step {self.start:,}>"
 
 
 def rate_of(group: Group) -> Any:
@@ -45,6 +65,8 @@ def upcoming(group: Group) -> np.ndarray:
         return _formula(group, int(min(left + 1, COMPARED)) if left >= 0 else COMPARED)
     if group.sample is not None:
         return np.asarray(group.sample(start, SAMPLED), np.float64)
+    if isinstance(listed := rate_of(group), ListedRates):
+        return listed.rates[min(max(start - listed.start, 0), len(listed.rates) - 1) :]
     return np.array([number(rate_of(group)(np.int32(t))) for t in range(start, start + SAMPLED)])
 
 

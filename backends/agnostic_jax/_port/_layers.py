@@ -11,11 +11,11 @@ import jax
 from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
 from agnostic.port._internal import (
+    ConvWindow,
     Findings,
     Model,
     Spec,
     Unit,
-    Window,
     batch_norm_settings,
     conv_settings,
     describe,
@@ -48,7 +48,7 @@ class Weights:
         self.specs: dict[str, Spec] = {}
         self.has_collections = isinstance(params, Mapping) and "params" in params
         self._held: dict[str, Any] = {}
-        self.is_ported = self.is_module and hasattr(params, "ported") and hasattr(params, "buffers")
+        self.is_ported = self.is_module and hasattr(params, "_ported_variables")
         for keys, x, parameter in self._variables() if self.is_module else self._leaves():
             name = str(keys[-1]) if self.is_ported else format_path(keys)
             if not _is_array(x) or name in self.keys:
@@ -78,7 +78,7 @@ class Weights:
 
     def name_of(self, keys: Keys) -> str:
         """The name for a leaf of a tree like the parameters, with or without the collection."""
-        if self.is_ported:
+        if self.is_ported and keys:
             return str(keys[-1])
         inside = self.has_collections and format_path(keys) not in self.keys
         return format_path(keys[1:] if inside else keys)
@@ -205,7 +205,7 @@ def _unit(path: str, layer: Any) -> Unit | None:
         axes = 1 if isinstance(layer.axis, int) else len(layer.axis)
         return Unit(path, None if batched else "dense:in,out", {}, input_axes=axes)
     if classes & {"Conv", "ConvTranspose"}:
-        window = Window(layer.kernel_size, layer.strides, layer.kernel_dilation)
+        window = ConvWindow(layer.kernel_size, layer.strides, layer.kernel_dilation)
         groups, padding = getattr(layer, "feature_group_count", 1), layer.padding
         if "Conv" in classes:
             return Unit(path, "conv:window,in,out", {}, conv_settings(window, groups, padding))
@@ -225,4 +225,4 @@ def _unit(path: str, layer: Any) -> Unit | None:
     for name in classes & set(_NORMS):
         return Unit(path, _NORMS[name], {}, {"eps": layer.epsilon})
     # The `kernel` of a class that Flax does not have may lie any way round.
-    return None if classes & {"DenseParams", "List", "Dict"} else Unit(path, None, {})
+    return None if classes & {"DenseParams", "List", "Dict"} else Unit(path, None, {}, layer=layer)

@@ -13,12 +13,12 @@ from keras import layers
 from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
 from agnostic.port._internal import (
+    ConvWindow,
     Model,
     Remarks,
     Spec,
     Unit,
     Upstream,
-    Window,
     batch_norm_settings,
     conv_settings,
     describe,
@@ -139,7 +139,7 @@ def _units(path: str, layer: Any, own: dict[str, str]) -> Iterator[Unit]:
         yield Unit(path, "dense:in,out" if plain else None, own, input_axes=axes)
     else:
         form, settings = _form(layer)
-        yield Unit(path, form, own, settings)
+        yield Unit(path, form, own, settings, layer=layer)
 
 
 def _form(layer: Any) -> tuple[str | None, dict[str, Any]]:
@@ -165,7 +165,7 @@ def _form(layer: Any) -> tuple[str | None, dict[str, Any]]:
 
 
 def _conv_settings(layer: Any, groups: int) -> dict[str, Any]:
-    window = Window(layer.kernel_size, layer.strides, layer.dilation_rate)
+    window = ConvWindow(layer.kernel_size, layer.strides, layer.dilation_rate)
     if isinstance(layer, _TRANSPOSED):
         return transposed_settings(window, groups, layer.padding, layer.output_padding)
     nodes = layer._inbound_nodes[-1].parent_nodes if layer._inbound_nodes else []

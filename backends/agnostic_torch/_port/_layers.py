@@ -15,12 +15,12 @@ from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
 from agnostic.extend import dtype_name
 from agnostic.port._internal import (
+    ConvWindow,
     Model,
     Remarks,
     Spec,
     Unit,
     Upstream,
-    Window,
     conv_settings,
     describe,
     follow,
@@ -76,7 +76,9 @@ def describe_model(
         units.update({f"{path}/{i}" if i else path: unit for i, unit in enumerate(found)})
     _find_flattened(model, units)
     specs = {name: _spec(x) for name, x in tensors.items()}
-    return describe("torch", units.values(), specs, roles, problems, lenient=lenient), tensors
+    described = describe("torch", units.values(), specs, roles, problems, lenient=lenient)
+    described.unsaved = tuple(name for name, _ in model.named_buffers() if name not in tensors)
+    return described, tensors
 
 
 def _spec(x: torch.Tensor) -> Spec:
@@ -98,7 +100,7 @@ def _units(path: str, module: Any, own: dict[str, str]) -> Iterator[Unit]:
         yield from _recurrent(path, module, own)
     else:
         form, settings = probed(module) or _form(module)
-        yield Unit(path, form, own, settings)
+        yield Unit(path, form, own, settings, layer=module)
 
 
 def _form(module: Any) -> tuple[str | None, dict[str, Any]]:
@@ -107,7 +109,10 @@ def _form(module: Any) -> tuple[str | None, dict[str, Any]]:
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's dense layer
         return "dense:in,out", {}
     if isinstance(module, ConvNd):
-        window, groups = Window(module.kernel_size, module.stride, module.dilation), module.groups
+        window, groups = (
+            ConvWindow(module.kernel_size, module.stride, module.dilation),
+            module.groups,
+        )
         if module.transposed:
             seen = transposed_settings(window, groups, module.padding, module.output_padding)
             return "conv_transpose:in,out,window", seen

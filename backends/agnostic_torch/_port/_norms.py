@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -23,16 +24,22 @@ def probed(module: nn.Module) -> tuple[str, dict[str, Any]] | None:
     if scale is None or own[scale].ndim != 1 or module._modules or module._buffers:
         return None
     derived = isinstance(module, nn.LayerNorm | nn.RMSNorm)
-    if type(module).forward.__module__.startswith("torch.") or not (derived or len(own) == 1):
+    if type(module).__module__.startswith("torch.") or not (derived or len(own) == 1):
         return None
     # A twin with other weights is called, past any hooks, so that the module never notices.
     twin, generator = copy.copy(module), torch.Generator().manual_seed(0)
     x = torch.randn(3, 2, len(own[scale]), generator=generator, dtype=torch.float32, device="cpu")
+    x = x.to(own[scale].device)
     weight = 2 + x[0, 0].flip(0).sigmoid()
     values = {name: weight if name == scale else torch.zeros_like(weight) for name in own}
     vars(twin).update(_parameters=values, training=False)
     try:
-        with torch.no_grad(), torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([]),
+            torch.autocast(x.device.type, enabled=False),
+            warnings.catch_warnings(action="ignore"),
+        ):
             return _recognised(twin, x, weight)
     except Exception:  # a module that is no norm can fail in any way
         return None
