@@ -30,6 +30,9 @@ get_read_write_resource_inputs = private(
 )
 keras_globals = private("keras.src.backend.common.global_state")
 
+# For `export_model`
+get_func_graph = private("tensorflow.python.ops.control_flow_util_v2:get_func_graph")
+
 _PACKAGES = ("agnostic", "agnostic_conformance", "agnostic_tensorflow", "agnostic_trace")
 
 

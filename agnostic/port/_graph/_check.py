@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -62,6 +63,8 @@ class ModelSource:
     """The backend on which the graph runs for the check."""
     assumes_plural: bool = False
     """Whether a trace takes every free axis to be longer than 1."""
+    half: bool = False
+    """Whether it computes in half precision somewhere, whatever the dtypes of its weights."""
 
 
 class GraphDiffers(PortError):
@@ -140,7 +143,7 @@ class SelfCheck:
         self._source, self._backend = source, get_backend(source.checked_on)
         self._params, self._buffers = self._ours((source.params, source.buffers))
         halves = (dtype_name(x.dtype) in HALF for x in (source.params | source.buffers).values())
-        self._tolerance = 3e-2 if any(halves) else 1e-4
+        self._tolerance = 3e-2 if source.half or any(halves) else 1e-4
         by_size = sorted(source.params.items(), key=lambda item: math.prod(item[1].shape))
         totals = np.cumsum([math.prod(x.shape) for _, x in by_size])
         self._varied = [name for name, _ in by_size[: max(1, np.sum(totals <= DIFFERENTIATED))]]
@@ -216,13 +219,14 @@ class SelfCheck:
 
         expected = theirs(source.params)
         got = _results(self._backend, ours, self._params, varied, state)
-        gaps = {kind: _gap(kind, got[kind], expected[kind]) for kind in expected}
+        gap_of = functools.partial(_gap, share=1.0 if source.half else 1e-2)
+        gaps = {kind: gap_of(kind, got[kind], expected[kind]) for kind in expected}
         if any(gap > self._tolerance for gap, _ in gaps.values()):
             # Rounding may be to blame, if it moves a source that repeats itself as far.
             again, nudged = theirs(source.params), theirs(self._nudged())
             for kind, (gap, where) in gaps.items():
-                repeats = _gap(kind, again[kind], expected[kind])[0] <= self._tolerance
-                rounding = min(0.2, 10 * _gap(kind, nudged[kind], expected[kind])[0]) * repeats
+                repeats = gap_of(kind, again[kind], expected[kind])[0] <= self._tolerance
+                rounding = min(0.2, 10 * gap_of(kind, nudged[kind], expected[kind])[0]) * repeats
                 if gap > max(self._tolerance, rounding):
                     raise GraphDiffers(_verdict(kind, where, gap, inputs, train))
         for kind, (gap, _) in gaps.items():
@@ -235,7 +239,7 @@ class SelfCheck:
         params, rng = dict(self._source.params), np.random.default_rng(0)
         for name in self._varied:
             x, backend = host(params[name]), self._source.backend
-            step = 2.0**-7 if dtype_name(x.dtype) in HALF else 2.0**-21
+            step = 2.0**-7 if self._source.half or dtype_name(x.dtype) in HALF else 2.0**-21
             moved = (x * (1 + step * rng.uniform(-1, 1, x.shape))).astype(x.dtype)
             params[name] = backend.asarray(moved, None, backend.device_of(params[name]))
         return params
@@ -296,7 +300,9 @@ def _results(
     return {kind: {k: host(x) for k, x in found.items()} for kind, found in results.items()}
 
 
-def _gap(kind: str, got: Mapping[str, Any], expected: Mapping[str, Any]) -> tuple[float, str]:
+def _gap(
+    kind: str, got: Mapping[str, Any], expected: Mapping[str, Any], share: float
+) -> tuple[float, str]:
     """The largest difference of an array over its largest entry, and that array's name."""
     differences = {}
     for name in expected.keys() | got.keys():
@@ -311,7 +317,7 @@ def _gap(kind: str, got: Mapping[str, Any], expected: Mapping[str, Any]) -> tupl
         differences[name] = float(difference), float(np.abs(y[usual]).max(initial=0))
     # What is zero in exact arithmetic, as the gradient of a bias before a norm is, is all rounding.
     largest = max([scale for _, scale in differences.values()], default=0.0)
-    floor = max(largest * 1e-2, 1e-30) if kind == "gradients" else 1e-30
+    floor = max(largest * share, 1e-30) if kind == "gradients" else 1e-30
     gaps = [
         (gap / max(scale, 1e-2 if name.startswith("buffer") else floor), name)
         for name, (gap, scale) in differences.items()

@@ -1,0 +1,1 @@
+"""Keras models as ported models, and ported models as Keras models."""
