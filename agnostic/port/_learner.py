@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
@@ -126,8 +125,6 @@ def import_run(
     if names is None and roles is None and _is_ported(trainer, source):
         trainer = Trainer(target, _flat_name)
         model = ported_model(trainer.specs)
-        if all(own for *_, own in trainer.leaves):
-            source = _without_buffers(source, model, findings)
     else:
         modules = modules_of((keys, name) for keys, name, _, _ in trainer.leaves)
         units = tree_units(modules, trainer.specs, _unpacked_units(source, modules))
@@ -201,22 +198,6 @@ def _is_ported(trainer: Trainer, run: ExportedRun) -> bool:
     names = {str(keys[0]) for keys, _, _, own in trainer.leaves if own}
     sources = {held.source for held in run.held.values()}
     return run.model.ported or names <= sources or any("." in x for x in names & sources)
-
-
-def _without_buffers(run: ExportedRun, target: Model, findings: Findings) -> ExportedRun:
-    """`run` for a target that holds only parameters, and leaves the rest to the ported model."""
-    layers = {}
-    for layer, role, piece in run.model.pieces():
-        held = run.held[layer.name, role]
-        if held.group or held.source in target.tensors:
-            blank = dataclasses.replace(layer, pieces={})
-            layers.setdefault(layer.name, blank).pieces[role] = piece
-        elif not run.model.tensors[piece.tensor].parameter:
-            findings.notes.add(
-                "not moved, as the target has no buffers. Export the model at the run's step.",
-                held.source,
-            )
-    return dataclasses.replace(run, model=dataclasses.replace(run.model, layers=layers))
 
 
 def _unpacked_units(run: ExportedRun, modules: Modules) -> dict[str, Unit]:

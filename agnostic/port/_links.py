@@ -13,14 +13,11 @@ from agnostic.backend._internal import dtype_name, widened
 from agnostic.port._findings import Findings
 from agnostic.port._flatten import reorder
 from agnostic.port._forms import ASK_ROLE
-from agnostic.port._model import NORMS, OFFSET, UNKNOWN, Layer, Model, Piece, join
+from agnostic.port._model import NORMS, OFFSET, UNKNOWN, Layer, Model, Piece, Spec, join
 from agnostic.port._optimizer import Group
 from agnostic.port._run import ExportedRun, Held
 
 _SIDES = ("input_", "hidden_")
-_SAME_NAMES = (
-    "A ported model shares runs only with its source, and with other ports of that source."
-)
 _DECISIVE = {"reset_after": "Keras's GRU needs reset_after=True to compute what the others do"}
 
 
@@ -100,38 +97,59 @@ def doubts_left(source: Model, target: Model, pairs: dict[str, str]) -> list[str
 
 
 def link_by_name(run: ExportedRun, target: Model, findings: Findings) -> dict[str, list[Link]]:
-    """The links between a ported model and its source, which have the same names and layouts.
-
-    The ported one may hold more buffers, such as those that PyTorch does not save.
-    """
+    """The links between a ported model and its source, which have the same names and layouts."""
     links: dict[str, list[Link]] = {}
-    problems = findings.problems
+    sources = {}
     for layer, role, piece in run.model.pieces():
         held = run.held[layer.name, role]
-        spec = target.tensors.get(held.source)
+        sources[held.source], spec = (
+            run.model.tensors[piece.tensor],
+            target.tensors.get(held.source),
+        )
         if held.layout is None:
-            problems.add(
+            findings.problems.add(
                 "A run of version 1 does not say how its source laid out its tensors. Import it "
                 "into the source model, and export it again."
             )
-        elif spec is None:
-            if not run.model.ported or run.model.tensors[piece.tensor].parameter:
-                problems.add(f"the target lacks this tensor. {_SAME_NAMES}", held.source)
-            elif held.source not in target.unsaved:
-                left = "not moved, as the target has no such buffer. import_weights can move it."
-                findings.notes.add(left, held.source)
-        elif spec.shape != held.source_shape:
+            return {}
+        if spec and spec.shape != held.source_shape:
             shapes = f"{list(spec.shape)}, but in the run it is {list(held.source_shape)}"
-            problems.add(f"the shape is {shapes}.", held.source)
-        elif not piece.tied:
+            findings.problems.add(f"the shape is {shapes}.", held.source)
+        elif spec and not piece.tied:
             link = Link(Piece(held.source, held.layout), (held,), held, verbatim=True)
             _check_dtype(link, spec.dtype, held.source, findings)
             links.setdefault(held.source, []).append(link)
-    sources = {held.source for held in run.held.values()}
-    for name, spec in target.tensors.items():
-        if name not in sources and (spec.parameter or not target.ported):
-            problems.add(f"the run lacks this tensor. {_SAME_NAMES}", name)
+    # A ported model also holds the buffers that its source does not save.
+    extra = {
+        k: x for k, x in sources.items() if k not in target.tensors and k not in target.unsaved
+    }
+    _report_lacking("target", target, extra, findings)
+    lacking = {k: x for k, x in target.tensors.items() if k not in sources}
+    _report_lacking(
+        "run",
+        run.model,
+        {k: x for k, x in lacking.items() if x.parameter or not target.ported},
+        findings,
+    )
     return links
+
+
+def _report_lacking(who: str, model: Model, lacking: dict[str, Spec], findings: Findings) -> None:
+    """Only what is trained must be on both sides, since an optimizer alone holds nothing else."""
+    alone = model.ported and all(x.parameter and not x.frozen for x in model.tensors.values())
+    for name, spec in lacking.items():
+        if not spec.parameter:
+            findings.notes.add(
+                f"not moved, as the {who} has no such buffer. export_model and import_weights move "
+                "all buffers.",
+                name,
+            )
+        elif not (spec.frozen and alone):
+            findings.problems.add(
+                f"the {who} lacks this tensor. A ported model shares runs only with its source, "
+                "and with other ports of that source.",
+                name,
+            )
 
 
 def _shift(ours: Layer, theirs: Layer, findings: Findings) -> float:

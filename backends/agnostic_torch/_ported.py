@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
@@ -69,7 +70,15 @@ class PortedModule(nn.Module):
         key = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32) if draws else None
         # The backward pass may need a buffer as it was.
         given = buffers | {name: buffers[name].clone() for name in graph.updates}
-        outputs, new = self._model.apply(params, given, args, kwargs, train=self.training, key=key)
+        try:
+            outputs, new = self._model.apply(
+                params, given, args, kwargs, train=self.training, key=key
+            )
+        except PortError as error:
+            # Gradient checkpointing ends a recomputation early, with an exception of its own.
+            if (cause := error.__cause__) and type(cause).__module__ == checkpoint.__module__:
+                raise cause from None
+            raise
         with torch.no_grad():
             for name in graph.updates:
                 buffers[name].copy_(new[name])

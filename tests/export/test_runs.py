@@ -173,16 +173,21 @@ def test_a_learner_may_accumulate_what_the_loop_did(ported, unbroken):
     np.testing.assert_allclose(train(*source, batches([7, 8])), unbroken[1][1:3], rtol=1e-4)
 
 
-def test_a_bound_rule_has_no_buffers(ported, unbroken):
-    bound = ag.port.rule_of(unbroken[0]).bind(ported.to("numpy").params, compile=False)
-    with pytest.warns(UserWarning, match=r"'norm\.running_mean'.*not moved"):
-        ag.port.import_run(unbroken[0], bound)
-    source = started()
-    agnostic_torch.import_run(unbroken[0], *source)
-    for name, x in bound.params.items():
-        np.testing.assert_array_equal(x, source[0].get_parameter(name).detach())
-    with pytest.raises(ag.PortError, match=r"'frozen\.weight'.*the run lacks this tensor"):
-        agnostic_torch.import_run(ag.port.export_run(bound), *source)
+@pytest.mark.parametrize("holder", ["a bound rule", "optax"])
+def test_an_optimizer_alone_holds_no_buffers(ported, holder):
+    source, back = (started(0, lambda m: (torch.optim.Adam(m.parameters()), None)) for _ in "12")
+    train(*source, batches(range(2)))
+    run, params, tx = agnostic_torch.export_run(*source), ported.to("jax").params, optax.adam(1e-3)
+    with pytest.warns(UserWarning, match=r"'norm\.running_mean'.*not moved, as the target"):
+        if holder == "optax":
+            moved = agnostic_jax.import_run(run, params, tx.init(params), tx=tx)
+            run = agnostic_jax.export_run(*moved, tx=tx)
+        else:
+            ag.port.import_run(run, bound := ag.port.rule_of(run).bind(params, compile=False))
+            run = ag.port.export_run(bound)
+    with pytest.warns(UserWarning, match=r"'norm\.running_mean'.*not moved, as the run"):
+        agnostic_torch.import_run(run, *back)
+    assert train(*back, batches(range(2, 5))) == train(*source, batches(range(2, 5)))
 
 
 def test_into_a_module_and_back(ported, unbroken):
@@ -387,6 +392,12 @@ def test_dropout_is_fresh_and_follows_the_seed():
     assert not torch.equal(*draws[0])
     assert not torch.equal(draws[0][0], draws[2][0])
     assert torch.equal(module.eval()(x), x)
+
+
+def test_a_module_under_gradient_checkpointing(ported):
+    module, x = agnostic_torch.as_module(ported), torch.randn(8, 3, 4)
+    outputs = module(x), torch.utils.checkpoint.checkpoint(module, x, use_reentrant=False)
+    assert torch.equal(*[torch.autograd.grad(y.sum(), module.mix)[0] for y in outputs])
 
 
 def test_what_a_module_cannot_do_is_refused(ported):

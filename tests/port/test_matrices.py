@@ -214,7 +214,7 @@ def test_the_schedules_of_transformers(name, warmup):
         real += scheduler.get_last_lr()
         optimizer.step()
         scheduler.step()
-    rates, lr = run["optimizer"]["groups"][0]["rates"], ag.port.rule_of(run).lr
+    rates, lr = run["optimizer"]["groups"][0]["rates"], ag.port.unpack(run)[2].lr
     assert (rates is None) == (name != "inverse_sqrt")
     np.testing.assert_allclose(
         [*map(lr, range(60))] if rates is None else rates[:60], real, atol=1e-12

@@ -42,13 +42,13 @@ def is_nnx(x: Any, name: str) -> bool:
 class Weights:
     """The arrays of a module or tree by name: the path, without Linen's collection."""
 
-    def __init__(self, params: Any) -> None:
+    def __init__(self, params: Any, *, may_be_flat: bool = False) -> None:
         self._params, self.is_module = params, is_nnx(params, "Module")
         self.keys: dict[str, Keys] = {}
         self.specs: dict[str, Spec] = {}
         self.has_collections = isinstance(params, Mapping) and "params" in params
         self._held: dict[str, Any] = {}
-        self.is_ported = self.is_module and hasattr(params, "_ported_variables")
+        self.is_ported = hasattr(params, "_ported_variables") or (may_be_flat and _is_flat(params))
         for keys, x, parameter in self._variables() if self.is_module else self._leaves():
             name = str(keys[-1]) if self.is_ported else format_path(keys)
             if not _is_array(x) or name in self.keys:
@@ -114,6 +114,13 @@ def _is_inexact(x: Any) -> bool:
     return _is_array(x) and jax.dtypes.issubdtype(x.dtype, jax.numpy.inexact)
 
 
+def _is_flat(tree: Any) -> bool:
+    """Whether `tree` is the `params` of a ported model: its matrices have whole paths for keys."""
+    if not isinstance(tree, dict) or not all(map(_is_array, tree.values())):
+        return False
+    return any(len(x.shape) > 1 and {".", "["} & set(str(key)) for key, x in tree.items())
+
+
 def _has_equinox(tree: Any) -> bool:
     module = getattr(sys.modules.get("equinox"), "Module", ())
     nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, module))
@@ -134,7 +141,7 @@ def describe_model(
 
     A Linen `module` is traced on `example`, unless its layers have been `seen` already, by path.
     """
-    weights = Weights(params)
+    weights = Weights(params, may_be_flat=lenient and not roles)
     if weights.is_ported:
         return ported_model(weights.specs), weights
     if weights.is_module:
