@@ -162,7 +162,10 @@ def padded(x: Node, fill: Node, margins: Sequence[Sequence[Any]]) -> Node:
             spread = replaced(x.shape[: axis + 1] + x.shape[axis + 2 :], axis, n * (between + 1))
             x = noted(g.xp.reshape(g.xp.concat([x, gaps], axis=axis + 1), spread), spread, x.dtype)
             high, n = high - between, spread[axis]
-        if (low, high) != (0, 0):
+        if (low, high) != (0, 0) and is_float(x.dtype) and number(fill) is not None:
+            y = g.nn.pad(x, (*[0, 0] * (x.ndim - 1 - axis), low, high), value=number(fill))
+            x = noted(y, replaced(x.shape, axis, low + n + high), x.dtype)
+        elif (low, high) != (0, 0):
             before, after, cut = (formula("max({}, 0)", k) for k in (low, high, -low))
             blocks = [broadcast(fill, replaced(x.shape, axis, k)) for k in (before, after)]
             parts = [*blocks[: before != 0], x, *blocks[1:] * (after != 0)]

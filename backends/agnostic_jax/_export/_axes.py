@@ -122,7 +122,6 @@ AXES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast_in_dim,
     "concatenate": lambda out, *parts, dimension: out.g.xp.concat(parts, axis=dimension),
     "dim_as_value": lambda out, *, dim: out.g.full((), dim, out.dtype),
-    "empty2": lambda out, **_: out.g.full(out.shape, 0, out.dtype),
     "iota": _iota,
     "pad": _pad,
     "reshape": _reshape,
@@ -137,6 +136,7 @@ AXES: dict[str, Rule] = {
     "transpose": lambda out, x, *, permutation: permuted(x, permutation),
     "unstack": _unstack,
     **{f"reduce_{name}": partial(_reduce, name) for name in ("max", "min", "prod", "sum")},
+    **{f"p{name}": partial(_reduce, name) for name in ("max", "min", "sum")},  # under `jax.vmap`
     "reduce_and": partial(_reduce, "all"),
     "reduce_or": partial(_reduce, "any"),
     **{name: partial(_position, name) for name in ("argmax", "argmin")},

@@ -87,7 +87,8 @@ _ERF_INV = (
 
 def scalar(value: np.ndarray | np.generic) -> Any:
     """A Python number. A float32 gets the fewest digits that give it back."""
-    return float(str(value[()])) if value.dtype == np.float32 else value.item()
+    short = value.dtype == np.float32 and abs(value) < 1e38  # and not rounded up beyond the largest
+    return float(str(value[()])) if short else value.item()
 
 
 def apply(op: str, *operands: Any, dtype: str | None = None) -> Node:
@@ -228,6 +229,15 @@ def _clamp(out: Target, low: Node, x: Node, high: Node) -> Node:
     return x
 
 
+def _total_order(name: str, out: Target, x: Node, y: Node) -> Node:
+    """NaN is the largest, and equal to itself."""
+    if not is_float(x.dtype):
+        return compare(name, x, y)
+    missing = [cast(compare("not_equal", z, z), "int32") for z in (x, y)]
+    either = compare("greater", apply("xp.add", *missing), 0)
+    return where(either, compare(name, *missing), compare(name, x, y))
+
+
 def _shift(op: str, out: Target, x: Node, count: Node, *, logical: bool = False) -> Node:
     bits, signed = np.iinfo(x.dtype).bits, x.dtype[0] != "u"
     if op == "right" and not logical and not signed:
@@ -285,6 +295,8 @@ _RULES: dict[str, Rule] = {
     "erf_inv": _erf_inv,
     "exp2": _formula(lambda g, x: g.xp.exp(x * math.log(2))),
     "integer_pow": _integer_pow,
+    "le_to": functools.partial(_total_order, "less_equal"),
+    "lt_to": functools.partial(_total_order, "less"),
     "pow": _pow,
     "rem": _rem,
     "round": _round,
@@ -294,7 +306,15 @@ _RULES: dict[str, Rule] = {
     "shift_right_arithmetic": functools.partial(_shift, "right"),
     "shift_right_logical": functools.partial(_shift, "right", logical=True),
 }
-UNCHANGED = ["copy", "device_put", "name", "optimization_barrier", "reshard", "sharding_constraint", "stage"]
+UNCHANGED = [
+    "copy",
+    "device_put",
+    "name",
+    "optimization_barrier",
+    "reshard",
+    "sharding_constraint",
+    "stage",
+]
 ELEMENTWISE: dict[str, Rule] = {
     **{name: _broadcasting(rule) for name, rule in _RULES.items()},
     **dict.fromkeys(UNCHANGED, _same),

@@ -136,14 +136,14 @@ def _starts(indices: Node, axes: Shape, batched: Shape, its_axes: Shape) -> dict
 
 
 def _column(indices: Node, at: int) -> Node:
-    if indices.op == "xp.concat" and len(parts := indices.args[0]) == indices.shape[-1]:
-        if all(x.shape == (*indices.shape[:-1], 1) for x in parts):
-            indices, at = parts[at], 0
+    parts = indices.args[0] if indices.op == "xp.concat" else ()
+    if [x.shape for x in parts] == [(*indices.shape[:-1], 1)] * indices.shape[-1]:
+        indices, at = parts[at], 0
     return reshaped(along(indices, indices.ndim - 1, at, 1), indices.shape[:-1])
 
 
 def _known_starts(x: Node, starts: Mapping[int, Node], sizes: Shape, moved: bool) -> Any:
-    """Where the window begins, if that follows from sizes alone and it is inside or `moved` there."""
+    """Where the window begins, if sizes alone say so, and it is inside or `moved` there."""
     given = [number(starts[axis]) if axis in starts else 0 for axis in range(x.ndim)]
     if any(start is None for start in given):
         return None
@@ -169,28 +169,16 @@ def _gather(
     starts, batch = _starts(indices, axes, batched, its_axes), indices.shape[:-1]
     if 0 in out.shape or not x.ndim:
         return out.g.full(out.shape, 0, out.dtype) if x.ndim else broadcast(x, out.shape)
-    if not batch and mode.name != "FILL_OR_DROP":
-        if (known := _known_starts(x, starts, slice_sizes, moved=True)) is not None:
-            y = sliced(x, known, slice_sizes)
-            if mode.name == "PROMISE_IN_BOUNDS" and is_float(x.dtype):
-                y = _detached_unless(y, [(known[at], number(starts[at])) for at in starts])
-            return reshaped(y, out.shape)
+    if not batch and (known := _known_starts(x, starts, slice_sizes, mode.name != "FILL_OR_DROP")):
+        return reshaped(sliced(x, known, slice_sizes), out.shape)
     windows = _Windows(x, starts, slice_sizes, batch)
     y = windows.read(x)
     if mode.name == "FILL_OR_DROP":
         y = windows.where_inside(y, float(fill_value) if is_float(x.dtype) else int(fill_value))
-    elif mode.name == "PROMISE_IN_BOUNDS" and is_float(x.dtype):  # its gradient is a scatter
+    elif mode.name == "PROMISE_IN_BOUNDS" and is_float(x.dtype) and batch:
+        # Its gradient is a scatter. Without a batch it is a dynamic slice, unless sizes are free.
         y = windows.where_inside(y, apply("stop_gradient", y))
     return windows.from_windows(y, (*collapsed, *batched), places)
-
-
-def _detached_unless(y: Node, pairs: list[tuple[Any, Any]]) -> Node:
-    """`y`, with a gradient only if the two of each pair are equal."""
-    for one, other in pairs:
-        if one != other:
-            equal = y.builder.full((), formula("{} == {}", one, other), "bool")
-            y = broadcast(where(equal, y, apply("stop_gradient", y)), y.shape)
-    return y
 
 
 def _dynamic_slice(out: Target, x: Node, *starts: Node, slice_sizes: Shape) -> Node:

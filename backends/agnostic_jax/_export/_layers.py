@@ -35,7 +35,7 @@ class LayerWatch:
         """The class of each Linen module that has a mode of its own, by path."""
         self.branches = Remarks()
         self._running: list[Frame] = []
-        self._count = 0
+        self._count, self._stopped = 0, False
 
     @contextlib.contextmanager
     def watching(self, layers: Mapping[str, Any]) -> Iterator[None]:
@@ -69,8 +69,8 @@ class LayerWatch:
 
     def stopped_by(self, error: Exception) -> None:
         """Note where Python asked for the value of an array, unless an inner layer has."""
-        if isinstance(error, NEEDS_VALUES) and not hasattr(error, "__notes__"):
-            error.add_note("A model is traced without values.")
+        if isinstance(error, NEEDS_VALUES) and not self._stopped:
+            self._stopped = True
             self._note(f"{CONTROL_FLOW}, in Python ({type(error).__name__})")
 
     def _note(self, text: str) -> None:

@@ -67,7 +67,19 @@ def _op(name: str) -> Callable[..., Pattern]:
 
 _add, _sub, _mul, _div, _max, _pow, _square, _exp, _expand, _sum, _mean = (
     _op(f"xp.{name}")
-    for name in ["add", "subtract", "multiply", "divide", "maximum", "pow", "square", "exp", "expand_dims", "sum", "mean"]
+    for name in [
+        "add",
+        "subtract",
+        "multiply",
+        "divide",
+        "maximum",
+        "pow",
+        "square",
+        "exp",
+        "expand_dims",
+        "sum",
+        "mean",
+    ]
 )
 
 

@@ -20,7 +20,7 @@ from agnostic_jax._export._arrays import NoPortableForm, Rule, Target, compact, 
 from agnostic_jax._export._axes import sort
 from agnostic_jax._export._elementwise import UNCHANGED, cast
 
-KEY, BITS = "key", "random bits"
+KEY, BITS = "a random key", "random bits"
 """The dtypes noted for keys, and for raw bits. Those are uniform floats, with few uses."""
 
 
@@ -62,17 +62,10 @@ def _fold_in(out: Target, key: Node, data: Node, *, shapes: Any) -> Node:
     return fold(key, "split")
 
 
-def _gather(out: Target, key: Node, indices: Node, *, shapes: Any, **_: Any) -> Node:
-    if indices.ndim != 1:
+def _gather(out: Target, key: Node, indices: Node, **_: Any) -> Node:
+    if indices.shape != (1,):
         raise NoPortableForm("of several random keys")
-    parts = [noted(indices[at], (), indices.dtype) for at in range(indices.shape[0])]
-    return _part(key, parts if number(indices) is None else [number(indices)])
-
-
-def _part(key: Node, starts: Sequence[Any]) -> Node:
-    """Leading and trailing zeros are of axes that are taken whole, or say nothing."""
-    starts = [_index(x) if isinstance(x, Node) else x for x in starts]
-    return fold(key, *([x for x in starts if x != 0] or [0]))
+    return fold(key, _first(indices))
 
 
 def _slice(out: Target, key: Node, *, start_indices: Any, shapes: Any, **_: Any) -> Node:

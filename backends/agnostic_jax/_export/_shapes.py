@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -122,7 +123,7 @@ class FreeAxes:
 
     @contextlib.contextmanager
     def _comparing(self, scope: Any, conditions: list[Size]) -> Iterator[None]:
-        """JAX answers "no" where two sizes may or may not be equal. The graph holds if they differ."""
+        """JAX answers "no" where two sizes may be equal, so the graph holds if they differ."""
         kind = type(jax.export.symbolic_shape("n")[0])
         native = kind.__eq__
 
@@ -165,7 +166,7 @@ class FreeAxes:
             suspects = _NAME.findall(" ".join(pairs[0]))
         given = {x.left for x in assumed if x.sign == "="}
         for names in suspects, self._example:
-            for name in sorted(names, key=lambda name: int(name.rpartition("_")[2]))[::-1]:
+            for name in sorted(names, key=lambda name: -int(name.rpartition("_")[2])):
                 if name in self._example and name not in given:
                     yield _Assumption(name, "=", str(self._example[name]))
 
@@ -175,20 +176,23 @@ class FreeAxes:
             if name in pair and name not in _NAME.findall(other := pair[pair[0] == name]):
                 yield _Assumption(name, "=", other)
                 return
-        for call in (
-            x for text in pair for x in ast.walk(_parsed(text)) if isinstance(x, ast.Call)
-        ):
-            function, left, right = (
-                ast.unparse(x).replace("**", "^") for x in (call.func, *call.args)
-            )
+        for call in (x for text in pair for x in ast.walk(_parsed(text)) if type(x) is ast.Call):
+            terms = call.func, *call.args
+            function, left, right = (ast.unparse(x).replace("**", "^") for x in terms)
             if function in ("min", "max"):
                 smaller = self._holds(f"{left} <= {right}")
                 if self._holds(f"{left} == {right}"):  # a slice of a table, which it fills
                     smaller = right.isdigit() == (function == "min")
                 yield _bound(left, "<=" if smaller else ">=", right)
-            elif right.isdigit() and self._holds(f"mod({left}, {right}) == 0"):
-                yield _Assumption(f"{right}*floordiv({left}, {right})", "==", left)
+            elif self._holds(f"mod({left}, {right}) == 0"):
+                if function == "floordiv" and right.isdigit():
+                    yield _Assumption(f"{right}*floordiv({left}, {right})", "==", left)
                 yield _Assumption(f"mod({left}, {right})", "==", "0")
+        one, other = (set(_NAME.findall(text)) for text in pair)
+        for first, second in itertools.combinations(self._example, 2):
+            apart = {first, second} <= one ^ other and (first in one) != (second in one)
+            if apart and self._example[first] == self._example[second]:
+                yield _Assumption(second, "=", first)
 
 
 def _bound(left: str, sign: str, right: str) -> _Assumption:

@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
+from agnostic._internal import digest
 from agnostic.backend._internal import is_array
 from agnostic.errors import PortError
 from agnostic.extend import Tree
-from agnostic.port._internal import DTYPES, Builder, Free, Inputs, Weights, noted, refusal
+from agnostic.port._internal import DTYPES, Builder, Free, Inputs, Weights, noted, patched, refusal
 from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import describe_all
 from agnostic_jax._export._calls import PureCall
@@ -20,6 +23,7 @@ from agnostic_jax._export._layers import NEEDS_VALUES, LayerWatch
 from agnostic_jax._export._lowering import Lowering
 from agnostic_jax._export._random import KEY, steadied
 from agnostic_jax._export._shapes import FreeAxes, size_of
+from agnostic_jax._flax import stored
 
 Shapes = Mapping[str, tuple[Any, ...]]
 REGISTER = (
@@ -44,7 +48,7 @@ class Tracing:
     def __init__(self, call: PureCall, operations: Mapping[str, Callable[..., Any]]) -> None:
         self._call, self._operations, self._weights = call, operations, call.variables.arrays
         self._fixed: dict[Any, _Traced] = {}
-        self._compiled: dict[str, Callable[..., Any]] = {}
+        self._compiled: dict[Any, Callable[..., Any]] = {}
 
     def run(
         self, params: Weights, buffers: Weights, inputs: Inputs, train: bool
@@ -56,9 +60,11 @@ class Tracing:
         except NEEDS_VALUES:  # `trace` will list the places
             outputs, after = self._call(weights, inputs, train, key, LayerWatch())
             return outputs, {name: after[name] for name in buffers}
-        jaxpr = steadied(traced.jaxpr, [True])
-        compiled = self._compiled.setdefault(str(jaxpr), jax.jit(core.jaxpr_as_fun(jaxpr)))
-        results = compiled(*map(weights.__getitem__, self._weights), *_arrays(inputs).values(), key)
+        if (meaning := _meaning(traced.jaxpr)) not in self._compiled:
+            function = core.jaxpr_as_fun(steadied(traced.jaxpr, [True]))
+            self._compiled[meaning] = jax.jit(function)
+        arrays = *map(weights.__getitem__, self._weights), *_arrays(inputs).values()
+        results = self._compiled[meaning](*arrays, key)
         outputs, after = self._split(results)
         return traced.outputs(outputs), {name: after[name] for name in buffers}
 
@@ -71,7 +77,8 @@ class Tracing:
             raise self._branches(inputs, shapes, train) from None
         if not train:
             self._check_modes(g, fixed, inputs)
-        found = FreeAxes(shapes, free, lambda shapes: self._traced(inputs, shapes, train)).traced()
+        with patched(jax.lax, "pmean", _pmean):
+            found = FreeAxes(shapes, free, lambda x: self._traced(inputs, x, train)).traced()
         for condition in found.conditions:
             g.require(condition)
         results = self._emit(g, found.result, inputs, found.shapes)
@@ -157,7 +164,7 @@ class Tracing:
         if call.told or (call.sets_attributes and not call.flags):
             return
         with contextlib.suppress(Exception):  # the core reports a training mode that fails
-            if str(self._at_example(inputs, True).jaxpr) != str(evaluation.jaxpr):
+            if _meaning(self._at_example(inputs, True).jaxpr) != _meaning(evaluation.jaxpr):
                 return
         how = "Give the arguments that differ in training, as in training={'noisy': True}"
         if layers:
@@ -167,6 +174,22 @@ class Tracing:
                 f"{how}, or training={{}} if both modes are meant to be the same.",
             )
         g.notes.append(f"Training computes what evaluation does. {how}, if any do.")
+
+
+def _pmean(tree: Any, axis_name: Any) -> Any:
+    """JAX's own needs the length of the axis as an integer, and Equinox's batch norm calls it."""
+    count = jax.lax.psum(jax.lax.axis_index(axis_name) * 0 + 1, axis_name)
+    return jax.tree.map(lambda x: jax.lax.psum(x, axis_name) / count, tree)
+
+
+def _meaning(closed: Any) -> tuple[str, ...]:
+    """Equal for two traces that compute the same."""
+    jaxpr, _ = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=True)
+    used = {x for eqn in jaxpr.eqns for x in eqn.invars if isinstance(x, core.Var)}
+    used.update(x for x in jaxpr.outvars if isinstance(x, core.Var))
+    consts = {x: y for x, y in zip(jaxpr.constvars, closed.consts, strict=True) if x in used}
+    values = [digest(np.asarray(stored(x))) for x in consts.values()]
+    return str(jaxpr.replace(constvars=list(consts))), *values
 
 
 def _arrays(inputs: Inputs) -> dict[str, Any]:

@@ -22,7 +22,7 @@ SWITCHES = {
     **dict.fromkeys(("train", "training", "is_train", "is_training", "enable_dropout"), True),
     **dict.fromkeys(("deterministic", "use_running_average", "inference"), False),
 }
-"""The usual names of an argument or an attribute that holds the mode, with its value in training."""
+"""The usual names of an argument or attribute that holds the mode, and its value in training."""
 
 
 def is_a(x: Any, module: str, name: str) -> bool:
@@ -57,7 +57,7 @@ class TreeVariables:
         if collections:
             found = [(keys[0], keys[1:], x) for _, keys, x in found]
         found += [("state", keys, x) for keys, x in self._state_leaves()]
-        trained = {keys for kind, keys, _ in found if kind == "params"}
+        trained = {keys for kind, keys, x in found if kind == "params" and x is not None}
         for kind, keys, x in found:
             name = format_path(keys)
             if not keys or name in self.arrays or (kind != "params" and keys in trained):
@@ -185,7 +185,8 @@ class NnxVariables:
         )
 
     def layers(self, module: Any) -> dict[str, Any]:
-        return dict(_nnx_layers("", module, set()))
+        found = _nnx_layers("", module, set())
+        return {path: x for path, x in found if is_a(x, "flax.nnx", "Module")}
 
     def assembled(self, weights: Weights, train: bool, key: Any) -> tuple[Any, Any]:
         """A copy of the module with `weights`, and no state beside it."""
