@@ -235,7 +235,7 @@ def counting(y, module):
         (lambda y, _: y[y > 0].mean(), "'0': aten::index: control flow or a size depends"),
         (lambda y, _: y * y.max().item(), "'0': .*depends on an array's values"),
         (lambda y, _: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)), "'0': control flow"),
-        (lambda y, _: torch.fft.fft(y).abs(), "'0': aten::fft_fft in complex64 is unsupported"),
+        (lambda y, _: torch.fft.fft(y), "'0': a complex number cannot be an output"),
         (lambda y, _: y * random.random(), "Python's or NumPy's generator"),
         (lambda y, _: Reversed.apply(y), "the gradient of '0.linear.* defines itself"),
         (counting, "differs from the source's"),

@@ -104,7 +104,16 @@ def losses(x):
     return by_class, pairs, others, F.kl_div(x, y.softmax(-1), reduction="sum")
 
 
+def rotations(x):
+    angles = torch.arange(x.shape[1])[:, None] * torch.tensor([1.0, 0.1, 0.01])
+    turns = torch.polar(torch.ones_like(angles), angles)[None] * 0.5j
+    turned = torch.view_as_complex(x.reshape(*x.shape[:2], 3, 2)) * turns + torch.tensor([1j, 2, 3])
+    spectra = torch.fft.fftn(x, dim=(1, 2)).real, torch.fft.fft(turned, norm="ortho").imag
+    return torch.view_as_real(turned.transpose(0, 1)).flatten(2), spectra
+
+
 FUNCTIONS = {
+    "rotations": rotations,
     **{
         f.__name__: f
         for f in (written, masked, unwatched, indexed, scattered, integers, images, losses)

@@ -7,6 +7,7 @@ is run on fake tensors, as PyTorch's or the user's decomposition, and its parts 
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import operator
@@ -21,8 +22,9 @@ from agnostic.backend import get_backend
 from agnostic.extend import dtype_name
 from agnostic.port._internal import DTYPES, Builder, DType, Frame, Node, mapped, nodes_in, noted
 from agnostic_torch._export import _arithmetic, _layers, _shapes  # noqa: F401 (they fill the table)
+from agnostic_torch._export._complex import REAL, lower_complex, pair
 from agnostic_torch._export._internals import decompositions, python_dispatcher, real_tensors
-from agnostic_torch._export._table import LOWERINGS, Context
+from agnostic_torch._export._table import LOWERINGS, Context, lacking
 from agnostic_torch._internals import TorchDispatchMode, memory_of
 
 BY_VALUES = "control flow or a size depends on an array's values."
@@ -58,9 +60,18 @@ class Lowering:
         self._marked = 0
 
     def leaf(self, node: Node, fake: Tensor) -> Value:
-        """An input, a weight or a constant."""
-        if node.op != "constant" and fake.is_floating_point():
-            self._varying.add(node)
+        """An input or a weight."""
+        self._varying.update([node] * fake.is_floating_point())
+        return Value(self._noted(node, fake), fake)
+
+    def constant(self, real: Tensor, fake: Tensor) -> Value:
+        """A tensor that the source holds or makes, which is neither."""
+        with real_tensors():
+            g, table = self._g, get_backend("torch").to_host(real)
+        if real.is_complex():
+            node = pair(g, g.constant(table.real), g.constant(table.imag))
+        else:
+            node = g.constant(table)
         return Value(self._noted(node, fake), fake)
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -128,40 +139,23 @@ class Lowering:
 
     def apply(self, op: Any, args: Any, kwargs: dict[str, Any], fake: Any) -> Any:
         """Lower one operation on values, whose result is like `fake`."""
-        name = _name(op).removeprefix("aten::")
         if isinstance(out := kwargs.pop("out", None), Value):
             result = self.apply(op, args, kwargs, out.fake.new_empty(out.fake.shape))
             self._write(out, result.node, tracked=not self._no_grad)
             return out
+        name = _name(op).removeprefix("aten::")
         first = args[0] if args and isinstance(args[0], Value) else None
         writes = first is not None and name.endswith("_") and op._schema.is_mutable
         if writes and name not in LOWERINGS:
             name = name.replace("__i", "__") if name.startswith("__i") else name[:-1]
             writes = torch.Tag.inplace_view not in op.tags or name == "detach"
-        if odd := {dtype_name(x.dtype) for x in _leaves(fake, Tensor)}.difference(DTYPES):
+        shaped = self._shaped(fake)
+        if odd := {x.dtype for x in shaped}.difference(DTYPES, REAL):
             return self._stand_in(f"{_name(op)} in {min(odd)} is unsupported.", args, fake)
-        if any(x.shape is None or nodes_in(x.shape) for x in self._shaped(fake)):
+        if any(nodes_in(x.shape) for x in shaped):
             already = any(nodes_in(self.read(x).shape) for x in _leaves(args, Value))
             return self._stand_in("" if already else f"{_name(op)}: {BY_VALUES}", args, fake)
-
-        def lowered(base: Node | None = None) -> Any:
-            given, options = mapped(self.read, (args, kwargs))
-            given = given if base is None else (base, *given[1:])
-            targets = dict(zip(map(id, given), args, strict=True))
-            shapes = self._shaped(fake)
-            context = Context(self._g, shapes, lambda x, new: self._write(targets[id(x)], new))
-            if (name in self._own and name not in self._decomposing) or name not in LOWERINGS:
-                raise NotImplementedError
-            if any(
-                isinstance(x, Node) and x.dtype is None for x in _leaves((given, options), Node)
-            ):
-                raise NotImplementedError  # a number that was read from an array
-            try:
-                inspect.signature(LOWERINGS[name]).bind(context, *given, **options)
-            except TypeError:
-                raise NotImplementedError from None
-            return LOWERINGS[name](context, *given, **options)
-
+        lowered = functools.partial(self._lowered, name, args, kwargs, shaped)
         try:
             result = lowered()
         except NotImplementedError:
@@ -169,20 +163,36 @@ class Lowering:
         if first is not None and writes:
             self._write(first, result, tracked=not self._no_grad or name == "detach")
             return first
-        values = []
         several = not isinstance(fake, Tensor)
+        nodes, values = list(result) if several else [result], []
         for at, like in enumerate(fake if several else [fake]):
-            node = result[at] if several and at < len(result) else None if several else result
-            node = (
-                self._missing(f"result {at} of {_name(op)} is unsupported.", ())
-                if node is None
-                else node
-            )
-            values.append(x := Value(self._noted(self._cut(node), like), like))
+            if at == len(nodes):
+                nodes.append(self._missing(f"result {at} of {_name(op)} is unsupported.", ()))
+            values.append(x := Value(self._noted(self._cut(nodes[at]), like), like))
             if first is not None and memory_of(like) == memory_of(first.fake):
                 x.base, x.seen, x.call = first, first.node, (name, args[1:])
                 x.view = (lambda base, at=at: lowered(base)[at]) if several else lowered
         return values if several else values[0]
+
+    def _lowered(
+        self, name: str, args: Any, kwargs: Any, results: list[Node], first: Node | None = None
+    ) -> Any:
+        """What the table makes of an operation, with `first` in place of its first argument."""
+        given, options = mapped(self.read, (args, kwargs))
+        given = given if first is None else (first, *given[1:])
+        targets = dict(zip(map(id, given), args, strict=True))
+        context = Context(self._g, results, lambda x, new: self._write(targets[id(x)], new))
+        dtypes = {x.dtype for x in nodes_in((given, options, results))}
+        # A number that was read from an array has no dtype.
+        if None in dtypes or (name in self._own and name not in self._decomposing):
+            raise NotImplementedError
+        if not dtypes.isdisjoint(REAL):
+            return lower_complex(name, context, *given, **options)
+        try:
+            inspect.signature(LOWERINGS[name]).bind(context, *given, **options)
+        except (KeyError, TypeError):
+            raise NotImplementedError from None
+        return LOWERINGS[name](context, *given, **options)
 
     def _decomposed(
         self, op: Any, name: str, args: Any, kwargs: Any, fake: Any, target: Value | None
@@ -252,11 +262,13 @@ class Lowering:
         return node in self._varying and (node.dtype is None or "float" in node.dtype)
 
     def _stopped(self, node: Node) -> Node:
-        if not self._varies(node):
+        if node.op == "unsupported" or not self._varies(node):
             return node
         return noted(self._g.call("stop_gradient", node), node.shape, node.dtype)
 
     def _cut(self, node: Node) -> Node:
+        if self._no_grad and node.op == "unsupported":  # the parts of a complex number
+            node.args = node.args[0], [self._stopped(x) for x in node.args[1]]
         return self._stopped(node) if self._no_grad else node
 
     def _noted(self, node: Node, fake: Tensor) -> Node:
@@ -266,20 +278,15 @@ class Lowering:
         return [self._noted(Node("", (), {}, ()), x) for x in _leaves(fake, Tensor)]
 
     def _missing(self, what: str, operands: Any) -> Node:
-        """A node for what cannot be lowered, which is a fault only if a result depends on it."""
-        node = Node("unsupported", (what, nodes_in(mapped(self.read, operands))), {}, self._g.scope)
-        node.builder = self._g
-        self._g.nodes.append(node)
-        return node
+        return lacking(self._g, what, mapped(self.read, operands))
 
     def _stand_in(self, what: str, operands: Any, fake: Any) -> Any:
         def value(like: Any) -> Any:
             if not isinstance(like, Tensor):
                 return like
             for x in _leaves(operands, Value):
-                if memory_of(x.fake) == memory_of(like):  # so a write to it is not lost
-                    x.node, x.base = self._noted(self._missing(what, x), x.fake), None
-                    self._g.unsupported(what) if what else None
+                if memory_of(x.fake) == memory_of(like):  # it may be written to
+                    self._write(x, self._missing(what, operands))
             return Value(self._noted(self._missing(what, operands), like), like)
 
         return mapped(value, fake)
@@ -306,9 +313,7 @@ class _Recorder(TorchDispatchMode):
         if not isinstance(x, Tensor):
             return x
         if id(x) not in self._values:
-            with real_tensors():
-                table = get_backend("torch").to_host(x)
-            self._values[id(x)] = x, self._lowering.leaf(self._lowering._g.constant(table), x)
+            self._values[id(x)] = x, self._lowering.constant(x, x)
         return self._values[id(x)][1]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from agnostic.port._internal import Builder, DType, Node, formula, noted
+from agnostic.port._internal import Builder, DType, Node, formula, nodes_in, noted
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 """By ATen's name: a function of a `Context` and the operation's arguments, which returns nodes.
@@ -70,6 +70,12 @@ class Context:
             x, start = x.args[0], start + (x.args[1] if x.op == "xp.add" else 0)
         if x.op == "xp.arange" and x.args[0] + start != length:
             self.g.require(formula("{} <= {}", x.args[0] + start, length))
+
+
+def lacking(g: Builder, what: str, operands: Any) -> Node:
+    """A node for what cannot be lowered, which is a fault only if a result depends on it."""
+    g.nodes.append(Node("unsupported", (what, nodes_in(operands)), {}, g.scope, g))
+    return g.nodes[-1]
 
 
 def along(x: Node, dim: int, key: Any) -> Node:

@@ -19,7 +19,6 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from agnostic.backend import get_backend
 from agnostic.extend import Tree, dtype_name
 from agnostic.port._internal import (
     Builder,
@@ -148,8 +147,7 @@ def trace(
                 name = ties.get(name := spec.target.removeprefix("module."), name)
                 values.append(weights.setdefault(name, lowering.leaf(g.weight(name), fake)))
             else:
-                table = get_backend("torch").to_host(program.constants[spec.target])
-                values.append(lowering.leaf(g.constant(table), fake))
+                values.append(lowering.constant(program.constants[spec.target], fake))
                 if "lifted_tensor" not in spec.target:
                     weights[f"{spec.target.removeprefix('module.')} "] = values[-1]
         before = {name: x.node for name, x in weights.items()}
