@@ -16,7 +16,7 @@ class Net:
     """One mode of a model under construction. A weight is made when it is first asked for."""
 
     def __init__(self, train, params, buffers):
-        self.g, self.train, self.updates = Builder(), train, {}
+        self.g, self.train, self.inputs, self.updates = Builder(), train, {}, {}
         self._params, self._buffers = params, buffers
 
     @contextlib.contextmanager
@@ -73,8 +73,8 @@ def built(forward, *, modes=("eval", "train"), name="x", notes=()):
     params, buffers, graphs, constants = {}, {}, {}, {}
     for mode in modes:
         net = Net(mode == "train", params, buffers)
-        x = net.g.input(name, (BATCH, LENGTH, WIDTH), "float32")
-        graphs[mode] = net.g.graph({name: x}, forward(net, x), net.updates)
+        net.inputs[name] = x = net.g.input(name, (BATCH, LENGTH, WIDTH), "float32")
+        graphs[mode] = net.g.graph(net.inputs, forward(net, x), net.updates)
         constants |= net.g.constants
     report = {"shapes": {}, "conditions": [], "gap": 0.0, "gradient_gap": None, "checked": []}
     weights = params, buffers, constants, (), {}
@@ -96,6 +96,7 @@ def everything(net, x):
             x = x + net.dropout(g.nn.gelu(net.linear("up", x), approximate="tanh"))
             x = net.batch_norm("norm", x)
     x = net.recurrent("rnn", x, dropout=True)
+    x = x @ g.xp.permute_dims(net.weight("kernel", WIDTH, WIDTH), (1, 0))
     last = g.xp.arange(LENGTH - 1, LENGTH, dtype=DType("int64"))
     y = g.call("index", g.xp.moveaxis(x, 1, 0), (last,))
     y = g.xp.clip(g.call("stop_gradient", y) + y, -np.inf, 0.5)
@@ -107,7 +108,7 @@ def drawn(seed):
 
     def forward(net, x):
         rng, g = random.Random(seed), net.g
-        oddness = rng.choice([0, 0, 0.02, 0.1])
+        oddness, root = rng.choice([0, 0, 0.02, 0.1]), g.key()
 
         def steps(values, design, depth):
             """`design` decides as it did in the blocks before, unless `rng` overrules it."""
@@ -127,6 +128,9 @@ def drawn(seed):
                     values.append(step(kind, name, a, b, choice, scale))
             return values
 
+        def key(choice):
+            return g.random.fold(g.random.fold(root, len(g.nodes)), "a") if choice % 2 else g.key()
+
         def step(kind, name, a, b, choice, scale):
             match kind:
                 case 0 | 1:
@@ -142,7 +146,7 @@ def drawn(seed):
                 case 6:
                     return net.recurrent(name, a, dropout=choice < 2, reverse=choice % 2 == 1)
                 case 7 if net.train:
-                    return a * g.random.uniform(g.key(), (BATCH, 1, 1)) if choice else b
+                    return a * g.random.uniform(key(choice), (BATCH, 1, 1)) if choice else b
                 case 7:
                     return g.xp.cos(a) if choice > 1 else a
                 case 8:

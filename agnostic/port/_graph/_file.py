@@ -198,9 +198,8 @@ def _fits(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return isinstance(args[0], Node)
     if op.removeprefix("xp.") in OPERATORS:
         return bool(nodes_in(args)) and all(isinstance(x, Node | Size | int | float) for x in args)
-    if op in CREATING or op == "xp.astype":
-        if not isinstance(kwargs.get("dtype", args[-1]), DType):
-            return False
+    if op in (*CREATING, "xp.astype") and not isinstance(kwargs.get("dtype", args[-1]), DType):
+        return False
     options = [x for name, x in kwargs.items() if name != "side"]
     return op[:3] != "xp." or not any(isinstance(x, str) for x in parts((args, options)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,8 +125,6 @@ class Graph:
     """The new values of the buffers that change."""
     conditions: tuple[Size, ...] = ()
     """What the free axes must satisfy."""
-    ones: frozenset[str] = field(default_factory=frozenset)
-    """Free axes that were checked at a length of 1, which the conditions then take as 2."""
 
     def __deepcopy__(self, memo: Any) -> Graph:
         return self  # it never changes

@@ -55,6 +55,8 @@ class Expressions:
         self.file = file
         self.names: dict[Variable, str] = {}
         self.inlined: dict[Variable, Statement] = {}
+        self.optional: list[Variable] = []
+        """The arguments that are None in evaluation."""
         self.lists: set[Variable] = set()
         """What loops collect."""
         self.axes: set[str] = set()
@@ -87,15 +89,14 @@ class Expressions:
         text = "..." if x is ... else repr(x)
         return Code(text, UNARY if text[0] == "-" else ATOM)
 
-    def size(self, x: Size, plural: Any = ()) -> Code:
-        """The axes of `plural` count as 2 where they are 1."""
+    def size(self, x: Size) -> Code:
+        """A size, whose syntax is Python's."""
 
         def renamed(found: re.Match[str]) -> str:
             if found[0] not in x.symbols:
                 return f"math.{found[0]}" if found[0] in _OF_MATH else found[0]
             name = self.file.axes[found[0]]
-            name = name if found[0] in self.file.shared_axes else f'm.sizes["{name}"]'
-            return f"max({name}, 2)" if found[0] in plural else name
+            return name if found[0] in self.file.shared_axes else f'm.sizes["{name}"]'
 
         self.axes |= x.symbols & self.file.shared_axes
         simple = isinstance(ast.parse(x.text, mode="eval").body, ast.Name | ast.Call)
@@ -125,6 +126,10 @@ class Expressions:
                 return Code(f"{array}.shape[{axis}]")
             case "choice", ["True", "False"]:
                 return Code("m.train")
+            case "choice", [_, "None"] if any(args[0] is x for x in self.optional):
+                return codes[0]
+            case "xp.permute_dims", [_, "(1, 0)"] if isinstance(args[0], Variable):
+                return Code(f"{codes[0].within(ATOM).text}.T")
             case "choice", _:
                 yes, no = (x.within(COMPARISON) for x in codes)
                 return no.after(f"{yes.text} if m.train else ", CHOICE)
@@ -144,9 +149,7 @@ class Expressions:
                 return self.call(self.file.functions[callee], codes, kwargs)
             case "dropout", _:
                 return bracketed("dropout(", [Code("m"), *codes])
-            case "constant", _:
-                return bracketed("m.asarray(", codes)
-            case "update" | "key", _:
+            case "constant" | "key" | "update", _:
                 return bracketed(f"m.{op}(", codes)
             case "stop_gradient", _:
                 return bracketed("m.be.stop_gradient(", codes)

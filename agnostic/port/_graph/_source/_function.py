@@ -27,6 +27,8 @@ from agnostic.port._graph._source._text import (
 
 NESTED = 78
 """A value that is read once is written where it is read, up to this length of the expression."""
+_MINOR = ("draw", "choice", "item", "length")
+"""These are nested beyond that length, if they are short themselves."""
 _ALWAYS = ("weight", "constant", "key", "affine", "format")
 
 
@@ -43,6 +45,7 @@ class _Writer(Expressions):
         self._held: set[str] = set()
         """The names of the variables that are still to be read."""
         self._wishes: dict[Variable, str] = {}
+        self.optional = [x for x in definition.block.arguments if x.mode and not definition.mode]
         loops = [x for x in definition.block.walk() if x.op == "for"]
         self.lists = {x for loop in loops for x in loop.results[len(loop.args[2]) :]}
 
@@ -73,6 +76,7 @@ class _Writer(Expressions):
         first, *others = self._definition.paths
         more = f", and {len(others)} more" if others else ""
         text = f"{escaped(self._definition.kind)}: {escaped(first) or 'the whole model'}{more}."
+        text = text if self._definition.kind else "The whole model."
         return [f'{INDENT}"""{text}"""'] * (len(text) <= WIDTH - 10)
 
     def _sizes(self) -> Iterator[str]:
@@ -126,10 +130,10 @@ class _Writer(Expressions):
             sizes = {x: len(self.statement(once[x]).text) for x in operands}
             for x in sorted(operands, key=sizes.__getitem__):
                 longer = length + sizes[x] - len(self.value(x).text)
-                slight = x is whole or once[x].op in ("draw", "choice", "item") and sizes[x] < 40
+                slight = x is whole or (sizes[x] < 40 and once[x].op in _MINOR)
                 if once[x] in drawing and once[x] is not latest:
                     continue
-                if slight or longer <= NESTED and not _stands_alone(once[x], statement):
+                if slight or (longer <= NESTED and not _stands_alone(once[x], statement)):
                     self.inlined[x], length, draws = once[x], longer, draws or once[x] in drawing
             if draws:
                 drawing.add(latest := statement)

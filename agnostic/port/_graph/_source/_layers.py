@@ -34,6 +34,7 @@ from agnostic.port._graph._source._statements import (
     variables_in,
 )
 
+_LAYOUTS = ("xp.permute_dims", "xp.reshape")
 _LABELS = {
     "xp.reshape": "size",
     "xp.broadcast_to": "size",
@@ -43,10 +44,12 @@ _LABELS = {
     "xp.add": "offset",
     "xp.permute_dims": "axis",
     "xp.astype": "dtype",
+    "special.einsum": "subscripts",
     "getitem": "index",
     "constant": "values",
     "dropout": "p",
     "draw": "skip",
+    "random.fold": "stream",
     "item": "choices",
     "for": "count",
     **dict.fromkeys((*NAMED, "format"), "name"),
@@ -75,6 +78,7 @@ class _Instance:
     mode: Mode
     height: int
     """How deep the calls below it go."""
+    has_weights: bool
     definition: Definition | None = None
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -86,12 +90,12 @@ def definitions(block: Block) -> list[Definition]:
     block.results = _packed(block.results, block.statements)
     nesting = _Nesting(block)
     body = Block(block.arguments, nesting.nested(block.statements, skipped), block.results)
-    nesting.add(min(tops) if skipped else Frame("", "forward"), body)
+    nesting.add(min(tops) if skipped else Frame("", ""), body)
     return [x for _, level in sorted(nesting.levels.items()) for x in _defined(level)]
 
 
 def _packed(outputs: Any, statements: list[Statement]) -> Any:
-    """Make each long tuple of outputs, such as all hidden states, in the layer that has them all."""
+    """Make a long tuple of outputs, such as hidden states, in the layer that has them all."""
     places = {x: at for at, statement in enumerate(statements) for x in statement.results}
     after: dict[int, list[Statement]] = defaultdict(list)
 
@@ -100,17 +104,14 @@ def _packed(outputs: Any, statements: list[Statement]) -> Any:
             return {key: packed(item) for key, item in x.items()}
         if not isinstance(x, tuple | list):
             return x
-        if top or len(x) < 3 or not all(isinstance(y, Variable) and y in places for y in x):
+        made = [places[y] for y in x if isinstance(y, Variable) and y in places]
+        if top or len(made) < 3 or not all(isinstance(y, Variable) for y in x):
             return type(x)(map(packed, x))
-        scopes = [statements[places[y]].scope for y in x]
-        depth = len(
-            list(itertools.takewhile(lambda y: len(set(y)) == 1, zip(*scopes, strict=False)))
-        )
-        at, scope = max(map(places.__getitem__, x)), scopes[0][:depth]
-        inner = statements[at].scope[: depth + 1]
-        while len(inner) > depth and [
-            y.scope[: depth + 1] for y in statements[at + 1 : at + 2]
-        ] == [inner]:
+        scope, at = tuple(_shared_start([statements[at].scope for at in made])), max(made)
+        sublayer = statements[at].scope[: len(scope) + 1]
+        while sublayer != scope and at + 1 < len(statements):  # so that its call stays whole
+            if statements[at + 1].scope[: len(sublayer)] != sublayer:
+                break
             at += 1
         after[at].append(Statement("pack", (x,), {}, (Variable("states"),), scope=scope))
         return after[at][-1].results[0]
@@ -129,7 +130,8 @@ class _Nesting:
 
     def add(self, frame: Frame, block: Block, mode: Mode = None) -> _Instance:
         height = max((x.callee.height + 1 for x in block.walk() if x.callee), default=0)
-        self.levels[height].append(_Instance(frame, block, mode, height))
+        weights = any(x.callee.has_weights if x.callee else x.op in NAMED for x in block.walk())
+        self.levels[height].append(_Instance(frame, block, mode, height, weights))
         return self.levels[height][-1]
 
     def nested(self, statements: list[Statement], depth: int) -> list[Statement]:
@@ -157,13 +159,45 @@ class _Nesting:
         }
         arguments = [x for x in reads if x not in own]
         inner, outer = self.nested(run, depth), list[Statement]()
-        if sum(x.op not in SLIGHT for x in Block((), inner, ()).walk()) <= 1:
-            return inner  # a layer of one call is written where it is used
+        if _is_trivial(inner):
+            return inner
+        frame = Frame(_home(frame.path, inner), frame.kind)
         given = [guarded(x, outer) if mode is None else x for x in arguments]
         returned = [guarded(x, inner) if mode is None else x for x in results]
         callee = self.add(frame, Block(tuple(arguments), inner, tuple(returned)), mode)
         args = frame.path, *given
         return [*outer, Statement("call", args, {}, tuple(results), mode, callee=callee)]
+
+
+def _is_trivial(statements: list[Statement]) -> bool:
+    """Whether a layer is one call, beside transposing its weights, and so best written in place."""
+    weights, computed = set[Variable](), set[Variable]()
+    for statement in statements:
+        reads = set(statement.reads())
+        if statement.op in SLIGHT or (statement.op in _LAYOUTS and reads <= weights):
+            weights.update(statement.results)
+        elif statement.block or (computed and (reads & computed or statement.op != "nn.linear")):
+            return False
+        else:
+            computed.update(statement.results or [Variable()])
+    return True
+
+
+def _home(path: str, statements: list[Statement]) -> str:
+    """A layer's path, or where its weights are if none is under that."""
+    homes = [
+        x.args[0] if x.callee else x.args[0].rpartition(".")[0]
+        for x in Block((), statements, ()).walk()
+        if x.op in NAMED and (not x.callee or x.callee.has_weights)
+    ]
+    if not homes or any(f"{home}.".startswith(f"{path}.") for home in homes):
+        return path
+    return ".".join(_shared_start([home.split(".") for home in homes]))
+
+
+def _shared_start(sequences: list[Any]) -> list[Any]:
+    columns = itertools.takewhile(lambda x: len(set(x)) == 1, zip(*sequences, strict=False))
+    return [column[0] for column in columns]
 
 
 def _defined(instances: list[_Instance]) -> list[Definition]:
@@ -173,7 +207,7 @@ def _defined(instances: list[_Instance]) -> list[Definition]:
         for statement in instance.block.walk():
             if statement.op in NAMED:
                 path, *rest = statement.args
-                statement.args = _relative(path, instance.frame.path, statement.op), *rest
+                statement.args = _relative(path, instance.frame.path, statement.callee), *rest
             if callee := statement.callee:
                 statement.callee, statement.kwargs = callee.definition, callee.settings
         instance.block = rolled(instance.block)
@@ -182,12 +216,12 @@ def _defined(instances: list[_Instance]) -> list[Definition]:
     return [_shared(*zip(*group, strict=True)) for group in groups.values()]
 
 
-def _relative(path: str, layer: str, op: str) -> str | None:
+def _relative(path: str, layer: str, callee: _Instance | None) -> str | None:
     """How a function of `layer` names `path`, which `Scope` reads back. None is itself."""
-    if path == layer and op == "call":
-        return None
     prefix = f"{layer}." if layer else ""
     inside = path.startswith(prefix) and not path.startswith(f"{prefix}/")
+    if callee and (path == layer or not (inside or callee.has_weights)):
+        return None
     return path.removeprefix(prefix) if inside else f"/{path}"
 
 
@@ -211,15 +245,15 @@ def _shared(instances: tuple[_Instance, ...], patterns: tuple[Pattern, ...]) -> 
                 for instance, x in zip(instances, column, strict=True):
                     instance.settings[name] = x
         literals.append(by_values.get(values, column[0]))
-    arguments = {}
-    for column in map(list, zip(*(x.block.arguments for x in instances), strict=True)):
-        hints = {x.hint for x in column}
-        shape = common_shape(column) if all(x.mode is None for x in column) else None
-        hint = hints.pop() if len(hints) == 1 else "x"
-        arguments[column[0]] = Variable(hint, column[0].mode, shape)
+    variables = {}
+    for column in map(list, zip(*(x.variables for x in patterns), strict=True)):
+        hints, modes = {x.hint for x in column}, {x.mode for x in column}
+        shape = common_shape(column) if modes == {None} else None
+        mode = modes.pop() if len(modes) == 1 else None
+        variables[column[0]] = Variable(hints.pop() if len(hints) == 1 else "x", mode, shape)
     block = filled(first.block, literals, lambda x: x)
     block.statements[:0] = [dataclasses.replace(x, mode=first.mode) for x in before]
-    block = rewritten(block, lambda x, _: arguments.get(x, x) if isinstance(x, Variable) else x)
+    block = rewritten(block, lambda x, _: variables.get(x, x) if isinstance(x, Variable) else x)
     paths = list(dict.fromkeys(x.frame.path for x in instances))
     definition = Definition(first.frame.kind, paths, block, settings, first.mode, has_draws(block))
     for instance in instances:

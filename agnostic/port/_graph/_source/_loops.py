@@ -10,6 +10,7 @@ import bisect
 import dataclasses
 import re
 from collections import defaultdict
+from itertools import pairwise
 from typing import Any
 
 from agnostic.port._graph._source._modes import guarded
@@ -204,6 +205,10 @@ class _Repeats:
             elif pieces := _counting(*column[:2]):
                 pieces = [x if isinstance(x, str) else number(*x) for x in pieces]
                 literals.append(computed("format", *pieces))
+            elif {type(x) for x in column} == {int} and len(
+                {y - x for x, y in pairwise(column)}
+            ) == 1:
+                literals.append(number(column[0], column[1] - column[0]))
             else:
                 literals.append(computed("item", column, number(0, 1)))
         return range(start, start + len(self.patterns)), literals

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,13 +14,19 @@ from agnostic.port._graph._source._hints import give_hints
 from agnostic.port._graph._source._shapes import shape_of
 from agnostic.port._graph._source._statements import Block, Statement, Table, Variable
 
-_SEVERAL = {"nn.batch_norm": ("x", "mean", "var"), "special.top_k": ("values", "indices")}
+_SEVERAL = {
+    "nn.gru": ("ys", "state"),
+    "nn.lstm": ("ys", "state"),
+    "nn.batch_norm": ("x", "mean", "var"),
+    "special.top_k": ("values", "indices"),
+}
 _PER_AXIS = ("kernel_size", "stride", "padding", "output_padding", "dilation")
 
 
 def lowered(graph: Graph, shapes: Mapping[str, Any], *, fuse: bool) -> Block:
     """`graph`, whose weights have `shapes`. With `fuse`, a dropout and its draw become one."""
-    block = _Lowering(graph.pruned(), shapes, fuse).block()
+    updates = {k: x.args[0] if x.op == "stop_gradient" else x for k, x in graph.updates.items()}
+    block = _Lowering(dataclasses.replace(graph, updates=updates).pruned(), shapes, fuse).block()
     give_hints(block)
     return block
 
@@ -59,7 +66,7 @@ class _Lowering:
                 first = ranges.setdefault(repr((node.args, node.kwargs)), node)
                 if first is not node:
                     self._variables[node] = self._variables[first]
-            if node not in self._variables and node.op not in LEAVES:
+            if node not in self._variables and node.op not in LEAVES and not self._sinks(node):
                 self._lower(node)
             for name in self._updates.get(node, ()):
                 args = name, self._value(node, node.scope)
@@ -70,7 +77,7 @@ class _Lowering:
         return Block(tuple([self._variables[x] for x in arguments]), statements, results)
 
     def _value(self, x: Any, scope: Any) -> Any:
-        """An argument. Weights and constants are read anew wherever they are used."""
+        """An argument. Weights, constants and derived keys are made where they are used."""
 
         def variable(x: Any) -> Any:
             if not isinstance(x, Node):
@@ -78,12 +85,31 @@ class _Lowering:
             if x in self._variables:
                 return self._variables[x]
             args = (Table(*x.args),) if x.op == "constant" else x.args
-            hint = re.split(r"[./]", x.args[0])[-1] if x.op == "weight" else x.op
-            result = Variable(hint, shape=self._shapes.get((x.op, *x.args)))
+            if x.op == "random.fold":
+                pieces, key = list[Any](), x
+                while self._sinks(key):
+                    pieces[:0], key = key.args[1:], key.args[0]
+                args = variable(key), *pieces
+            hint = (
+                re.split(r"[./]", x.args[0])[-1]
+                if x.op == "weight"
+                else x.op.replace("random.fold", "key")
+            )
+            result = Variable(hint, shape=self._shapes.get((x.op, *x.args[:1])))
             self._statements.append(Statement(x.op, args, {}, (result,), scope=scope))
             return result
 
         return mapped(variable, x)
+
+    def _sinks(self, node: Node) -> bool:
+        """Whether it derives a key from another for one reader, and so is best written there."""
+        return (
+            node.op == "random.fold"
+            and nodes_in((node.args, node.kwargs)) == list(node.args[:1])
+            and bool(node.args)
+            and node.args[0].op != "key"
+            and len(self._readers[node]) == 1
+        )
 
     def _lower(self, node: Node) -> None:
         op, (args, kwargs), block = node.op, _bound(node), None
@@ -91,10 +117,8 @@ class _Lowering:
             body, carry, xs = args
             hints = ["carry"] * len(carry) + ["x"] * len(xs)
             self._variables.update(zip(body.arguments, map(Variable, hints), strict=True))
-            block, args = (
-                self._block(body.arguments, body.nodes, body.results, node.scope),
-                args[1:],
-            )
+            block = self._block(body.arguments, body.nodes, body.results, node.scope)
+            args = carry, xs
         elif op == "random.fold" and _is_draw(args):
             op, args, self._draws = "draw", (args[1] - self._draws, *args[2:]), args[1] + 1
         elif op == "nn.dropout" and self._has_own_draw(kwargs):
@@ -114,9 +138,8 @@ class _Lowering:
             self._unpack(node, hints[: len(carry)] + ["ys"] * (len(body.results) - len(carry)))
         elif op in _SEVERAL and self._only_items(node, len(_SEVERAL[op])):
             self._unpack(node, _SEVERAL[op])
-            statement.results[0].shape = (
-                getattr(args[0], "shape", None) if op == "nn.batch_norm" else None
-            )
+            if op == "nn.batch_norm" and isinstance(args[0], Variable):
+                statement.results[0].shape = args[0].shape
 
     def _with_new_axis(self, node: Node, x: Variable, axis: int) -> tuple[Variable, Any]:
         """The arguments of ``x[:, None]``, which takes in the one before if only it reads that."""
@@ -148,7 +171,7 @@ class _Lowering:
 
 
 def _is_draw(args: tuple[Any, ...]) -> bool:
-    return isinstance(args[0], Node) and args[0].op == "key" and type((*args, None)[1]) is int
+    return len(args) > 1 and getattr(args[0], "op", None) == "key" and type(args[1]) is int
 
 
 def _bound(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:

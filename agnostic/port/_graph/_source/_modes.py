@@ -133,6 +133,12 @@ def _likeness(x: Statement) -> tuple[Any, ...]:
     return x.op, x.scope, arguments, len(x.results)
 
 
+def _is_chance(train: list[Statement], at: int) -> bool:
+    """Whether a lone pair is likely two different steps of a layer that differs between modes."""
+    around = train[max(at - 1, 0) : at + 2]
+    return all(x.scope == train[at].scope and x.op.startswith(("xp.", "weight")) for x in around)
+
+
 def _aligned(train: list[Statement], evaluation: list[Statement]) -> Iterator[tuple[Any, Any]]:
     """The statements of both in their order, in pairs or beside None."""
     ours, theirs = list(map(_likeness, train)), list(map(_likeness, evaluation))
@@ -145,6 +151,7 @@ def _aligned(train: list[Statement], evaluation: list[Statement]) -> Iterator[tu
             *found, _ = difflib.SequenceMatcher(None, *windows, False).get_matching_blocks()
             near = [x for x in found if max(x.a, x.b) < WINDOW // 2] or found[:1]
             runs = [(i + a, j + b, count) for a, b, count in near]
+            runs = [(a, b, n) for a, b, n in runs if n > 1 or not _is_chance(train, a)] or runs[-1:]
         if not runs and len(ours) - i > len(theirs) - j:
             runs = [(min(i + WINDOW // 2, len(ours)), j, 0)]
         for a, b, count in runs or [(i, min(j + WINDOW // 2, len(theirs)), 0)]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import base64
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -17,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend._internal import FLOATING, dtype_name
-from agnostic.errors import PortError
 from agnostic.port._graph import _indexing
 from agnostic.port._graph._nodes import Graph, Node, mapped, nodes_in
 from agnostic.port._graph._sizes import SYMBOL, Size
@@ -56,18 +54,8 @@ _IMPORTS = {
     "Any": "from typing import Any",
 }
 _FROM_AGNOSTIC = ("PortError", "get_backend", "nn", "random", "special", "tree")
-_OWN = (
-    "apply",
-    "params",
-    "buffers",
-    "args",
-    "kwargs",
-    "train",
-    "inputs",
-    "expected",
-    "arrays",
-    "ag",
-)
+_OWN = ("params", "buffers", "args", "kwargs", "train", "key", "inputs", "expected", "arrays")
+"""The variables of `apply`."""
 
 
 def source(
@@ -83,7 +71,7 @@ def source(
     if graphs.get("train", graphs["eval"]) is not graphs["eval"]:
         block = merged(lowered(graphs["train"], shapes, fuse=True), block)
     layers = definitions(block)
-    file = Globals({*_helpers(), *_IMPORTS, *_FROM_AGNOSTIC, *_OWN})
+    file = Globals({*_helpers(), *_IMPORTS, *_FROM_AGNOSTIC, "ag", "apply"})
     _name_axes(file, graphs)
     ordered = list(_top_down(layers[-1], {}))
     _name_functions(file, ordered)
@@ -110,20 +98,21 @@ def _name_functions(file: Globals, layers: list[Definition]) -> None:
     """By its class, and if that has variants, by the part of its paths that the fewest share."""
     words: dict[Definition, list[str]] = {}
     for layer in layers:
-        first, *others = [re.findall(r"[A-Za-z][A-Za-z_]*", path) for path in layer.paths]
-        words[layer] = [x for x in first if all(x in other for other in others)]
+        first, *others = [re.findall(r"[A-Za-z]+(?:_[A-Za-z]+)*", path) for path in layer.paths]
+        new = [x for x in first if x.replace("_", "").lower() not in layer.kind.lower()]
+        words[layer] = [x for x in new if all(x in other for other in others)]
     variants = Counter(layer.kind for layer in layers)
     sharing = Counter((layer.kind, x) for layer in layers for x in set(words[layer]))
     for layer in layers:
         own = [x for x in words[layer] if sharing[layer.kind, x] < variants[layer.kind]]
         word = min(own, key=lambda x: sharing[layer.kind, x], default="")
-        file.functions[layer] = identifier(f"{layer.kind or 'layer'} {word}", file.taken, {"key"})
+        file.functions[layer] = identifier(f"{layer.kind or 'forward'} {word}", file.taken, _OWN)
         file.taken.add(file.functions[layer])
 
 
 def _name_axes(file: Globals, graphs: Mapping[str, Graph]) -> None:
     """The first axis of the first input is `batch`, and the second of token ids a `length`."""
-    free = []
+    free: list[set[str]] = []
     for graph in graphs.values():
         free.append(set())
         for number, node in enumerate(nodes_in(graph.inputs)):
@@ -135,7 +124,7 @@ def _name_axes(file: Globals, graphs: Mapping[str, Graph]) -> None:
                     hint = "batch" if number == axis == 0 else n.text
                     if (axis, len(shape)) == (1, 2) and "int" in dtype:
                         hint = f"{re.sub('(input_)?ids$', '', path) if number else ''} length"
-                    file.axes[n.text] = identifier(hint, file.taken)
+                    file.axes[n.text] = identifier(hint, file.taken, _OWN)
                     file.taken.add(file.axes[n.text])
     file.shared_axes = set.intersection(*free)
 
@@ -165,13 +154,14 @@ def _apply(
         *bracketed("inputs = by_keyword(", [names, Code("args"), Code("kwargs")]).lines(INDENT),
         f"{INDENT}m = Scope(params, buffers, train, key, inputs)",
         *(INDENT + line for line in lines),
-        f"{INDENT}return m.results({file.functions[top]}(m, *arrays))",
+        f"{INDENT}with no_warnings():",
+        f"{2 * INDENT}return m.results({file.functions[top]}(m, *arrays))",
     ]
 
 
 def _checks(file: Globals, graph: Graph) -> list[str]:
     """What takes the inputs of one mode, and refuses the sizes that it does not hold for."""
-    writer, inputs = Expressions(dataclasses.replace(file, shared_axes=set(file.axes))), []
+    writer = Expressions(dataclasses.replace(file, shared_axes=set(file.axes)))
     conditions: list[Code] = []
 
     def described(x: Any) -> Any:
@@ -183,21 +173,16 @@ def _checks(file: Globals, graph: Graph) -> list[str]:
         ]
         for axis, n in enumerate(x.args[1]):
             if axes[axis] is None:
-                length = f"arrays[{len(inputs)}].shape[{axis}]"
+                length = f"arrays[{len(writer.names)}].shape[{axis}]"
                 conditions.append(Code(f"{length} == ({writer.size(n).text})"))
-        inputs.append(Variable())
-        writer.names[inputs[-1]] = writer.call(
-            "Input", [*map(writer.value, (x.args[2], *axes))], {}
-        ).text
-        return inputs[-1]
+        code = bracketed("Input(", map(writer.value, (x.args[2], *axes)))
+        writer.names[variable := Variable()] = code.text
+        return variable
 
     lines = writer.value(mapped(described, graph.inputs)).after("expected = ").lines(2 * INDENT)
     lines = [line.removeprefix(2 * INDENT) for line in lines]
     lines.append("arrays = input_arrays(m, expected, inputs)")
-    trivial = {f"{name} >= 2" for name in graph.ones}
-    conditions += [
-        writer.size(x, _plural(x, graph)) for x in graph.conditions if x.text not in trivial
-    ]
+    conditions += map(writer.size, graph.conditions)
     names = [name for symbol, name in file.axes.items() if symbol in writer.axes]
     lines += [f'{name} = m.sizes["{name}"]' for name in names]
     for condition in conditions:
@@ -206,15 +191,6 @@ def _checks(file: Globals, graph: Graph) -> list[str]:
         call = bracketed("require(", [test, quoted(condition.text), Code("m.sizes")])
         lines += [line.removeprefix(2 * INDENT) for line in call.lines(2 * INDENT)]
     return lines
-
-
-def _plural(condition: Size, graph: Graph) -> frozenset[str]:
-    """The axes that `condition` takes as 2 where they are 1, unless that is all the same."""
-    with contextlib.suppress(PortError):
-        if len(condition.symbols) == 1:
-            one, two = (condition.value(dict.fromkeys(condition.symbols, n)) for n in (1, 2))
-            return frozenset() if one == two else graph.ones
-    return graph.ones
 
 
 @functools.cache
@@ -257,9 +233,7 @@ def _table(name: str, x: np.ndarray) -> list[str]:
         code = {"l": "q", "L": "Q"}.get(flat.dtype.char, flat.dtype.char)
         rows = [f'{INDENT}"{data[at : at + 92]}"' for at in range(0, len(data), 92)]
         return [f'{head}("{code}",', *rows, "))"]
-    values = flat.tolist()
-    if dtype in FLOATING:  # the fewest digits that give the same number
-        values = [float(str(y)) if type(y)(float(str(y))) == y else float(y) for y in flat]
+    values = list(map(_shortest, flat)) if dtype in FLOATING else flat.tolist()
     text = ", ".join(writer.value(y).text for y in values)
     if len(head + text) + 3 <= WIDTH:
         return [f"{head}[{text}])"]
@@ -267,3 +241,9 @@ def _table(name: str, x: np.ndarray) -> list[str]:
         text, WIDTH, initial_indent=INDENT, subsequent_indent=INDENT, break_on_hyphens=False
     )
     return [f"{head}[", *rows, "])"]
+
+
+def _shortest(x: np.floating) -> float:
+    """`x` in the fewest digits that give it back."""
+    with np.errstate(over="ignore"):
+        return float(str(x)) if type(x)(float(str(x))) == x else float(x)

@@ -52,14 +52,16 @@ class Scope:
         return self.be.native_dtype(self.be.stored_dtype(name))
 
     def asarray(self, x: Any, dtype: str | None = None) -> Any:
-        """`x` beside the weights."""
+        """An array of any backend, beside the weights."""
         be = self.be
-        if not be.owns(x) or dtype:
+        if not be.owns(x):
             device = be.device_of(*self._first) if self._first and len(be.devices()) > 1 else None
-            if str(getattr(x, "dtype", "")) == "float64":
-                dtype = "float64"
-            x = be.asarray(x, dtype and be.stored_dtype(dtype), device)
+            x = be.asarray(x, dtype, device)
         return be.wrap(x)
+
+    def constant(self, x: Any) -> Any:
+        """A copy of a `table`, so that no result shares its memory."""
+        return self.asarray(x.copy(), self.be.stored_dtype("float64") if x.dtype == float else None)
 
     def key(self) -> Any:
         """The call's random key."""
@@ -72,7 +74,7 @@ class Scope:
         return random.fold(self.key(), self._draws[0] - 1, *steps)
 
     def scan(self, step: Any, carry: Any, xs: Any, length: int, reverse: bool = False) -> Any:
-        """The last carry and the stacked outputs in one tuple. Each step draws the same numbers."""
+        """The last carry and the stacked outputs, in one tuple. Steps number their draws alike."""
         drawn = self._draws[0]
 
         def counted(carry: Any, x: Any) -> Any:
@@ -134,15 +136,14 @@ def input_arrays(m: Scope, expected: Any, x: Any, path: str = "") -> list[Any]:
         return [expected.checked(m, path, x)]
     if isinstance(expected, dict):
         x = x if isinstance(x, Mapping) else getattr(x, "__dict__", None)
-        require(
-            x is not None and (not path or set(x) == set(expected)), f"{path} with {[*expected]}"
-        )
-        keys = [
-            k for k in {**expected, **x} if k in x or Input in map(type, tree.leaves(expected[k]))
-        ]
+        fits = x is not None and (not path or set(x) == set(expected))
+        require(fits, f"{path} to have the keys {list(expected)}")
+        needed = [k for k in expected if Input in map(type, tree.leaves(expected[k]))]
+        keys = dict.fromkeys([*needed, *x])
         items = [(expected.get(k), x.get(k), f"{path}[{k!r}]" if path else repr(k)) for k in keys]
     elif isinstance(expected, tuple | list):
-        require(isinstance(x, tuple | list) and len(x) == len(expected), f"{len(expected)} {path}")
+        fits = isinstance(x, tuple | list) and len(x) == len(expected)
+        require(fits, f"{path} to have {len(expected)} items")
         items = [(item, x[at], f"{path}[{at}]") for at, item in enumerate(expected)]
     else:
         require(not hasattr(x, "dtype") and x == expected, f"{path} to be {expected!r}", x)
@@ -154,6 +155,11 @@ def require(condition: bool, expected: str, *got: Any) -> None:
     """Refuse a call that the model was not exported for."""
     if not condition:
         raise PortError(f"Expected {expected}" + "".join(f", but got {x}" for x in got) + ".")
+
+
+def no_warnings() -> Any:
+    """Models take log(0) and then mask it, of which only NumPy would warn."""
+    return get_backend("numpy").xp.errstate(all="ignore")
 
 
 def holds(condition: Any) -> bool:
@@ -169,4 +175,4 @@ def table(dtype: str, shape: tuple[int, ...], values: Any) -> Any:
     if isinstance(values, tuple):
         values = struct.unpack(f"<{math.prod(shape)}{values[0]}", base64.b64decode(values[1]))
     be = get_backend("numpy")
-    return be.xp.reshape(be.asarray(list(values), dtype), shape)
+    return be.xp.reshape(be.xp.asarray(values, dtype=be.native_dtype(dtype)), shape)

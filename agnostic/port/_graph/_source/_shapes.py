@@ -11,14 +11,14 @@ from typing import Any
 
 from agnostic.port._graph._operations import OPERATORS
 from agnostic.port._graph._sizes import SYMBOL, Size
-from agnostic.port._graph._source._statements import Variable
+from agnostic.port._graph._source._statements import Variable, variables_in
 
 Shape = tuple[Any, ...]
-_ALIKE = set(
+_ALIKE = (
     "abs astype bitwise_invert cos dropout elu erf exp full_like gelu group_norm "
     "hardsigmoid hardswish hardtanh layer_norm leaky_relu log log_softmax logical_not mish "
     "negative ones_like reciprocal relu relu6 rms_norm sigmoid silu sin softmax sqrt square "
-    "stop_gradient tanh zeros_like".split()
+    "stop_gradient tanh zeros_like"
 )
 _BROADCAST = {*OPERATORS, "logical_and", "logical_or", "maximum", "minimum", "where"}
 
@@ -46,7 +46,9 @@ def _shape(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shape | 
         return tuple(shape)
     shape = list(args[0].shape)
     match name:
-        case _ if name in _ALIKE:
+        case _ if name in _ALIKE.split():
+            pass
+        case "clip" if not variables_in((args[1:], kwargs)):
             pass
         case "linear" if len(args[1].shape) == 2:
             shape[-1] = args[1].shape[0]

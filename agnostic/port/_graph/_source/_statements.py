@@ -13,7 +13,7 @@ Mode = bool | None
 """True for what exists only in training, False for only in evaluation, and None for both."""
 NAMED = ("weight", "update", "call")
 """The first argument of these is the path of a weight or a layer."""
-SLIGHT = ("weight", "constant", "key", "draw", "choice")
+SLIGHT = ("weight", "constant", "key", "draw", "random.fold", "choice")
 """These only provide the arguments of others."""
 
 

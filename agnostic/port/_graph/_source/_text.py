@@ -1,4 +1,4 @@
-"""Python as text. Whatever a file says reaches it only as a quoted string or through `identifier`."""
+"""Python as text. What a file says reaches it only in quotes, or through `identifier`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,14 @@ WIDTH, INDENT = 100, "    "
 CHOICE, COMPARISON, UNARY, POWER, ATOM = 0, 1, 8, 9, 10
 LEVELS = {
     **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), COMPARISON),
-    **{"|": 2, "^": 3, "&": 4, "<<": 5, ">>": 5, "+": 6, "-": 6, "**": POWER},
+    "|": 2,
+    "^": 3,
+    "&": 4,
+    "<<": 5,
+    ">>": 5,
+    "+": 6,
+    "-": 6,
+    "**": POWER,
     **dict.fromkeys(("*", "/", "//", "%", "@"), 7),
 }
 """How tightly each operator binds."""
