@@ -103,8 +103,6 @@ def _export(args: argparse.Namespace) -> int:
         args.model, args.kind, args.dtype, dict(args.input or ())
     )
     model.save(out)
-    for line in str(model.report).split("\n"):
-        say(line)
     say(f"Wrote {args.out}: {title} in {args.dtype}, {out.stat().st_size / 1e6:,.1f} MB.")
     return 0
 

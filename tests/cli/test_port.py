@@ -124,8 +124,11 @@ T5 = {"vocab_size": 16, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "nu
 WHISPER = {
     **{f"{side}_{x}": 2 for side in ("encoder", "decoder") for x in ("attention_heads", "ffn_dim")},
     **{f"{x}_token_id": 0 for x in ("pad", "bos", "eos", "decoder_start")},
-    **{"encoder_layers": 1, "decoder_layers": 1, "d_model": 8, "vocab_size": 16},
-    **{"num_mel_bins": 4, "max_source_positions": 5, "begin_suppress_tokens": None},
+    **dict.fromkeys(("encoder_layers", "decoder_layers"), 1),
+    "d_model": 8,
+    "vocab_size": 16,
+    "num_mel_bins": 4,
+    "max_source_positions": 5,
 }
 WAV2VEC = {**TEXT, "conv_dim": [4], "conv_stride": [400], "conv_kernel": [400]}
 WORDS = {"input_ids": (2, 11), "attention_mask": (2, 11)}
@@ -175,10 +178,10 @@ def test_export_gives_a_model_that_takes_a_tokenizers_output(export):
 
     source = saved("BertForSequenceClassification", dtype="bfloat16", **TEXT).float()
     Path("ported").write_text("old")
-    status, out, _ = export("--overwrite")
+    status, out, err = export("--overwrite")
     assert status == 0
-    assert "Largest gap from the source" in out
-    assert out.splitlines()[-1].startswith("Wrote ported: BertForSequenceClassification in float32")
+    assert "Largest gap from the source" in err
+    assert out.startswith("Wrote ported: BertForSequenceClassification in float32")
     ids = np.random.default_rng(0).integers(0, 16, (3, 6))
     batch = {"input_ids": ids, "attention_mask": np.tri(3, 6, 2, int), "token_type_ids": ids % 2}
     with torch.no_grad():

@@ -65,9 +65,7 @@ class Trained(transformers.TrainerCallback):
 
     def on_save(self, args, state, control, optimizer, lr_scheduler, **kwargs):
         if state.global_step == SAVED:
-            scheduler = copy.copy(lr_scheduler)
-            scheduler.optimizer = optimizer.optimizer  # without accelerate's wrapper
-            self.run = agnostic_torch.export_run(self.model, scheduler.optimizer, scheduler)
+            self.run = agnostic_torch.export_run(self.model, optimizer, lr_scheduler)
 
 
 @pytest.fixture(scope="module")
@@ -322,6 +320,14 @@ def test_orbax_items_are_found_by_name_and_the_rest_is_reported(tmp_path):
     assert_same_run(run, linen_run(state))
     with pytest.raises(ag.PortError, match="Pass one of the checkpoint's paths as params="):
         agnostic_jax.load_run(tmp_path, params="wieghts")
+
+
+def test_orbax_with_a_bare_tree_of_sharded_weights(tmp_path):
+    params = {"model": [{"kernel": X}], "head": {"kernel": Y}}
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rows")
+    placed = jax.device_put(params, jax.NamedSharding(mesh, jax.P("rows")))
+    run = agnostic_jax.load_run(save(tmp_path / "saved", placed))
+    assert_same_run(run, agnostic_jax.export_run(params))
 
 
 def test_orbax_with_an_nnx_model(tmp_path):

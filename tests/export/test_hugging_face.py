@@ -14,6 +14,7 @@ import safetensors.torch
 import tokenizers
 import torch
 import transformers
+from transformers import core_model_loading as loading
 
 import agnostic as ag
 import agnostic_torch
@@ -157,6 +158,24 @@ def test_the_keys_are_those_of_save_pretrained(name, settings, converted, tmp_pa
         assert_equal(found, {name: x for name, x in weights.items() if name in state})
 
 
+def test_permuted_and_transposed_tensors_are_followed(tmp_path):
+    """Only large models have such conversions, so a small one is given them."""
+    source, converter = llama(), loading.WeightConverter
+    fused = [loading.Interleave(0), loading.Chunk(0)]
+    source._weight_conversions = [
+        converter("wq.weight", "q_proj.weight", [loading.PermuteForRope(None, ["q_proj", "wq"])]),
+        converter("down.weight", "down_proj.weight", [loading.Transpose(0, 1)]),
+        converter("both.weight", ["gate_proj.weight", "up_proj.weight"], fused),
+    ]
+    weights, extras = dict(source.named_parameters()), extras_of(source)
+    source.save_pretrained(tmp_path / "theirs")
+    save_pretrained(tmp_path / "ours", weights, {}, extras)
+    ours, theirs = (ag.port.load_weights(tmp_path / x, "torch") for x in ("ours", "theirs"))
+    assert_equal(ours, theirs)
+    assert len(ours.keys() - weights.keys()) == 3
+    assert_equal(ag.convert(matched_weights(theirs, weights, {}, extras), "torch"), weights)
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """A model that came from a folder with a tokenizer."""
@@ -256,6 +275,7 @@ NORM = "model.norm.weight"
         lambda x: x["keys"]["keys"].update({NORM: [NORM, [2**40], [0], 0]}),
         lambda x: x["keys"]["keys"].pop(NORM),
         lambda x: x["keys"]["copies"].append([0, [[0, [8], [1], 0]]]),
+        lambda x: x["keys"]["copies"].append([0, [[NORM, [2, 4], [4, 1], 0], [NORM, [8], [1], 0]]]),
         lambda x: x["keys"]["tensors"].update({NORM: [[8], "object"]}),
         lambda x: x.update(prefix=None),
         lambda x: x.clear(),

@@ -99,6 +99,7 @@ def test_distilgpt2_goes_on_fine_tuning_on_jax_and_returns(record_property):
     trainer = transformers.Trainer(
         source, args, collate, list(rows), processing_class=tokenizer, callbacks=[SaveOnce]
     )
+    trainer.model_accepts_loss_kwargs = False  # or it divides GPT-2's 30 losses by the 32 labels
     trainer.train()
     expected = [x["loss"] for x in trainer.state.log_history if "loss" in x][3:]
     del trainer

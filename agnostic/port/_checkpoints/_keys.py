@@ -17,6 +17,7 @@ from agnostic.port._model import Shape, Spec
 
 Source = str | int
 """The name of a tensor of the model, or the number of a copy."""
+_DEEPEST = 16
 
 
 class StridedView(NamedTuple):
@@ -49,18 +50,28 @@ class KeyMap:
         self._specs: dict[Source, Spec] = dict(self.tensors.items())
         total = sum(math.prod(x.shape) for x in self.tensors.values())
         self._copies: list[tuple[int, list[StridedView]]] = []
+        depths: dict[Source, int] = {}
         for number, (axis, given) in enumerate(copies):
             parts = [self._view(*x) for x in given]
-            shape = list(parts[0].shape)
-            shape[axis] = sum(x.shape[axis] for x in parts)
-            if math.prod(shape) > total:
-                raise ValueError("a part is larger than the model")
+            self._specs[number] = self._joined(parts, axis)
             self._copies.append((axis, parts))
-            self._specs[number] = Spec(tuple(shape), self._specs[parts[0].source].dtype)
+            depths[number] = 1 + max(depths.get(x.source, 0) for x in parts)
+            if math.prod(self._specs[number].shape) > total or depths[number] > _DEEPEST:
+                raise ValueError("a copy is larger than the model, or takes too many steps")
         self._views = {key: self._view(*x) for key, x in keys.items()}
         self.keys = {k: Spec(x.shape, self._specs[x.source].dtype) for k, x in self._views.items()}
-        if sum(math.prod(x.shape) for x in self.keys.values()) != total:
+        views = [*self._views.values(), *[x for _, parts in self._copies for x in parts]]
+        unused = self._specs.keys() - {x.source for x in views}
+        if unused or sum(math.prod(x.shape) for x in self.keys.values()) != total:
             raise ValueError("the checkpoint and the model have different numbers of weights")
+
+    def _joined(self, parts: list[StridedView], axis: int) -> Spec:
+        shape = list(parts[0].shape)
+        shape[axis] = sum(x.shape[axis] for x in parts)
+        kinds = {(self._specs[x.source].dtype, *np.delete(x.shape, axis)) for x in parts}
+        if len(kinds) > 1:
+            raise ValueError("parts of different shapes or dtypes are joined")
+        return Spec(tuple(shape), self._specs[parts[0].source].dtype)
 
     def _view(self, source: Source, shape: Any, strides: Any, offset: int) -> StridedView:
         view = StridedView(source, _sizes(shape), _sizes(strides), *_sizes([offset]))
@@ -75,23 +86,22 @@ class KeyMap:
         @functools.lru_cache(maxsize=2)  # the keys that are cut from one tensor come in turn
         def whole(source: Source) -> np.ndarray:
             if isinstance(source, str):
-                return np.asarray(read(source), self._specs[source].dtype, order="C")
+                return np.ascontiguousarray(read(source))
             axis, parts = self._copies[source]
-            joined = np.concatenate([x.of(whole(x.source)) for x in parts], axis)
-            return np.asarray(joined, self._specs[source].dtype, order="C")
+            return np.ascontiguousarray(
+                np.concatenate([x.of(whole(x.source)) for x in parts], axis)
+            )
 
         return lambda key: self._views[key].of(whole(self._views[key].source))
 
     def assembled(self, checkpoint: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The model's tensors, from a checkpoint with exactly these keys and shapes."""
+        """The model's tensors, from a checkpoint with the names, shapes and dtypes of `keys`."""
         found: dict[Source, np.ndarray] = {}
 
         def put(view: StridedView, value: np.ndarray) -> None:
             if view.source not in found:
                 found[view.source] = np.zeros(self._specs[view.source].shape, value.dtype)
-            view.of(found[view.source])[...] = value.astype(
-                found[view.source].dtype, casting="safe"
-            )
+            view.of(found[view.source])[...] = value
 
         for key, view in self._views.items():
             put(view, checkpoint[key])

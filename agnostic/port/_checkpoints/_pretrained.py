@@ -146,6 +146,7 @@ def matched_weights(
         if given.keys() >= keys.keys.keys() or len(given.keys() & keys.keys.keys()) >= len(own):
             rest = {carried["prefix"] + k: given.pop(k) for k in given.keys() - keys.keys.keys()}
             _check(given, {k: x.shape for k, x in keys.keys.items()}, list(keys.keys))
+            given = {key: _cast(key, x, keys.keys[key].dtype) for key, x in given.items()}
             given = rest | {names[name]: x for name, x in keys.assembled(given).items()}
     for alias in given.keys() & ties.keys():
         x = given.pop(alias)

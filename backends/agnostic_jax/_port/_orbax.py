@@ -43,19 +43,23 @@ def load_run(
     The other arguments are those of `export_run`.
     """
     saved = _SavedTree(local_path(path))
-    home = saved.find("params", params, ("params", "model"), whole=True)
-    state_home = saved.find("opt_state", opt_state, ("opt_state",), whole=False)
+    state_home = saved.find("opt_state", opt_state, ("opt_state",))
     if tx is not None and state_home is None:
         raise PortError(
             f"The checkpoint has no 'opt_state' among {saved.outline()}. Pass its path as "
             "opt_state=, or leave tx out for the weights alone."
         )
-    assert home is not None
+    # In a bare tree of weights, "model" is one of its layers.
+    usual = ("params", "model") if state_home or is_nnx(module, "Module") else ("params",)
+    home = saved.find("params", params, usual)
+    if home is None and state_home is not None:
+        raise PortError(f"Pass the path of the weights as params=, among {saved.outline()}.")
+    home = home or ()
     if is_nnx(module, "Module"):
         from flax import nnx
 
-        graph, state = nnx.split(module)
-        kept, random = nnx.split_state(state, nnx.Not(nnx.RngState), ...)
+        graph, variables = nnx.split(module)
+        kept, random = nnx.split_state(variables, nnx.Not(nnx.RngState), ...)
         model = nnx.merge(graph, saved.filled(kept, home, beside=random), random, copy=True)
         trained, module = [nnx.as_pure(nnx.state(model, nnx.Param))], None
     else:
@@ -95,16 +99,16 @@ class _SavedTree:
     def outline(self) -> str:
         return describe_all(dict.fromkeys(format_path(x[:2]) for x in self._leaves))
 
-    def find(self, option: str, given: Any, usual: Address, *, whole: bool) -> Address | None:
-        """The path `given`, or else the outermost one with a `usual` name, or else the `whole`."""
+    def find(self, option: str, given: Any, usual: Address) -> Address | None:
+        """The path `given`, or else the outermost one with a `usual` name, if there is any."""
         nodes = {x[:n] for x in self._leaves for n in range(len(x))}
         if given is not None:
             found = [x for x in [_address(parse_path(given))] if x in nodes]
         else:
             named = [x for x in nodes if x and x[-1] in usual and "opt_state" not in x[:-1]]
             found = [x for x in named if len(x) == min(map(len, named))]
-            if not found and not (whole and any("opt_state" in x for x in nodes)):
-                return () if whole else None
+            if not found:
+                return None
         if len(found) != 1:
             raise PortError(f"Pass one of the checkpoint's paths as {option}=: {self.outline()}.")
         return found[0]

@@ -81,7 +81,7 @@ def open_model(folder: Path, kind: str | type | None, dtype: Any) -> tuple[Any, 
     transformers = library()
     settings = _settings(folder)
     with failing_as(f"Cannot load {folder}"):
-        cls = kind if isinstance(kind, type) else _class(transformers, folder, settings, kind)
+        cls: Any = kind if isinstance(kind, type) else _class(transformers, folder, settings, kind)
         # A config can name kernels on the hub, which are code. None chooses PyTorch's own.
         model, found = cls.from_pretrained(
             folder,

@@ -193,7 +193,7 @@ def _grouped_names(model: Any, groups: list[dict[str, Any]]) -> list[list[str]]:
         raise PortError(
             f"For this model a Trainer makes a group of {len(names[0])} parameters and one of "
             f"{len(names[1])} without decay, but the checkpoint has groups of {sizes}. If some "
-            f"were frozen, pass the model as it was trained. If the groups were your own: {_BY_HAND}"
+            f"were frozen, pass the model as it was trained. For groups of your own: {_BY_HAND}"
         )
     return names
 

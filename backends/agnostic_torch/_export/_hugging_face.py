@@ -91,7 +91,7 @@ class _Rearrangements(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if op.overloadpacket in (aten.clone, aten.cat, aten.stack):
-            parts, axis = [*args, 0][:2]
+            parts, axis = args[0], args[1] if len(args) > 1 else 0
             if op.overloadpacket is aten.stack:
                 parts = [x.unsqueeze(axis) for x in parts]
             elif op.overloadpacket is aten.clone:
