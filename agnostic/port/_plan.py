@@ -63,7 +63,7 @@ class ImportPlan:
         classes = classes_in(tuple(group.rule for group in set(self._groups.values())))
         self.run = run if isinstance(run, ExportedRun) else read_run(run, classes)
         self._model, self._optimizer = model, optimizer
-        doubts, proposed = [], {}
+        doubts, proposed = list[str](), dict[str, str]()
         if self.run.model.ported or model.ported:
             self._links = link_by_name(self.run, model, findings)
             if names is not None:

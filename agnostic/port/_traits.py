@@ -109,7 +109,7 @@ def _place_of_eps(name: str, like: str) -> str | None:
 
 
 def _wrapping(rule: Rule) -> dict[str, str]:
-    clips, sums, others = [], [], []
+    clips, sums, others = list[str](), list[str](), list[str]()
     while isinstance(rule, Wrapper):
         own = {k: x for k, x in settings_of(rule).items() if k not in ("rule", "like")}
         shown = ", ".join(f"{k}={_short(x)}" for k, x in own.items() if x is not None)

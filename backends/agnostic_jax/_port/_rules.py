@@ -127,11 +127,12 @@ def _muon(core: Transformation, rest: _Rest) -> OptaxGroup:
     s = core.settings
     if shaped is None or s["ns_coeffs"].ndim != 1:
         raise OptimError("Muon has a counterpart only with scale_by_shape and three ns_coeffs.")
+    a, b, c = map(number, s["ns_coeffs"])
     rule = optim.Muon(
         weight_decay=_decay(decay),
         momentum=number(s["beta"]),
         nesterov=bool(s["nesterov"]),
-        ns_coefficients=tuple(map(number, s["ns_coeffs"])),
+        ns_coefficients=(a, b, c),
         eps=number(s["eps"]),
         ns_steps=int(s["ns_steps"]),
         adjust_lr_fn=None if shaped.settings["consistent_rms"] is None else "match_rms_adamw",
