@@ -8,7 +8,7 @@ MISSING := $(if $(shell command -v chromedriver),,and not browser)
 MISSING += $(if $(shell command -v g++),,and not compiler)
 SELECT := $(if $(strip $(MISSING)),-m "$(wordlist 2,6,$(MISSING))")
 
-.PHONY: demo test quick lint docs bench release-check mlx-check nn-check gpu-check
+.PHONY: demo test quick lint docs bench release-check mlx-check nn-check port-check port-sweep gpu-check
 
 demo: .venv/package
 	$(BIN)/agnostic demo
@@ -26,6 +26,15 @@ mlx-check: .venv/development
 ROUNDS ?= 1
 nn-check: .venv/development
 	AGNOSTIC_NN_ROUNDS=$(ROUNDS) $(BIN)/pytest -n 2 tests/nn/test_functions.py $(ARGS)
+
+port-check: .venv/development
+	AGNOSTIC_TEST_LONG=1 $(BIN)/pytest -n 2 --dist loadfile tests/export tests/port $(ARGS)
+
+# timm asks for torchvision, which its models do not need and which would bring another torch.
+port-sweep: .venv/development
+	$(PIP) --no-deps --upgrade --target .venv/timm "timm==1.0.*"
+	$(BIN)/python tests/export/sweep.py transformers
+	PYTHONPATH=.venv/timm $(BIN)/python tests/export/sweep.py timm
 
 lint: .venv/development
 	$(BIN)/ruff check .

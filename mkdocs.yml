@@ -90,6 +90,11 @@ nav:
           - distributed.md
           - Federated and asynchronous: federated.md
       - Porting:
+          - Porting a model: export.md
+          - export-jax.md
+          - export-keras.md
+          - pretrained.md
+          - model-file.md
           - Moving a run: porting.md
           - Finding a divergence: divergence.md
       - Topic models:

@@ -21,11 +21,12 @@ from agnostic_jax._control import traceable
 from agnostic_trace.xla import (
     Padding,
     Shape,
-    are_tiles,
+    Windows,
+    as_one_channel,
+    batch_norm_channels_last,
+    has_colours,
     lstm_backward,
     lstm_forward,
-    tile_entries,
-    tile_maxima,
 )
 
 Function = Callable[..., Any]
@@ -54,6 +55,8 @@ def conv(
 ) -> Array:
     if _on_cpu() and (groups > 1 or x.ndim > 4):  # XLA's gradients take 3 to 20 times as long
         return _twin("conv", x, weight, bias, stride, padding, dilation, groups)
+    if _on_cpu() and has_colours(x, dilation):
+        x, weight, stride, padding = as_one_channel(get_backend("jax"), x, weight, stride, padding)
     return _convolved(x, weight, bias, groups, stride, padding, None, dilation)
 
 
@@ -88,14 +91,22 @@ def _convolved(x: Array, weight: Array, bias: Array, groups: int, *geometry: Any
     return jnp.moveaxis(_biased(y, bias), -1, 1)
 
 
-def max_pool(x: Array, kernel: Shape, *geometry: Any) -> Array:
-    if not are_tiles(kernel, *geometry):
-        return _twin("max_pool", x, kernel, *geometry)
-    backend = get_backend("jax")
-    pool = jax.custom_jvp(lambda x: tile_maxima(backend, x, kernel)[0])
-    pool.defjvps(
-        lambda t, _, x: tile_entries(backend, t, kernel, tile_maxima(backend, x, kernel)[1])
-    )
+def batch_norm(x: Array, weight: Array, bias: Array, eps: float) -> Any:
+    return batch_norm_channels_last(get_backend("jax"), x, weight, bias, eps)
+
+
+def max_pool(x: Array, *geometry: Any) -> Array:
+    backend, windows = get_backend("jax"), Windows(*geometry)
+    if not windows.are_small:
+        return _twin("max_pool", x, *geometry)
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        y, taps = windows.maxima(backend, *primals)
+        backward = functools.partial(windows.gradient, backend, primals[0].shape, taps)
+        return y, *jax.vjp(backward, jnp.zeros_like(y))[1](*tangents)
+
+    pool = jax.custom_jvp(lambda x: windows.maxima(backend, x)[0])
+    pool.defjvp(jvp)
     return jnp.moveaxis(pool(jnp.moveaxis(x, 1, -1)), -1, 1)
 
 
@@ -149,6 +160,7 @@ def _jitted(fn: Function, *, gpu_half: bool = False) -> Function:
 NN_PRIMITIVES: dict[str, Function] = {
     **{name: _jitted(functools.partial(_twin, name)) for name in TWINS},
     **{f.__name__: _jitted(f, gpu_half=True) for f in (linear, conv, conv_transpose)},
+    "batch_norm": _jitted(batch_norm),
     "max_pool": _jitted(max_pool),
     "lstm": _jitted(lstm),
     "sigmoid": _jitted(lax.logistic),

@@ -21,17 +21,21 @@ from agnostic_trace.xla import (
     MAX_TAPS,
     Padding,
     Shape,
-    are_tiles,
+    Windows,
+    as_one_channel,
+    batch_norm_channels_last,
+    has_colours,
     lstm_backward,
     lstm_forward,
-    tile_entries,
-    tile_maxima,
 )
 
 Function = Callable[..., Any]
 
 THIN = 64
 """Up to this many weights for each output, a product costs less than reading its other operand."""
+
+WIDENING = 4
+"""From this many outputs for each input, as before a vocabulary, a layer has its own gradient."""
 
 NN_PRIMITIVES: dict[str, Function] = {}
 
@@ -54,8 +58,30 @@ def _accelerated(fn: Function) -> Function:
 
 @_accelerated
 def linear(x: Array, weight: Array, bias: Array | None) -> Array:
-    y = tf.matmul(tf.reshape(x.tensor, [-1, x.shape[-1]]), weight.tensor, transpose_b=True)
-    return Array(tf.reshape(_biased(y, bias), [*x.shape[:-1], weight.shape[0]]))
+    rows, (outputs, inputs) = tf.reshape(x.tensor, [-1, x.shape[-1]]), weight.shape
+    if (
+        compiling.get()
+        and x.device == "cpu"
+        and WIDENING * inputs <= min(outputs, 2 * rows.shape[0])
+    ):
+        y = _widening_product(rows, weight)
+    else:
+        y = tf.matmul(rows, weight.tensor, transpose_b=True)
+    return Array(tf.reshape(_biased(y, bias), [*x.shape[:-1], outputs]))
+
+
+def _widening_product(rows: Tensor, weight: Array) -> Tensor:
+    """Its gradient transposes the narrow `rows`, where XLA's own would the wide result's."""
+
+    def backward(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
+        (rows, weight), g = [a.tensor for a in residuals], cotangents[0].tensor
+        # Without the signs, XLA would fold the transpose into the product, and swap its operands.
+        d_weight = tf.transpose(-tf.matmul(-rows, g, transpose_a=True))
+        return [Array(tf.matmul(g, weight)), Array(d_weight)]
+
+    y, arrays = tf.matmul(rows, weight.tensor, transpose_b=True), [Array(rows), weight]
+    backend = get_backend("tensorflow")
+    return backend.attach_vjp([Array(tf.stop_gradient(y))], arrays, arrays, backward)[0].tensor
 
 
 def _biased(y: Tensor, bias: Array | None) -> Tensor:
@@ -114,8 +140,12 @@ def conv(
         return NotImplemented
     if x.ndim == 3:
         return _as_plane(conv, x, weight, bias, stride, padding, dilation, groups)
+    compiled = compiling.get() and x.device == "cpu"
+    if colours := compiled and has_colours(x, dilation):
+        backend = get_backend("tensorflow")
+        x, weight, stride, padding = as_one_channel(backend, x, weight, stride, padding)
     arrays = _channels_last(x.tensor), _kernel(weight)
-    if compiling.get() and x.device == "cpu":
+    if compiled and not colours:
         offsets = tf.zeros(weight.shape[0], x.dtype) if bias is None else bias.tensor
         return _channels_first(_conv_with_products(*arrays, offsets, stride, padding, dilation))
     return _channels_first(_biased(_convolved(*arrays, stride, padding, dilation), bias))
@@ -204,13 +234,20 @@ def _kernel_rows(x: Tensor, shape: Shape, stride: Shape, dilation: Shape) -> lis
     return taps(tf.concat(taps(x, 1), 3), 0)
 
 
+@_primitive
+def batch_norm(x: Array, weight: Any, bias: Any, eps: float) -> Any:
+    if not compiling.get():
+        return NotImplemented
+    return batch_norm_channels_last(get_backend("tensorflow"), x, weight, bias, eps)
+
+
 # Pooling
 
 
 @_accelerated
 def max_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Array:
-    if compiling.get() and are_tiles(kernel, stride, padding, dilation):
-        return _tiled_max_pool(x, kernel)
+    if compiling.get() and (windows := Windows(kernel, stride, padding, dilation)).are_small:
+        return _compiled_max_pool(x, windows)
     # The kernel loses NaN and turns -inf into a number, so it needs values that can be checked.
     if not (tf.executing_eagerly() and x.ndim == 4 and max(dilation) == 1):
         return NotImplemented
@@ -222,14 +259,12 @@ def max_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding, dilation:
     return _channels_first(tf.nn.max_pool2d(images, kernel, stride, "VALID"))
 
 
-def _tiled_max_pool(x: Array, kernel: Shape) -> Array:
+def _compiled_max_pool(x: Array, windows: Windows) -> Array:
     backend, images = get_backend("tensorflow"), Array(_channels_last(x.tensor))
-    y, taps = tile_maxima(backend, backend.stop_gradient(images), kernel)
+    y, taps = windows.maxima(backend, backend.stop_gradient(images))
 
     def backward(residuals: list[Array], cotangents: list[Array]) -> list[Array]:
-        zeros = tf.zeros(images.shape, images.dtype)
-        picked = tile_entries(backend, Array(zeros), kernel, *residuals)
-        return [Array(tf.gradients(picked.tensor, zeros, cotangents[0].tensor)[0])]
+        return [windows.gradient(backend, images.shape, residuals[0], cotangents[0])]
 
     return _channels_first(backend.attach_vjp([y], [images], [taps], backward)[0].tensor)
 

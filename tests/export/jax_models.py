@@ -42,7 +42,7 @@ def shaken(tree):
 
     def fill(path, x):
         if not hasattr(x, "dtype") or jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return jax.random.key(0) if hasattr(x, "dtype") else x
+            return jax.random.split(jax.random.key(0), x.shape) if hasattr(x, "dtype") else x
         name = jax.tree_util.keystr(path)
         near = 1.0 if "var" in name or "scale" in name else 0.0
         values = near + rng.uniform(-0.5, 0.5, x.shape)

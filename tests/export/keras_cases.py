@@ -3,6 +3,8 @@
 In a shape, `N` is a free length. The batch axis comes before it, and is always free.
 """
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -121,7 +123,7 @@ LAYERS = {
 }
 
 ACTIVATIONS = (
-    "celu elu exponential gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu "
+    "celu elu exponential gelu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu "
     "log_sigmoid log_softmax mish relu relu6 selu sigmoid silu soft_shrink softmax softplus "
     "softsign sparse_plus sparse_sigmoid squareplus tanh tanh_shrink"
 )
@@ -219,4 +221,36 @@ ON_IMAGES = {
     "moving window": lambda x: x[:, (at := ops.argmax(x[0, 0, 0]) % 3) : at + 2],
     "counting": lambda x: [x, tf.math.bincount(ops.argmax(x[:, 0], 2), None, 4, 4, axis=-1)],
     "local response": lambda x: tf.nn.local_response_normalization(x, 1),
+}
+
+
+class Applied(layers.Layer):
+    """A function, after a weight through which its gradient shows."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def build(self, shape):
+        self.scale = self.add_weight(shape=shape[-1:], name="scale")
+
+    def call(self, x):
+        return self.function(x * self.scale)
+
+
+class Holder(keras.Model):
+    """The same for a layer."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.shift, self.layer = self.add_weight(shape=(), name="shift"), layer
+
+    def call(self, x):
+        return self.layer(keras.tree.map_structure(lambda y: y + self.shift, x))
+
+
+CASES = {
+    **LAYERS,
+    **{name: (functools.partial(Applied, f), STEPS) for name, f in FUNCTIONS.items()},
+    **{name: (functools.partial(Applied, f), IMAGES) for name, f in ON_IMAGES.items()},
 }

@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers, ops
-from kit import gap, results, weighed
 
 import agnostic as ag
 from agnostic_tensorflow._port._layers import named_variables
+from export.kit import gap, results, weighed
 
 
 def floats(*shape, seed=0):

@@ -246,7 +246,7 @@ VALUES = [
     *({"size": text} for text in ("x_0", "x_1 - 9", "x_1 / 2", "1 // 0", "x_0 > 1", "2")),
     *({"dtype": name} for name in ("bool", "int32", "float64")),
     *({"slice": [None, 1, None]}, {"ellipsis": None}, {"float": "inf"}, {"list": [X]}),
-    {"dict": [["a", X], [1, 2]]},
+    *({"dict": [["a", X], [1, 2]]}, [{"slice": [1, 2, 1]}], [X, X], [None, X], [2, -1]),
 ]
 ARRAYS = [np.zeros(()), np.zeros((0, 3), np.float32), np.ones(3, bool), np.array(["a"]), sample()]
 
@@ -258,12 +258,26 @@ def places(x):
             yield from places(x[key])
 
 
+def arguments(op, first, rng):
+    """Any values, for a call that its signature allows."""
+    args, kwargs = [], {}
+    for name, x in _file.OPERATIONS[op].signature.parameters.items():
+        value = copy.deepcopy(rng.choice([*first, X] if not args or rng.random() < 0.3 else VALUES))
+        if x.default is x.empty and x.kind != x.KEYWORD_ONLY:
+            args.append(value)
+        elif x.default is x.empty or rng.random() < 0.3:
+            kwargs[name] = value
+    return args, kwargs
+
+
 def mutate(file, rng):
     """One change. Most keep to the syntax, so that the model loads and its faults come later."""
     graph = rng.choice(list(file.description["graphs"].values()))
-    node, kind = rng.choice(graph["nodes"]), rng.randrange(8)
+    node, kind = rng.choice(graph["nodes"]), max(0, rng.randrange(-2, 8))
     if kind == 0:
         node[0] = rng.choice([*_file.OPERATIONS, "scan", "key", "weight"])
+        if rng.random() < 0.8 and node[0] in _file.OPERATIONS:
+            node[1:3] = arguments(node[0], node[1][:1], rng)
     elif kind == 1:
         node[3] = rng.randrange(len(graph["scopes"]))
     elif kind == 2:

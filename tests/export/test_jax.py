@@ -82,7 +82,7 @@ def test_layers_become_calls_of_ag_nn_in_their_scope():
     }
     for name, call in [
         ("nnx convnet", ("nn.conv_transpose2d", "up")),
-        ("equinox mlp", ("nn.linear", "layers.1.layers.0")),
+        ("equinox mlp", ("nn.linear", "layers[1].layers[0]")),
     ]:
         assert call in {(x.op, x.layer) for x in exported(name)[1]._graph(False).walk()}
 
@@ -270,6 +270,12 @@ def test_dropout_runs_in_training_alone_and_draws_from_the_key(name):
     assert np.any(trained(model, x, seed=1) != y)
 
 
+def test_a_mask_that_is_shared_along_an_axis_stays_so():
+    dropout = nnx.Dropout(0.5, broadcast_dims=(1,), rngs=nnx.Rngs(0))
+    y = trained(export_model(dropout, (floats(2, 3),)), np.ones((40, 50), np.float32))
+    np.testing.assert_array_equal(np.unique(y, axis=0), [[0] * 50, [2] * 50])
+
+
 def test_a_mode_that_cannot_be_set_is_refused():
     with pytest.raises(ag.PortError, match=r"(?s)'Dropout_0': Dropout.*training=\{"):
         export_model(Odd(), (floats(2, 3),), variables={})
@@ -419,11 +425,19 @@ def test_all_that_is_unsupported_is_one_error_with_the_layers():
     with pytest.raises(ag.PortError, match="operations=") as raised:
         export_model(nnx.Sequential(Solver(), Looping(), Solver()), (floats(4, 3),))
     assert set(raised.value.problems) == {
-        "'layers.0', 'layers.2': control flow that depends on values, in Python",
-        "'layers.0', 'layers.2': cholesky",
-        "'layers.1': control flow that depends on values, in lax.cond",
-        "'layers.1': control flow that depends on values, in lax.while_loop",
+        "'layers[0]', 'layers[2]': control flow that depends on values, in Python",
+        "'layers[0]', 'layers[2]': cholesky",
+        "'layers[1]': control flow that depends on values, in lax.cond",
+        "'layers[1]': control flow that depends on values, in lax.while_loop",
     }
+
+
+def test_a_refused_function_keeps_no_branch_that_the_export_took():
+    function = jax.jit(lambda x: x if x.sum() > 0 else -x)
+    with pytest.raises(ag.PortError):
+        export_model(function, (floats(2, 3),))
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        function(floats(2, 3))
 
 
 @jax.custom_vjp

@@ -30,12 +30,13 @@ def inputs(batch, length):
     return x, rng.integers(-9, 10, (batch, length), np.int32)
 
 
-def each(names, argument):
-    return {name: lambda x, i, f=getattr(lax, name): f(argument(x, i)) for name in names.split()}
+def each(module, names, arguments):
+    """A case for each of these functions, on what `arguments` makes of `x`."""
 
+    def case(name, x, i):
+        return getattr(module, name)(*arguments(x))
 
-def pairs(names, arguments):
-    return {name: lambda x, i, f=getattr(lax, name): f(*arguments(x, i)) for name in names.split()}
+    return {name: functools.partial(case, name) for name in names.split()}
 
 
 @jax.custom_jvp
@@ -73,12 +74,12 @@ def rotated(x, i):
 
 GROUPS = {
     "elementwise": {
-        **each("sin cos tanh atan sinh cosh asinh exp expm1 exp2 erf erfc", lambda x, i: x),
-        **each("neg abs sign floor ceil square logistic is_finite round", lambda x, i: x),
-        **each("asin acos atanh tan erf_inv", lambda x, i: jnp.clip(x / 2, -0.999, 0.999)),
-        **each("log log1p sqrt rsqrt acosh lgamma digamma", lambda x, i: x * x + 1.5),
-        **pairs("add sub mul max min eq ne lt le gt ge", lambda x, i: (x, x[..., ::-1])),
-        **pairs("div rem atan2", lambda x, i: (x, x[..., ::-1] * 0.1 - 0.73)),
+        **each(lax, "sin cos tanh atan sinh cosh asinh exp expm1 exp2 erf erfc", lambda x: [x]),
+        **each(lax, "neg abs sign floor ceil square logistic is_finite round", lambda x: [x]),
+        **each(lax, "asin acos atanh tan erf_inv", lambda x: [jnp.clip(x / 2, -0.999, 0.999)]),
+        **each(lax, "log log1p sqrt rsqrt acosh lgamma digamma", lambda x: [x * x + 1.5]),
+        **each(lax, "add sub mul max min eq ne lt le gt ge", lambda x: (x, x[..., ::-1])),
+        **each(lax, "div rem atan2", lambda x: (x, x[..., ::-1] * 0.1 - 0.73)),
         "cbrt": lambda x, i: lax.cbrt(x + 0.1),
         "pow": lambda x, i: (jnp.abs(x) + 0.5) ** x + 2.0**x + (x * x + 1) ** 0.3,
         "integer_pow": lambda x, i: (x**3 + (x + 9) ** -2 + x**0, i**3),
@@ -86,7 +87,11 @@ GROUPS = {
         "clamp": lambda x, i: (lax.clamp(0.0, x, 1.0), jnp.clip(x, 0, 1)),
         "select_n": lambda x, i: lax.select_n(i % 3, x[..., 0], x[..., 1], x[..., 2]),
         "stop_gradient": lambda x, i: x * lax.stop_gradient(x),
-        "to integers": lambda x, i: ((x * 90).astype(jnp.int8), (x * 1e9).astype(int), x.astype(bool)),
+        "to integers": lambda x, i: (
+            (x * 90).astype(jnp.int8),
+            (x * 1e9).astype(int),
+            x.astype(bool),
+        ),
         "integer division": lambda x, i: (lax.div(i, 4), lax.rem(i, -4), i // -4, i % 4, abs(i)),
         "bits": lambda x, i: (i & 5, i | 5, i ^ 5, ~i, i << (i * 5), i >> (i * 5)),
         "logical shift": lambda x, i: lax.shift_right_logical(i, (i + 1) * 4),
@@ -96,11 +101,9 @@ GROUPS = {
         "complex": rotated,
     },
     "functions": {
-        **{
-            name: lambda x, i, f=getattr(jax.nn, name): f(x)
-            for name in "relu relu6 gelu silu elu selu celu leaky_relu softplus log_sigmoid mish "
-            "hard_tanh hard_swish softmax log_softmax glu standardize".split()
-        },
+        **each(jax.nn, "relu relu6 gelu silu elu selu celu leaky_relu softplus", lambda x: [x]),
+        **each(jax.nn, "log_sigmoid mish hard_tanh hard_swish glu standardize", lambda x: [x]),
+        **each(jax.nn, "softmax log_softmax", lambda x: [x]),
         "exact gelu": lambda x, i: jax.nn.gelu(x, approximate=False),
         "softmax on other axes": lambda x, i: jax.nn.softmax(x, 0) + jax.nn.softmax(x, (1, 2)),
         "masked softmax": lambda x, i: jax.nn.softmax(x, where=jnp.arange(4) > 0),
@@ -115,9 +118,14 @@ GROUPS = {
         "remat": lambda x, i: jax.checkpoint(jnp.sin)(x),
         "grad": lambda x, i: jax.grad(lambda x: (jnp.tanh(x @ W[0]) * x[:, :1]).sum())(x),
         "scan": lambda x, i: lax.scan(
-            lambda c, row: (jnp.tanh(c @ W[0] + row), (c, row)), x[:, 0], x.swapaxes(0, 1), reverse=True
+            lambda c, row: (jnp.tanh(c @ W[0] + row), (c, row)),
+            x[:, 0],
+            x.swapaxes(0, 1),
+            reverse=True,
         ),
-        "fori_loop": lambda x, i: lax.fori_loop(0, 3, lambda at, y: jnp.sin(y) @ jnp.asarray(W)[at], x),
+        "fori_loop": lambda x, i: lax.fori_loop(
+            0, 3, lambda at, y: jnp.sin(y) @ jnp.asarray(W)[at], x
+        ),
         "constant cond": lambda x, i: lax.cond(jnp.ones(2).sum() > 1, jnp.sin, jnp.cos, x),
         "constant without a rule": lambda x, i: x @ jnp.linalg.inv(W[0] + 4 * jnp.eye(4)),
         "fixed seed": lambda x, i: x * jax.random.normal(jax.random.key(3), (4,)),
@@ -125,20 +133,47 @@ GROUPS = {
     "axes": {
         "reshape": lambda x, i: (x.reshape(-1, 2), lax.reshape(x, (x.size,), (2, 0, 1))),
         "transpose": lambda x, i: x.transpose(2, 0, 1)[:, None].squeeze(1).T,
-        "broadcast": lambda x, i: jnp.broadcast_to(x[:, None, :, :1], (2, x.shape[0], 3, *x.shape[1:])),
+        "broadcast": lambda x, i: jnp.broadcast_to(
+            x[:, None, :, :1], (2, x.shape[0], 3, *x.shape[1:])
+        ),
         "slices": lambda x, i: (x[:, 1:], x[:, -1], x[:, ::2], x[::-1, :-1, 1::2], x[:, -2:]),
         "slice": lambda x, i: lax.slice_in_dim(x, 1, 4, 2, axis=2),
         "concatenate": lambda x, i: jnp.concatenate([x, x[:, :1] * 2], 1),
-        "split": lambda x, i: (jnp.split(x, [1], -1), jnp.unstack(x, axis=2), jnp.stack([x, -x], 1)),
+        "split": lambda x, i: (
+            jnp.split(x, [1], -1),
+            jnp.unstack(x, axis=2),
+            jnp.stack([x, -x], 1),
+        ),
         "tile": lambda x, i: (jnp.tile(x, (1, 2, 2)), jnp.repeat(x, 2, axis=2), jnp.roll(x, 1, 2)),
         "pad": lambda x, i: lax.pad(x, x.mean(), ((1, 0, 0), (-1, 2, 1), (2, -3, 2))),
-        "pad by a number": lambda x, i: (lax.pad(x, 2.0, ((1, 0, 0), (-1, 2, 1), (2, -3, 0))), jnp.pad(i, 1)),
+        "pad by a number": lambda x, i: (
+            lax.pad(x, 2.0, ((1, 0, 0), (-1, 2, 1), (2, -3, 0))),
+            jnp.pad(i, 1),
+        ),
         "pad by reflection": lambda x, i: jnp.pad(x, ((0, 0), (0, 0), (2, 1)), "reflect"),
         "iota": lambda x, i: jnp.tril(x @ x.swapaxes(1, 2)) + jnp.eye(x.shape[1]),
-        "reductions": lambda x, i: (x.sum((0, 2)), x.max(2), x.min(), x.prod(2), x.var(1), x.mean()),
-        "of integers": lambda x, i: (i.sum(0), i.max(1), (i > 0).all(0), (i > 0).any(), (i > 0).max(1)),
+        "reductions": lambda x, i: (
+            x.sum((0, 2)),
+            x.max(2),
+            x.min(),
+            x.prod(2),
+            x.var(1),
+            x.mean(),
+        ),
+        "of integers": lambda x, i: (
+            i.sum(0),
+            i.max(1),
+            (i > 0).all(0),
+            (i > 0).any(),
+            (i > 0).max(1),
+        ),
         "over a named axis": lambda x, i: jax.vmap(
-            lambda row: (lax.pmean(row, "b"), lax.pmax(lax.stop_gradient(row), "b"), lax.pmin(lax.stop_gradient(row), "b")), axis_name="b"
+            lambda row: (
+                lax.pmean(row, "b"),
+                lax.pmax(lax.stop_gradient(row), "b"),
+                lax.pmin(lax.stop_gradient(row), "b"),
+            ),
+            axis_name="b",
         )(x),
         "argmax": lambda x, i: (x.argmax(2), x.argmin(1), (i > 0).argmax(1)),
         "cumsum": lambda x, i: (lax.cumsum(x, 1, reverse=True), x.cumprod(2), i.cumsum(1)),
@@ -172,8 +207,14 @@ GROUPS = {
         "min pool": lambda x, i: window(x, np.inf, lax.min, (1, 2, 2), (1, 1, 2), "VALID"),
         "sum pool": lambda x, i: window(x, 0.0, lax.add, (2, 2, 3), (1, 2, 1), "SAME"),
         "dilated pool": lambda x, i: window(
-            x, 0.0, lax.add, (1, 2, 1), (1, 1, 1), [(0, 0), (1, 2), (0, 0)],
-            base_dilation=(1, 2, 1), window_dilation=(1, 3, 1),
+            x,
+            0.0,
+            lax.add,
+            (1, 2, 1),
+            (1, 1, 1),
+            [(0, 0), (1, 2), (0, 0)],
+            base_dilation=(1, 2, 1),
+            window_dilation=(1, 3, 1),
         ),
         "integer pool": lambda x, i: window(i, np.int32(-(2**31)), lax.max, (1, 3), (1, 2), "SAME"),
     },
@@ -190,7 +231,9 @@ GROUPS = {
         "dynamic_update_slice": lambda x, i: (
             lax.dynamic_update_slice(x, x[:1, :2, :3] * 2, (i[0, 0], i[0, 1], i[0, 2])),
             lax.dynamic_update_slice(x, x[:1, :2] * 2, (0, 50, 0)),
-            jax.vmap(lambda y, at: lax.dynamic_update_slice(y, y[:2, :1] * 2, (at[0], at[1])))(x, i),
+            jax.vmap(lambda y, at: lax.dynamic_update_slice(y, y[:2, :1] * 2, (at[0], at[1])))(
+                x, i
+            ),
         ),
         "set a slice": lambda x, i: (
             x.at[:, -1].set(x[:, 0] * 2),
@@ -199,9 +242,12 @@ GROUPS = {
             x.at[:, 6].set(1.0),
         ),
         "set": lambda x, i: [
-            x.at[:, jnp.arange(3) * 4 + i[0, 0] % 3].set(x[:, :3] * 2, mode=m) for m in ("drop", None)
+            x.at[:, jnp.arange(3) * 4 + i[0, 0] % 3].set(x[:, :3] * 2, mode=m)
+            for m in ("drop", None)
         ],
-        "set in each row": lambda x, i: jax.vmap(lambda y, at: y.at[at, 1].set(y[0, 0], mode="clip"))(x, i[:, 0]),
+        "set in each row": lambda x, i: jax.vmap(
+            lambda y, at: y.at[at, 1].set(y[0, 0], mode="clip")
+        )(x, i[:, 0]),
         "add": lambda x, i: (TABLE.at[i].add(x), TABLE.at[i].subtract(x, mode="clip")),
         "bincount": lambda x, i: jnp.bincount(i.ravel(), length=5),
         "segment_max": lambda x, i: jax.ops.segment_max(x.reshape(-1, 4), i.ravel() // 2, 6),
@@ -213,7 +259,7 @@ GROUPS = {
             jax.image.resize(x, (*i.shape, 7), method) for method in ("nearest", "linear")
         ],
     },
-}  # fmt: skip
+}
 
 
 def loss(case, x, i):

@@ -263,6 +263,18 @@ def test_names_stay_text(name):
     assert "SystemExit" not in {getattr(x, "id", "") for x in ast.walk(ast.parse(model.source()))}
 
 
+def test_a_step_of_a_scan_reads_from_outside_in_one_mode_only():
+    def forward(net, x):
+        outside = net.g.xp.sin(x[0]) if net.train else None
+
+        def step(carry, row):
+            return [carry[0] * 0.5 + (outside if net.train else row[0])], []
+
+        return net.g.scan(step, [x[0]], [x], BATCH)[0]
+
+    check(built(forward))
+
+
 def test_operators_keep_their_grouping():
     def forward(net, x):
         xp, y = net.g.xp, net.g.xp.abs(x) + 0.5

@@ -62,6 +62,8 @@ class Pair:
     keys: tuple[list[Key], list[Key]]
     rows: Rows
     parameter: bool
+    shift: float
+    """What A's value lacks, where only one of two norms multiplies by 1 + its scale."""
 
     @property
     def name(self) -> str:
@@ -116,13 +118,14 @@ class Alignment:
                     whole, roles = _sum_of(role, layer)
                     both = parts, [(other.name, x) for x in roles]
                     parameter = theirs.model.tensors[piece.tensor].parameter
-                    self.pairs += [Pair(name, whole, both, link.rows, parameter)] if parts else []
+                    if parts:
+                        self.pairs.append(Pair(name, whole, both, link.rows, parameter, link.shift))
 
     def tensors(self, a: RecordedStep, b: RecordedStep) -> list[Matched]:
         """Each pair, and what these steps did to it."""
         ours, theirs = _Side(a), _Side(b)
         return [
-            Matched(x, ours.course(x.keys[0], x.rows), theirs.course(x.keys[1], lambda x: x))
+            Matched(x, ours.course(x.keys[0], x.rows, x.shift), theirs.course(x.keys[1]))
             for x in self.pairs
         ]
 
@@ -193,13 +196,13 @@ class _Side:
         trained = [x for key, x in self._received.items() if self._step.after.held[key].group]
         return float(np.sqrt(sum(rms(x) ** 2 * x.size for x in trained)))
 
-    def course(self, keys: list[Key], rows: Rows) -> Course:
+    def course(self, keys: list[Key], rows: Rows = lambda x: x, shift: float = 0) -> Course:
         step, lead = self._step, keys[0]
         given = step.gradients.get(lead), self._received.get(lead), self._applied(lead)
         gradient, received, applied = (None if x is None else rows(x) for x in given)
         known = step.after.optimizer is not None
         moving = sum(bool(step.after.held[x].group) if known else x in step.gradients for x in keys)
-        before, after = _moment(step.before, keys, rows), _moment(step.after, keys, rows)
+        before, after = (_moment(run, keys, rows, shift) for run in (step.before, step.after))
         return Course(before, after, gradient, received, applied, moving)
 
     def _applied(self, key: Key) -> np.ndarray | None:
@@ -214,9 +217,10 @@ class _Side:
         return g
 
 
-def _moment(run: ExportedRun, keys: list[Key], rows: Rows) -> Moment:
+def _moment(run: ExportedRun, keys: list[Key], rows: Rows, shift: float) -> Moment:
     lead = run.held[keys[0]]
     value = rows(functools.reduce(np.add, [run.held[key].value for key in keys]))
+    value = (wide(value) + shift).astype(value.dtype) if shift else value
     state = {name: rows(x) for name, x in lead.state.items()}
     if lead.group is None:
         return Moment(value, state, 0, None)

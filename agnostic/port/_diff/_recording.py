@@ -18,6 +18,7 @@ from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import PortError
 from agnostic.optim import Schedule
 from agnostic.port._findings import Findings, Remarks, refusal
+from agnostic.port._matrices import takes_matrices
 from agnostic.port._model import GATES, Layer, Model, host
 from agnostic.port._optimizer import Group, OptimizerInfo, number
 from agnostic.port._rates import rate_of, upcoming
@@ -174,6 +175,8 @@ class BaseRecorder:
     def _optimizer(self) -> OptimizerInfo | None:
         problems = Remarks()
         found = self._describe_optimizer(problems)
+        if found and any(takes_matrices(x.rule) for x in found.groups.values()):
+            problems.add("Muon's and Adafactor's steps are not compared. Leave the optimizer out.")
         refuse(problems)
         return found
 

@@ -134,7 +134,10 @@ def sliced(x: Node, starts: Sequence[Any], shape: Sequence[Any], steps: Any = No
     key = []
     for whole, start, n, step in zip(x.shape, starts, shape, steps or [1] * x.ndim, strict=True):
         stop = start + n * step
-        ends = None if start == 0 else start, None if stop == whole else stop
+        ends = (
+            None if start == 0 else start,
+            None if whole == stop or (step, start) == (1, whole - n) else stop,
+        )
         key.append(slice(*ends, None if step == 1 else step))
     while key and key[-1] == slice(None):
         key.pop()

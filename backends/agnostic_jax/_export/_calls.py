@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -29,6 +29,7 @@ from agnostic_jax._export._variables import (
 from agnostic_jax._flax import is_key
 
 _KEY_NAME = re.compile(r"(\w+_)?(key|p?rngs?)")
+_ARGUMENTS = SWITCHES | {"enable_dropout": True}
 _LAYERS_OWN = ("deterministic", "use_running_average", "inference")
 """As an argument of None, these leave the mode to the attributes of the layers."""
 
@@ -66,9 +67,9 @@ class PureCall:
         self._keys = {name: x for name, x in values.items() if _holds_keys(name, x)}
         """None for one that only training is given."""
         self._switches = {
-            name: SWITCHES[name]
+            name: _ARGUMENTS[name]
             for name, x in values.items()
-            if name in SWITCHES and (isinstance(x, bool) or self._decides(name, x))
+            if name in _ARGUMENTS and (isinstance(x, bool) or self._decides(name, x))
         }
         self._training = dict(training or {})
         self.told = bool(self._switches) or training is not None
@@ -176,9 +177,8 @@ class LinenCall(PureCall):
 
     def take_example(self, args: Any, kwargs: Any, training: Any, in_axes: Any) -> None:
         if isinstance(kwargs, Mapping):  # these are arguments of `apply`, which are chosen here
-            self._method = getattr(
-                kwargs.get("method"), "__name__", kwargs.get("method", self._method)
-            )
+            method = kwargs.get("method") or self._method
+            self._method = method if isinstance(method, str) else method.__name__
             self._function = getattr(type(self._module), self._method)
             kwargs = {k: x for k, x in kwargs.items() if k not in ("method", "mutable", "rngs")}
         super().take_example(args, kwargs, training, in_axes)
@@ -225,17 +225,19 @@ def _in_mode(x: Any, train: bool) -> Any:
         value = getattr(x, field.name)
         if field.name in SWITCHES and isinstance(value, bool):
             changes[field.name] = SWITCHES[field.name] == train
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            if (
-                not is_a(value, "flax.linen", "Module")
-                and (new := _in_mode(value, train)) is not value
-            ):
-                changes[field.name] = new
+        elif _is_configuration(value) and (new := _in_mode(value, train)) is not value:
+            changes[field.name] = new
     return dataclasses.replace(x, **changes) if changes else x
 
 
+def _is_configuration(x: Any) -> bool:
+    return dataclasses.is_dataclass(type(x)) and not is_a(x, "flax.linen", "Module")
+
+
 def _holds_keys(name: str, x: Any) -> bool:
-    if any(map(is_key, jax.tree.leaves(x))):
+    if any(map(is_key, leaves := jax.tree.leaves(x))):
+        if any(map(is_weight, leaves)) and not is_a(x, "flax.nnx", "Pytree"):
+            raise PortError(f"Expected the random key in {name!r} as an argument of its own.")
         return True
     raw = is_weight(x) and x.dtype == jnp.uint32 and x.shape[-1:] == (2,)
     return bool(_KEY_NAME.fullmatch(name)) and (raw or x is None or x is inspect.Parameter.empty)
@@ -287,7 +289,7 @@ def _axes_by_name(in_axes: Any, positional: list[str], inputs: Inputs) -> Any:
 
 
 def pure_call(
-    model: Callable[..., Any], args: Any, kwargs: Any, variables: Any, params: Any, state: Any
+    model: Any, args: Any, kwargs: Any, variables: Any, params: Any, state: Any
 ) -> PureCall:
     """The call of a module, of one of its methods, or of a function."""
     owner = getattr(model, "__self__", model)

@@ -15,7 +15,7 @@ from agnostic_jax._export._elementwise import UNCHANGED, apply, cast
 _LINEAR = (
     "add add_any broadcast_in_dim concatenate dynamic_slice gather neg pad reduce_sum reshape rev "
     "select_n slice squeeze stack stop_gradient sub tile transpose"
-).split()
+)
 _add, _sub, _mul = (partial(apply, f"xp.{name}") for name in ("add", "subtract", "multiply"))
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "complex": lambda a, b: (a, b),
@@ -49,7 +49,7 @@ def on_complex(name: str, rule: Rule | None, out: Target, *operands: Node, **par
         results = [cast(x, out.dtype) for x in (*parts[0], out.g.full((), 0.0, out.dtype))[:2]]
     elif name in _FUNCTIONS:
         results = _FUNCTIONS[name](*[x for pair in parts for x in pair])
-    elif name in _LINEAR and rule is not None:
+    elif name in _LINEAR.split() and rule is not None:
         found = (rule(out, *[pair[at] for pair in parts], **params) for at in (0, -1))
         results = [noted(x, out.shape, out.dtype) for x in found]
     else:

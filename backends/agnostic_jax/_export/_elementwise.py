@@ -85,7 +85,7 @@ _ERF_INV = (
 """The centre and the tails, from Giles, "Approximating the erfinv function" (2010)."""
 
 
-def scalar(value: np.ndarray | np.generic) -> Any:
+def scalar(value: Any) -> Any:
     """A Python number. A float32 gets the fewest digits that give it back."""
     short = value.dtype == np.float32 and abs(value) < 1e38  # and not rounded up beyond the largest
     return float(str(value[()])) if short else value.item()
@@ -260,15 +260,17 @@ def _formula(function: Callable[[Builder, Node], Node]) -> Rule:
     return rule
 
 
+def _polynomial(terms: Any, x: Node) -> Node:
+    return functools.reduce(lambda total, term: total * x + term, terms)
+
+
 def _erf_inv(out: Target, x: Node) -> Node:
     if x.dtype == "float64":
         raise NoPortableForm("in float64")
     xp, x = out.g.xp, cast(x, "float32")
     w = -xp.log((1.0 - x) * (1.0 + x))
-    centre, tails = (
-        functools.reduce(lambda total, term: total * t + term, terms[1:], terms[0])
-        for t, terms in zip((w - 2.5, xp.sqrt(xp.clip(w, 5.0, None)) - 3.0), _ERF_INV, strict=True)
-    )
+    centre = _polynomial(_ERF_INV[0], w - 2.5)
+    tails = _polynomial(_ERF_INV[1], xp.sqrt(xp.clip(w, 5.0, None)) - 3.0)
     factor = xp.where(xp.equal(xp.abs(x), 1.0), math.inf, xp.where(w < 5.0, centre, tails))
     return cast(like(x, factor * x), out.dtype)
 

@@ -129,6 +129,7 @@ def _with_trailing(x: Node, count: int) -> Node:
 def _starts(indices: Node, axes: Shape, batched: Shape, its_axes: Shape) -> dict[int, Node]:
     """Each entry along the last axis of `indices`, and a count along each axis that is batched."""
     starts = {axis: _column(indices, at) for at, axis in enumerate(axes)}
+    starts = {axis: start for axis, start in starts.items() if number(start) != 0}
     for axis, at in zip(batched, its_axes, strict=True):
         steps = arange(indices.builder, indices.shape[at])
         starts[axis] = _with_trailing(steps, indices.ndim - 2 - at)
@@ -142,15 +143,18 @@ def _column(indices: Node, at: int) -> Node:
     return reshaped(along(indices, indices.ndim - 1, at, 1), indices.shape[:-1])
 
 
+def _moved(start: Any, length: Any, size: Any) -> Any:
+    """The start of a window of `size`, once that is inside an axis of `length`."""
+    last = length - size
+    return start if start in (0, last) else formula("max(min({}, {}), 0)", start, last)
+
+
 def _known_starts(x: Node, starts: Mapping[int, Node], sizes: Shape, moved: bool) -> Any:
     """Where the window begins, if sizes alone say so, and it is inside or `moved` there."""
     given = [number(starts[axis]) if axis in starts else 0 for axis in range(x.ndim)]
     if any(start is None for start in given):
         return None
-    inside = [
-        start if start == 0 else formula("max(min({}, {} - {}), 0)", start, n, size)
-        for start, n, size in zip(given, x.shape, sizes, strict=True)
-    ]
+    inside = [_moved(*axis) for axis in zip(given, x.shape, sizes, strict=True)]
     return inside if moved or inside == given else None
 
 
@@ -186,7 +190,7 @@ def _dynamic_slice(out: Target, x: Node, *starts: Node, slice_sizes: Shape) -> N
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         n = x.shape[axis]
         if size != n and number(start) is not None:
-            x = along(x, axis, formula("max(min({}, {}), 0)", number(start), n - size), size)
+            x = along(x, axis, _moved(number(start), n, size), size)
         elif size != n:
             rows = xp.clip(cast(start, "int32"), 0, n - size) + arange(out.g, size)
             x = noted(xp.take(x, rows, axis=axis), replaced(x.shape, axis, size), x.dtype)

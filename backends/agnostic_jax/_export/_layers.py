@@ -13,7 +13,9 @@ from typing import Any
 
 import jax
 
-from agnostic.port._internal import Frame, Remarks, join, patched
+from agnostic.port._internal import Frame, Remarks, patched
+from agnostic.tree import format_path
+from agnostic.tree._internal import extend
 
 CONTROL_FLOW = "control flow that depends on values"
 NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -40,10 +42,10 @@ class LayerWatch:
     @contextlib.contextmanager
     def watching(self, layers: Mapping[str, Any]) -> Iterator[None]:
         """NNX and Equinox have no hooks, so the classes of `layers` get another `__call__`."""
-        paths = {id(x): path for path, x in reversed(list(layers.items()))}
         calls = {type(x): type(x).__call__ for x in layers.values() if callable(x)}
         with contextlib.ExitStack() as stack:
             for cls, call in calls.items():
+                paths = {id(x): path for path, x in reversed([*layers.items()]) if type(x) is cls}
                 stack.enter_context(patched(cls, "__call__", self._spy(cls, call, paths)))
             if linen := sys.modules.get("flax.linen"):
                 stack.enter_context(linen.intercept_methods(self._intercept))
@@ -64,8 +66,11 @@ class LayerWatch:
                 self._note(f"{CONTROL_FLOW}, in Python")
                 return False
 
-        with patched(jax.core.Tracer, "__bool__", decide):
-            yield
+        try:
+            with patched(jax.core.Tracer, "__bool__", decide):
+                yield
+        finally:
+            jax.clear_caches()  # a jitted function would keep the branch that was made up
 
     def stopped_by(self, error: Exception) -> None:
         """Note where Python asked for the value of an array, unless an inner layer has."""
@@ -82,9 +87,16 @@ class LayerWatch:
         def watched(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             if type(layer) is not cls:
                 return call(layer, *args, **kwargs)
-            # A transform such as `nnx.scan` calls a copy of the layer.
-            outer = self._running[-1].path if self._running else ""
-            with self._inside(Frame(paths.get(id(layer), join(outer, cls.__name__)), cls.__name__)):
+            path = paths.get(id(layer))
+            if path is None:  # a transform such as `nnx.scan` calls a copy of the layer
+                outer = self._running[-1].path if self._running else ""
+                inside = [
+                    x
+                    for x in paths.values()
+                    if x.startswith((f"{outer}.", f"{outer}[") if outer else "")
+                ]
+                path = inside[0] if len(inside) == 1 else extend(outer, cls.__name__)
+            with self._inside(Frame(path, cls.__name__)):
                 return call(layer, *args, **kwargs)
 
         return watched
@@ -93,7 +105,7 @@ class LayerWatch:
         module = context.module
         if module.scope is None or context.method_name == "setup":
             return method(*args, **kwargs)
-        frame = Frame(join(*module.path), type(module).__name__)
+        frame = Frame(format_path(module.path), type(module).__name__)
         rate = getattr(module, "rate", getattr(module, "dropout_rate", 0))
         if hasattr(module, "use_running_average") or (hasattr(module, "deterministic") and rate):
             self.linen[frame.path] = frame.kind

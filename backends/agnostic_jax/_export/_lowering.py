@@ -20,7 +20,7 @@ from agnostic_jax._export._indexing import INDEXING
 from agnostic_jax._export._layers import CONTROL_FLOW, frames_of
 from agnostic_jax._export._nested import Nodes, bind, scan, with_own_derivative
 from agnostic_jax._export._products import PRODUCTS
-from agnostic_jax._export._random import BITS, KEY, RANDOM, draw_of, function_name
+from agnostic_jax._export._random import BITS, KEY, RANDOM, DrawnKeys, draw_of, function_name
 from agnostic_jax._export._shapes import size_of
 from agnostic_jax._flax import is_key
 
@@ -45,7 +45,7 @@ class Lowering:
         self._g, self._operations = g, dict(operations)
         self._values: dict[Node, Callable[[], Any]] = {}
         """How JAX computes each node that depends on no input, weight or size."""
-        self._in_derivative = False
+        self._keys, self._in_derivative = DrawnKeys(), False
 
     def emit(self, jaxpr: Any, operands: Nodes, wanted: Sequence[bool] | None = None) -> Nodes:
         """The results of `jaxpr`, of which only those that are `wanted` are made."""
@@ -121,7 +121,9 @@ class Lowering:
         for known in self._operations.keys() & {name, called}:
             return self._registered(known, eqn, operands)
         if (draw := draw_of(eqn)) and operands[0].dtype == KEY:
-            return draw[0](out, *operands)
+            return draw[0](out, self._keys.numbered(operands[0]), *operands[1:])
+        if name == "random_bits" and operands[0].dtype == KEY:
+            operands = [self._keys.numbered(operands[0])]
         if name in _CALLS:
             body = next(x for x in params.values() if isinstance(x, core.Jaxpr | core.ClosedJaxpr))
             return self.emit(body, operands, wanted)

@@ -60,7 +60,7 @@ def export_model(
         tracing.run,
         REGISTER,
     )
-    source.frozen, source.ties = fixed, held.ties
+    source.frozen, source.ties, source.half = fixed, held.ties, tracing.uses_half()
     return export(source, free)
 
 
@@ -91,11 +91,8 @@ def import_weights(model: PortedModel, source: Any, *, state: Any = None) -> Any
     _check_model(model)
     held, weights = variables_of(source, state), model._weights()
     ours = {name: x for name, x in weights.items() if name not in model.ties or name in held.arrays}
-    check_weights("weights", ours, held.arrays)
-    values = placed({name: ours[name] for name in held.arrays}, held.arrays)
-    new, new_state = held.replaced(
-        {k: x.astype(jnp.result_type(held.arrays[k])) for k, x in values.items()}
-    )
+    check_weights("weights", ours, held.arrays, get_backend("jax").stored_dtype)
+    new, new_state = held.replaced(placed({name: ours[name] for name in held.arrays}, held.arrays))
     return new if state is None else (new, new_state)
 
 
@@ -116,5 +113,5 @@ def as_nnx(model: PortedModel, *, rngs: Any = None) -> Any:
 def _check_model(model: Any) -> None:
     if not isinstance(model, PortedModel):
         raise PortError(
-            f"Expected a model from export_model or ag.port.load_model, but got {describe_array(model)}."
+            f"Expected a ported model, as from export_model, but got {describe_array(model)}."
         )

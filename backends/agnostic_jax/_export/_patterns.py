@@ -133,12 +133,14 @@ def _biased(g: Any, x: Node, weight: Node, bias: Any) -> Node | None:
     return noted(g.nn.linear(x, weight, bias), (*x.shape[:-1], *bias.shape), x.dtype)
 
 
-_KEPT = ("xp.not_equal", ("nn.dropout", 1, "p", {"key": "key"}), 0)
+_KEPT = ("xp.not_equal", ("nn.dropout", "ones", "p", {"key": "key"}), 0)
 
 
 @_rewrites(("xp.where", _KEPT, _div("x", "kept"), 0))
-def _dropout(g: Any, x: Any, p: float, kept: Any, key: Node) -> Node | None:
-    if not (isinstance(x, Node) and isinstance(kept, float) and math.isclose(kept, 1 - p)):
+def _dropout(g: Any, x: Any, ones: Node, p: float, kept: Any, key: Node) -> Node | None:
+    if getattr(x, "shape", None) != ones.shape or number(ones) != 1:  # a mask that is broadcast
+        return None
+    if not (isinstance(kept, float) and math.isclose(kept, 1 - p)):
         return None
     return like(x, g.nn.dropout(x, p, key=key))
 

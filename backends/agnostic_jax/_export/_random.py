@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from agnostic.port._internal import DRAWN, Node, Size, noted
+from agnostic.port._internal import DRAWN, Builder, Node, Size, noted
 from agnostic_jax._export._arrays import NoPortableForm, Rule, Target, compact, like, number
 from agnostic_jax._export._axes import sort
 from agnostic_jax._export._elementwise import UNCHANGED, cast
@@ -38,6 +38,27 @@ def fold(key: Node, *parts: Any) -> Node:
     """A node among `parts` is an integer scalar."""
     parts = tuple([_index(x) if isinstance(x, Node) else x for x in parts])
     return noted(key.builder.random.fold(key, *parts), (2,), KEY)
+
+
+class DrawnKeys:
+    """Numbers the keys that are drawn from, so that each is one fold away from the call's key."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[tuple[Any, ...], int] = {}
+
+    def numbered(self, key: Node) -> Node:
+        """A key that is the same whenever `key` is."""
+        root, path = key, tuple[Any, ...]()
+        while root.op == "random.fold":
+            root, path = root.args[0], (*root.args[1:], *path)
+        if root.op != "key" or any(isinstance(x, Node | Size) for x in path):
+            return key
+        return fold(root, self._numbers.setdefault(path, len(self._numbers)))
+
+
+def first_key(g: Builder) -> Node:
+    """The key that the source is given. It is none of those that `DrawnKeys` numbers."""
+    return fold(g.key().args[0], "source")
 
 
 def _index(x: Node) -> Any:

@@ -125,7 +125,7 @@ class FreeAxes:
     def _comparing(self, scope: Any, conditions: list[Size]) -> Iterator[None]:
         """JAX answers "no" where two sizes may be equal, so the graph holds if they differ."""
         kind = type(jax.export.symbolic_shape("n")[0])
-        native = kind.__eq__
+        native: Any = kind.__eq__
 
         def equal(one: Any, other: Any) -> bool:
             if native(one, other):
@@ -159,11 +159,11 @@ class FreeAxes:
                 left, sign if self._holds(f"{left} {sign} {right}") else _OPPOSITE[sign], right
             )
         # Every broadcast compares with 1, so another pair says more.
-        pairs = sorted(self._compared[::-1], key=lambda pair: "1" in pair)
+        pairs = [pair for pair in self._compared if "1" not in pair] or self._compared
         suspects = _NAME.findall(str(error))
         if pairs and not asked:
-            yield from self._equating(*pairs[0])
-            suspects = _NAME.findall(" ".join(pairs[0]))
+            yield from self._equating(*pairs[-1])
+            suspects = _NAME.findall(" ".join(pairs[-1]))
         given = {x.left for x in assumed if x.sign == "="}
         for names in suspects, self._example:
             for name in sorted(names, key=lambda name: -int(name.rpartition("_")[2])):
@@ -188,9 +188,9 @@ class FreeAxes:
                 if function == "floordiv" and right.isdigit():
                     yield _Assumption(f"{right}*floordiv({left}, {right})", "==", left)
                 yield _Assumption(f"mod({left}, {right})", "==", "0")
-        one, other = (set(_NAME.findall(text)) for text in pair)
+        ours, theirs = (set(_NAME.findall(text)) for text in pair)
         for first, second in itertools.combinations(self._example, 2):
-            apart = {first, second} <= one ^ other and (first in one) != (second in one)
+            apart = {first, second} <= ours ^ theirs and (first in ours) != (second in ours)
             if apart and self._example[first] == self._example[second]:
                 yield _Assumption(second, "=", first)
 

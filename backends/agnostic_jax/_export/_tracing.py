@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from agnostic.tree._internal import describe_all
 from agnostic_jax._export._calls import PureCall
 from agnostic_jax._export._layers import NEEDS_VALUES, LayerWatch
 from agnostic_jax._export._lowering import Lowering
-from agnostic_jax._export._random import KEY, steadied
+from agnostic_jax._export._random import first_key, steadied
 from agnostic_jax._export._shapes import FreeAxes, size_of
 from agnostic_jax._flax import stored
 
@@ -88,10 +89,25 @@ class Tracing:
                 raise NotImplementedError("; ".join(problems))  # so fewer axes will do
         return results
 
+    def uses_half(self) -> bool:
+        """Whether evaluation computes in half precision somewhere, if it can be traced."""
+        with contextlib.suppress(Exception):  # which the core will report
+            return bool(
+                re.search(r"\bb?f16\[", str(self._at_example(self._call.inputs, False).jaxpr))
+            )
+        return False
+
     def _at_example(self, inputs: Inputs, train: bool) -> _Traced:
         shapes = {path: x.shape for path, x in _arrays(inputs).items()}
         if (case := (train, *shapes.values())) not in self._fixed:
-            self._fixed[case] = self._traced(inputs, shapes, train)
+            try:
+                self._fixed[case] = self._traced(inputs, shapes, train)
+            except NameError as error:
+                if "unbound axis name" not in str(error):
+                    raise
+                raise PortError(
+                    "A layer reduces over a batch, so pass one, and in_axes=0."
+                ) from error
         return self._fixed[case]
 
     def _traced(self, inputs: Inputs, shapes: Shapes, train: bool, watch: Any = None) -> _Traced:
@@ -129,7 +145,7 @@ class Tracing:
             g.input(path, tuple(map(size_of, shapes[path])), x.dtype.name)
             for path, x in _arrays(inputs).items()
         ]
-        operands = [*weights.values(), *arrays, noted(g.key(), (2,), KEY)]
+        operands = [*weights.values(), *arrays, first_key(g)]
         outputs, after = self._split(Lowering(g, self._operations).emit(traced.jaxpr, operands))
         updates = {name: x for name, x in after.items() if x is not weights[name]}
         for name in updates.keys() & self._call.variables.parameters:

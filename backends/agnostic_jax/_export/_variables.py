@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -10,16 +11,15 @@ import jax
 import numpy as np
 
 from agnostic.errors import PortError
-from agnostic.port._internal import Weights, join
+from agnostic.port._internal import Weights
 from agnostic.tree import format_path
 from agnostic.tree._internal import describe_all
 from agnostic_jax._flax import is_key
 from agnostic_jax._optax import _keyed
-from agnostic_jax._port._layers import _nnx_layers
 from agnostic_jax._pytrees import key_of
 
 SWITCHES = {
-    **dict.fromkeys(("train", "training", "is_train", "is_training", "enable_dropout"), True),
+    **dict.fromkeys(("train", "training", "is_train", "is_training"), True),
     **dict.fromkeys(("deterministic", "use_running_average", "inference"), False),
 }
 """The usual names of an argument or attribute that holds the mode, and its value in training."""
@@ -38,9 +38,21 @@ def _is_inexact(x: Any) -> bool:
     return bool(jax.dtypes.issubdtype(x.dtype, np.inexact))
 
 
-def _held_back(evaluating: Mapping[str, bool]) -> list[str]:
+def _switches(layer: Any) -> list[str]:
+    return [name for name in SWITCHES if isinstance(vars(layer).get(name), bool)]
+
+
+def _held_back(layers: Mapping[str, Any]) -> list[str]:
     """The layers that evaluate while others train, and so are meant to stay that way."""
-    return [] if all(evaluating.values()) else [path for path, x in evaluating.items() if x]
+    modes = [(k, getattr(x, n) == SWITCHES[n]) for k, x in layers.items() for n in _switches(x)]
+    held = list({path: None for path, training in modes if not training})
+    return held if any(training for _, training in modes) else []
+
+
+def _set_mode(layer: Any, train: bool) -> None:
+    """For a copy, so it may be written to even if its class is immutable."""
+    for name in _switches(layer):
+        object.__setattr__(layer, name, SWITCHES[name] == train)
 
 
 class TreeVariables:
@@ -53,7 +65,9 @@ class TreeVariables:
         self._names: list[str | None] = []
         """For each leaf of the tree and then of the state, unless it is no weight."""
         collections = isinstance(tree, Mapping) and "params" in tree
-        found = [("params", keys, x) for keys, x in _keyed(self._without_first_state(tree))]
+        found: list[Any] = [
+            ("params", keys, x) for keys, x in _keyed(self._without_first_state(tree))
+        ]
         if collections:
             found = [(keys[0], keys[1:], x) for _, keys, x in found]
         found += [("state", keys, x) for keys, x in self._state_leaves()]
@@ -67,20 +81,17 @@ class TreeVariables:
                 self.arrays[name] = x
                 self.parameters += [name] * (kind == "params" and _is_inexact(x))
         self.ties = self._shared()
-        flags = {path: getattr(x, "inference", None) for path, x in self.layers(tree).items()}
-        self.held_back = _held_back({path: x for path, x in flags.items() if isinstance(x, bool)})
+        self.held_back = _held_back(self.layers(tree))
 
     def layers(self, tree: Any) -> dict[str, Any]:
         """The Equinox modules in `tree`, by path."""
-        return {join(*map(str, keys)): x for keys, x in _modules(tree, ())}
+        return {format_path(keys): x for keys, x in _modules(tree, ())}
 
     def assembled(self, weights: Weights, train: bool, key: Any) -> tuple[Any, Any]:
         """The tree and the state, with `weights`."""
         tree, state = self.replaced(weights)
-        for path, layer in self.layers(tree).items():  # which are copies, and may be written to
-            for name, value in SWITCHES.items():
-                if isinstance(vars(layer).get(name), bool):
-                    object.__setattr__(layer, name, value == (train and path not in self.held_back))
+        for path, layer in self.layers(tree).items():
+            _set_mode(layer, train and path not in self.held_back)
         return tree, state
 
     def read(self, tree: Any, state: Any) -> Weights:
@@ -88,7 +99,10 @@ class TreeVariables:
         old, structure = self._flattened(self._tree, self._state)
         leaves, found = self._flattened(tree, state)
         if len(leaves) != len(old):
-            raise PortError(f"Expected the call to keep the state as {structure}, but got {found}.")
+            raise PortError(
+                f"Expected the call to keep the state as {structure}, but got {found}. "
+                "Leave out a collection that `sow` fills."
+            )
         if any(is_key(x) and x is not y for x, y in zip(leaves, old, strict=True)):
             raise PortError("The model keeps a random key in its state. Pass it as an argument.")
         return {name: x for name, x in zip(self._names, leaves, strict=True) if name is not None}
@@ -121,7 +135,7 @@ class TreeVariables:
 
     def _shared(self) -> dict[str, str]:
         """The places that an `eqx.nn.Shared` fills from others."""
-        ties = {}
+        ties: dict[str, str] = {}
         for outer, layer in _modules(self._tree, ()):
             if is_a(layer, "equinox.nn", "Shared"):
                 own, filled = (
@@ -162,31 +176,23 @@ class NnxVariables:
         self.arrays = self.read(module, None)
         trained = {k: x for k, x in self._variables.items() if isinstance(x, nnx.Param)}
         self.parameters = [name for name, x in _nnx_arrays(trained).items() if _is_inexact(x)]
-        self.ties = {}
+        self.ties: dict[str, str] = {}
         for paths in nnx.find_duplicates(module):
-            owner = next((x for x in paths if any(k[: len(x)] == x for k in self._variables)), None)
-            inside = {
-                k[len(owner) :]: x
-                for k, x in self._variables.items()
-                if k[: len(owner or ())] == owner
-            }
-            for path in set(paths) - {owner}:
-                names = (
-                    _nnx_arrays({(*at, *k): x for k, x in inside.items()}) for at in (path, owner)
-                )
-                self.ties.update(zip(*names, strict=True))
-        self.held_back = _held_back(
-            {
-                path: flag
-                for path, x in self.layers(module).items()
-                for name in ("deterministic", "use_running_average")
-                if isinstance(flag := vars(x).get(name), bool)
-            }
-        )
+            self._tie(paths)
+        self.held_back = _held_back(self.layers(module))
 
     def layers(self, module: Any) -> dict[str, Any]:
-        found = _nnx_layers("", module, set())
-        return {path: x for path, x in found if is_a(x, "flax.nnx", "Module")}
+        """The modules in `module`, by path."""
+        from flax import nnx
+
+        return {format_path(map(key_of, path)): x for path, x in nnx.iter_modules(module)}
+
+    def _tie(self, paths: list[Any]) -> None:
+        """Note the names of a variable or a module that is at all of `paths`."""
+        for owner, other in itertools.permutations(paths, 2):
+            inside = {k: x for k, x in self._variables.items() if k[: len(owner)] == owner}
+            moved = {(*other, *k[len(owner) :]): x for k, x in inside.items()}
+            self.ties.update(zip(_nnx_arrays(moved), _nnx_arrays(inside), strict=True))
 
     def assembled(self, weights: Weights, train: bool, key: Any) -> tuple[Any, Any]:
         """A copy of the module with `weights`, and no state beside it."""
@@ -202,10 +208,10 @@ class NnxVariables:
                 state[path] = x.replace(np.zeros(x.shape, x.dtype))
         module = nnx.merge(self._graph, nnx.from_flat_state(state), copy=True)
         module.train() if train else _start_evaluating(module)
-        for path, layer in self.layers(module).items():
-            for name, value in SWITCHES.items():
-                if isinstance(vars(layer).get(name), bool) and (value or path in self.held_back):
-                    setattr(layer, name, value == (train and path not in self.held_back))
+        overridden = type(module).train is not nnx.Module.train
+        for name, layer in self.layers(module).items():
+            if name in self.held_back or not overridden:
+                _set_mode(layer, train and name not in self.held_back)
         return module, None
 
     def read(self, module: Any, state: Any) -> Weights:

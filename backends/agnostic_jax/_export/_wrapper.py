@@ -18,8 +18,9 @@ class _Graphs:
 
     def __init__(self, model: PortedModel) -> None:
         self.model = copy.copy(model)
-        self.model._params, self.model._buffers = jax.eval_shape(
-            lambda: (model.params, model.buffers)
+        self.model._params, self.model._buffers = (
+            {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in weights.items()}
+            for weights in (model.params, model.buffers)
         )
 
     def __deepcopy__(self, memo: Any) -> _Graphs:
@@ -31,8 +32,8 @@ class PortedNnxModule(nnx.Module):
 
     def __init__(self, model: PortedModel, rngs: nnx.Rngs | None) -> None:
         model = model.to("jax")
-        self.params = nnx.Dict({name: nnx.Param(x) for name, x in model.params.items()})
-        self.buffers = nnx.Dict({name: nnx.BatchStat(x) for name, x in model.buffers.items()})
+        self.params = nnx.data({name: nnx.Param(x) for name, x in model.params.items()})
+        self.buffers = nnx.data({name: nnx.BatchStat(x) for name, x in model.buffers.items()})
         self.rngs = (nnx.Rngs(0) if rngs is None else rngs)["dropout"].fork()
         self.deterministic = False
         self._graphs = _Graphs(model)

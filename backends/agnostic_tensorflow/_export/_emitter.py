@@ -18,6 +18,8 @@ from agnostic_tensorflow._export._lengths import (
 )
 from agnostic_tensorflow._export._values import Value, sizes
 
+WHOLE = slice(None, None, 1)
+
 
 class ShapedBuilder:
     """Its methods take nodes and host tensors, and leave out calls that would change nothing."""
@@ -149,6 +151,12 @@ class ShapedBuilder:
         while items and items[-1] == slice(None):
             items.pop()
         return noted(x[tuple(items)], shape, x.dtype) if items else x
+
+    def row(self, x: Value, position: Length | Node, axis: int = 0) -> Node:
+        """One entry along `axis`."""
+        if isinstance(position, Node):
+            return self.take(x, position, axis)
+        return self.subscript(x, [position if at == axis else WHOLE for at in range(x.ndim)])
 
     def take(self, x: Value, indices: Value, axis: int) -> Node:
         """The entries at `indices` along `axis`. Negative ones count from the end."""

@@ -184,7 +184,7 @@ def _gru(t: GraphLowering, x: Value, h: Value, *own: Value) -> list[Node]:
         return t.concat([t.part(x, 0, at * units, units) for at in (1, 0, 2)], 0)
 
     weights = [t.move(kernel, 0, 1) for kernel in own[:2]]
-    weights += [t.subscript(bias, [at, slice(None, None, 1)]) for bias in own[2:] for at in (0, 1)]
+    weights += [t.row(bias, at) for bias in own[2:] for at in (0, 1)]
     return _sequence(t, "gru", x, [h], [*map(reset_first, weights)])
 
 

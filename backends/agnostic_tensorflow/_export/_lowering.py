@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from agnostic.port._internal import Builder, Frame, Node
@@ -100,7 +100,7 @@ class GraphLowering(ShapedBuilder):
                 match = PATTERNS[op.type](self, op) if op.type in PATTERNS else None
                 rule, inputs = match or (RULES.get(op.type), op.inputs)
                 if op.type in self._own:
-                    rule, inputs = functools.partial(_substituted, self._own[op.type]), op.inputs
+                    rule, inputs = GraphLowering._substituted, op.inputs
                 needed.update(names(inputs))
                 steps.append((op, rule, inputs))
         return steps[::-1]
@@ -170,6 +170,29 @@ class GraphLowering(ShapedBuilder):
         arrays = [HostTensor(tf.constant(self.static(x), x.dtype).numpy(), x.dtype) for x in inputs]
         return _folding.folded(op, arrays)
 
+    def _substituted(self, *inputs: Any, op: Any) -> list[Any]:
+        """The rule for an operation that the user has written with other ones."""
+        own, function = self._own, self._own[op.type]
+        constants = {at: x for at, x in enumerate(inputs) if getattr(x, "is_constant", False)}
+
+        def call(*tensors: Any) -> Any:
+            given = [
+                tf.constant(constants[at].values) if at in constants else x
+                for at, x in enumerate(tensors)
+            ]
+            return tf.nest.flatten(function(*given, **_attributes(function, op)))
+
+        shapes = [[n if isinstance(n, int) else None for n in x.shape] for x in inputs]
+        specs = map(tf.TensorSpec, shapes, [x.dtype for x in inputs])
+        concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
+        captured = [HostTensor(np.asarray(x), x.dtype.name) for x in concrete.captured_inputs]
+        self._own = {
+            name: x for name, x in own.items() if name != op.type
+        }  # it may use the original
+        results = self.call(concrete.graph, [*inputs, *captured])
+        self._own = own
+        return results
+
 
 def names(tensors: Sequence[Any]) -> list[str]:
     """A tensor's name is its key within its graph."""
@@ -186,25 +209,3 @@ def _attributes(rule: Rule, op: Any) -> dict[str, Any]:
     known = {"op", "out", *op.node_def.attr}
     asked = inspect.signature(rule).parameters.values()
     return {x.name: value(x.name) for x in asked if x.kind is x.KEYWORD_ONLY and x.name in known}
-
-
-def _substituted(function: Callable[..., Any], t: GraphLowering, *inputs: Any, op: Any) -> Any:
-    """The rule for an operation that the user has written with other ones."""
-    free = [not (isinstance(x, HostTensor) and x.is_constant) for x in inputs]
-
-    def call(*tensors: Any) -> Any:
-        pairs = zip(tensors, inputs, free, strict=True)
-        arguments = [tensor if varies else tf.constant(x.values) for tensor, x, varies in pairs]
-        return tf.nest.flatten(function(*arguments, **_attributes(function, op)))
-
-    specs = [
-        tf.TensorSpec([n if type(n) is int else None for n in x.shape], x.dtype) for x in inputs
-    ]
-    concrete = tf.function(call, autograph=False).get_concrete_function(*specs)
-    captured = [HostTensor(x.numpy(), x.dtype.name) for x in concrete.captured_inputs]
-    others = {name: x for name, x in t._own.items() if name != op.type}
-    own, t._own = t._own, others
-    try:
-        return t.call(concrete.graph, [*inputs, *captured])
-    finally:
-        t._own = own

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from agnostic import tree
@@ -65,10 +66,13 @@ def export_model(
     if odd := [str(name) for name, function in own.items() if not callable(function)]:
         raise PortError(f"Expected functions in operations, but {describe_all(odd)} is none.")
     count = len(args) if isinstance(args, tuple | list) else 0
-    arguments = [name for name in positional_names(model.call, count) if name != "training"]
+    arguments = positional_names(model.call, count)
     inputs = tree.map(_as_tensor, plain(by_name(arguments, args, kwargs)))
     if "training" in inputs:
-        raise PortError("Leave `training` out of the example: both modes are exported.")
+        raise PortError(
+            "Leave `training` out of the example: both modes are exported. A model with several "
+            "keras.Inputs takes them as one argument, as in args=([a, b],)."
+        )
     source = KerasFunction(model, arguments[:count], return_losses)
     values = {name: tf.convert_to_tensor(x.value) for name, x in source.variables.items()}
     trained = set(map(id, model.trainable_weights))
@@ -136,6 +140,8 @@ def _check_model(model: Any) -> None:
 
 def _as_tensor(x: Any) -> Any:
     x = x.value if isinstance(x, keras.Variable) else x
+    if isinstance(x, tf.Tensor | np.ndarray) and tf.as_dtype(x.dtype) == tf.string:
+        raise PortError("Expected numbers as inputs. Export the layers after those that read text.")
     if isinstance(x, tf.SparseTensor | tf.RaggedTensor):
         raise PortError(f"Expected dense inputs, but got a {type(x).__name__}. Pad or densify it.")
     return tf.convert_to_tensor(convert(x, "tensorflow")) if is_array(x) else x

@@ -1,13 +1,13 @@
 """Max pooling, for which XLA's own gradient is slow on a CPU and does not follow a NaN."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from agnostic.backend import Backend
 from agnostic.extend import Array
+from agnostic.nn._internal import padded
 
 MAX_TAPS = 64
 """Each place in a window, or tap, is written out. More would take long to compile."""
@@ -16,39 +16,54 @@ Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
 
 
-def are_tiles(kernel: Shape, stride: Shape, padding: Padding, dilation: Shape) -> bool:
-    """Whether the windows are small and lie side by side, without padding."""
-    dense = kernel == stride and max(dilation) == 1 and not any(map(any, padding))
-    return dense and math.prod(kernel) <= MAX_TAPS
+class Windows(NamedTuple):
+    """Those of max pooling over `x[N, *, C]`."""
 
+    kernel: Shape
+    stride: Shape
+    padding: Padding
+    dilation: Shape
 
-def tile_maxima(backend: Backend, x: Array, kernel: Shape) -> tuple[Array, Array]:
-    """The maximum of each tile of `x[N, *, C]` and its first tap. NaN counts as the largest."""
-    xp, tiles, every = backend.xp, _tiles(backend, x, kernel), [slice(None)] * len(kernel)
-    y, *values = [tiles[(slice(None), *_zipped(every, at), ...)] for at in np.ndindex(kernel)]
-    taps = xp.zeros(y.shape, dtype=xp.int8)
-    for tap, value in enumerate(values, 1):
-        wins = ~(value <= y) & ~xp.isnan(y)
-        y, taps = xp.where(wins, value, y), xp.where(wins, tap, taps)
-    return y, taps
+    @property
+    def are_small(self) -> bool:
+        """Whether `maxima` and `gradient` take them."""
+        return math.prod(map(max, self.kernel, self.stride)) <= MAX_TAPS and max(self.dilation) == 1
 
+    def maxima(self, backend: Backend, x: Array) -> tuple[Array, Array]:
+        """The maximum of each window and its first tap. NaN counts as the largest."""
+        xp, x = backend.xp, padded(backend, x, (*self.padding, (0, 0)), -math.inf)
+        reach = np.subtract(x.shape[1:-1], self.kernel) + 1
+        y, *values = [
+            x[(slice(None), *map(slice, at, (at + reach).tolist(), self.stride), ...)]
+            for at in np.ndindex(self.kernel)
+        ]
+        taps = xp.zeros(y.shape, dtype=xp.int8)
+        for tap, value in enumerate(values, 1):
+            wins = ~(value <= y) & ~xp.isnan(y)
+            y, taps = xp.where(wins, value, y), xp.where(wins, tap, taps)
+        return y, taps
 
-def tile_entries(backend: Backend, x: Array, kernel: Shape, taps: Array) -> Array:
-    """The entry of each tile at its tap. The transpose of this, the gradient, is elementwise."""
-    xp, ones = backend.xp, [1] * len(kernel)
-    numbers = xp.asarray(np.arange(math.prod(kernel), dtype=np.int8).reshape(_zipped(kernel, ones)))
-    chosen = numbers == xp.reshape(taps, (-1, *_zipped(taps.shape[1:-1], ones), x.shape[-1]))
-    within = tuple(range(2, 2 * len(kernel) + 1, 2))
-    return xp.sum(xp.where(chosen, _tiles(backend, x, kernel), 0), axis=within)
+    def gradient(self, backend: Backend, shape: Shape, taps: Array, g: Array) -> Array:
+        """That of an `x` of `shape`, from the gradient `g` of its maxima.
 
-
-def _tiles(backend: Backend, x: Array, kernel: Shape) -> Array:
-    """`x` with two axes for each spatial one: the tile, and the place within it."""
-    counts = [n // k for n, k in zip(x.shape[1:-1], kernel, strict=True)]
-    whole = [slice(n * k) for n, k in zip(counts, kernel, strict=True)]
-    shape = (-1, *_zipped(counts, kernel), x.shape[-1])
-    return backend.xp.reshape(x[(slice(None), *whole, ...)], shape)
-
-
-def _zipped(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-    return [x for pair in zip(first, second, strict=True) for x in pair]
+        It is made in tiles of the stride's size. Each place in a tile gathers from the few windows
+        that reach it, so nothing is scattered, and no array of the size of `x` is summed.
+        """
+        xp, lengths = backend.xp, shape[1:-1]
+        inside = [slice(at, at + n) for n, (at, _) in zip(lengths, self.padding, strict=True)]
+        counts = [-(-x.stop // s) for x, s in zip(inside, self.stride, strict=True)]
+        earlier = [(k - 1) // s for k, s in zip(self.kernel, self.stride, strict=True)]
+        margins = (*zip(earlier, np.subtract(counts, g.shape[1:-1]).tolist(), strict=True), (0, 0))
+        g, taps = padded(backend, g, margins), padded(backend, taps, margins)
+        zeros = xp.zeros((shape[0], *counts, shape[-1]), dtype=g.dtype)
+        places = dict.fromkeys(np.ndindex(self.stride), zeros)
+        for tap, at in enumerate(np.ndindex(self.kernel)):
+            shift, place = np.divmod(at, self.stride)
+            starts = earlier - shift
+            part = (slice(None), *map(slice, starts.tolist(), (starts + counts).tolist()), ...)
+            places[tuple(place)] = places[tuple(place)] + xp.where(taps[part] == tap, g[part], 0)
+        parts = list(places.values())
+        for axis, s in reversed(list(enumerate(self.stride, 2))):
+            parts = [xp.stack(parts[at : at + s], axis=axis) for at in range(0, len(parts), s)]
+        whole = xp.reshape(parts[0], (shape[0], *np.multiply(counts, self.stride).tolist(), -1))
+        return whole[(slice(None), *inside, ...)]

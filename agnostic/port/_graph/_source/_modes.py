@@ -45,6 +45,7 @@ class _Merger:
     def block(self, train: Block, evaluation: Block, scope: Any) -> Block:
         statements: list[Statement] = []
         self._pair(train.arguments, evaluation.arguments)
+        self._order.update(dict.fromkeys(train.arguments, len(self._order)))
         for ours, theirs in _aligned(train.statements, evaluation.statements):
             if ours and theirs:
                 both = (ours.args, ours.kwargs), (theirs.args, theirs.kwargs)
@@ -95,7 +96,7 @@ class _Merger:
 
     def _choose_early(self, x: Variable, y: Variable) -> None:
         """Choose in the layer that makes the difference, so that its callers see none."""
-        last = self._makers.get(max(x, y, key=lambda z: self._order.get(z, -1)))
+        last = self._makers.get(max(x, y, key=self._order.__getitem__))
         if last is None or last.mode is None:
             return
         if last.op == "dropout" and self._twin(last.args[0]) is y:

@@ -7,6 +7,7 @@ and not empty, or None where more would be a guess.
 from __future__ import annotations
 
 import itertools
+import operator
 from typing import Any
 
 from agnostic.port._graph._operations import OPERATORS
@@ -57,7 +58,7 @@ def _shape(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shape | 
         case "embedding":
             shape += args[1].shape[1:]
         case "permute_dims":
-            shape = [shape[axis] for axis in args[1]]
+            shape = [shape[operator.index(axis)] for axis in args[1]]
         case "mean" | "sum" | "max" | "var" if kwargs["keepdims"] is True:
             axes = kwargs["axis"]
             for axis in axes if isinstance(axes, tuple) else (axes,):

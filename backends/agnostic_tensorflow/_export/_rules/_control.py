@@ -9,7 +9,6 @@ import tensorflow as tf
 from agnostic.port._internal import Node, formula, noted
 from agnostic_tensorflow._export._lengths import Length, never_negative, simplified
 from agnostic_tensorflow._export._lowering import MISSING, RULES, GraphLowering, lowers, names
-from agnostic_tensorflow._export._rules._indexing import row
 from agnostic_tensorflow._export._rules._state import assign
 from agnostic_tensorflow._export._values import (
     HostTensor,
@@ -64,7 +63,7 @@ def _set_item(t: GraphLowering, found: StackedList, position: Value, x: Value) -
 
 RULES.update(
     TensorListFromTensor=lambda t, x, _: StackedList(x.shape[0], x),
-    TensorListGetItem=lambda t, found, position, _: row(t, _rows(found), position),
+    TensorListGetItem=lambda t, found, position, _: t.row(_rows(found), t.operand(position)),
     TensorListLength=lambda t, found: HostTensor.of(found.length, "int32"),
     TensorListReserve=lambda t, _, length: StackedList(sizes(length)),
     TensorListStack=lambda t, found, _: _rows(found),

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from agnostic.port._internal import Node, noted
+from agnostic_tensorflow._export._emitter import WHOLE
 from agnostic_tensorflow._export._lengths import product
 from agnostic_tensorflow._export._lowering import PATTERNS, RULES, GraphLowering, Match, lowers
 from agnostic_tensorflow._export._values import (
@@ -17,8 +18,6 @@ from agnostic_tensorflow._export._values import (
     entries,
     sizes,
 )
-
-WHOLE = slice(None, None, 1)
 
 
 @lowers("StridedSlice")
@@ -54,18 +53,11 @@ def _window(t: GraphLowering, start: Any, stop: Any, step: int) -> Node:
     return noted(t.arange(n, start.dtype) + start, (n,), start.dtype)
 
 
-def row(t: GraphLowering, x: Value, position: Value, axis: int = 0) -> Node:
-    """One entry along `axis`."""
-    if isinstance(at := t.operand(position), Node):
-        return t.take(x, at, axis)
-    return t.subscript(x, [at if other == axis else WHOLE for other in range(x.ndim)])
-
-
 def _scalars(t: GraphLowering, x: Value) -> list[Any]:
     """The entries of a vector, as numbers and sizes where they are known."""
     if isinstance(x, HostTensor):
         return entries(x)
-    return [t.subscript(x, [at]) for at in range(x.shape[0])]
+    return [t.row(x, at) for at in range(x.shape[0])]
 
 
 @lowers("Slice")
@@ -102,7 +94,7 @@ def gather(t: GraphLowering, x: Value, indices: Value, axis: int, batch_dims: in
     """`tf.gather`, where a negative index is an error."""
     axis, count = axis % x.ndim, batch_dims + indices.ndim * (batch_dims < 0)
     if isinstance(indices, HostTensor) and not indices.ndim:
-        return row(t, x, indices, axis)
+        return t.row(x, t.operand(indices), axis)
     if not count and not axis and x.ndim == 2 and "float" in x.dtype:
         found = t.g.nn.embedding(t.node(indices), t.node(x))
         return noted(found, (*indices.shape, x.shape[1]), x.dtype)
@@ -125,8 +117,8 @@ def _indexed(t: GraphLowering, x: Value, indices: list[Node], batch_dims: int) -
 
 
 def _coordinates(t: GraphLowering, indices: Value) -> list[Node]:
-    indices, rest = t.node(indices), [WHOLE] * (indices.ndim - 1)
-    return [t.subscript(indices, [*rest, at]) for at in range(t.lengths.fixed(indices.shape[-1]))]
+    indices, count = t.node(indices), t.lengths.fixed(indices.shape[-1])
+    return [t.row(indices, at, indices.ndim - 1) for at in range(count)]
 
 
 def _scattered(t: GraphLowering, x: Value, indices: Value, values: Value, add: bool) -> Node:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from agnostic.port._internal import DType, Node, formula, noted
+from agnostic_tensorflow._export._emitter import WHOLE
 from agnostic_tensorflow._export._lengths import never_negative, product, simplified
 from agnostic_tensorflow._export._lowering import MISSING, RULES, GraphLowering, lowers
 from agnostic_tensorflow._export._values import HostTensor, NotLowered, Value, sizes
@@ -38,12 +40,8 @@ def _range(t: GraphLowering, start: Value, limit: Value, delta: Value, *, out: s
     first, last, step = sizes(start), sizes(limit), t.static(delta)
     if "float" in out:
         count = formula("max(ceil(({} - {}) / {}), 0)", last, first, step)
-        if (
-            float(step).is_integer()
-            and not isinstance(first, type(last))
-            and first == 0 == step - 1
-        ):
-            count = _whole(last, count)
+        if (first, step) == (0, 1) and (cast := re.fullmatch(r"float\(([^()]+)\)", str(last))):
+            count = formula("{}", cast[1])
         steps = t.arange(count, out)
         return steps if (first, step) == (0, 1) else t.like(steps * step + first, steps)
     count = simplified((last - first + step - (1 if step > 0 else -1)) // step)
@@ -52,15 +50,9 @@ def _range(t: GraphLowering, start: Value, limit: Value, delta: Value, *, out: s
     return noted(t.g.xp.arange(*bounds, dtype=DType(out)), (count,), out)
 
 
-def _whole(limit: Any, otherwise: Any) -> Any:
-    """The size that `limit` was cast from, if it was."""
-    inner = str(limit).removeprefix("float(").removesuffix(")")
-    return formula("{}", inner) if inner.isidentifier() else otherwise
-
-
 @lowers("ExpandDims")
 def _expand_dims(t: GraphLowering, x: Value, axis: Value) -> Node:
-    key: list[Any] = [slice(None, None, 1)] * x.ndim
+    key: list[Any] = [WHOLE] * x.ndim
     key.insert(int(np.ravel(t.static(axis))[0]) % (x.ndim + 1), None)
     return t.subscript(x, key)
 
@@ -77,12 +69,8 @@ def _squeeze(t: GraphLowering, x: Value, *, squeeze_dims: list[int]) -> Node:
 @lowers("Unpack")
 def _unpack(t: GraphLowering, x: Value, *, axis: int, num: int) -> list[Node]:
     t.lengths.same(x.shape[axis], num)
-    x, before = t.node(x), [slice(None, None, 1)] * (axis % x.ndim)
-    return [t.subscript(x, [*before, at, *_whole_axes(x, len(before) + 1)]) for at in range(num)]
-
-
-def _whole_axes(x: Value, first: int) -> list[slice]:
-    return [slice(None, None, 1)] * (x.ndim - first)
+    x, axis = t.node(x), axis % x.ndim
+    return [t.row(x, at, axis) for at in range(num)]
 
 
 @lowers("Split")
