@@ -167,7 +167,9 @@ def test_no_two_classes_share_a_name():
 
 
 def test_the_manual_lists_the_functions_that_the_core_needs():
-    source = "".join(x.read_text(encoding="utf-8") for m, x in SOURCES if m.startswith("agnostic."))
+    # A graph's code names the operations of users' models.
+    core = [x for m, x in SOURCES if m.startswith("agnostic.") and "._graph." not in m]
+    source = "".join(x.read_text(encoding="utf-8") for x in core)
     standard = {
         name
         for name in dir(array_api_strict)

@@ -20,8 +20,8 @@ from agnostic.nn._internal import TWINS
 from agnostic_jax._control import traceable
 from agnostic_trace.xla import (
     Padding,
+    PoolWindows,
     Shape,
-    Windows,
     as_one_channel,
     batch_norm_channels_last,
     has_colours,
@@ -96,7 +96,7 @@ def batch_norm(x: Array, weight: Array, bias: Array, eps: float) -> Any:
 
 
 def max_pool(x: Array, *geometry: Any) -> Array:
-    backend, windows = get_backend("jax"), Windows(*geometry)
+    backend, windows = get_backend("jax"), PoolWindows(*geometry)
     if not windows.are_small:
         return _twin("max_pool", x, *geometry)
 

@@ -20,8 +20,8 @@ from agnostic_tensorflow._promotion import HALF
 from agnostic_trace.xla import (
     MAX_TAPS,
     Padding,
+    PoolWindows,
     Shape,
-    Windows,
     as_one_channel,
     batch_norm_channels_last,
     has_colours,
@@ -246,7 +246,7 @@ def batch_norm(x: Array, weight: Any, bias: Any, eps: float) -> Any:
 
 @_accelerated
 def max_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding, dilation: Shape) -> Array:
-    if compiling.get() and (windows := Windows(kernel, stride, padding, dilation)).are_small:
+    if compiling.get() and (windows := PoolWindows(kernel, stride, padding, dilation)).are_small:
         return _compiled_max_pool(x, windows)
     # The kernel loses NaN and turns -inf into a number, so it needs values that can be checked.
     if not (tf.executing_eagerly() and x.ndim == 4 and max(dilation) == 1):
@@ -259,7 +259,7 @@ def max_pool(x: Array, kernel: Shape, stride: Shape, padding: Padding, dilation:
     return _channels_first(tf.nn.max_pool2d(images, kernel, stride, "VALID"))
 
 
-def _compiled_max_pool(x: Array, windows: Windows) -> Array:
+def _compiled_max_pool(x: Array, windows: PoolWindows) -> Array:
     backend, images = get_backend("tensorflow"), Array(_channels_last(x.tensor))
     y, taps = windows.maxima(backend, backend.stop_gradient(images))
 

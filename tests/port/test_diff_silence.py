@@ -12,6 +12,7 @@ import torch
 import agnostic as ag
 from port import kit, loops, models
 from port.loops import JAX_ADAMW, SGD, Loop
+from port.test_settings import GEMMA
 
 ADAMW = ag.optim.AdamW(ag.optim.schedules.Cosine(0.01, 8), weight_decay=0.1)
 # Keras's own AdamW has its epsilon elsewhere, so that a correct port needs the drop-in.
@@ -130,3 +131,11 @@ def test_half_precision_has_its_own_tolerance(tmp_path):
         paths.append(Loop().run(side, tmp_path / str(half)))
     assert ag.port.diff(*paths).first is None, str(ag.port.diff(*paths))
     assert ag.port.diff(*paths, tolerance=1e-5).first.tensor == "0.output"
+
+
+@pytest.mark.parametrize("back", [False, True])
+def test_a_norm_that_adds_one_to_its_scale_is_compared_by_its_gain(back, tmp_path):
+    paths = list(record(tmp_path, GEMMA, {x: SGD[x] for x in GEMMA}, Loop((4,), (4,))).values())
+    found = ag.port.diff(*(paths[::-1] if back else paths))
+    assert found.first is None, str(found)
+    assert {x.stage for x in found.measures} >= {"start", "gradient", "update"}

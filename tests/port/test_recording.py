@@ -179,6 +179,8 @@ def test_misuse_is_refused(tmp_path):
         agnostic_torch.Recorder(model, path)
     with pytest.raises(ag.PortError, match=r"(?s)cannot be recorded.*LBFGS is not supported"):
         agnostic_torch.Recorder(path, model, torch.optim.LBFGS(model.parameters()))
+    with pytest.raises(ag.PortError, match=r"(?s)cannot be recorded.*Leave the optimizer out"):
+        agnostic_torch.Recorder(path, model, torch.optim.Adafactor(model.parameters()))
     recorder = agnostic_torch.Recorder(path, model)
     with pytest.raises(ag.PortError, match="without begin"):
         recorder.end(0.0)

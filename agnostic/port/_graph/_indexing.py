@@ -6,7 +6,7 @@
 import math
 from typing import Any
 
-import agnostic as ag
+from agnostic import nn, special
 
 
 def row_numbers(be: Any, x: Any, indices: Any) -> Any:
@@ -28,7 +28,7 @@ def index(be: Any, x: Any, indices: Any) -> Any:
     """``x[*indices]``, for integer arrays that broadcast and stand for the leading axes."""
     xp, rows, table = be.xp, row_numbers(be, x, indices), as_rows(be, x, len(indices))
     if "float" in str(x.dtype):
-        found = ag.nn.embedding(rows, table)
+        found = nn.embedding(rows, table)
     else:
         flat = xp.reshape(xp.where(rows < 0, table.shape[0], rows), (math.prod(rows.shape),))
         found = xp.take(table, flat, axis=0)
@@ -44,11 +44,11 @@ def index_put(be: Any, x: Any, indices: Any, values: Any, accumulate: bool = Fal
         return x
     rows = xp.reshape(rows, (values.shape[0],))
     if accumulate:
-        return x + xp.reshape(ag.special.scatter_add(values, rows, count), x.shape)
+        return x + xp.reshape(special.scatter_add(values, rows, count), x.shape)
     order = xp.argsort(rows, stable=True)
     places = xp.arange(count, dtype=rows.dtype, device=getattr(x, "device", None))
     last = xp.clip(xp.searchsorted(xp.take(rows, order), places, side="right") - 1, 0, None)
-    written = ag.special.scatter_add(xp.ones_like(rows, dtype=xp.float32), rows, count)[:, None]
+    written = special.scatter_add(xp.ones_like(rows, dtype=xp.float32), rows, count)[:, None]
     table = xp.where(written > 0, xp.take(values, xp.take(order, last), axis=0), table)
     if "float" in str(x.dtype):  # compiled code makes `written` NaN for a row out of range
         table = table + xp.astype(written * 0, x.dtype)

@@ -38,7 +38,7 @@ _SEEDED = "a key with a fixed seed"
 """The dtype noted for such a key. What is drawn from it is drawn by JAX, and is a constant."""
 
 
-class Lowering:
+class JaxprLowering:
     """Emits jaxprs with one builder."""
 
     def __init__(self, g: Builder, operations: Mapping[str, Callable[..., Any]]) -> None:

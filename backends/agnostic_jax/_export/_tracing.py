@@ -21,7 +21,7 @@ from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import describe_all
 from agnostic_jax._export._calls import PureCall
 from agnostic_jax._export._layers import NEEDS_VALUES, LayerWatch
-from agnostic_jax._export._lowering import Lowering
+from agnostic_jax._export._lowering import JaxprLowering
 from agnostic_jax._export._random import first_key, steadied
 from agnostic_jax._export._shapes import FreeAxes, size_of
 from agnostic_jax._flax import stored
@@ -146,7 +146,9 @@ class Tracing:
             for path, x in _arrays(inputs).items()
         ]
         operands = [*weights.values(), *arrays, first_key(g)]
-        outputs, after = self._split(Lowering(g, self._operations).emit(traced.jaxpr, operands))
+        outputs, after = self._split(
+            JaxprLowering(g, self._operations).emit(traced.jaxpr, operands)
+        )
         updates = {name: x for name, x in after.items() if x is not weights[name]}
         for name in updates.keys() & self._call.variables.parameters:
             g.problems.add("a parameter that the call writes to", name)

@@ -11,7 +11,7 @@ import torch
 
 from agnostic.extend import dtype_name
 from agnostic.port._internal import DType, Node, Size, noted
-from agnostic_torch._export._table import LOWERINGS, Context, along, lowers
+from agnostic_torch._export._table import LOWERINGS, AtenCall, along, lowers
 
 _UNARY = {
     **{
@@ -57,19 +57,19 @@ _COMPARISONS = {
 }
 
 
-def _unary(op: str, c: Context, x: Node) -> Node:
+def _unary(op: str, c: AtenCall, x: Node) -> Node:
     return c.g.call(op, c.cast(x))
 
 
-def _rounding(name: str, c: Context, x: Node) -> Node:
+def _rounding(name: str, c: AtenCall, x: Node) -> Node:
     return c.g.call(f"xp.{name}", x) if "float" in x.dtype else x
 
 
-def _testing(name: str, c: Context, x: Node) -> Node:
+def _testing(name: str, c: AtenCall, x: Node) -> Node:
     return c.g.call(f"xp.{name}", x if "float" in x.dtype else c.cast(x, "float32"))
 
 
-def _comparison(name: str, c: Context, x: Node, y: Any) -> Node:
+def _comparison(name: str, c: AtenCall, x: Node, y: Any) -> Node:
     def like(x: Any) -> Any:
         if isinstance(x, Size):
             return x.value(dict.fromkeys(x.symbols, 2**10))
@@ -82,13 +82,13 @@ def _comparison(name: str, c: Context, x: Node, y: Any) -> Node:
     return c.g.call(f"xp.{name}", c.cast(x, dtype), c.cast(y, dtype))
 
 
-def _on_arrays(name: str, c: Context, x: Node, y: Any) -> Node:
+def _on_arrays(name: str, c: AtenCall, x: Node, y: Any) -> Node:
     if c.dtype == "bool":
         name = {"maximum": "logical_or", "minimum": "logical_and"}.get(name, name)
     return c.g.call(f"xp.{name}", c.array(x), c.array(y))
 
 
-def _operator(name: str, c: Context, x: Any, y: Any) -> Node:
+def _operator(name: str, c: AtenCall, x: Any, y: Any) -> Node:
     if c.dtype == "bool":
         return _on_arrays(name.replace("bitwise", "logical"), c, x, y)
     return c.g.call(f"xp.{name}", c.cast(x) if isinstance(y, Node) else c.array(x), c.cast(y))
@@ -140,12 +140,12 @@ LOWERINGS.update(
 
 
 @lowers("mul")
-def _multiply(c: Context, x: Any, y: Any) -> Node:
+def _multiply(c: AtenCall, x: Any, y: Any) -> Node:
     return _operator("bitwise_and" if c.dtype == "bool" else "multiply", c, x, y)
 
 
 @lowers("add")
-def _add(c: Context, x: Any, y: Any, alpha: Any = 1) -> Node:
+def _add(c: AtenCall, x: Any, y: Any, alpha: Any = 1) -> Node:
     if y == 0 and "int" in c.dtype:
         return c.array(x)
     y = y if alpha == 1 else _scaled(c, y, alpha)
@@ -153,16 +153,16 @@ def _add(c: Context, x: Any, y: Any, alpha: Any = 1) -> Node:
 
 
 @lowers("sub")
-def _subtract(c: Context, x: Any, y: Any, alpha: Any = 1) -> Node:
+def _subtract(c: AtenCall, x: Any, y: Any, alpha: Any = 1) -> Node:
     return _operator("subtract", c, x, y if alpha == 1 else _scaled(c, y, alpha))
 
 
-def _scaled(c: Context, x: Any, factor: Any) -> Node:
+def _scaled(c: AtenCall, x: Any, factor: Any) -> Node:
     return noted(c.array(x) * c.cast(factor), None, c.dtype)
 
 
 @lowers("div true_divide")
-def _divide(c: Context, x: Any, y: Any, *, rounding_mode: str | None = None) -> Node:
+def _divide(c: AtenCall, x: Any, y: Any, *, rounding_mode: str | None = None) -> Node:
     if rounding_mode is None:
         return _operator("divide", c, x, y)
     if rounding_mode == "floor":
@@ -174,12 +174,12 @@ def _divide(c: Context, x: Any, y: Any, *, rounding_mode: str | None = None) -> 
 
 
 @lowers("where")
-def _where(c: Context, mask: Node, x: Any, y: Any) -> Node:
+def _where(c: AtenCall, mask: Node, x: Any, y: Any) -> Node:
     return c.xp.where(c.cast(mask, "bool"), c.array(x), c.array(y))
 
 
 @lowers("clamp clip")
-def _clamp(c: Context, x: Node, min: Any = None, max: Any = None) -> Node:
+def _clamp(c: AtenCall, x: Node, min: Any = None, max: Any = None) -> Node:
     x = c.cast(x)
     for bound, beyond in ((min, operator.lt), (max, operator.gt)):
         if bound is not None:  # at a bound, the gradient goes to `x`
@@ -195,7 +195,7 @@ def _axes(x: Node, dim: Any) -> Any:
 
 
 def _reduction(
-    name: str, c: Context, x: Node, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    name: str, c: AtenCall, x: Node, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Node:
     if c.dtype == "bool":
         name = {"max": "any", "min": "all"}.get(name, name)
@@ -205,12 +205,12 @@ def _reduction(
     return c.cast(y) if name in ("any", "all") and c.dtype != "bool" else y
 
 
-def _position(name: str, c: Context, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
+def _position(name: str, c: AtenCall, x: Node, dim: Any = None, keepdim: bool = False) -> Node:
     x = c.cast(x, "int32") if x.dtype == "bool" else x
     return c.cast(c.g.call(f"xp.{name}", x, axis=_axes(x, dim), keepdims=keepdim), "int64")
 
 
-def _extreme(name: str, c: Context, x: Node, dim: Any = None, keepdim: bool = False) -> Any:
+def _extreme(name: str, c: AtenCall, x: Node, dim: Any = None, keepdim: bool = False) -> Any:
     if isinstance(dim, Node):
         return _on_arrays(f"{name}imum", c, x, dim)
     if dim is None:
@@ -220,7 +220,7 @@ def _extreme(name: str, c: Context, x: Node, dim: Any = None, keepdim: bool = Fa
     return found if keepdim else [c.xp.squeeze(y, axis=dim) for y in found]
 
 
-def _running(name: str, c: Context, x: Node, dim: int, *, dtype: Any = None) -> Node:
+def _running(name: str, c: AtenCall, x: Node, dim: int, *, dtype: Any = None) -> Node:
     if not x.ndim:
         return c.cast(x)
     return c.g.call(f"xp.cumulative_{name}", c.cast(x), axis=dim, dtype=DType(c.dtype))
@@ -238,7 +238,7 @@ for _name in ("sum", "prod"):
 
 @lowers("var")
 def _variance(
-    c: Context,
+    c: AtenCall,
     x: Node,
     dim: Any = None,
     unbiased: bool = True,
@@ -252,14 +252,14 @@ def _variance(
 
 
 @lowers("var_mean")
-def _moments(c: Context, x: Node, dim: Any = None, *args: Any, **options: Any) -> Any:
+def _moments(c: AtenCall, x: Node, dim: Any = None, *args: Any, **options: Any) -> Any:
     variance = _variance(c, x, dim, *args, **options)
     return variance, c.xp.mean(
         x, axis=variance.kwargs["axis"], keepdims=variance.kwargs["keepdims"]
     )
 
 
-def _root(c: Context, x: Node, order: float = 2.0) -> Node:
+def _root(c: AtenCall, x: Node, order: float = 2.0) -> Node:
     """A root of a sum of powers, whose gradient at zero is zero, as in PyTorch."""
     zero = c.xp.equal(x, 0.0)
     safe = c.xp.where(zero, c.array(1), x)
@@ -276,7 +276,7 @@ LOWERINGS.update(
 
 @lowers("linalg_vector_norm norm")
 def _norm(
-    c: Context,
+    c: AtenCall,
     x: Node,
     order: Any = 2,
     dim: Any = None,
@@ -298,7 +298,7 @@ def _norm(
 
 @lowers("sort")
 def _sort(
-    c: Context, x: Node, dim: int = -1, descending: bool = False, *, stable: Any = None
+    c: AtenCall, x: Node, dim: int = -1, descending: bool = False, *, stable: Any = None
 ) -> Any:
     keys = c.cast(x, "int32") if x.dtype == "bool" else x
     order = c.xp.argsort(keys, axis=dim, descending=descending, stable=True)
@@ -307,7 +307,7 @@ def _sort(
 
 @lowers("topk")
 def _top(
-    c: Context, x: Node, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+    c: AtenCall, x: Node, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     if not largest:
         return [along(noted(y, x.shape, None), dim, slice(k)) for y in _sort(c, x, dim)]
@@ -317,7 +317,7 @@ def _top(
 
 @lowers("searchsorted")
 def _search(
-    c: Context,
+    c: AtenCall,
     edges: Node,
     x: Any,
     *,
@@ -334,7 +334,7 @@ LOWERINGS["bucketize"] = lambda c, x, edges, **options: _search(c, edges, x, **o
 
 
 @lowers("histc")
-def _histogram(c: Context, x: Node, bins: int = 100, min: float = 0, max: float = 0) -> Node:
+def _histogram(c: AtenCall, x: Node, bins: int = 100, min: float = 0, max: float = 0) -> Node:
     if min == max:
         raise NotImplementedError
     x = c.xp.reshape(c.cast(x, "float32"), (math.prod(x.shape), 1))
@@ -353,7 +353,7 @@ LOWERINGS.update(
 
 @lowers("addmm baddbmm addmv")
 def _add_product(
-    c: Context, bias: Node, x: Node, y: Node, *, beta: Any = 1, alpha: Any = 1
+    c: AtenCall, bias: Node, x: Node, y: Node, *, beta: Any = 1, alpha: Any = 1
 ) -> Node:
     product = c.cast(x) @ c.cast(y)
     product = product if alpha == 1 else product * c.cast(alpha)
@@ -364,7 +364,7 @@ def _add_product(
 
 @lowers("_grouped_mm transformers::grouped_mm_fallback")
 def _experts(
-    c: Context, x: Node, weights: Node, offs: Any = None, bias: Any = None, out_dtype: Any = None
+    c: AtenCall, x: Node, weights: Node, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Node:
     """Each run of rows times its own matrix. The runs depend on values, so all rows meet each."""
     if (x.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None:
@@ -382,7 +382,7 @@ def _experts(
 # Draws
 
 
-def _drawn(name: str, c: Context) -> Node:
+def _drawn(name: str, c: AtenCall) -> Node:
     return c.cast(c.g.call(f"random.{name}", c.g.key(), c.shape))
 
 
@@ -397,7 +397,7 @@ LOWERINGS.update(dict.fromkeys(("randn", "randn_like"), lambda c, like, **_: _dr
 
 
 @lowers("normal_")
-def _normal(c: Context, x: Any, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Node:
+def _normal(c: AtenCall, x: Any, mean: Any = 0.0, std: Any = 1.0, **options: Any) -> Node:
     if not (isinstance(x, Node) and isinstance(mean, float | int) and isinstance(std, float | int)):
         raise NotImplementedError
     return _drawn("normal", c) * float(std) + float(mean)
@@ -407,5 +407,5 @@ LOWERINGS["bernoulli_"] = lambda c, x, p=0.5, **options: _bernoulli(c, x, p)
 
 
 @lowers("bernoulli")
-def _bernoulli(c: Context, x: Node, p: Any = None, **options: Any) -> Node:
+def _bernoulli(c: AtenCall, x: Node, p: Any = None, **options: Any) -> Node:
     return c.cast(c.g.random.bernoulli(c.g.key(), x if p is None else p, c.shape))

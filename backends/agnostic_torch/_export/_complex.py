@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from agnostic.port._internal import Builder, Node, mapped, noted
-from agnostic_torch._export._table import LOWERINGS, Context, lacking
+from agnostic_torch._export._table import LOWERINGS, AtenCall, lacking
 
 REAL = {"complex64": "float32", "complex128": "float64"}
 _BY_PARTS = [
@@ -43,7 +43,7 @@ def pair(g: Builder, real: Node, imaginary: Node) -> Node:
     return lacking(g, _AS_OUTPUT, (real, imaginary))
 
 
-def _parts(c: Context, x: Any) -> tuple[Any, Any]:
+def _parts(c: AtenCall, x: Any) -> tuple[Any, Any]:
     if not isinstance(x, Node):
         return (x.real, x.imag) if isinstance(x, complex) else (x, 0.0)
     if x.dtype not in REAL:
@@ -54,7 +54,7 @@ def _parts(c: Context, x: Any) -> tuple[Any, Any]:
     return real, imaginary
 
 
-def lower_complex(name: str, context: Context, *args: Any, **options: Any) -> Node:
+def lower_complex(name: str, context: AtenCall, *args: Any, **options: Any) -> Node:
     """An operation that takes or gives complex numbers."""
     c = copy.copy(context)
     c.dtype = REAL.get(c.dtype, c.dtype)
@@ -67,7 +67,7 @@ def lower_complex(name: str, context: Context, *args: Any, **options: Any) -> No
     return pair(c.g, real, imaginary)
 
 
-def _result(name: str, c: Context, args: Any, options: Any) -> Any:
+def _result(name: str, c: AtenCall, args: Any, options: Any) -> Any:
     if name == "view_as_complex":
         return args[0][..., 0], args[0][..., 1]
     if name == "complex":
@@ -88,7 +88,7 @@ def _result(name: str, c: Context, args: Any, options: Any) -> Any:
 
 
 def _fourier(
-    name: str, c: Context, x: Node, s: Any = None, dim: Any = None, norm: Any = None
+    name: str, c: AtenCall, x: Node, s: Any = None, dim: Any = None, norm: Any = None
 ) -> Any:
     """The discrete Fourier transform, as a product with its matrix along each axis."""
     if c.shape != x.shape:

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from agnostic.port._internal import Node
-from agnostic_torch._export._table import LOWERINGS, Context, along, lowers
+from agnostic_torch._export._table import LOWERINGS, AtenCall, along, lowers
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _REDUCTIONS = ("none", "mean", "sum")
 
 
-def _same(name: str, c: Context, x: Node, *args: Any, **options: Any) -> Node:
+def _same(name: str, c: AtenCall, x: Node, *args: Any, **options: Any) -> Node:
     """A function that takes its arguments as ATen's does."""
     given = [c.cast(y) if isinstance(y, Node) else y for y in (x, *args)]
     return c.g.call(f"nn.{name}", *given, **options)
 
 
-def _pool(name: str, c: Context, x: Node, kernel: Any, stride: Any = (), *args: Any) -> Any:
+def _pool(name: str, c: AtenCall, x: Node, kernel: Any, stride: Any = (), *args: Any) -> Any:
     y = c.g.call(f"nn.{name}", x, kernel, stride or None, *args)
     if len(c.results) == 1:
         return y
@@ -29,11 +29,11 @@ def _pool(name: str, c: Context, x: Node, kernel: Any, stride: Any = (), *args: 
     return y, c.g.items(both, 2)[1]
 
 
-def _adaptive_max(name: str, c: Context, x: Node, size: Any) -> Any:
+def _adaptive_max(name: str, c: AtenCall, x: Node, size: Any) -> Any:
     return c.g.call(name, x, size), c.g.items(c.g.call(name, x, size, True), 2)[1]
 
 
-def _resize(mode: str, c: Context, x: Node, size: Any, *args: Any) -> Node:
+def _resize(mode: str, c: AtenCall, x: Node, size: Any, *args: Any) -> Node:
     corners, scales = (None, args) if mode.startswith("nearest") else (args[0], args[1:])
     scales = scales[0] if scales and isinstance(scales[0], list | tuple) else scales
     if size is not None and any(scale is not None for scale in scales):
@@ -95,12 +95,12 @@ for _name in ("softmax", "log_softmax"):
 
 
 @lowers("elu")
-def _elu(c: Context, x: Node, alpha: float = 1.0) -> Node:
+def _elu(c: AtenCall, x: Node, alpha: float = 1.0) -> Node:
     return c.nn.elu(x, alpha)
 
 
 @lowers("convolution")
-def _convolution(c: Context, x: Node, weight: Node, bias: Any, *options: Any) -> Node:
+def _convolution(c: AtenCall, x: Node, weight: Node, bias: Any, *options: Any) -> Node:
     stride, padding, dilation, transposed, more, groups = options
     rest = (more, groups, dilation) if transposed else (dilation, groups)
     name = f"conv{'_transpose' * transposed}{weight.ndim - 2}d"
@@ -109,7 +109,7 @@ def _convolution(c: Context, x: Node, weight: Node, bias: Any, *options: Any) ->
 
 @lowers("embedding")
 def _embedding(
-    c: Context,
+    c: AtenCall,
     weight: Node,
     ids: Node,
     padding: int = -1,
@@ -123,13 +123,13 @@ def _embedding(
 
 
 @lowers("dropout")
-def _dropout(c: Context, x: Node, p: float, train: bool) -> Node:
+def _dropout(c: AtenCall, x: Node, p: float, train: bool) -> Node:
     return c.nn.dropout(x, p, key=c.g.key()) if train and p else x
 
 
 @lowers("batch_norm native_batch_norm _native_batch_norm_legit")
 def _batch_norm(
-    c: Context,
+    c: AtenCall,
     x: Node,
     weight: Any,
     bias: Any,
@@ -150,7 +150,7 @@ def _batch_norm(
 
 @lowers("instance_norm")
 def _instance_norm(
-    c: Context, x: Node, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
+    c: AtenCall, x: Node, weight: Any, bias: Any, mean: Any, var: Any, *options: Any
 ) -> Node:
     from_input, momentum, eps = options[:3]
     if not from_input:
@@ -169,7 +169,7 @@ def _instance_norm(
 
 @lowers("scaled_dot_product_attention")
 def _attention(
-    c: Context,
+    c: AtenCall,
     q: Node,
     k: Node,
     v: Node,
@@ -189,7 +189,7 @@ def _attention(
 
 
 def _loss(
-    name: str, option: str, c: Context, x: Node, y: Node, reduction: int = 1, *given: Any
+    name: str, option: str, c: AtenCall, x: Node, y: Node, reduction: int = 1, *given: Any
 ) -> Node:
     options = dict(zip([option], given, strict=False))
     y = c.spread(c.cast(y), x.shape)
@@ -198,7 +198,7 @@ def _loss(
 
 def _by_class(
     name: str,
-    c: Context,
+    c: AtenCall,
     x: Node,
     y: Node,
     weight: Any = None,
@@ -253,7 +253,7 @@ def _recurrent_shapes(kind: str, x: Tensor, hx: list[Tensor], *options: Any) -> 
 
 @lowers("agnostic::recurrent")
 def _recurrent(
-    c: Context, kind: str, x: Node, hx: list[Node], weights: list[Node], *options: Any
+    c: AtenCall, kind: str, x: Node, hx: list[Node], weights: list[Node], *options: Any
 ) -> list[Node]:
     biased, layers, dropout, train, bidirectional, batch_first = options
     suffixes = ["_l0", "_l0_reverse"][: 1 + bidirectional]
@@ -285,7 +285,7 @@ def _recurrent(
 
 
 def _plain_rnn(
-    c: Context, kind: str, x: Node, h: Node, params: Any, suffix: str, length: Any
+    c: AtenCall, kind: str, x: Node, h: Node, params: Any, suffix: str, length: Any
 ) -> Any:
     def linear(x: Node, part: str) -> Node:
         return c.nn.linear(x, params[f"weight_{part}{suffix}"], params.get(f"bias_{part}{suffix}"))

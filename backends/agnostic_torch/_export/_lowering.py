@@ -1,4 +1,4 @@
-"""Lowering PyTorch's graph, operation by operation.
+"""AtenLowering PyTorch's graph, operation by operation.
 
 That graph has views and writes in place, and ours has neither. So a view is computed again once its
 base has changed, and a write to a view makes a new base. An operation without an entry in the table
@@ -24,7 +24,7 @@ from agnostic.port._internal import DTYPES, Builder, DType, Frame, Node, mapped,
 from agnostic_torch._export import _arithmetic, _layers, _shapes  # noqa: F401 (they fill the table)
 from agnostic_torch._export._complex import REAL, lower_complex, pair
 from agnostic_torch._export._internals import decompositions, python_dispatcher, real_tensors
-from agnostic_torch._export._table import LOWERINGS, Context, lacking
+from agnostic_torch._export._table import LOWERINGS, AtenCall, lacking
 from agnostic_torch._internals import TorchDispatchMode, memory_of
 
 BY_VALUES = "control flow or a size depends on an array's values."
@@ -34,12 +34,12 @@ _IGNORED = ("_assert", "sym_constrain", "_record_function", "_vmap_", "lazy_load
 
 
 @dataclass(eq=False)
-class Value:
+class Alias:
     """A tensor of the source, as it stands."""
 
     node: Node
     fake: Tensor
-    base: Value | None = None
+    base: Alias | None = None
     """For a view: what it is a view of, and that one's node when `node` was computed."""
     seen: Node | None = None
     view: Any = None
@@ -48,7 +48,7 @@ class Value:
     """The name and further arguments of the operation that made the view."""
 
 
-class Lowering:
+class AtenLowering:
     """Emits the operations of one exported program."""
 
     def __init__(self, g: Builder, sizes: Callable[[Any], Any], own: Mapping[Any, Any]) -> None:
@@ -59,12 +59,12 @@ class Lowering:
         """The nodes that a gradient can flow through."""
         self._marked = 0
 
-    def leaf(self, node: Node, fake: Tensor) -> Value:
+    def leaf(self, node: Node, fake: Tensor) -> Alias:
         """An input or a weight."""
         self._varying.update([node] * fake.is_floating_point())
-        return Value(self._noted(node, fake), fake)
+        return Alias(self._noted(node, fake), fake)
 
-    def constant(self, real: Tensor, fake: Tensor) -> Value:
+    def constant(self, real: Tensor, fake: Tensor) -> Alias:
         """A tensor that the source holds or makes, which is neither."""
         with real_tensors():
             g, table = self._g, get_backend("torch").to_host(real)
@@ -72,7 +72,7 @@ class Lowering:
             node = pair(g, g.constant(table.real), g.constant(table.imag))
         else:
             node = g.constant(table)
-        return Value(self._noted(node, fake), fake)
+        return Alias(self._noted(node, fake), fake)
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         """Lower a graph, and return its outputs."""
@@ -95,7 +95,7 @@ class Lowering:
 
     def read(self, x: Any) -> Any:
         """The node for a tensor as it is now, and the plain form of any other argument."""
-        if isinstance(x, Value):
+        if isinstance(x, Alias):
             if x.base is not None and (base := self.read(x.base)) is not x.seen:
                 x.node, x.seen = self._noted(x.view(base), x.fake), base
             return x.node
@@ -139,12 +139,12 @@ class Lowering:
 
     def apply(self, op: Any, args: Any, kwargs: dict[str, Any], fake: Any) -> Any:
         """Lower one operation on values, whose result is like `fake`."""
-        if isinstance(out := kwargs.pop("out", None), Value):
+        if isinstance(out := kwargs.pop("out", None), Alias):
             result = self.apply(op, args, kwargs, out.fake.new_empty(out.fake.shape))
             self._write(out, result.node, tracked=not self._no_grad)
             return out
         name = _name(op).removeprefix("aten::")
-        first = args[0] if args and isinstance(args[0], Value) else None
+        first = args[0] if args and isinstance(args[0], Alias) else None
         writes = first is not None and name.endswith("_") and op._schema.is_mutable
         if writes and name not in LOWERINGS:
             name = name.replace("__i", "__") if name.startswith("__i") else name[:-1]
@@ -153,7 +153,7 @@ class Lowering:
         if odd := {x.dtype for x in shaped}.difference(DTYPES, REAL):
             return self._stand_in(f"{_name(op)} in {min(odd)} is unsupported.", args, fake)
         if any(nodes_in(x.shape) for x in shaped):
-            already = any(nodes_in(self.read(x).shape) for x in _leaves(args, Value))
+            already = any(nodes_in(self.read(x).shape) for x in _leaves(args, Alias))
             return self._stand_in("" if already else f"{_name(op)}: {BY_VALUES}", args, fake)
         lowered = functools.partial(self._lowered, name, args, kwargs, shaped)
         try:
@@ -168,7 +168,7 @@ class Lowering:
         for at, like in enumerate(fake if several else [fake]):
             if at == len(nodes):
                 nodes.append(self._missing(f"result {at} of {_name(op)} is unsupported.", ()))
-            values.append(x := Value(self._noted(self._cut(nodes[at]), like), like))
+            values.append(x := Alias(self._noted(self._cut(nodes[at]), like), like))
             if first is not None and memory_of(like) == memory_of(first.fake):
                 x.base, x.seen, x.call = first, first.node, (name, args[1:])
                 x.view = (lambda base, at=at: lowered(base)[at]) if several else lowered
@@ -181,7 +181,7 @@ class Lowering:
         given, options = mapped(self.read, (args, kwargs))
         given = given if first is None else (first, *given[1:])
         targets = dict(zip(map(id, given), args, strict=True))
-        context = Context(self._g, results, lambda x, new: self._write(targets[id(x)], new))
+        context = AtenCall(self._g, results, lambda x, new: self._write(targets[id(x)], new))
         dtypes = {x.dtype for x in nodes_in((given, options, results))}
         # A number that was read from an array has no dtype.
         if None in dtypes or (name in self._own and name not in self._decomposing):
@@ -195,7 +195,7 @@ class Lowering:
         return LOWERINGS[name](context, *given, **options)
 
     def _decomposed(
-        self, op: Any, name: str, args: Any, kwargs: Any, fake: Any, target: Value | None
+        self, op: Any, name: str, args: Any, kwargs: Any, fake: Any, target: Alias | None
     ) -> Any:
         if target is not None and hasattr(torch.ops.aten, name):
             op = getattr(getattr(torch.ops.aten, name), op._overloadname, op)
@@ -227,7 +227,7 @@ class Lowering:
             self._write(target, self.read(result), tracked=not self._no_grad)
         return result if target is None else target
 
-    def _write(self, x: Value, new: Node, *, tracked: bool = True) -> None:
+    def _write(self, x: Alias, new: Node, *, tracked: bool = True) -> None:
         g, old = self._g, self.read(x)
         if not tracked:
             # Autograd does not see this write, so the gradient flows as if it had not happened.
@@ -244,7 +244,7 @@ class Lowering:
         elif name in _RESHAPING:
             whole = g.xp.reshape(new, base.shape)
         elif name in ("slice", "select"):
-            context = Context(g, [base], self._write)
+            context = AtenCall(g, [base], self._write)
             whole = LOWERINGS[f"{name}_scatter"](context, base, new, *mapped(self.read, rest))
         else:
             count = math.prod(base.shape)
@@ -284,10 +284,10 @@ class Lowering:
         def value(like: Any) -> Any:
             if not isinstance(like, Tensor):
                 return like
-            for x in _leaves(operands, Value):
+            for x in _leaves(operands, Alias):
                 if memory_of(x.fake) == memory_of(like):  # it may be written to
                     self._write(x, self._missing(what, operands))
-            return Value(self._noted(self._missing(what, operands), like), like)
+            return Alias(self._noted(self._missing(what, operands), like), like)
 
         return mapped(value, fake)
 
@@ -298,15 +298,15 @@ _SYMBOLIC = torch.SymInt | torch.SymFloat | torch.SymBool
 class _Recorder(TorchDispatchMode):
     """Lowers each operation that a decomposition runs."""
 
-    def __init__(self, lowering: Lowering) -> None:
+    def __init__(self, lowering: AtenLowering) -> None:
         super().__init__()
-        self._lowering, self._values = lowering, dict[int, tuple[Tensor, Value]]()
+        self._lowering, self._values = lowering, dict[int, tuple[Tensor, Alias]]()
 
     def lent(self, x: Any) -> Any:
         """The fake tensor for a value."""
-        if isinstance(x, Value):
+        if isinstance(x, Alias):
             self._values[id(x.fake)] = x.fake, x
-        return x.fake if isinstance(x, Value) else x
+        return x.fake if isinstance(x, Alias) else x
 
     def value(self, x: Any) -> Any:
         """The value for a fake tensor, or for a real one that the decomposition made or holds."""
@@ -320,7 +320,7 @@ class _Recorder(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if tensors := _leaves(result, Tensor):
             given, options = mapped(self.value, (args, kwargs or {}))
-            values = _leaves(self._lowering.apply(op, given, options, result), Value)
+            values = _leaves(self._lowering.apply(op, given, options, result), Alias)
             self._values.update({id(x): (x, y) for x, y in zip(tensors, values, strict=True)})
         return result
 

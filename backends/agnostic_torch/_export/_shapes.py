@@ -7,13 +7,13 @@ import math
 from typing import Any
 
 from agnostic.port._internal import DType, Node, formula, noted
-from agnostic_torch._export._table import LOWERINGS, Context, along, lowers
+from agnostic_torch._export._table import LOWERINGS, AtenCall, along, lowers
 
 END = 2**62
 """PyTorch writes an open end of a slice as a number beyond this."""
 
 
-def _filled(c: Context, value: Any) -> Node:
+def _filled(c: AtenCall, value: Any) -> Node:
     if isinstance(value, Node):
         return c.spread(c.cast(value))
     return c.g.full(c.shape, c.cast(value), c.dtype)
@@ -51,7 +51,7 @@ LOWERINGS.update(
 
 
 @lowers("arange")
-def _arange(c: Context, *bounds: Any, **options: Any) -> Node:
+def _arange(c: AtenCall, *bounds: Any, **options: Any) -> Node:
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
     x = c.arange(c.shape[0], dtype=c.dtype if "int" in c.dtype else "int32")
     if "float" in c.dtype:
@@ -62,27 +62,27 @@ def _arange(c: Context, *bounds: Any, **options: Any) -> Node:
 
 
 @lowers("linspace")
-def _linspace(c: Context, start: Any, end: Any, steps: Any, **options: Any) -> Node:
+def _linspace(c: AtenCall, start: Any, end: Any, steps: Any, **options: Any) -> Node:
     if isinstance(start, Node) or isinstance(end, Node) or "float" not in c.dtype:
         raise NotImplementedError
     return c.xp.linspace(start, end, steps, dtype=DType(c.dtype))
 
 
 @lowers("view _unsafe_view reshape view_as reshape_as flatten unflatten squeeze")
-def _reshape(c: Context, x: Node, *args: Any) -> Node:
+def _reshape(c: AtenCall, x: Node, *args: Any) -> Node:
     if c.dtype != x.dtype and args and isinstance(args[0], str):
         raise NotImplementedError  # the same bits as another dtype
     return x if x.shape == c.shape else c.xp.reshape(x, c.shape)
 
 
 @lowers("prims::broadcast_in_dim")
-def _broadcast(c: Context, x: Node, shape: Any, dims: Any) -> Node:
+def _broadcast(c: AtenCall, x: Node, shape: Any, dims: Any) -> Node:
     lengths = dict(zip(dims, x.shape, strict=True))
     return c.spread(c.xp.reshape(x, [lengths.get(axis, 1) for axis in range(len(shape))]))
 
 
 @lowers("transpose")
-def _transpose(c: Context, x: Node, first: int, second: int) -> Node:
+def _transpose(c: AtenCall, x: Node, first: int, second: int) -> Node:
     if x.ndim < 2:
         return x
     order = list(range(x.ndim))
@@ -91,7 +91,7 @@ def _transpose(c: Context, x: Node, first: int, second: int) -> Node:
 
 
 @lowers("cat concat")
-def _concat(c: Context, xs: list[Node], dim: int = 0) -> Node:
+def _concat(c: AtenCall, xs: list[Node], dim: int = 0) -> Node:
     parts = [c.cast(x) for x in xs if 0 not in x.shape]
     return c.xp.concat(parts, axis=dim) if parts[1:] else parts[0] if parts else _filled(c, 0)
 
@@ -102,38 +102,40 @@ def _range(start: Any = None, end: Any = None, step: Any = 1) -> slice:
 
 
 @lowers("slice")
-def _slice(c: Context, x: Node, dim: int = 0, *bounds: Any) -> Node:
+def _slice(c: AtenCall, x: Node, dim: int = 0, *bounds: Any) -> Node:
     return x if c.shape == x.shape else along(x, dim, _range(*bounds))
 
 
 @lowers("split split_with_sizes chunk")
-def _split(c: Context, x: Node, sizes: Any, dim: int = 0) -> list[Node]:
+def _split(c: AtenCall, x: Node, sizes: Any, dim: int = 0) -> list[Node]:
     ends = itertools.accumulate((part.shape[dim] for part in c.results), initial=0)
     return [along(x, dim, _range(*bounds)) for bounds in itertools.pairwise(ends)]
 
 
 @lowers("slice_scatter")
-def _put_slice(c: Context, x: Node, values: Node, dim: int = 0, *bounds: Any) -> Node:
+def _put_slice(c: AtenCall, x: Node, values: Node, dim: int = 0, *bounds: Any) -> Node:
     if values.shape == x.shape:
         return values
     return c.g.call("slice_put", x, values, dim % x.ndim, _range(*bounds))
 
 
 @lowers("select_scatter")
-def _put_one(c: Context, x: Node, values: Node, dim: int, index: Any) -> Node:
+def _put_one(c: AtenCall, x: Node, values: Node, dim: int, index: Any) -> Node:
     start = formula("{} % {}", index, x.shape[dim])
     return _put_slice(c, x, c.xp.expand_dims(values, axis=dim % x.ndim), dim, start, start + 1)
 
 
 @lowers("repeat_interleave")
-def _repeat(c: Context, x: Node, repeats: Any, dim: Any = None, *, output_size: Any = None) -> Node:
+def _repeat(
+    c: AtenCall, x: Node, repeats: Any, dim: Any = None, *, output_size: Any = None
+) -> Node:
     if isinstance(repeats, Node):
         raise NotImplementedError
     return c.xp.repeat(x, repeats, axis=dim)
 
 
 @lowers("unfold")
-def _windows(c: Context, x: Node, dim: int, size: Any, step: Any) -> Node:
+def _windows(c: AtenCall, x: Node, dim: int, size: Any, step: Any) -> Node:
     dim = dim % x.ndim
     places = c.arange(c.shape[dim], 1) * step + c.arange(size)
     taken = c.xp.take(x, c.xp.reshape(places, (c.shape[dim] * size,)), axis=dim)
@@ -142,7 +144,7 @@ def _windows(c: Context, x: Node, dim: int, size: Any, step: Any) -> Node:
 
 
 @lowers("diagonal")
-def _diagonal(c: Context, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+def _diagonal(c: AtenCall, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     at, moved = c.arange(c.shape[-1]), c.xp.moveaxis(x, (dim1, dim2), (0, 1))
     return c.xp.moveaxis(
         c.g.call("index", moved, (at + max(-offset, 0), at + max(offset, 0))), 0, -1
@@ -152,7 +154,7 @@ def _diagonal(c: Context, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1
 # Integer arrays as indices
 
 
-def _leading(c: Context, x: Node, indices: Any) -> tuple[Node, list[Node], Any, int]:
+def _leading(c: AtenCall, x: Node, indices: Any) -> tuple[Node, list[Node], Any, int]:
     """`x` with its indexed axes first, their indices, that order, and where PyTorch puts them."""
     if any(i is not None and i.dtype in ("bool", "uint8") for i in indices):
         raise NotImplementedError
@@ -166,7 +168,7 @@ def _leading(c: Context, x: Node, indices: Any) -> tuple[Node, list[Node], Any, 
 
 
 @lowers("index _unsafe_index")
-def _index(c: Context, x: Node, indices: list[Node | None]) -> Node:
+def _index(c: AtenCall, x: Node, indices: list[Node | None]) -> Node:
     moved, given, _, place = _leading(c, x, indices)
     found, axes = c.g.call("index", moved, given), range(max(i.ndim for i in given))
     if not place or not axes:
@@ -175,7 +177,7 @@ def _index(c: Context, x: Node, indices: list[Node | None]) -> Node:
 
 
 @lowers("index_put _unsafe_index_put")
-def _index_put(c: Context, x: Node, indices: Any, values: Node, accumulate: bool = False) -> Node:
+def _index_put(c: AtenCall, x: Node, indices: Any, values: Node, accumulate: bool = False) -> Node:
     values, masks = c.cast(values), [(at, i) for at, i in enumerate(indices) if i is not None]
     if len(masks) == 1 and masks[0][1].dtype == "bool":
         at, mask = masks[0]
@@ -217,13 +219,13 @@ def _cropped(x: Node, index: Node, dim: int | None = None) -> Node:
 
 
 @lowers("gather")
-def _gather(c: Context, x: Node, dim: int, index: Node, *, sparse_grad: bool = False) -> Node:
+def _gather(c: AtenCall, x: Node, dim: int, index: Node, *, sparse_grad: bool = False) -> Node:
     return c.xp.take_along_axis(_cropped(x, index, dim % x.ndim), index, axis=dim)
 
 
 @lowers("scatter")
 def _scatter(
-    c: Context, x: Node, dim: int, index: Node, values: Any, *, reduce: Any = None
+    c: AtenCall, x: Node, dim: int, index: Node, values: Any, *, reduce: Any = None
 ) -> Node:
     if reduce not in (None, "add"):
         raise NotImplementedError
@@ -235,7 +237,13 @@ def _scatter(
 
 @lowers("scatter_reduce")
 def _scatter_sum(
-    c: Context, x: Node, dim: int, index: Node, values: Node, reduce: str, include_self: bool = True
+    c: AtenCall,
+    x: Node,
+    dim: int,
+    index: Node,
+    values: Node,
+    reduce: str,
+    include_self: bool = True,
 ) -> Node:
     if reduce not in ("sum", "mean"):
         raise NotImplementedError
@@ -249,7 +257,7 @@ def _scatter_sum(
 
 
 @lowers("masked_scatter")
-def _masked_scatter(c: Context, x: Node, mask: Node, source: Node) -> Node:
+def _masked_scatter(c: AtenCall, x: Node, mask: Node, source: Node) -> Node:
     mask, flat = c.spread(mask), c.xp.reshape(source, (math.prod(source.shape),))
     counted = c.xp.reshape(c.cast(mask, "int32"), (math.prod(c.shape),))
     places = (c.xp.cumulative_sum(counted, axis=0, dtype=DType("int32")) - 1) * counted

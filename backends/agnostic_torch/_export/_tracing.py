@@ -31,7 +31,7 @@ from agnostic.port._internal import (
 )
 from agnostic.tree import flatten
 from agnostic_torch._export._layers import RECURRENT, recurrent
-from agnostic_torch._export._lowering import BY_VALUES, Lowering, Value
+from agnostic_torch._export._lowering import BY_VALUES, Alias, AtenLowering
 from agnostic_torch._export._sizes import SymbolTable
 
 Call = Callable[[Inputs], tuple[tuple[Any, ...], dict[str, Any]]]
@@ -135,7 +135,7 @@ def trace(
         program = _exported(flat, tensors, free)
         fakes = [x.meta["val"] for x in program.graph.find_nodes(op="placeholder")]
         sizes = SymbolTable(g, dict(zip(tensors, fakes[-len(tensors) :], strict=True)))
-        lowering, weights, values = Lowering(g, sizes, operations), dict[str, Value](), []
+        lowering, weights, values = AtenLowering(g, sizes, operations), dict[str, Alias](), []
         paths, parameters = iter(tensors), dict(module.named_parameters())
         for spec, fake in zip(program.graph_signature.input_specs, fakes, strict=True):
             if spec.kind is InputKind.USER_INPUT:

@@ -2,4 +2,4 @@
 
 from agnostic_trace.xla._images import as_one_channel, batch_norm_channels_last, has_colours
 from agnostic_trace.xla._lstm import lstm_backward, lstm_forward
-from agnostic_trace.xla._pooling import MAX_TAPS, Padding, Shape, Windows
+from agnostic_trace.xla._pooling import MAX_TAPS, Padding, PoolWindows, Shape

@@ -16,7 +16,7 @@ Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
 
 
-class Windows(NamedTuple):
+class PoolWindows(NamedTuple):
     """Those of max pooling over `x[N, *, C]`."""
 
     kernel: Shape

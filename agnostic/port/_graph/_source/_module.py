@@ -71,7 +71,7 @@ def source(
     if graphs.get("train", graphs["eval"]) is not graphs["eval"]:
         block = merged(lowered(graphs["train"], shapes, fuse=True), block)
     layers = definitions(block)
-    file = Globals({*_helpers(), *_IMPORTS, *_FROM_AGNOSTIC, "ag", "apply"})
+    file = Globals({*_helpers(), *_IMPORTS, *_FROM_AGNOSTIC, "apply"})
     _name_axes(file, graphs)
     ordered = list(_top_down(layers[-1], {}))
     _name_functions(file, ordered)
@@ -218,9 +218,7 @@ def _used(code: str) -> set[str]:
 def _imports(used: set[str]) -> str:
     ours = ", ".join(x for x in _FROM_AGNOSTIC if x in used)
     lines = [*(line for name, line in _IMPORTS.items() if name in used), ""]
-    return "\n".join(
-        [*lines, *["import agnostic as ag"] * ("ag" in used), f"from agnostic import {ours}"]
-    )
+    return "\n".join([*lines, f"from agnostic import {ours}"])
 
 
 def _table(name: str, x: np.ndarray) -> list[str]:
