@@ -79,8 +79,12 @@ class Clip(Wrapper):
 
     def _guarded(self, ctx: StepContext, leaves: list[Leaf], shared: Slots) -> Outcome:
         xp = ctx.xp
-        sums = {leaf.path: _squares(xp, leaf.g) for leaf in leaves if leaf.g is not None}
-        large = ctx.total([pair[1] for pair in sums.values()])
+        grads = {leaf.path: leaf.g for leaf in leaves if leaf.g is not None}
+        if self.global_norm is None and self.tensor_norm is None:
+            large = ctx.total([xp.sum(g - g) for g in grads.values()])  # NaN, or else 0
+        else:
+            sums = {path: _squares(xp, g) for path, g in grads.items()}
+            large = ctx.total([pair[1] for pair in sums.values()])
         finite = xp.isfinite(large)
         if ctx.inputs["finite"] is not True:
             finite = finite & (ctx.scalar(ctx.inputs["finite"]) > 0)

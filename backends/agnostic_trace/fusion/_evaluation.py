@@ -61,6 +61,23 @@ def evaluate(
         held.buffers[key] = _rows(backend.xp, whole, sum(pieces, ()), key.leaves)
 
 
+def _guards(recipe: Recipe) -> dict[int, int]:
+    """For each `new` that matters only if `flag` holds, the stored ``where(flag, new, old)``.
+
+    The rest of the step reads that in place of `new`, or XLA would compute `new` twice, from a
+    copy of `old`.
+    """
+    values, stored, found = recipe.values, {index for _, _, index in recipe.stores}, {}
+    chosen = {x: values[x].args for x in stored if values[x].op == "where"}
+    for flag in {flag for flag, _, _ in chosen.values() if not values[flag].per_element}:
+        own = {x: args for x, args in chosen.items() if args[0] == flag}
+        always = set(recipe.needed([flag, *stored - set(own), *(x[2] for x in own.values())]))
+        for x, (_, new, old) in sorted(own.items()):
+            if values[new].per_element and new not in always and max(flag, old) < new:
+                found[new] = x
+    return found
+
+
 def _rows(xp: Any, stacked: Array, block: Block, wanted: Block) -> Array:
     """The rows for the leaves `wanted`, of an array with one for each leaf of `block`."""
     row_of = {leaf: row for row, leaf in enumerate(block)}
@@ -87,11 +104,15 @@ class _Evaluation:
 
     def run(self) -> None:
         recipe, held, xp = self.recipe, self.held, self.xp
+        guards = _guards(recipe)
         for index in recipe.needed(index for _, _, index in recipe.stores):
-            value = recipe.values[index]
-            self.known[index] = (
-                self._per_element(value) if value.per_element else self._scalar(value)
-            )
+            if index not in self.known:
+                value = recipe.values[index]
+                self.known[index] = (
+                    self._per_element(value) if value.per_element else self._scalar(value)
+                )
+            if guard := guards.get(index):
+                self.known[index] = self.known[guard] = self._per_element(recipe.values[guard])
         for batch, name, index in recipe.stores:
             new = self.known[index]
             if batch is None:
