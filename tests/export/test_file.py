@@ -5,6 +5,7 @@ import json
 import os
 import random
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import pytest
 import agnostic as ag
 from agnostic.port._graph import _file
 from agnostic.port._internal import Size
-from export import graphs
+from export import graphs, kit
 from export.graphs import built, sample
 from support import BACKENDS
 
@@ -62,6 +63,15 @@ def test_a_model_survives_the_trip(file):
             for x in (loaded, model)
         )
         np.testing.assert_equal(ours, theirs)
+
+
+def test_the_file_of_version_1_gives_the_numbers_that_it_gave(be):
+    """It is `graphs.everything`, and beside it are its results then. Never regenerate them."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    model = ag.port.load_model(fixtures / "model-v1.safetensors", be)
+    for train, expected in enumerate(ag.snapshot.load(fixtures / "model-v1-results.safetensors")):
+        found = kit.results(model, (sample(3, 5),), train=bool(train), compiled=be.name == "jax")
+        assert kit.gap(found, expected) < 1e-5
 
 
 def test_other_files_are_refused(file, tmp_path):

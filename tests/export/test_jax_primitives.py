@@ -307,4 +307,5 @@ def test_the_table_covers_every_rule():
 
     cases = [case for group in GROUPS.values() for case in group.values()]
     used = {name for case in cases for name in primitives(traced(case))}
-    assert set(RULES) - used == {"dim_as_value", "name", "reshard", "sharding_constraint"}
+    identities = {"name", "reshard", "sharding_constraint", "stage"}
+    assert set(RULES) - used == {"dim_as_value", *identities}

@@ -131,7 +131,7 @@ def test_other_draws_have_the_distributions_of_keras():
     class Noisy(keras.Model):
         def __init__(self):
             super().__init__()
-            self.noise = [layers.GaussianNoise(2.0), layers.AlphaDropout(0.3)]
+            self.noise = [layers.GaussianNoise(0.5), layers.AlphaDropout(0.3)]
             self.spatial, self.built = layers.SpatialDropout1D(0.5), True
 
         def call(self, x):

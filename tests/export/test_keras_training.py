@@ -150,6 +150,14 @@ def test_a_tape_loop_updates_statistics_and_draws_anew(rows):
     assert int(wrapper.ported().buffers["norm.num_batches_tracked"]) == 2
 
 
+def test_integers_pass_through_a_graph_of_unknown_sizes():
+    (ported, module), ids, scale = from_torch(), np.arange(10).reshape(5, 2) % 7, floats(5, 1)
+    specs = [tf.TensorSpec((None, None), tf.int64), tf.TensorSpec((None, 1))]
+    wrapper = as_keras(ported)
+    found = tf.function(lambda *args: wrapper(*args), input_signature=specs)(ids, scale)
+    assert gap(found, module.eval()(torch.tensor(ids), torch.tensor(scale))) < 1e-5
+
+
 def test_only_a_ported_model_is_wrapped():
     with pytest.raises(ag.PortError, match="Expected a ported model"):
         as_keras(source())

@@ -35,7 +35,7 @@ HANDED_OVER = {
     *("Diff", "Measure", "PendingSave", "Structure", "Optimizer", "Execution", "Fit"),
     *("LearningResult", "Progress", "Run", "StepOptimizer", "Trainable"),
     *("DeterministicStepInfo", "DeterministicTrainerStats"),
-    *("GPUMemoryStats", "HardwareStats", "PowerStats"),
+    *("GPUMemoryStats", "HardwareStats", "PowerStats", "PortedModel", "ExportReport"),
 }
 REMOVED = "Removed or changed, which breaks code that uses it"
 ADDED = "Not listed yet, and permanent once released"

@@ -172,8 +172,8 @@ class BaseRecorder:
     def _describe_optimizer(self, problems: Remarks) -> OptimizerInfo | None:
         raise NotImplementedError
 
-    def _optimizer(self) -> OptimizerInfo | None:
-        problems = Remarks()
+    def _optimizer(self, problems: Remarks | None = None) -> OptimizerInfo | None:
+        problems = Remarks() if problems is None else problems
         found = self._describe_optimizer(problems)
         if found and any(takes_matrices(x.rule) for x in found.groups.values()):
             problems.add("Muon's and Adafactor's steps are not compared. Leave the optimizer out.")

@@ -97,7 +97,7 @@ def _steady(name: str, value: Callable[..., Any]) -> Callable[..., Array]:
     return draw
 
 
-_STEADY = {
+_STEADY: dict[str, Callable[..., Any]] = {
     **FUNCTIONS,
     "nn.dropout": _dropout,
     "nn.scaled_dot_product_attention": _attention,
@@ -146,7 +146,8 @@ class SelfCheck:
         self._tolerance = 3e-2 if source.half or any(halves) else 1e-4
         by_size = sorted(source.params.items(), key=lambda item: math.prod(item[1].shape))
         totals = np.cumsum([math.prod(x.shape) for _, x in by_size])
-        self._varied = [name for name, _ in by_size[: max(1, np.sum(totals <= DIFFERENTIATED))]]
+        count = max(1, int(np.sum(totals <= DIFFERENTIATED)))
+        self._varied = [name for name, _ in by_size[:count]]
         self.gaps: dict[str, float] = {}
         self.shapes: list[dict[str, list[int]]] = []
 
@@ -257,7 +258,8 @@ def _other_sizes(
     graph: Graph, sizes: dict[str, int], alike: list[tuple[str, ...]]
 ) -> Iterator[dict[str, int]]:
     """Sizes that the graph takes: longer or shorter, with each axis by itself or those `alike`."""
-    for groups, sign in itertools.product((list(zip(sizes, strict=True)), alike), (1, -1)):
+    alone: list[tuple[str, ...]] = [(name,) for name in sizes]
+    for groups, sign in itertools.product((alone, alike), (1, -1)):
         other = dict(sizes)
         for at, names in enumerate(groups):
             n = sizes[names[0]]

@@ -229,7 +229,7 @@ class _GraphReader:
             raise ValueError("its inputs are not those of its nodes")
         axes = {n.text for x in arrays for n in x.args[1] if isinstance(n, Size)}
         used = {name for size in self._sizes.values() for name in size.symbols}
-        if unbound := used - set(filter(SYMBOL.fullmatch, axes)):
+        if unbound := used - {x for x in axes if SYMBOL.fullmatch(x)}:
             raise ValueError(f"no input has the axis {min(unbound)}")
         for name, x in _is(updates, dict).items():
             self._tree["buffers"][name], _is(x, Node)
@@ -245,7 +245,8 @@ class _GraphReader:
         nodes = []
         for op, args, kwargs, scope in given:
             if op == "scan":
-                args = (self._body(*args[0]["body"], depth + 1), *self._value(args[1:], depth))
+                count, inner, results = args[0]["body"]
+                args = (self._body(count, inner, results, depth + 1), *self._value(args[1:], depth))
             elif op == "item":
                 args = self._item(*args)
             else:

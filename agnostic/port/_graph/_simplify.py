@@ -271,7 +271,7 @@ def _is_causal(graph: Graph, mask: Node, queries: Size | int, keys: Size | int) 
             found, _ = Interpreter(get_backend("numpy"), None, at, lambda x: x, FUNCTIONS).run(own)
         except AgnosticError:
             return False
-        shape = [x.value(at) if isinstance(x, Size) else x for x in (queries, keys)]
-        if found.shape[-2:] != tuple(shape) or (found != np.tri(*shape, dtype=bool)).any():
+        rows, columns = [x.value(at) if isinstance(x, Size) else x for x in (queries, keys)]
+        if found.shape[-2:] != (rows, columns) or (found != np.tri(rows, columns)).any():
             return False
     return True

@@ -139,8 +139,9 @@ class ShapedBuilder:
         for item in key:
             if isinstance(item, slice):
                 if item.step < 0:
-                    ends = [None if n is None else -1 - n for n in (item.start, item.stop)]
-                    x, item = self.flip(x, axis), slice(*map(simplified, ends), -item.step)
+                    start, stop = [None if n is None else -1 - n for n in (item.start, item.stop)]
+                    item = slice(simplified(start), simplified(stop), -item.step)
+                    x = self.flip(x, axis)
                 shape.append(self._count(item, x.shape[axis]))
                 start, step = item.start if item.start != 0 else None, item.step
                 item = slice(start, item.stop, None if step == 1 else step)

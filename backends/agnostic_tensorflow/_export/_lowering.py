@@ -109,8 +109,8 @@ class GraphLowering(ShapedBuilder):
         """The variables that `op` assigns to, apart from those of metrics and seeds."""
         if not any(x.dtype == tf.resource for x in op.inputs):
             return []
-        found = [given.get(x.name) for x in get_read_write_resource_inputs(op)[1]]
-        found = [x for x in found if isinstance(x, VariableState)]
+        written = [given.get(x.name) for x in get_read_write_resource_inputs(op)[1]]
+        found = [x for x in written if isinstance(x, VariableState)]
         return sorted((x for x in found if x.kind not in ("metric", "seed")), key=lambda x: x.name)
 
     def subgraph(self, op: Any, attribute: str, skip: int = 0) -> Any:

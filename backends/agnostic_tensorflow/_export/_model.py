@@ -112,7 +112,7 @@ def export_model(
     return ported
 
 
-def import_weights(ported: PortedModel, model: Any) -> Any:
+def import_weights(ported: PortedModel, model: Any, /) -> Any:
     """Copy the weights of `ported` into the Keras model that it came from, or one like it.
 
     Returns `model`. After an error, that is unchanged.
@@ -163,8 +163,11 @@ def _allowed(source: KerasFunction, inputs: Inputs, free: Free, *, probe: bool) 
     free = dict(free)
     for length in set(last.values()) if probe else ():
         group = [path for path in last if last[path] == length]
-        if not any(_runs(source, inputs, group, n) for n in {2 * length, length // 2} - {0}):
-            free |= {path: free[path][:-1] for path in group}
+        others = {2 * length, length // 2} - {0}
+        if not any(_runs(source, inputs, group, n) for n in others):
+            for path in group:
+                if len(group) == 1 or not any(_runs(source, inputs, [path], n) for n in others):
+                    free[path] = free[path][:-1]
     return free
 
 

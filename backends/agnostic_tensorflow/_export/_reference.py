@@ -79,7 +79,7 @@ class KerasFunction:
         held += [x for x in members if isinstance(x, tf.Variable)]
         with record.stop_recording():
             own = {x.ref(): x.read_value() for x in held}
-        with _variables.substituted([(x.deref(), value) for x, value in (own | values).items()]):
+        with _variables.substituted([(x.deref(), value) for x, value in {**own, **values}.items()]):
             yield
 
     def _with_steady_draws(self, inputs: Inputs, train: bool) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from agnostic import tree
-from agnostic.port._internal import Builder, Frame, Free, Inputs, Size, mapped, noted, symbol
+from agnostic.port._internal import Builder, Frame, Free, Inputs, Size, noted, symbol
 from agnostic_tensorflow._export import _rules  # noqa: F401
 from agnostic_tensorflow._export._layers import Call, intercepted, marking
 from agnostic_tensorflow._export._lowering import MISSING, GraphLowering, TraceMarks
@@ -57,7 +57,8 @@ class KerasTrace:
             g.unsupported(_ON_VALUES)
         g.scope = ()
         while bound := self._pass(Builder(), params)[0]:
-            self._shapes = mapped(lambda n, bound=bound: bound.get(str(n), n), self._shapes)
+            for shape in self._shapes.values():
+                shape[:] = [bound.get(str(n), n) for n in shape]
         return self._pass(g, params)[1:]
 
     def _trace(self, inputs: Inputs, train: bool) -> None:

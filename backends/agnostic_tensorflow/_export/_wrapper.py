@@ -26,7 +26,7 @@ from agnostic.port import PortedModel, load_model
 from agnostic.port._internal import Inputs, Node, Weights, by_name, nodes_in, plain
 
 
-def as_keras(ported: PortedModel) -> keras.Model:
+def as_keras(ported: PortedModel, /) -> keras.Model:
     """A `keras.Model` with a copy of the weights of `ported`, which may come from any framework.
 
     Its `ported()` gives a ported model with the current weights. If the source takes several
@@ -42,6 +42,8 @@ def as_keras(ported: PortedModel) -> keras.Model:
 @keras.saving.register_keras_serializable(package="agnostic")
 class PortedKerasModel(keras.Model):
     """What `as_keras` returns."""
+
+    run_eagerly: bool
 
     def __init__(self, ported: PortedModel, **options: Any) -> None:
         super().__init__(autocast=False, **options)
@@ -219,11 +221,14 @@ class _PortedFunction:
                 x.most_specific_common_supertype([tf.TensorSpec(y.shape, y.dtype)])
                 for x, y in pairs
             ]
+
+        def run(*given: Any) -> list[Any]:
+            pairs = zip(given, tensors, strict=True)
+            return tree.leaves(traced(*[_from_bits(x, like.dtype) for x, like in pairs]))
+
         # The gradient of a reshape has a known shape, unlike that of a `py_function`.
-        tensors = [tf.reshape(x, tf.shape(x)) for x in tensors]
-        found = tf.py_function(
-            lambda *x: tree.leaves(traced(*x)), tensors, [x.dtype for x in specs]
-        )
+        given = [_as_real(tf.reshape(x, tf.shape(x))) for x in tensors]
+        found = tf.py_function(run, given, [x.dtype for x in specs])
         return results.unflatten(list(map(tf.ensure_shape, found, [x.shape for x in specs])))
 
     def _samples(self, traced: Any, tensors: list[Any], inputs: Inputs) -> list[Any]:
@@ -244,3 +249,12 @@ class _PortedFunction:
         if not found:
             raise errors[0]
         return list(found.values())
+
+
+def _as_real(x: Any) -> Any:
+    """The gradient of a `py_function` fails for other inputs, so they go as the bits of floats."""
+    return x if x.dtype.is_floating else tf.bitcast(tf.cast(x, tf.int64), tf.float64)
+
+
+def _from_bits(x: Any, dtype: Any) -> Any:
+    return x if dtype.is_floating else tf.cast(tf.bitcast(x, tf.int64), dtype)

@@ -25,7 +25,6 @@ from agnostic.port._internal import (
     is_learner,
     loss_in,
     patched,
-    refuse,
     write_run,
 )
 from agnostic_tensorflow._model import _named
@@ -106,8 +105,7 @@ class Recorder(BaseRecorder):
         problems = Remarks()
         self._model, self._variables = describe_model(model, roles, problems)
         self._keras, self._native = model, optimizer
-        self._describe_optimizer(problems)
-        refuse(problems)
+        self._optimizer(problems)
 
     def begin(self, loss_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Start a step, by running `loss_fn(*args, **kwargs)` once more without any effect.

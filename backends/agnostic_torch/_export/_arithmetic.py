@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,34 +14,12 @@ from agnostic.extend import dtype_name
 from agnostic.port._internal import DType, Node, Size, noted
 from agnostic_torch._export._table import LOWERINGS, AtenCall, along, lowers
 
+_ALIKE = (
+    "abs acos acosh asin asinh atan atanh cos cosh exp expm1 log log10 log1p log2 reciprocal sign "
+    "sin sinh sqrt square tan"
+)
 _UNARY = {
-    **{
-        name: f"xp.{name}"
-        for name in [
-            "abs",
-            "acos",
-            "acosh",
-            "asin",
-            "asinh",
-            "atan",
-            "atanh",
-            "cos",
-            "cosh",
-            "exp",
-            "expm1",
-            "log",
-            "log10",
-            "log1p",
-            "log2",
-            "reciprocal",
-            "sign",
-            "sin",
-            "sinh",
-            "sqrt",
-            "square",
-            "tan",
-        ]
-    },
+    **{name: f"xp.{name}" for name in _ALIKE.split()},
     **{name: f"special.{name}" for name in ("erf", "erfc", "lgamma", "digamma")},
     "neg": "xp.negative",
     "sgn": "xp.sign",
@@ -94,37 +73,22 @@ def _operator(name: str, c: AtenCall, x: Any, y: Any) -> Node:
     return c.g.call(f"xp.{name}", c.cast(x) if isinstance(y, Node) else c.array(x), c.cast(y))
 
 
-for _function, _names in {
-    _unary: _UNARY,
-    _rounding: {name: name for name in ("ceil", "floor", "round", "trunc")},
-    _testing: {name: name for name in ("isnan", "isinf", "isfinite", "signbit")},
-    _comparison: _COMPARISONS,
-    _on_arrays: {
-        name: name
-        for name in [
-            "atan2",
-            "copysign",
-            "hypot",
-            "logaddexp",
-            "logical_and",
-            "logical_or",
-            "logical_xor",
-            "maximum",
-            "minimum",
-        ]
-    },
-    _operator: {
-        **{name: name for name in ("floor_divide", "remainder", "pow")},
-        **{
-            f"bitwise_{x}": f"bitwise_{x}"
-            for x in ("and", "or", "xor", "left_shift", "right_shift")
-        },
-        **{f"__{x}__": f"bitwise_{x}" for x in ("and", "or", "xor")},
-        "__lshift__": "bitwise_left_shift",
-        "__rshift__": "bitwise_right_shift",
-    },
-}.items():
-    LOWERINGS.update({name: functools.partial(_function, op) for name, op in _names.items()})
+def _each(function: Callable[..., Node], names: str = "", **others: str) -> None:
+    """Lower `names` to the operations of the same names, and `others` to theirs."""
+    for name, op in ({name: name for name in names.split()} | others).items():
+        LOWERINGS[name] = functools.partial(function, op)
+
+
+_each(_unary, **_UNARY)
+_each(_rounding, "ceil floor round trunc")
+_each(_testing, "isnan isinf isfinite signbit")
+_each(_comparison, **_COMPARISONS)
+_each(_on_arrays, "atan2 copysign hypot logaddexp maximum minimum")
+_each(_on_arrays, "logical_and logical_or logical_xor")
+_each(_operator, "floor_divide remainder pow bitwise_and bitwise_or bitwise_xor")
+_each(_operator, __and__="bitwise_and", __or__="bitwise_or", __xor__="bitwise_xor")
+_each(_operator, "bitwise_left_shift", __lshift__="bitwise_left_shift")
+_each(_operator, "bitwise_right_shift", __rshift__="bitwise_right_shift")
 
 LOWERINGS.update(
     rsqrt=lambda c, x: 1.0 / c.xp.sqrt(c.cast(x)),

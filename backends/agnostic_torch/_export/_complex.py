@@ -10,30 +10,11 @@ from agnostic.port._internal import Builder, Node, mapped, noted
 from agnostic_torch._export._table import LOWERINGS, AtenCall, lacking
 
 REAL = {"complex64": "float32", "complex128": "float64"}
-_BY_PARTS = [
-    "_to_copy",
-    "_unsafe_view",
-    "alias",
-    "cat",
-    "clone",
-    "contiguous",
-    "detach",
-    "expand",
-    "flatten",
-    "index",
-    "lift_fresh_copy",
-    "neg",
-    "permute",
-    "reshape",
-    "select",
-    "slice",
-    "squeeze",
-    "sum",
-    "to",
-    "transpose",
-    "unsqueeze",
-    "view",
-]
+_BY_PARTS = (
+    *("_to_copy", "_unsafe_view", "alias", "cat", "clone", "contiguous", "detach", "expand"),
+    *("flatten", "index", "lift_fresh_copy", "neg", "permute", "reshape", "select", "slice"),
+    *("squeeze", "sum", "to", "transpose", "unsqueeze", "view"),
+)
 _AS_OUTPUT = "a complex number cannot be an output or a buffer."
 _FOURIER = ("fft_fft", "fft_fft2", "fft_fftn")
 
@@ -83,7 +64,7 @@ def _result(name: str, c: AtenCall, args: Any, options: Any) -> Any:
         return _fourier(name, c, *args, **options)
     if name not in _BY_PARTS:
         raise NotImplementedError
-    halves = [mapped(lambda x, at=at: _parts(c, x)[at], args[0]) for at in (0, 1)]
+    halves = mapped(lambda x: _parts(c, x)[0], args[0]), mapped(lambda x: _parts(c, x)[1], args[0])
     return [LOWERINGS[name](c, half, *args[1:], **options) for half in halves]
 
 

@@ -34,8 +34,8 @@ def _adaptive_max(name: str, c: AtenCall, x: Node, size: Any) -> Any:
 
 
 def _resize(mode: str, c: AtenCall, x: Node, size: Any, *args: Any) -> Node:
-    corners, scales = (None, args) if mode.startswith("nearest") else (args[0], args[1:])
-    scales = scales[0] if scales and isinstance(scales[0], list | tuple) else scales
+    corners, rest = (None, args) if mode.startswith("nearest") else (args[0], args[1:])
+    scales: Any = rest[0] if rest and isinstance(rest[0], list | tuple) else rest
     if size is not None and any(scale is not None for scale in scales):
         raise NotImplementedError
     smooth = {"antialias": True} if mode.endswith("_aa") else {}
@@ -43,23 +43,10 @@ def _resize(mode: str, c: AtenCall, x: Node, size: Any, *args: Any) -> Node:
     return c.nn.interpolate(x, size, scales, mode.removesuffix("_aa"), corners, **smooth)
 
 
-for _name in [
-    "linear",
-    "relu",
-    "relu6",
-    "leaky_relu",
-    "selu",
-    "celu",
-    "gelu",
-    "silu",
-    "mish",
-    "softplus",
-    "hardtanh",
-    "hardsigmoid",
-    "hardswish",
-    "glu",
-    "prelu",
-]:
+for _name in (
+    *("linear", "relu", "relu6", "leaky_relu", "selu", "celu", "gelu", "silu", "mish", "softplus"),
+    *("hardtanh", "hardsigmoid", "hardswish", "glu", "prelu"),
+):
     LOWERINGS[_name] = functools.partial(_same, _name)
 for _n, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     for _name in (f"conv{_n}d", f"conv_transpose{_n}d", f"adaptive_avg_pool{_n}d"):

@@ -231,7 +231,7 @@ class _SteadyDraws(TorchDispatchMode):
         if name == "randint":
             return drawn.fill_(args[0] if len(args) > 2 else 0)
         if name in ("uniform_", "normal_"):
-            first, second = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+            first, second = list(args[1:]) + [0.0, 1.0][len(args) - 1 :]
             return drawn.fill_(first + DRAWN * (second - first * (name == "uniform_")))
         return (
             drawn.fill_(DRAWN) if name.startswith("rand") and drawn.is_floating_point() else drawn

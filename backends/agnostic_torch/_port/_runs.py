@@ -20,7 +20,6 @@ from agnostic.port._internal import (
     Remarks,
     Trainer,
     is_learner,
-    refuse,
     write_run,
 )
 from agnostic_torch._host import from_numpy
@@ -122,8 +121,7 @@ class Recorder(BaseRecorder):
         problems = Remarks()
         self._model, self._tensors = describe_model(model, roles, problems)
         self._module, self._native = unwrapped(model), optimizer
-        self._describe_optimizer(problems)
-        refuse(problems)
+        self._optimizer(problems)
 
     def begin(self, *batch: Any) -> None:
         """Start a step on `batch`: tensors, or lists and dicts of them."""

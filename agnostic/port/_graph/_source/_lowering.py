@@ -23,7 +23,7 @@ _SEVERAL = {
 _PER_AXIS = ("kernel_size", "stride", "padding", "output_padding", "dilation")
 
 
-def lowered(graph: Graph, shapes: Mapping[str, Any], *, fuse: bool) -> Block:
+def lowered(graph: Graph, shapes: Mapping[Any, Any], *, fuse: bool) -> Block:
     """`graph`, whose weights have `shapes`. With `fuse`, a dropout and its draw become one."""
     updates = {k: x.args[0] if x.op == "stop_gradient" else x for k, x in graph.updates.items()}
     block = _Lowering(dataclasses.replace(graph, updates=updates).pruned(), shapes, fuse).block()
@@ -32,7 +32,7 @@ def lowered(graph: Graph, shapes: Mapping[str, Any], *, fuse: bool) -> Block:
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, shapes: Mapping[str, Any], fuse: bool) -> None:
+    def __init__(self, graph: Graph, shapes: Mapping[Any, Any], fuse: bool) -> None:
         self._graph, self._shapes, self._fuse, self._draws = graph, shapes, fuse, 0
         self._variables: dict[Node, Variable] = {}
         self._statements: list[Statement] = []
@@ -143,7 +143,7 @@ class _Lowering:
 
     def _with_new_axis(self, node: Node, x: Variable, axis: int) -> tuple[Variable, Any]:
         """The arguments of ``x[:, None]``, which takes in the one before if only it reads that."""
-        key = [slice(None)] * len(x.shape or ())
+        key: list[Any] = [slice(None)] * len(x.shape or ())
         if x in self._widened and len(self._readers[node.args[0]]) == 1:
             self._absorbed.add(x)
             x, key = self._widened[x][0], list(self._widened[x][1])
@@ -180,7 +180,7 @@ def _bound(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return node.args, node.kwargs
     call = OPERATIONS[node.op].signature.bind(*node.args, **node.kwargs)
     call.apply_defaults()
-    args, kwargs = [], {}
+    args, kwargs = list[Any](), {}
     for at, (name, x) in enumerate(call.arguments.items()):
         parameter = call.signature.parameters[name]
         if name in _PER_AXIS and isinstance(x, tuple) and node.op.endswith(f"{len(x)}d"):

@@ -118,7 +118,7 @@ def guarded(x: Variable, statements: list[Statement]) -> Variable:
     """`x`, or if one mode lacks it, a variable that is None there, which `statements` now set."""
     if x.mode is None:
         return x
-    statements.append(_choice(*((x, None) if x.mode else (None, x)), ()))
+    statements.append(_choice(x, None, ()) if x.mode else _choice(None, x, ()))
     statements[-1].results = (dataclasses.replace(x, mode=None, shape=None),)
     return statements[-1].results[0]
 

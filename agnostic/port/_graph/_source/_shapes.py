@@ -101,7 +101,7 @@ def _agreed(shapes: list[Any]) -> Shape:
 
 
 def _indexed(shape: list[Any], key: tuple[Any, ...]) -> Shape:
-    found, spanned = [], len(shape) - sum(x is not None and x is not ... for x in key)
+    found, spanned = list[Any](), len(shape) - sum(x is not None and x is not ... for x in key)
     for x in key:
         if x is None:
             found.append(1)

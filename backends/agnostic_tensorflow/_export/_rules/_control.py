@@ -126,9 +126,9 @@ class _WhileScan:
         given, columns = dict(zip(names(self._before), self._inputs, strict=True)), self._columns()
         plan = t.plan(self._body, given | columns, wanted)
         used = {*names(wanted), *(x.name for _, _, inputs in plan for x in inputs)}
-        for at, (start, step) in self._counters.items():
+        for at, (start, change) in self._counters.items():
             steps = t.arange(count, self._inputs[at].dtype)
-            columns[self._before[at].name] = t.like(steps * step + start, steps)
+            columns[self._before[at].name] = t.like(steps * change + start, steps)
         columns = {name: x for name, x in columns.items() if name in used}
         firsts = [self._inputs[at] for at in self._carried] + [x.value for x in self._variables]
         starts, shown = [self._array(x) for x in firsts], list[Node]()

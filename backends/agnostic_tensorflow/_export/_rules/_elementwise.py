@@ -87,8 +87,6 @@ _OF_OPERANDS: dict[str, Callable[..., Node]] = {
 }
 """One of their last two operands may be a Python number."""
 _OF_ARRAYS: dict[str, Callable[..., Node]] = {
-    **{kind: lambda g, *xs, name=name: g.call(name, *xs) for kind, name in _CALLS.items()},
-    "AddN": lambda g, *xs: functools.reduce(operator.add, xs),
     "DivNoNan": lambda g, x, y: _unless_zero(g, y, lambda y: x / y, y),
     "Mod": _truncated_mod,
     "MulNoNan": lambda g, x, y: g.xp.where(g.xp.equal(y, 0) & ~g.xp.isfinite(x), 0.0, x) * y,
@@ -99,6 +97,8 @@ _OF_ARRAYS: dict[str, Callable[..., Node]] = {
     "Xlog1py": lambda g, x, y: _unless_zero(g, x, lambda y: x * g.xp.log1p(y), y),
     "Xlogy": lambda g, x, y: _unless_zero(g, x, lambda y: x * g.xp.log(y), y),
 }
+_OF_ARRAYS["AddN"] = lambda g, *xs: functools.reduce(operator.add, xs)
+_OF_ARRAYS |= {kind: lambda g, *xs, name=name: g.call(name, *xs) for kind, name in _CALLS.items()}
 
 
 @lowers(*_OF_OPERANDS, *_OF_ARRAYS)

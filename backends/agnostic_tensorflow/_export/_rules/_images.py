@@ -77,10 +77,10 @@ def _warp(
         y = pixels(*(xp.sign(at) * xp.floor(xp.abs(at) + 0.5) for at in (at_y, at_x)))
     else:
         top, left = xp.floor(at_y), xp.floor(at_x)
-        lines = [
+        upper, lower = [
             blend(pixels(i, left), pixels(i, left + 1.0), at_x - left) for i in (top, top + 1.0)
         ]
-        y = blend(*lines, at_y - top)
+        y = blend(upper, lower, at_y - top)
     return noted(y, (rows, *sizes(size), depth), x.dtype)
 
 

@@ -69,7 +69,7 @@ def _draw(t: GraphLowering, shape: Value, *rest: Any, op: Any, out: str) -> Any:
     elif isinstance(rest[0], SeedKey):
         key = rest[0].key
     elif isinstance(rest[0], HostTensor):  # a fixed seed: the same numbers in every call
-        return t.fixed_results(op, [shape, *rest])
+        return t.fixed_results(op, list[Any]([shape, *rest]))
     else:
         raise NotLowered("with a seed that the model computes")
     lengths, kind = sizes(shape), DRAWS[op.type]

@@ -88,7 +88,7 @@ def convolve(
     if depthwise:
         kernel = t.reshape(kernel, (*window, 1, outputs := inputs * outputs))
     shape = (x.shape[0], outputs, *layout.counts(x.shape[2:], window))
-    pairs, padding = layout.pairs(x.shape[2:], window), [0]
+    pairs, padding = layout.pairs(x.shape[2:], window), list[Any]([0])
     if all(before == after for before, after in pairs):
         padding = [before for before, _ in pairs]
     else:
