@@ -37,14 +37,15 @@ def accepted(module, example):
     return True
 
 
-def rounding(module, expected, inputs):
-    """How far PyTorch's own results in float32 are from those in float64."""
+def in_float64(module, inputs, backend):
+    """The gaps where no rounding puts a unit on the other side of a ReLU's kink."""
+    module = copy.deepcopy(module).double()
     wide = {
         k: x.double() if torch.is_floating_point(torch.as_tensor(x)) else x
         for k, x in inputs.items()
     }
-    exact = kit.torch_results(copy.deepcopy(module).double(), (), wide)
-    return kit.gap(expected[0], exact[0]), kit.gap(expected[2], exact[2], together=True)
+    model = agnostic_torch.export_model(module, (), wide, free={}).to(backend)
+    return kit.torch_gaps(model, kit.torch_results(module, (), wide), (), wide)
 
 
 def verdict(module, inputs, backend):
@@ -65,10 +66,10 @@ def verdict(module, inputs, backend):
     gaps = kit.torch_gaps(model, expected, (), other)
     said = f"outputs {gaps[0]:.0e}, gradients {gaps[1]:.0e}"
     if not (gaps[0] <= OUTPUTS and gaps[1] <= GRADIENTS):
-        own = rounding(module, expected, other)
-        said += f"; PyTorch against its float64: {own[0]:.0e}, {own[1]:.0e}"
-        close = gaps[0] <= max(OUTPUTS, 5 * own[0]) and gaps[1] <= max(GRADIENTS, 5 * own[1])
-        outcome = "match within PyTorch's own rounding" if close else "SILENTLY WRONG"
+        wide = in_float64(module, other, backend)
+        said += f"; in float64: {wide[0]:.0e}, {wide[1]:.0e}"
+        close = gaps[0] <= OUTPUTS and max(wide) <= 1e-10
+        outcome = f"{outcome}, with gradients in float64" if close else "SILENTLY WRONG"
     try:
         kit.results(model, (), other, train=True)
     except ag.PortError as error:

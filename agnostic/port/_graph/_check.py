@@ -30,6 +30,8 @@ Free = dict[str, tuple[int, ...]]
 Pure = Callable[[Weights], tuple[Tree, Weights]]
 DIFFERENTIATED = 2**22
 """Gradients are compared for the smallest parameters, up to this many entries in all."""
+NEARBY = 4
+"""Gradients are wrong if they differ at this many nearby values of the parameters."""
 DRAWN = 0.5
 """What every uniform or normal draw is in the check. Dropout keeps all, and still scales."""
 
@@ -218,29 +220,45 @@ class SelfCheck:
             given = self._buffers, self._ours(inputs), random.key(0, self._backend)
             return run_graph(graph, constants, params, *given, _STEADY)
 
-        expected = theirs(source.params)
-        got = _results(self._backend, ours, self._params, varied, state)
-        gap_of = functools.partial(_gap, share=1.0 if source.half else 1e-2)
-        gaps = {kind: gap_of(kind, got[kind], expected[kind]) for kind in expected}
-        if any(gap > self._tolerance for gap, _ in gaps.values()):
+        def measured(params: Weights) -> tuple[dict[str, tuple[float, str]], list[str]]:
+            """The gaps at these parameters, and the kinds of result in which they are too large."""
+            expected, own = theirs(params), self._ours({k: params[k] for k in varied})
+            got = _results(self._backend, ours, self._params | own, varied, state)
+            gap_of = functools.partial(_gap, share=1.0 if source.half else 1e-2)
+            gaps = {kind: gap_of(kind, got[kind], expected[kind]) for kind in expected}
+            wrong = [kind for kind, (gap, _) in gaps.items() if gap > self._tolerance]
             # Rounding may be to blame, if it moves a source that repeats itself as far.
-            again, nudged = theirs(source.params), theirs(self._nudged())
-            for kind, (gap, where) in gaps.items():
-                repeats = gap_of(kind, again[kind], expected[kind])[0] <= self._tolerance
-                rounding = min(0.2, 10 * gap_of(kind, nudged[kind], expected[kind])[0]) * repeats
-                if gap > max(self._tolerance, rounding):
-                    raise GraphDiffers(_verdict(kind, where, gap, inputs, train))
-        for kind, (gap, _) in gaps.items():
+            again, nudged = map(theirs, (params, self._nudged(params))) if wrong else ({}, {})
+            for kind in wrong[:]:
+                spread, rounding = (
+                    gap_of(kind, x[kind], expected[kind])[0] for x in (again, nudged)
+                )
+                if spread <= self._tolerance and gaps[kind][0] <= min(0.2, 10 * rounding):
+                    wrong.remove(kind)
+            return gaps, wrong
+
+        # One unit that rounding puts across a ReLU's kink shows in the gradients. Unlike a fault,
+        # it is gone at nearby parameters.
+        params = source.params
+        for _ in range(NEARBY):
+            gaps, wrong = measured(params)
+            if wrong != ["gradients"]:
+                break
+            params = self._nudged(params, 2.0**-10)
+        if wrong:
+            gap, where = gaps[wrong[0]]
+            raise GraphDiffers(_verdict(wrong[0], where, gap, inputs, train))
+        for kind, (gap, _where) in gaps.items():
             self.gaps[kind] = max(gap, self.gaps.get(kind, 0.0))
         if shapes_of(inputs) not in self.shapes:
             self.shapes.append(shapes_of(inputs))
 
-    def _nudged(self) -> Weights:
-        """The parameters, with the small ones off by a few units in the last place."""
-        params, rng = dict(self._source.params), np.random.default_rng(0)
+    def _nudged(self, given: Weights, least: float = 2.0**-21) -> Weights:
+        """The parameters, with the small ones off by `least` or a few units in the last place."""
+        params, rng = dict(given), np.random.default_rng(0)
         for name in self._varied:
             x, backend = host(params[name]), self._source.backend
-            step = 2.0**-7 if self._source.half or dtype_name(x.dtype) in HALF else 2.0**-21
+            step = 2.0**-7 if self._source.half or dtype_name(x.dtype) in HALF else least
             moved = (x * (1 + step * rng.uniform(-1, 1, x.shape))).astype(x.dtype)
             params[name] = backend.asarray(moved, None, backend.device_of(params[name]))
         return params
