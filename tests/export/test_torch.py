@@ -290,3 +290,18 @@ def test_bad_arguments_and_weights_change_nothing():
         with pytest.raises(ag.PortError, match=message):
             call()
     assert kit.gap(other.state_dict(), before) == 0 and kit.gap(model(x), module(x)) < 1e-6
+
+
+def test_a_unit_that_rounding_puts_across_a_kink_is_no_fault():
+    def forward(x, module):
+        return x + 30 * torch.relu(torch.special.i0(module.linear.bias) - kinks)
+
+    def nearly_i0(x):
+        return sum((x * x / 4) ** k / factorial**2 for k, factorial in enumerate((1, 1, 2, 6, 24)))
+
+    module, x = Around(forward), torch.randn(3, 4)
+    kinks = torch.special.i0(module.linear.bias.detach())
+    own = {"aten::special_i0": lambda x: nearly_i0(x) + 5e-7}
+    model = export_model(module, (x,), operations=own)
+    assert kit.torch_gaps(model, kit.torch_results(module, (x,)), (x,))[1] > 1e-2
+    assert model.report.gradient_gap < 1e-4
