@@ -254,6 +254,13 @@ DROPOUTS = {
     "linen field": lambda x: export_model(Built(training=True).bind({}), (x,)),
     "linen told": lambda x: export_model(Odd(), (x,), variables={}, training={"noisy": True}),
     "equinox": lambda x: export_model(eqx.nn.Dropout(0.25, inference=True), (x,), in_axes=0),
+    "equinox with a key for each example": lambda x: export_model(
+        eqx.nn.Dropout(0.25), (x,), {"key": jax.random.split(KEY, len(x))}, in_axes=0
+    ),
+    "raw keys by name": lambda x: export_model(
+        lambda x, rngs, train: dropped(x, rngs["dropout"], train),
+        (x, {"dropout": jax.random.PRNGKey(1)}, False),
+    ),
     "function": lambda x: export_model(dropped, (x, jax.random.PRNGKey(1), True)),
 }
 
@@ -385,7 +392,26 @@ def test_a_function_may_have_state():
     assert kit.gap((y, buffers), average(floats(3), {"mean": floats(3) * 2}, x)) < 1e-5
 
 
+def test_every_number_that_jax_would_train_is_a_parameter():
+    def model(x, scale=1.0, params=None):
+        return x * params["params"]["w"] * params["gain"] * scale + params["offset"]
+
+    params = {"params": {"w": floats(3)}, "gain": floats(3), "offset": 0.5}
+    ported = export_model(model, (floats(2, 3), 2.0), params=params)
+    assert set(ported.params) == {"w", "gain", "offset"}
+    back = import_weights(ported, params)
+    assert kit.gap(ported(floats(4, 3)), model(floats(4, 3), 2.0, back)) < 1e-6
+
+
 # Sizes
+
+
+def strided(x):
+    """A residual block whose two paths halve the length in different ways, and the way up."""
+    y = x[..., None]
+    for _ in range(2):
+        y = linen.avg_pool(y, (3,), (2,), "SAME") + linen.avg_pool(y, (1,), (2,))
+    return x + jnp.repeat(y[..., 0], 4, 1)
 
 
 @pytest.mark.parametrize(
@@ -396,6 +422,12 @@ def test_a_function_may_have_state():
         (lambda x: x.reshape(x.shape[0], -1, 2).sum(-1), 6, 7, "x_1"),
         (lambda x: x * 2 if x.shape[1] == 7 else x, 6, 7, "x_1 != 7"),
         (lambda x: x * 2 if x.shape[1] == 4 else x, 4, 5, "fixed at 4"),
+        (lambda x: x * 2 if x.shape[1] % 11 else x, 6, 11, "x_1 % 11 != 0"),
+        (lambda x: x * 2 if x.shape[1] in {11, 12} else x, 4, 11, "fixed at 4"),
+        (lambda x: eqx.nn.MaxPool1d(3, 2, use_ceil=True)(x), 6, 7, "% 2 != 0"),
+        (lambda x: x.reshape(len(x), -1, 1).squeeze(), 6, 1, "x_1 != 1"),
+        (lambda x: jnp.pad(x, ((0, 0), (2, 1)), "reflect"), 3, 2, "x_1"),
+        (strided, 12, 10, "x_1 % 4 == 0"),
         (lambda x: x * 2 if x.shape[1] > 5 else x, 5, 6, "x_1 <= 5"),
         (lambda x: sum(x[:, at] for at in range(x.shape[1])), 4, 5, "fixed at 4"),
     ],
@@ -417,7 +449,6 @@ class Solver(nnx.Module):
 
 class Looping(nnx.Module):
     def __call__(self, x):
-        x = jax.lax.cond(x.sum() > 0, jnp.sin, jnp.cos, x)
         return jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x)
 
 
@@ -427,7 +458,6 @@ def test_all_that_is_unsupported_is_one_error_with_the_layers():
     assert set(raised.value.problems) == {
         "'layers[0]', 'layers[2]': control flow that depends on values, in Python",
         "'layers[0]', 'layers[2]': cholesky",
-        "'layers[1]': control flow that depends on values, in lax.cond",
         "'layers[1]': control flow that depends on values, in lax.while_loop",
     }
 
@@ -454,7 +484,7 @@ clipped.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
         (lambda x: x[x > 0], "depends on values"),
         (lambda x: x * float(x.sum()), "depends on values"),
         (clipped, "'clipped', whose gradient is not linear"),
-        (lambda x: jnp.fft.fft(x).real, "fft"),
+        (lambda x: jax.random.normal(x[0, :2].astype("uint32")), "raw random key"),
         (lambda x, key: jax.random.bits(key, x.shape), "random bits"),
         (lambda x: jax.random.normal(jax.random.key(x.argmax())), "random_seed"),
         (lambda x: x @ x, "does not run on the example"),

@@ -6,6 +6,7 @@ to 9. So most indices are out of range, and `x` has zeros and ties, where the ki
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,6 +73,12 @@ def rotated(x, i):
     return jnp.stack([z.real, jnp.conj(z + 1).imag, jnp.abs(z - 3)])
 
 
+def transformed(x, i):
+    z = jnp.fft.rfft(x) @ (W[0, :3] + 1j * W[1, :3]) / (2 + 1j)
+    z = jnp.fft.ifft2(z.at[..., 1].set(0))
+    return z.imag, jnp.abs(z * 0), jnp.fft.irfft(z[..., :3]), jnp.fft.irfft(z[..., :3], 5)
+
+
 GROUPS = {
     "elementwise": {
         **each(lax, "sin cos tanh atan sinh cosh asinh exp expm1 exp2 erf erfc", lambda x: [x]),
@@ -99,6 +106,7 @@ GROUPS = {
         "sizes": lambda x, i: x / jnp.sqrt(x.shape[1]) + x.shape[0] * x.shape[1] // 2,
         "unchanged": lambda x, i: lax.optimization_barrier(jax.device_put(jnp.copy(lax.stage(x)))),
         "complex": rotated,
+        "fft": transformed,
     },
     "functions": {
         **each(jax.nn, "relu relu6 gelu silu elu selu celu leaky_relu softplus", lambda x: [x]),
@@ -127,6 +135,14 @@ GROUPS = {
             0, 3, lambda at, y: jnp.sin(y) @ jnp.asarray(W)[at], x
         ),
         "constant cond": lambda x, i: lax.cond(jnp.ones(2).sum() > 1, jnp.sin, jnp.cos, x),
+        "switch": lambda x, i: [
+            lax.switch(at, [jnp.sin, jnp.log, jnp.square], x) for at in (i.min(), i.max())
+        ],
+        "fori_loop over a size": lambda x, i: lax.fori_loop(
+            1, x.shape[1], lambda at, y: jnp.tanh(y + x[:, at]), x[:, 0]
+        ),
+        "assertion": lambda x, i: eqx.error_if((x, -x), i > 9, "too large"),
+        "copysign": lambda x, i: jnp.copysign(x + 9, -x),
         "constant without a rule": lambda x, i: x @ jnp.linalg.inv(W[0] + 4 * jnp.eye(4)),
         "fixed seed": lambda x, i: x * jax.random.normal(jax.random.key(3), (4,)),
     },
@@ -255,6 +271,9 @@ GROUPS = {
         "searchsorted": lambda x, i: [
             jnp.searchsorted(np.arange(-2.0, 3), x, side) for side in ("left", "right")
         ],
+        "searchsorted in each row": lambda x, i: jax.vmap(jnp.searchsorted)(
+            jnp.sort(x[:, 0]), x[:, 1]
+        ),
         "resize": lambda x, i: [
             jax.image.resize(x, (*i.shape, 7), method) for method in ("nearest", "linear")
         ],

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agnostic.backend._internal import describe_array
 from agnostic.errors import PortError
@@ -82,6 +83,9 @@ class PureCall:
             if name not in hidden
         }
         self._in_axes = _axes_by_name(in_axes, self._order[:count], self.inputs)
+        for name, x in self._keys.items() if self._in_axes else ():
+            if isinstance(x, jax.Array | np.ndarray) and x.ndim > (not is_key(x)):
+                self._keys[name] = x if self._in_axes.get(name, 0) is None else x[0]
 
     def __call__(
         self, weights: Weights, inputs: Inputs, train: bool, key: Any, watch: LayerWatch
@@ -239,8 +243,14 @@ def _holds_keys(name: str, x: Any) -> bool:
         if any(map(is_weight, leaves)) and not is_a(x, "flax.nnx", "Pytree"):
             raise PortError(f"Expected the random key in {name!r} as an argument of its own.")
         return True
-    raw = is_weight(x) and x.dtype == jnp.uint32 and x.shape[-1:] == (2,)
-    return bool(_KEY_NAME.fullmatch(name)) and (raw or x is None or x is inspect.Parameter.empty)
+    if leaves and all(map(_is_raw_key, leaves)):
+        return bool(_KEY_NAME.fullmatch(name.removesuffix("s")))
+    return bool(_KEY_NAME.fullmatch(name)) and (x is None or x is inspect.Parameter.empty)
+
+
+def _is_raw_key(x: Any) -> bool:
+    """As from `jax.random.PRNGKey`."""
+    return is_weight(x) and x.dtype == jnp.uint32 and x.shape[-1:] == (2,)
 
 
 def _keys_like(name: str, example: Any, key: Any, train: bool) -> Any:
@@ -255,7 +265,10 @@ def _keys_like(name: str, example: Any, key: Any, train: bool) -> Any:
         return nnx.Rngs(key)
     leaves, structure = jax.tree.flatten(example)
     return structure.unflatten(
-        [fresh_keys(x, key, at) if is_key(x) or x is example else x for at, x in enumerate(leaves)]
+        [
+            fresh_keys(x, key, at) if is_key(x) or _is_raw_key(x) else x
+            for at, x in enumerate(leaves)
+        ]
     )
 
 
@@ -281,7 +294,7 @@ def _axes_by_name(in_axes: Any, positional: list[str], inputs: Inputs) -> Any:
         given = dict(zip(positional, axes, strict=True))
         found = {name: given.get(name, 0) for name in arrays}
         if any(isinstance(axis, int) for axis in found.values()):
-            return found
+            return found | {name: None for name, axis in given.items() if axis is None}
     raise PortError(
         f"Expected an axis as in_axes, or an axis or None for each of the {len(positional)} "
         f"positional arguments, so that some array is mapped, but got {in_axes!r}."
@@ -322,7 +335,25 @@ def pure_call(
             "Expected the module itself, since a transform hides its weights. "
             "For jax.vmap(model), pass the model and in_axes=0."
         )
-    return PureCall(model, variables if params is None else params, state)
+    params = variables if params is None else params
+    return PureCall(model if params is None else _params_first(model), params, state)
+
+
+def _params_first(function: Any) -> Any:
+    """For a function whose ``params`` follow its inputs, as in the models of Hugging Face."""
+    signature = inspect.signature(function)
+    others = dict(signature.parameters)
+    if "params" not in list(others)[1:] or any(x.kind == x.VAR_POSITIONAL for x in others.values()):
+        return function
+    first = others.pop("params").replace(
+        kind=inspect.Parameter.POSITIONAL_ONLY, default=inspect.Parameter.empty
+    )
+
+    def reordered(params: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return function(**dict(zip(others, args, strict=False)), **kwargs, params=params)
+
+    vars(reordered)["__signature__"] = signature.replace(parameters=[first, *others.values()])
+    return reordered
 
 
 def _is_module(x: Any) -> bool:

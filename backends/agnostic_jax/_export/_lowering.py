@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,13 +13,13 @@ import numpy as np
 from jax.extend import core
 
 from agnostic.port._internal import DTYPES, Builder, Node, Size, formula, noted
-from agnostic_jax._export._arrays import NoPortableForm, Rule, Target, broadcast, is_float
+from agnostic_jax._export._arrays import NoPortableForm, Rule, Target, broadcast, is_float, number
 from agnostic_jax._export._axes import AXES
-from agnostic_jax._export._complex import is_complex, on_complex, paired
+from agnostic_jax._export._complex import fft, is_complex, on_complex, paired
 from agnostic_jax._export._elementwise import ELEMENTWISE, apply, scalar
 from agnostic_jax._export._indexing import INDEXING
 from agnostic_jax._export._layers import CONTROL_FLOW, frames_of
-from agnostic_jax._export._nested import Nodes, bind, scan, with_own_derivative
+from agnostic_jax._export._nested import Nodes, bind, cond, scan, with_own_derivative
 from agnostic_jax._export._products import PRODUCTS
 from agnostic_jax._export._random import BITS, KEY, RANDOM, DrawnKeys, draw_of, function_name
 from agnostic_jax._export._shapes import size_of
@@ -29,11 +30,9 @@ RULES: dict[str, Rule] = ELEMENTWISE | AXES | PRODUCTS | INDEXING
 _CUSTOM: dict[str | None, Rule] = {
     "relu": lambda out, x: out.g.nn.relu(x),
     "relu6": lambda out, x: out.g.nn.relu6(x),
-    "_logaddexp": lambda out, x, y: broadcast(apply("xp.logaddexp", x, y), out.shape),
 }
 """JAX's functions with a custom derivative, which is that of ours."""
 _CALLS = ("call", "closed_call", "custom_vmap_call", "jit", "remat2")
-_BRANCHING = {"cond": "lax.cond", "while": "lax.while_loop"}
 _SEEDED = "a key with a fixed seed"
 """The dtype noted for such a key. What is drawn from it is drawn by JAX, and is a constant."""
 
@@ -102,8 +101,10 @@ class JaxprLowering:
             name = eqn.primitive.name
             if constant:
                 return list(map(self._constant, computed()))
-            if name in _BRANCHING:
-                self._g.unsupported(f"{CONTROL_FLOW}, in {_BRANCHING[name]}")
+            if name == "while":
+                self._g.unsupported(f"{CONTROL_FLOW}, in lax.while_loop")
+            elif name == "random_wrap":
+                self._g.unsupported("a raw random key, unless its argument is named key or rng")
             elif not reported:
                 self._g.unsupported(f"{name} {reason}".strip())
             results = [Node("unsupported", (), {}, (), self._g) for _ in shapes]
@@ -124,18 +125,31 @@ class JaxprLowering:
             return draw[0](out, self._keys.numbered(operands[0]), *operands[1:])
         if name == "random_bits" and operands[0].dtype == KEY:
             operands = [self._keys.numbered(operands[0])]
+        if name == "jit" and own and (node := _by_name(called, eqn, out, operands)) is not None:
+            return node
+        if called == "branched_error_if_impl" and not wanted[0]:  # `eqx.error_if` is left out
+            checked = [x.aval for x in eqn.outvars[1:]]
+            if checked == [x.aval for x in eqn.invars[: len(checked)]]:
+                return [None, *operands[: len(checked)]]
         if name in _CALLS:
             body = next(x for x in params.values() if isinstance(x, core.Jaxpr | core.ClosedJaxpr))
             return self.emit(body, operands, wanted)
         if name in ("custom_jvp_call", "custom_vjp_call"):
             if own and called in _CUSTOM and is_float(out.dtype):
                 return _CUSTOM[called](out, *operands)
+            if own and called == "logaddexp" and any(number(x) == 0 for x in operands):  # softplus
+                return broadcast(apply("xp.logaddexp", *operands), out.shape)
             return self._custom(eqn, operands)
         if name == "scan":
             return scan(self._g, self.emit, operands, wanted, params)
         if name == "cond" and operands[0] in self._values:
             taken = params["branches"][int(self._values[operands[0]]())]
             return self.emit(taken, operands[1:], wanted)
+        if name == "cond":
+            return cond(self.emit, operands, wanted, params["branches"])
+        if name == "fft":
+            closed = jax.make_jaxpr(functools.partial(fft, **eqn.params))(eqn.invars[0].aval)
+            return self.emit(closed, operands)
         if name == "reshape" and (count := eqn.invars[0].aval.size) != aval.size:
             self._g.require(formula("{} == {}", size_of(count), size_of(aval.size)))  # JAX does not
         return _by_table(eqn, out, operands, params)
@@ -171,6 +185,19 @@ class JaxprLowering:
             return with_own_derivative(self._g, self.emit, eqn, operands, varied)
         finally:
             self._in_derivative = False
+
+
+def _by_name(called: str | None, eqn: Any, out: Target, operands: Nodes) -> Node | None:
+    """Functions of JAX that use bits, or unsigned integers, which PyTorch lacks."""
+    dtypes = [x.dtype for x in operands]
+    if called == "signbit" and is_float(dtypes[0]):
+        return out.g.xp.signbit(*operands)
+    if called == "searchsorted" and dtypes == dtypes[:1] * 2 and operands[0].ndim == 1:
+        test = re.search(r"= (le|lt)_to ", str(eqn.params["jaxpr"]))  # all that tells the side
+        if test and operands[1].shape == out.shape:
+            side = "left" if test[1] == "le" else "right"
+            return out.g.cast(out.g.xp.searchsorted(*operands, side=side), out.dtype)
+    return None
 
 
 def _by_table(eqn: Any, out: Target, operands: Nodes, params: Any) -> Any:

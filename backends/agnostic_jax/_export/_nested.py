@@ -1,4 +1,4 @@
-"""Primitives that hold a jaxpr and do more than call it: scans and custom derivatives."""
+"""Primitives that hold a jaxpr and do more than call it: scans, branches and custom derivatives."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from agnostic.port._internal import DTYPES, Builder, Node
-from agnostic_jax._export._arrays import NoPortableForm, arange, is_float, like
+from agnostic_jax._export._arrays import NoPortableForm, arange, broadcast, is_float, like, number
+from agnostic_jax._export._elementwise import apply, compare, where
 from agnostic_jax._export._random import KEY, fold
 
 Nodes = list[Any]
@@ -59,6 +60,28 @@ def scan(g: Builder, emit: Emit, operands: Nodes, wanted: list[bool], params: An
         else next(made)
         for at in range(len(results))
     ]
+
+
+def cond(emit: Emit, operands: Nodes, wanted: list[bool], branches: Any) -> Nodes:
+    """Runs every branch. One that is not taken has no slope, even where its own is not finite."""
+    index, *given = operands
+    chosen: Nodes = []
+    for at, branch in enumerate(branches):
+        taken = compare("equal", index, at)
+        guarded = [
+            broadcast(where(taken, x, apply("stop_gradient", x)), x.shape)
+            if x.dtype in DTYPES and is_float(x.dtype) and number(x) is None
+            else x
+            for x in given
+        ]
+        sources = dict(zip(guarded, given, strict=True))
+        results: Nodes = [sources.get(y, y) for y in emit(branch, guarded, wanted)]
+        pairs = list(zip(results, chosen or results, strict=True))
+        _refuse("that returns", [y for y, other in pairs if y is not other])
+        chosen = [
+            y if y is other else broadcast(where(taken, y, other), y.shape) for y, other in pairs
+        ]
+    return chosen
 
 
 def _refuse(how: str, nodes: Nodes) -> None:

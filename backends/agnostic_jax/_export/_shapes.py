@@ -9,22 +9,27 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dis
 import functools
 import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from agnostic.port._internal import Free, Size, patched, symbol
 
-_LIBRARIES = {"jax", "flax", "equinox", "jaxtyping", "einops", "numpy", *sys.stdlib_module_names}
+_LIBRARIES = {"jax", "jaxtyping", "einops", "numpy", *sys.stdlib_module_names}
 """These compare sizes to check them or to take a shortcut, and not to decide what is computed."""
 _INFIX: dict[str, Any] = {"floordiv": ast.FloorDiv, "mod": ast.Mod}
 _INCONCLUSIVE = re.compile(r"comparison '(.+?)' ([<>]=?) '(.+?)' is inconclusive")
 _OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+_PART = re.compile(r"\bpartOf(\d+)_(\w+)")
+"""Where `x_1` must be a multiple of 8, JAX is given ``8*partOf8_x_1`` for it."""
 _NAME = re.compile(r"[a-z]\w*_\d+")
 
 
@@ -41,6 +46,7 @@ def _parsed(text: str) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _size(text: str) -> Size:
+    text = _PART.sub(r"(\2 // \1)", re.sub(r"(?<![\w*])(\d+)\*partOf\1_(\w+)\b(?!\^)", r"\2", text))
     return Size(ast.unparse(_Infix().visit(_parsed(text))))
 
 
@@ -106,6 +112,8 @@ class FreeAxes:
         given = {x.left: x.right for x in assumed if x.sign == "="}
 
         def resolved(text: str) -> str:
+            if text in given:
+                return resolved(given[text])
             return _NAME.sub(
                 lambda m: _factor(resolved(given[m[0]])) if m[0] in given else m[0], text
             )
@@ -117,26 +125,25 @@ class FreeAxes:
             path: tuple([_dimension(resolved(text), scope) for text in shape])
             for path, shape in self._shapes.items()
         }
-        conditions = list(map(_size, bounds))
+        parts = dict.fromkeys(_PART.findall(str(list(shapes.values()))))
+        conditions = list(map(_size, [*(f"{name} % {k} == 0" for k, name in parts), *bounds]))
         with self._comparing(scope, conditions):
             return SymbolicTrace(self._trace(shapes), shapes, conditions)
 
     @contextlib.contextmanager
     def _comparing(self, scope: Any, conditions: list[Size]) -> Iterator[None]:
         """JAX answers "no" where two sizes may be equal, so the graph holds if they differ."""
-        kind = type(jax.export.symbolic_shape("n")[0])
-        native: Any = kind.__eq__
+        kind: Any = type(jax.export.symbolic_shape("n")[0])
+        native_equal: Any = kind.__eq__
+        native_hash: Any = kind.__hash__
 
         def equal(one: Any, other: Any) -> bool:
-            if native(one, other):
+            if native_equal(one, other):
                 return True
             if one.scope is scope and (
-                isinstance(other, int) or getattr(other, "scope", 0) is scope
+                isinstance(other, int | float | np.number) or getattr(other, "scope", 0) is scope
             ):
-                caller = sys._getframe(1)
-                while caller.f_code.co_name == "__ne__" and caller.f_back:
-                    caller = caller.f_back
-                own = caller.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+                own = _own_caller()
                 if self._holds(f"{one} == {other}"):
                     self._compared.append((str(one), str(other)))
                     if own:
@@ -145,7 +152,22 @@ class FreeAxes:
                     conditions.append(_size(f"{one} != {other}"))
             return False
 
-        with patched(kind, "__eq__", equal):
+        def truth(one: Any) -> bool:
+            return not _own_caller() or one != 0
+
+        def hashed(one: Any) -> int:
+            """A set or a dict would miss the size without comparing it with anything."""
+            if one.scope is scope and (own := _own_caller()) and _looks_up(own):
+                self._compared.append((str(one), str(self._holds(str(one)))))
+                raise _Branched
+            return native_hash(one)
+
+        with (
+            patched(kind, "__eq__", equal),
+            patched(kind, "__hash__", hashed),
+            patched(kind, "__bool__", truth),
+            patched(kind, "__floordiv__", functools.partialmethod(_quotient, kind.__floordiv__)),
+        ):
             yield
 
     def _holds(self, text: str) -> Any:
@@ -153,7 +175,7 @@ class FreeAxes:
 
     def _remedies(self, error: Exception, assumed: list[_Assumption]) -> Iterator[_Assumption]:
         """What may help, the likeliest first. In the end every axis is fixed, from the last."""
-        if asked := _INCONCLUSIVE.search(str(error)):
+        if asked := _INCONCLUSIVE.search(f"{error} {error.__cause__}"):
             left, sign, right = asked.groups()
             yield _bound(
                 left, sign if self._holds(f"{left} {sign} {right}") else _OPPOSITE[sign], right
@@ -170,12 +192,25 @@ class FreeAxes:
                 if name in self._example and name not in given:
                     yield _Assumption(name, "=", str(self._example[name]))
 
+    def _multiples(self, equation: Size) -> Iterator[_Assumption]:
+        """An axis as a multiple of the least number that will do, as a U-Net's must be."""
+        for name in sorted(equation.symbols):
+            n = self._example[name]
+            for k in (k for k in range(1, n + 1) if n % k == 0):
+                tried = (self._example | {name: n + k * step} for step in range(1, 9))
+                if all(map(equation.value, tried)):
+                    if k > 1:
+                        self._example[f"partOf{k}_{name}"] = n // k
+                        yield _Assumption(name, "=", f"{k}*partOf{k}_{name}")
+                    break
+
     def _equating(self, *pair: str) -> Iterator[_Assumption]:
         """Ways to make two sizes the same expression."""
         for name in reversed(self._example):
             if name in pair and name not in _NAME.findall(other := pair[pair[0] == name]):
                 yield _Assumption(name, "=", other)
                 return
+        yield from self._multiples(_size(" == ".join(pair)))
         for call in (x for text in pair for x in ast.walk(_parsed(text)) if type(x) is ast.Call):
             terms = call.func, *call.args
             function, left, right = (ast.unparse(x).replace("**", "^") for x in terms)
@@ -195,10 +230,36 @@ class FreeAxes:
                 yield _Assumption(second, "=", first)
 
 
+def _quotient(size: Any, native: Any, divisor: Any) -> Any:
+    """``size // divisor`` in one spelling, so that two strided paths end at the same size."""
+    if not isinstance(divisor, int | np.integer) or divisor < 1:
+        return native(size, divisor)
+    if str(size).startswith("-"):
+        return -_quotient(int(divisor) - 1 - size, native, divisor)
+    constant = re.search(r" ([+-]) (\d+)$", str(size))
+    whole = int("".join(constant.groups())) // int(divisor) if constant else 0
+    return size if divisor == 1 else native(size - whole * int(divisor), divisor) + whole
+
+
+def _own_caller() -> FrameType | None:
+    """The frame that called a special method of a size, if that is the model's own code."""
+    caller = sys._getframe(2)
+    while caller.f_code.co_name == "__ne__" and caller.f_back:
+        caller = caller.f_back
+    return None if caller.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES else caller
+
+
+def _looks_up(frame: FrameType) -> bool:
+    """Whether it may be running ``in`` or ``get``. A call of a jitted function hashes sizes too."""
+    code = frame.f_code
+    return dis.opname[code.co_code[frame.f_lasti]] == "CONTAINS_OP" or "get" in code.co_names
+
+
 def _bound(left: str, sign: str, right: str) -> _Assumption:
     """JAX takes no strict inequality."""
     step = {"<": " - 1", ">": " + 1"}.get(sign, "")
-    return _Assumption(left, f"{sign[0]}=", right + step)
+    right = str(_size(right + step).value({})) if right.isdigit() else right + step
+    return _Assumption(left, f"{sign[0]}=", right)
 
 
 def _factor(text: str) -> str:

@@ -16,7 +16,7 @@ from agnostic._internal import digest
 from agnostic.backend._internal import is_array
 from agnostic.errors import PortError
 from agnostic.extend import Tree
-from agnostic.port._internal import DTYPES, Builder, Free, Inputs, Weights, noted, patched, refusal
+from agnostic.port._internal import DTYPES, Builder, Free, Inputs, Weights, noted, refusal
 from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import describe_all
 from agnostic_jax._export._calls import PureCall
@@ -24,6 +24,7 @@ from agnostic_jax._export._layers import NEEDS_VALUES, LayerWatch
 from agnostic_jax._export._lowering import JaxprLowering
 from agnostic_jax._export._random import first_key, steadied
 from agnostic_jax._export._shapes import FreeAxes, size_of
+from agnostic_jax._export._substitutes import substituted
 from agnostic_jax._flax import stored
 
 Shapes = Mapping[str, tuple[Any, ...]]
@@ -78,7 +79,7 @@ class Tracing:
             raise self._branches(inputs, shapes, train) from None
         if not train:
             self._check_modes(g, fixed, inputs)
-        with patched(jax.lax, "pmean", _pmean):
+        with substituted():
             found = FreeAxes(shapes, free, lambda x: self._traced(inputs, x, train)).traced()
         for condition in found.conditions:
             g.require(condition)
@@ -192,12 +193,6 @@ class Tracing:
                 f"{how}, or training={{}} if both modes are meant to be the same.",
             )
         g.notes.append(f"Training computes what evaluation does. {how}, if any do.")
-
-
-def _pmean(tree: Any, axis_name: Any) -> Any:
-    """JAX's own needs the length of the axis as an integer, and Equinox's batch norm calls it."""
-    count = jax.lax.psum(jax.lax.axis_index(axis_name) * 0 + 1, axis_name)
-    return jax.tree.map(lambda x: jax.lax.psum(x, axis_name) / count, tree)
 
 
 def _meaning(closed: Any) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from agnostic.errors import PortError
@@ -59,6 +60,8 @@ class TreeVariables:
     """A pytree of parameters, such as Linen's variables or an Equinox model, and one of state."""
 
     def __init__(self, tree: Any, state: Any = None) -> None:
+        if not self.layers(tree):  # `jax.grad` takes a number for a parameter, unlike Equinox
+            tree = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, tree)
         self._tree, self._state = tree, state
         self.arrays: Weights = {}
         self.parameters: list[str] = []
@@ -68,8 +71,8 @@ class TreeVariables:
         found: list[Any] = [
             ("params", keys, x) for keys, x in _keyed(self._without_first_state(tree))
         ]
-        if collections:
-            found = [(keys[0], keys[1:], x) for _, keys, x in found]
+        if collections:  # an array beside them is a parameter too
+            found = [(k[0], k[1:], x) if k[1:] else (kind, k, x) for kind, k, x in found]
         found += [("state", keys, x) for keys, x in self._state_leaves()]
         trained = {keys for kind, keys, x in found if kind == "params" and x is not None}
         for kind, keys, x in found:
