@@ -186,6 +186,15 @@ FUNCTIONS = {
     ],
     "attention": lambda x: ops.dot_product_attention(*[x[:, :, None]] * 3, is_causal=True),
     "rotary": rotated,
+    "fourier": lambda x: [
+        *ops.fft2((x, x * x)),
+        *ops.rfft(x, 7),
+        ops.irfft((x, x * x), 8),
+        tf.signal.irfft(tf.transpose(tf.signal.rfft(x))[1:]),
+        tf.abs(tf.signal.ifft(tf.cast(ops.relu(x), tf.complex64))),
+    ],
+    "median": lambda x: ops.median(x, 1),
+    "reversed rows": lambda x: tf.reverse_sequence(x, tf.range(tf.shape(x)[0]) + 2, 1),
     "function": compiled,
     "stop gradient": lambda x: x * ops.stop_gradient(x),
     "losses": lambda x: [

@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import agnostic as ag
-from agnostic_tensorflow import export_model, export_run, import_weights
+from agnostic_tensorflow import as_keras, export_model, export_run, import_weights
 from export.keras_cases import ACTIVATIONS, CASES, Applied, Holder
 from export.keras_models import MODELS, floats, keras_gaps, keras_results, made, randomized, tokens
 from export.kit import gap, reloaded
@@ -220,6 +220,29 @@ def test_mixed_precision_is_kept():
     assert gap(ported(x), model(x)) < 1e-2
 
 
+def test_a_table_of_integers_is_exported(be):
+    lookup = layers.IntegerLookup(vocabulary=[9, -4, 70, 3], num_oov_indices=2, mask_token=0)
+    model = keras.Sequential([keras.Input((None,), dtype="int64"), lookup])
+    x = np.array([[70, 0, 3, 99], [-4, -8, 9, 5]])
+    y = reloaded(export_model(model, (x[:1, :2],)), be)(x)
+    np.testing.assert_array_equal(be.to_numpy(y), model(x))
+
+
+def test_imported_statistics_of_a_normalization_take_effect():
+    model, other = (sequential((3,), layers.Normalization()) for _ in range(2))
+    model.layers[0].adapt(x := 3 * floats(9, 3) + 2)
+    assert gap(import_weights(export_model(model, (x,)), other)(x), model(x)) == 0
+
+
+def test_a_frozen_model_may_have_custom_gradients():
+    model, x = sequential((8,), layers.Dense(4)), floats(3, 8)
+    model.layers[0].quantize("int8")
+    with pytest.raises(ag.PortError, match=r"model\.trainable = False"):
+        export_model(model, (x[:2],))
+    model.trainable = False
+    assert gap(reloaded(export_model(model, (x[:2],)))(x), model(x)) < 1e-5
+
+
 # Free axes
 
 
@@ -303,6 +326,29 @@ def test_constraints_and_custom_steps_are_warned_of():
     ]
 
 
+def test_an_optimizer_that_keeps_repeated_rows_apart_is_warned_of():
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), layers.Embedding(11, 2)])
+    model.compile("sgd")
+    assert not export_model(model, (tokens(2, 3),)).report.notes
+    model.compile("adam")
+    with pytest.warns(UserWarning, match=r"'embedding\.embeddings' is sparse"):
+        export_model(model, (tokens(2, 3),))
+
+
+def test_a_mask_that_fit_would_apply_to_the_loss_is_warned_of():
+    model = sequential((None, 3), layers.Masking(), layers.Dense(2))
+    model.compile("sgd", "mse")
+    with pytest.warns(UserWarning, match="Mask the loss yourself"):
+        export_model(model, (floats(2, 4, 3),))
+
+
+def test_a_model_that_holds_a_ported_one_is_exported_at_one_size():
+    x = floats(2, 3)
+    model = sequential((3,), as_keras(export_model(sequential((3,), layers.Dense(2)), (x,))))
+    with pytest.warns(UserWarning, match="had to fix axis 0"):
+        assert gap(export_model(model, (x,))(x), model(x)) < 1e-6
+
+
 class Branch(layers.Layer):
     def call(self, x):
         return x if ops.mean(x) > 0 else -x
@@ -334,7 +380,7 @@ def test_all_that_is_unsupported_is_one_error():
         "'inverse': MatrixInverse",
         "'cond': StatelessIf (control flow that depends on values)",
         "'loop': StatelessWhile (control flow that depends on values)",
-        "'reversal': IdentityN (a custom gradient)",
+        "'reversal': IdentityN (a custom gradient, which needs model.trainable = False)",
     )
 
 

@@ -29,7 +29,7 @@ _MOVED = {
     **dict.fromkeys(("Fill", "Select", "SelectV2", "Split"), slice(1, None)),
     "ConcatV2": slice(-1),
     "Pack": slice(None),
-    "TensorScatterUpdate": slice(0, 3, 2),
+    **dict.fromkeys(("PadV2", "TensorScatterUpdate"), slice(0, 3, 2)),
 }
 """Operations that only move entries, and the inputs that they take them from."""
 _FORMULAS = {

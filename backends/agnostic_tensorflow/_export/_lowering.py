@@ -15,11 +15,13 @@ from agnostic.port._internal import Builder, Frame, Node
 from agnostic_tensorflow._export import _folding
 from agnostic_tensorflow._export._emitter import ShapedBuilder
 from agnostic_tensorflow._export._values import (
+    ComplexPair,
     HostTensor,
     NeedsValues,
     NotLowered,
     SeedKey,
     VariableState,
+    parts,
     sizes,
 )
 from agnostic_tensorflow._internals import get_func_graph, get_read_write_resource_inputs
@@ -39,6 +41,8 @@ MAX_CONSTANT = 2**20
 """Larger tensors are computed by the graph even if they are constant, rather than saved."""
 
 _KEEPS_SEED = ("Cast", "FloorMod", "Identity", "StatelessRandomGetKeyCounter")
+_TAKES_COMPLEX = re.compile("ComplexAbs|Identity|Imag|Real|Shape|I?FFT([23]D)?|IRFFT")
+_PART_BY_PART = re.compile("ConcatV2|ExpandDims|Pad|Reshape|(Strided)?Slice|Squeeze|Transpose")
 
 
 def lowers(*types: str) -> Callable[[Rule], Rule]:
@@ -73,6 +77,8 @@ class GraphLowering(ShapedBuilder):
         self.marks, self._own = marks, own
         self.needs_values: list[str] = []
         """The problems that fewer free axes might solve."""
+        self.frozen = False
+        """Whether the model is for inference, so that custom gradients may be left out."""
 
     def call(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
         """The outputs of a function's graph."""
@@ -127,6 +133,13 @@ class GraphLowering(ShapedBuilder):
                 if rule is None:
                     raise NotLowered
                 return [MISSING] * len(op.outputs)
+            if not nested and any(isinstance(x, ComplexPair) for x in inputs):
+                if _PART_BY_PART.fullmatch(op.type):
+                    halves = zip(*map(parts, inputs), strict=True)
+                    found = [self._computed(op, rule, [*x], plain=False)[0] for x in halves]
+                    return [ComplexPair(*map(self.node, found))]
+                if not _TAKES_COMPLEX.fullmatch(op.type):
+                    raise NotLowered("of complex numbers")
             results = self._computed(
                 op, rule, inputs, plain=rule is RULES.get(op.type) and not nested
             )

@@ -29,6 +29,7 @@ from agnostic.port._internal import (
 from agnostic.tree._internal import describe_all
 from agnostic_tensorflow._export._reference import KerasFunction, variables_of
 from agnostic_tensorflow._export._tracing import KerasTrace
+from agnostic_tensorflow._export._wrapper import PortedKerasModel
 from agnostic_tensorflow._model import _overrides
 from agnostic_tensorflow._port._layers import named_layers
 
@@ -37,6 +38,11 @@ _REGISTER = (
     "the name of a TensorFlow operation, the function takes its input tensors, and attributes as "
     "keyword-only arguments. For the name of a layer's class, it stands for `call`, with `self`. "
     "Write a branch on values with keras.ops.where."
+)
+_MASKED = "The outputs lose their Keras mask. Mask the loss yourself."
+_SPARSE = (
+    "In Keras the gradient of {} is sparse, and the model's optimizer squares or clips the rows of "
+    "a repeated index one by one. A ported model sums them first, so it will not train as fit does."
 )
 
 
@@ -85,9 +91,11 @@ def export_model(
         axes = _allowed(source, inputs, axes, probe=free is None)
         found = KerasTrace(source, own, inputs, train, axes).lowered(g, params)
         left_out.update(dict.fromkeys(_left_out(source, return_losses)))
-        g.notes += left_out
-        if source.has_masks:
-            g.notes.append("The outputs lose their Keras mask. Mask the loss yourself.")
+        if train and _keeps_rows_apart(model) and (tables := _only_looked_up(g, params)):
+            left_out[_SPARSE.format(describe_all(tables))] = None
+        if source.has_masks and getattr(model, "compiled", False):  # so `fit` masks its loss
+            left_out[_MASKED] = None
+        g.notes += [*left_out, *[_MASKED] * source.has_masks]
         return found
 
     ported = export(
@@ -126,6 +134,9 @@ def import_weights(ported: PortedModel, model: Any, /) -> Any:
     check_weights("weights", weights, {name: x.value for name, x in variables.items()}, narrowed)
     for name, x in convert(weights, backend).items():
         variables[name].assign(tf.cast(x, variables[name].dtype))
+    for _, layer, _ in named_layers(model):
+        if isinstance(layer, keras.layers.Normalization):  # it computes with copies of its weights
+            layer.finalize_state()
     return model
 
 
@@ -150,6 +161,8 @@ def _as_tensor(x: Any) -> Any:
 def _allowed(source: KerasFunction, inputs: Inputs, free: Free, *, probe: bool) -> Free:
     """`free`, less the axes that `keras.Input` fixes, or that the model shows to be features."""
     arrays = {path: x for path, x in tree.to_paths(inputs).items() if tf.is_tensor(x)}
+    if any(isinstance(x, PortedKerasModel) for _, x, _ in named_layers(source.model)):
+        return dict.fromkeys(arrays, ())  # with unknown sizes, it traces as a `py_function`
     if (declared := _declared(source.model, inputs)) is not None:
         return {
             path: tuple(
@@ -215,3 +228,23 @@ def _left_out(source: KerasFunction, return_losses: bool) -> list[str]:
                 f"{type(source.model).__name__}.{name} is left out: only call is exported."
             )
     return found
+
+
+def _keeps_rows_apart(model: Any) -> bool:
+    """Whether the model is compiled with an optimizer that is not linear in sparse gradients."""
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not type(optimizer).__module__.startswith("keras."):
+        return False
+    clips = any(getattr(optimizer, x) for x in ("clipnorm", "clipvalue", "global_clipnorm"))
+    return clips or not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.Lion)
+
+
+def _only_looked_up(g: Builder, params: Mapping[str, Any]) -> list[str]:
+    """The parameters that are used as embeddings, and in no other way."""
+    uses: dict[str, set[str]] = {}
+    for node in g.nodes:
+        for x in node.operands():
+            if x.op == "weight":
+                uses.setdefault(x.args[0], set()).add(node.op)
+    return [name for name in params if uses.get(name) == {"nn.embedding"}]

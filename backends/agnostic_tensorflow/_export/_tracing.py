@@ -15,7 +15,7 @@ from agnostic_tensorflow._export import _rules  # noqa: F401
 from agnostic_tensorflow._export._layers import Call, intercepted, marking
 from agnostic_tensorflow._export._lowering import MISSING, GraphLowering, TraceMarks
 from agnostic_tensorflow._export._reference import KerasFunction
-from agnostic_tensorflow._export._values import HostTensor, VariableState
+from agnostic_tensorflow._export._values import ComplexPair, HostTensor, LookupTable, VariableState
 
 _ON_VALUES = "Python control flow that depends on values"
 
@@ -109,6 +109,7 @@ class KerasTrace:
 
     def _pass(self, g: Builder, params: Any) -> tuple[dict[str, Any], Any, dict[str, Any]]:
         t = GraphLowering(g, self._example, self._marks, self._own)
+        t.frozen = not self._source.model.trainable
         inputs = [
             g.input(path, self._shapes[path], x.dtype.name) for path, x in self._arrays.items()
         ]
@@ -118,6 +119,8 @@ class KerasTrace:
             raise ValueError(f"{t.needs_values[0]}, or on a free axis")
 
         def node(x: Any) -> Any:
+            if isinstance(x, ComplexPair):
+                return g.unsupported("a complex output")
             return None if x is MISSING else t.node(x)
 
         outputs = tree.map(lambda x: node(next(found)) if tf.is_tensor(x) else x, self._outputs)
@@ -133,8 +136,8 @@ class KerasTrace:
         def value(tensor: Any) -> Any:
             if tensor.dtype != tf.resource:
                 return HostTensor(np.asarray(tensor.numpy()), tensor.dtype.name)
-            if (x := variables.get(id(tensor))) is None:  # such as a lookup table
-                return VariableState("a resource", "outside", MISSING)
+            if (x := variables.get(id(tensor))) is None:
+                return LookupTable(tensor)
             if (name := weights.get(id(tensor))) is not None:
                 read = noted(g.weight(name), tuple(x.shape), x.dtype.name)
                 return VariableState(name, "parameter" if name in params else "buffer", read)

@@ -54,6 +54,33 @@ class VariableState:
 
 
 @dataclass(frozen=True)
+class LookupTable:
+    """The handle of a resource that is no variable."""
+
+    handle: Any
+
+
+@dataclass(frozen=True, eq=False)
+class ComplexPair:
+    """A complex tensor, as two real ones of its shape."""
+
+    real: Node
+    imag: Node
+
+    @property
+    def shape(self) -> Any:
+        return self.real.shape
+
+
+def parts(x: Any) -> tuple[Any, Any]:
+    """The real and the imaginary part of what is complex, and anything else twice."""
+    if isinstance(x, HostTensor) and "complex" in x.dtype:
+        real, imag = (HostTensor(y, y.dtype.name) for y in (x.values.real, x.values.imag))
+        return real, imag
+    return (x.real, x.imag) if isinstance(x, ComplexPair) else (x, x)
+
+
+@dataclass(frozen=True)
 class SeedKey:
     """The state of a seed generator, for which one of our keys stands."""
 

@@ -3,6 +3,7 @@
 from agnostic_tensorflow._export._rules import (  # noqa: F401
     _control,
     _elementwise,
+    _fourier,
     _images,
     _indexing,
     _reductions,

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from agnostic.port._internal import Builder, Node, noted
 from agnostic_tensorflow._export._lowering import PATTERNS, RULES, GraphLowering, Match, lowers
-from agnostic_tensorflow._export._values import NotLowered, Value
+from agnostic_tensorflow._export._values import ComplexPair, NotLowered, Value
 
 SELU_SCALE = 1.0507009873554805
 
@@ -119,10 +119,11 @@ def _identity(t: GraphLowering, x: Any) -> Any:
 
 
 @lowers("Cast")
-def _cast(t: GraphLowering, x: Value, *, out: str) -> Node:
-    if "complex" in out:
-        raise NotLowered("to complex numbers")
-    return t.cast(x, out)
+def _cast(t: GraphLowering, x: Value, *, out: str) -> Node | ComplexPair:
+    if "complex" not in out:
+        return t.cast(x, out)
+    real = t.cast(x, tf.as_dtype(out).real_dtype.name)
+    return ComplexPair(real, t.g.full(real.shape, 0.0, real.dtype))
 
 
 @lowers("LeakyRelu")
@@ -154,7 +155,9 @@ def _bucketize(t: GraphLowering, x: Value, *, boundaries: list[float]) -> Node:
 @lowers("IdentityN")
 def _identities(t: GraphLowering, *inputs: Any, op: Any) -> list[Any]:
     if "_gradient_op_type" in op.node_def.attr:
-        raise NotLowered("(a custom gradient)")
+        if not t.frozen:
+            raise NotLowered("(a custom gradient, which needs model.trainable = False)")
+        t.g.notes.append("Custom gradients are left out, so do not differentiate through it.")
     return list(inputs)
 
 

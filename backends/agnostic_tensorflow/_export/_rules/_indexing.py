@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from agnostic.port._internal import Node, noted
@@ -12,6 +13,7 @@ from agnostic_tensorflow._export._lengths import product
 from agnostic_tensorflow._export._lowering import PATTERNS, RULES, GraphLowering, Match, lowers
 from agnostic_tensorflow._export._values import (
     HostTensor,
+    LookupTable,
     NeedsValues,
     NotLowered,
     Value,
@@ -135,6 +137,38 @@ RULES.update(
     TensorScatterAdd=lambda t, x, indices, values: _scattered(t, x, indices, values, True),
     TensorScatterUpdate=lambda t, x, indices, values: _scattered(t, x, indices, values, False),
 )
+
+
+@lowers("ReverseSequence")
+def _reverse_sequence(
+    t: GraphLowering, x: Value, lengths: Value, *, seq_dim: int, batch_dim: int
+) -> Node:
+    order = [batch_dim % x.ndim, seq_dim % x.ndim]
+    order += [axis for axis in range(x.ndim) if axis not in order]
+    x, ends = t.permute(x, order), t.cast(lengths, "int32")[:, None]
+    steps = t.arange(x.shape[1])
+    positions = noted(t.g.xp.where(steps < ends, ends - 1 - steps, steps), x.shape[:2], "int32")
+    return t.permute(_indexed(t, x, [positions], 1), np.argsort(order).tolist())
+
+
+@lowers("LookupTableFindV2")
+def _look_up(t: GraphLowering, table: LookupTable, x: Value, default: Value, *, op: Any) -> Node:
+    """A binary search in what the table holds now."""
+    dtypes = {"Tkeys": op.inputs[1].dtype, "Tvalues": op.outputs[0].dtype}
+    if tf.string in dtypes.values():
+        raise NotLowered("of text")
+    keys, values = map(
+        np.asarray, tf.raw_ops.LookupTableExportV2(table_handle=table.handle, **dtypes)
+    )
+    if values.ndim != 1 or not keys.size:
+        raise NotLowered("in a table that is empty, or holds vectors")
+    if np.any(keys != keys.astype(np.int32)):  # JAX would wrap them, and lose their order
+        raise NotLowered("with keys of more than 32 bits")
+    xp, order, flat = t.g.xp, np.argsort(keys), t.reshape(x, (-1,))
+    known, found = t.g.constant(keys[order]), t.g.constant(values[order])
+    at = xp.clip(xp.searchsorted(known, flat), 0, keys.size - 1)
+    y = xp.where(xp.equal(xp.take(known, at), flat), xp.take(found, at), t.reshape(default, (-1,)))
+    return t.reshape(t.like(y, flat, found.dtype), x.shape)
 
 
 @lowers("UnsortedSegmentSum")
