@@ -210,6 +210,9 @@ GROUPS = {
         "integer product": lambda x, i: (i @ i.T, (i > 0) @ (i > 5).T),
         "conv": lambda x, i: conv(x, W[:3], (1,), "SAME"),
         "strided conv": lambda x, i: conv(x, W[:3], (2,), "SAME"),
+        "mapped conv": lambda x, i: jax.vmap(
+            lambda row: conv(row[None], W[:2], (3,), "SAME", rhs_dilation=(3,))
+        )(x),
         "grouped conv": lambda x, i: conv(
             x, W[:2, :2], (1,), [(3, -1)], rhs_dilation=(2,), feature_group_count=2
         ),

@@ -340,14 +340,13 @@ def pure_call(
 
 
 def _params_first(function: Any) -> Any:
-    """For a function whose ``params`` follow its inputs, as in the models of Hugging Face."""
+    """For a function with ``params=None`` after its inputs, as a model of Hugging Face has."""
     signature = inspect.signature(function)
     others = dict(signature.parameters)
-    if "params" not in list(others)[1:] or any(x.kind == x.VAR_POSITIONAL for x in others.values()):
+    starred = any(x.kind == x.VAR_POSITIONAL for x in others.values())
+    if starred or "params" not in list(others)[1:] or others.pop("params").default is not None:
         return function
-    first = others.pop("params").replace(
-        kind=inspect.Parameter.POSITIONAL_ONLY, default=inspect.Parameter.empty
-    )
+    first = inspect.Parameter("params", inspect.Parameter.POSITIONAL_ONLY)
 
     def reordered(params: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(**dict(zip(others, args, strict=False)), **kwargs, params=params)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ def substituted() -> Iterator[None]:
     """For the time of a trace at free sizes. Each substitute is given the original first."""
     substitutes: list[tuple[Any, str, Any]] = [
         (builtins, "len", _len),
+        (jax.lax, "conv_general_dilated", _conv),
         (jax.lax, "fori_loop", _fori_loop),
         (jax.lax, "pmean", _pmean),
         (jnp, "squeeze", _squeeze),
@@ -40,6 +42,25 @@ def _len(native: Any, x: Any) -> Any:
         if isinstance(x, jax.core.Tracer) and x.ndim:
             return x.shape[0]
         raise
+
+
+def _conv(native: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under `jax.vmap`, JAX's own takes no padding that follows from a size, as "SAME" may."""
+    given = inspect.signature(native).bind(*args, **kwargs).arguments
+    x, kernel, padding = given["lhs"], given["rhs"], given["padding"]
+    layout = jax.lax.conv_dimension_numbers(x.shape, kernel.shape, given.get("dimension_numbers"))
+    axes = layout.lhs_spec[2:]
+    if isinstance(padding, str):
+        gaps = zip(layout.rhs_spec[2:], given.get("rhs_dilation") or [1] * len(axes), strict=True)
+        window = [(kernel.shape[at] - 1) * gap + 1 for at, gap in gaps]
+        lengths = [x.shape[at] for at in axes]
+        padding = jax.lax.padtype_to_pads(lengths, window, given["window_strides"], padding)
+    if any(map(jax.export.is_symbolic_dim, jax.tree.leaves(padding))):
+        steps = given.get("lhs_dilation") or [1] * len(axes)
+        margins = {at: (*pair, n - 1) for at, pair, n in zip(axes, padding, steps, strict=True)}
+        x = jax.lax.pad(x, x.dtype.type(0), [margins.get(at, (0, 0, 0)) for at in range(x.ndim)])
+        given |= {"lhs": x, "padding": "VALID", "lhs_dilation": None}
+    return native(**given)
 
 
 def _fori_loop(
