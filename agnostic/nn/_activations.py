@@ -137,7 +137,10 @@ def sigmoid(input: Array) -> Array:
 
 @primitive
 def _sigmoid(backend: Backend, x: Array) -> Array:
-    return special.sigmoid(x)
+    """Its slope is `y * (1 - y)` for `y` as it is rounded, which cancels that of `log(1 - y)`."""
+    xp, y = backend.xp, special.sigmoid(x)
+    rounded, rest = backend.stop_gradient(y), backend.stop_gradient(special.sigmoid(-x))
+    return rounded + (y - rounded) * ((1 - rounded) / xp.where(rounded == 1, 1.0, rest))
 
 
 def logsigmoid(input: Array) -> Array:

@@ -23,7 +23,7 @@ from agnostic.port._matrices import (
     muon_ratio,
 )
 from agnostic.port._model import Shape, Spec
-from agnostic.port._optimizer import Group, OptimizerInfo, settings_of
+from agnostic.port._optimizer import SPARSE_ROWS, Group, OptimizerInfo, settings_of
 from agnostic.port._rates import (
     capped,
     is_steady,
@@ -60,7 +60,9 @@ class Continuation:
             self._check_matrices(tensor, tensors[tensor].shape, its_links)
         for ours, theirs, who in ((source, target, "run"), (target, source, "target")):
             for caveat in [x for x in ours.caveats if x not in theirs.caveats]:
-                remarks = findings.notes if caveat == ROUGH_MUON else findings.inexact
+                remarks = (
+                    findings.notes if caveat in (ROUGH_MUON, SPARSE_ROWS) else findings.inexact
+                )
                 remarks.add(f"The {who}'s optimizer {caveat}.")
         self.counters = {label: self._agreed(given) for label, given in self._counts.items()}
 

@@ -20,13 +20,14 @@ from agnostic.port._graph._export import export
 from agnostic.port._graph._file import DTYPES
 from agnostic.port._graph._inputs import by_name, plain, positional_names
 from agnostic.port._graph._model import Weights, check_weights
-from agnostic.port._graph._nodes import Builder, DType, Frame, Node, mapped, nodes_in, noted
+from agnostic.port._graph._nodes import Builder, DType, Frame, Node, mapped, nodes_in, noted, parts
 from agnostic.port._graph._sizes import Size, formula, symbol
 from agnostic.port._learner import Trainer, is_learner
 from agnostic.port._matrices import ROUGH_MUON, matrix_axes, slot_shapes
 from agnostic.port._model import GATES, Model, Spec, join, ported_model
 from agnostic.port._optimizer import (
     SEPARATE_CLIPPING,
+    SPARSE_ROWS,
     Group,
     OptimizerInfo,
     Sample,

@@ -17,6 +17,10 @@ from agnostic.port._model import host
 Sample = Callable[[int, int], np.ndarray]
 """`sample(start, n)`: up to `n` learning rates, from the step after `start` earlier ones."""
 
+SPARSE_ROWS = (
+    "squares or clips the rows of an untied embedding's gradient one by one, so that its steps "
+    "differ where an index repeats in a batch"
+)
 SEPARATE_CLIPPING = "clips groups of tensors, each by its own global norm"
 
 

@@ -115,7 +115,7 @@ SETTINGS = {
     "mobilevit": {"hidden_sizes": [16, 24, 32], "patch_size": 2, "image_size": 128},
     "poolformer": {"depths": [1] * 4, "hidden_sizes": [8, 16, 24, 32], "image_size": 64},
     "segformer": {"depths": [1] * 4, "hidden_sizes": [8, 16, 40, 32], "image_size": 64},
-    "cvt": {"depth": [1, 1, 2], "embed_dim": [8, 24, 24]},
+    "cvt": {"depth": [1, 2, 3], "embed_dim": [8, 24, 24]},
     "levit": {"depths": [1] * 3, "hidden_sizes": [32, 48, 64], "patch_size": 16, "image_size": 64},
     "focalnet": {"depths": [1] * 4, "embed_dim": 8, "patch_size": 2},
     "audio-spectrogram-transformer": {"max_length": 28, "num_mel_bins": 18},

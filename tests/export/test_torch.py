@@ -184,6 +184,62 @@ def test_a_length_of_one_is_refused_where_the_source_treats_it_apart():
     assert kit.gap(model(x), module(x)) < 1e-6
 
 
+def test_a_branch_on_several_lengths_of_one_is_a_condition():
+    module = Around(lambda y, _: y * 2 if y.shape[0] * y.shape[1] == 1 else y)
+    model = export_model(module, (torch.ones(2, 3, 4),))
+    assert kit.gap(model(x := torch.randn(1, 5, 4)), module(x)) < 1e-6
+    with pytest.raises(ag.PortError, match=r"x_0 \* x_1 >= 2"):
+        model(torch.ones(1, 1, 4))
+
+
+def test_a_gradient_of_its_own_is_found_behind_weights_of_zero():
+    module = nn.Sequential(Around(lambda y, _: Reversed.apply(y)), nn.Linear(4, 2))
+    nn.init.zeros_(module[1].weight)
+    with pytest.raises(ag.PortError, match="defines itself"):
+        export_model(module, (torch.randn(3, 4),))
+
+
+def test_pytorchs_own_checks_of_values_cost_no_export():
+    def forward(y, module):
+        y = module.encoder(y, nn.Transformer.generate_square_subsequent_mask(y.shape[1]))
+        return torch.distributions.Normal(y, y.exp()).log_prob(y.flip(1))
+
+    module, x = Around(forward), torch.randn(3, 7, 4)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+    module.encoder = nn.TransformerEncoder(layer, 1)
+    model = export_model(module, (torch.randn(2, 5, 4),))
+    assert max(kit.torch_gaps(model, kit.torch_results(module, (x,)), (x,))) < 1e-5
+
+
+def test_other_draws_have_pytorchs_distributions():
+    def drawn(y, _):
+        x = y * 0 + torch.arange(4.0)
+        return (
+            *(F.gumbel_softmax(x, hard=True), torch.normal(x, 2.0), torch.randint_like(x, 3, 9)),
+            *(torch.multinomial(x, 2), torch.multinomial(x, 5, True)),
+            torch.empty_like(x).exponential_(2.0),
+            torch.randperm(x.shape[0]).view(-1, 1) / x.shape[0],
+        )
+
+    module, x = Around(drawn), torch.zeros(8000, 4)
+    model = export_model(module, (x[:3],)).to("numpy")
+    ours = model.apply(model.params, {}, (x,), key=ag.random.key(0))[0]
+    for found, expected in zip(ours, kit.arrays(module(x)).values(), strict=True):
+        assert found.dtype == expected.dtype and np.any(np.diff(found, axis=0) < 0)
+        for moment in (np.mean, np.std):
+            spread = 0.07 * expected.std()
+            np.testing.assert_allclose(moment(found, 0), moment(expected, 0), atol=spread)
+
+
+@pytest.mark.parametrize("factor", [1000003, torch.tensor([3, 1000003])])
+def test_a_hash_that_jax_would_wrap_is_a_warning(factor):
+    module = Around(lambda y, _: y.long()[:, :2] * factor * 1009 % 97)
+    model = export_model(module, (x := 9 * torch.randn(3, 4),))
+    assert kit.gap(model.to("numpy")(x), module(x)) == 0
+    with pytest.warns(UserWarning, match="wrap them at 32 bits"):
+        model.to("jax")
+
+
 def test_a_length_that_must_be_a_multiple_stays_free():
     module = Around(lambda y, _: y.view(y.shape[0], -1, 3, 4).sum(2))
     model = export_model(module, (torch.ones(2, 6, 4),))
@@ -238,7 +294,7 @@ def counting(y, module):
         (lambda y, _: torch.fft.fft(y), "'0': a complex number cannot be an output"),
         (lambda y, _: y * random.random(), "Python's or NumPy's generator"),
         (lambda y, _: Reversed.apply(y), "the gradient of '0.linear.* defines itself"),
-        (counting, "differs from the source's"),
+        (counting, "depend on earlier calls, through '0.calls'"),
         (lambda y, _: y @ y, "does not run on the example"),
     ],
 )

@@ -21,6 +21,18 @@ def written(x):
     return y, view, first
 
 
+def composites(x):
+    labels, index = (x.flip(0) > 0).float(), (x.detach().abs() * 7).long() % 3
+    ties, many = x + (x.round() - x).detach(), x[0, 0] * torch.arange(26)[:, None]
+    return (
+        F.binary_cross_entropy((x * torch.tensor([1.0, 1, 1, 1e6, 1e6, 1e6])).sigmoid(), labels),
+        *(torch.cdist(x[0, :3], x[0, :3]), torch.cdist(x, x.flip(0), 1), torch.cdist(many, -many)),
+        *(ties.scatter_reduce(1, index, ties.flip(1), how) for how in ("amax", "amin")),
+        *(ties.sinc(), *torch.std_mean(ties[..., :2], 2)),
+        x.new_zeros(x.shape).scatter_reduce(1, index, ties, "amax", include_self=False),
+    )
+
+
 def masked(x):
     y, z = x.clone(), x.clone()
     y[x > 0.3] = -1.5
@@ -148,6 +160,7 @@ FUNCTIONS = {
             x[:, None].expand(-1, 2, -1, -1),
         ),
     ),
+    "composites": composites,
     "sizes": lambda x: (
         *(
             x / x.shape[1] ** 0.5,

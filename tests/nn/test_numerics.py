@@ -167,3 +167,17 @@ def test_batch_norm_keeps_its_digits_over_many_pixels(be):
     expected = wide / np.sqrt(wide.var((0, 2, 3), keepdims=True) + 1e-5)
     found = nn.batch_norm(be.asarray(x), None, None, training=True)[0]
     assert_allclose(host(be, found), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_slope_of_a_saturated_sigmoid_cancels_that_of_a_logarithm(be_or_mlx, dtype):
+    """PyTorch's gradient is -y, until `y` rounds to 1 and it is 0."""
+    be, x = be_or_mlx, np.array([1, 12, 15, 16.5, 20, 25, 35, 40], be_or_mlx.stored_dtype(dtype))
+
+    def loss(x):
+        rest = 1 - ag.nn.sigmoid(x)
+        return be.xp.sum(be.xp.log(be.xp.where(rest > 0, rest, rest + 1e-12)))
+
+    y = be.to_numpy(ag.nn.sigmoid(be.asarray(x)))
+    found = be.to_numpy(be.value_and_grad(loss)(be.asarray(x))[1])
+    np.testing.assert_allclose(found, np.where(y < 1, -y, 0), rtol=1e-5)

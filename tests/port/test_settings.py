@@ -17,6 +17,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import agnostic as ag
 import agnostic_jax
+import agnostic_tensorflow
 import agnostic_torch
 from port import kit, models
 from port.optimizers import moved, ox, pt
@@ -196,3 +197,29 @@ def test_padding_is_reported_just_where_the_outputs_differ(family):
             i,
             j,
         )
+
+
+def test_a_keras_normalization_takes_the_runs_statistics():
+    source, target = (
+        keras.Sequential([keras.Input((3,)), keras.layers.Normalization()]) for _ in range(2)
+    )
+    source.layers[0].adapt(x := 5 * kit.batch((3,), 0) + 2)
+    agnostic_tensorflow.import_run(agnostic_tensorflow.export_run(source), target)
+    np.testing.assert_array_equal(target(x), source(x))
+
+
+@pytest.mark.filterwarnings("ignore:The gradient of .* is sparse")
+@pytest.mark.parametrize(("name", "differs"), [("SGD", False), ("Adagrad", True)])
+def test_kerass_sparse_gradients_are_reported_just_where_the_steps_differ(name, differs):
+    source = keras.Sequential([keras.Input((3,), dtype="int32"), keras.layers.Embedding(2, 2)])
+    source.compile(getattr(keras.optimizers, name)(0.5), "mse")
+    target = keras.models.clone_model(source)
+    rule = getattr(ag.optim, name)(0.5, like="keras")
+    target.compile(agnostic_tensorflow.KerasOptimizer(rule), "mse")
+    with kit.reported() as said:
+        run = agnostic_tensorflow.export_run(source, source.optimizer)
+        agnostic_tensorflow.import_run(run, target, target.optimizer)
+    for model in (source, target):
+        model.train_on_batch(np.array([[0, 0, 1]]), np.ones((1, 3, 2)))
+    alike = np.allclose(source.get_weights(), target.get_weights(), atol=1e-5)
+    assert ("an index repeats" in said[0]) == differs == (not alike)

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -180,7 +181,15 @@ class SelfCheck:
                     continue
                 except AgnosticError:
                     differed.update(names)
-        graph = _allowing_one(graph, agreed - differed)
+        graph = _allowing_one(graph, single := sorted(agreed - differed))
+        if len(single) > 1 and not unmet(graph, ones := sizes | dict.fromkeys(single, 1)):
+            try:
+                self._compare(graph, constants, at(ones), train, gradients=False)
+            except SourceFailed:
+                pass
+            except AgnosticError:
+                plural = functools.reduce(operator.mul, map(Size, single)) >= 2
+                graph = dataclasses.replace(graph, conditions=(*graph.conditions, plural))
         for other in _other_sizes(graph, sizes, alike):
             try:
                 self._compare(graph, constants, at(other), train, gradients=True)
@@ -222,7 +231,8 @@ class SelfCheck:
 
         def measured(params: Weights) -> tuple[dict[str, tuple[float, str]], list[str]]:
             """The gaps at these parameters, and the kinds of result in which they are too large."""
-            expected, own = theirs(params), self._ours({k: params[k] for k in varied})
+            expected = theirs(params)
+            own = self._ours({k: x for k, x in params.items() if x is not source.params[k]})
             got = _results(self._backend, ours, self._params | own, varied, state)
             gap_of = functools.partial(_gap, share=1.0 if source.half else 1e-2)
             gaps = {kind: gap_of(kind, got[kind], expected[kind]) for kind in expected}
@@ -239,7 +249,7 @@ class SelfCheck:
 
         # One unit that rounding puts across a ReLU's kink shows in the gradients. Unlike a fault,
         # it is gone at nearby parameters.
-        params = source.params
+        params = self._without_zeros if gradients else source.params
         for _ in range(NEARBY):
             gaps, wrong = measured(params)
             if wrong != ["gradients"]:
@@ -252,6 +262,16 @@ class SelfCheck:
             self.gaps[kind] = max(gap, self.gaps.get(kind, 0.0))
         if shapes_of(inputs) not in self.shapes:
             self.shapes.append(shapes_of(inputs))
+
+    @functools.cached_property
+    def _without_zeros(self) -> Weights:
+        """The parameters, with noise in those near zero, which would hide the layers before."""
+        params, rng = dict(self._source.params), np.random.default_rng(0)
+        for name, x in params.items():
+            if (values := host(x)).size and max(values.max(), -values.min()) < 1e-4:
+                noise = np.asarray(rng.normal(0, 0.02, values.shape), values.dtype)
+                params[name] = (own := self._source.backend).asarray(noise, None, own.device_of(x))
+        return params
 
     def _nudged(self, given: Weights, least: float = 2.0**-21) -> Weights:
         """The parameters, with the small ones off by `least` or a few units in the last place."""

@@ -44,7 +44,7 @@ def export(
         if encoded(graphs["train"]) == encoded(graphs["eval"]):
             graphs["train"] = graphs["eval"]
     except PortError as error:
-        trouble.append(f"Only evaluation mode could be exported. {error}")
+        trouble.append(f"Only evaluation mode could be exported. {' '.join(str(error).split())}")
     trouble += _fixed_sizes(graphs, source, free)
     used = {x.args[0] for graph in graphs.values() for x in graph.nodes if x.op == "constant"}
     kept = {name: x for name, x in source.buffers.items() if copy or name not in source.frozen}

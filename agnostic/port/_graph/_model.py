@@ -29,6 +29,7 @@ from agnostic.port._graph._inputs import arrays_of, by_name, placed, sizes_of
 from agnostic.port._graph._interpreter import FUNCTIONS, Functions, Interpreter
 from agnostic.port._graph._nodes import DType, Graph, Node, mapped, parts
 from agnostic.port._graph._source._module import source
+from agnostic.port._model import host
 from agnostic.tree import flatten
 from agnostic.tree._internal import Tree, describe_all
 
@@ -206,7 +207,7 @@ class PortedModel:
         return {k: backend.unwrap(backend.asarray(new[k], None, devices[k])) for k in old}
 
     def _warn_of_narrowing(self) -> None:
-        nodes = (node for graph in self._graphs.values() for node in graph.walk())
+        nodes = [node for graph in self._graphs.values() for node in graph.walk()]
         if self._backend.stored_dtype("float64") != "float64" and (
             any(x.dtype == np.float64 for x in self._constants.values())
             or any(DType("float64") in parts((x.args, x.kwargs)) for x in nodes)
@@ -216,6 +217,30 @@ class PortedModel:
                 "float32 unless its 64-bit types are switched on.",
                 stacklevel=3,
             )
+        if self._backend.stored_dtype("int64") != "int64" and self.framework != self._backend.name:
+            tables = {k: x for k, x in self._constants.items() if x.dtype == np.int64}
+            tables |= {k: host(x) for k, x in self._buffers.items() if "int" in dtype_name(x.dtype)}
+            if any(_may_overflow(node, tables) for node in nodes):
+                warnings.warn(
+                    f"The source multiplies large integers, as a hash does. {self._backend.name} "
+                    "will wrap them at 32 bits unless its 64-bit types are switched on.",
+                    stacklevel=3,
+                )
+
+
+def _may_overflow(node: Node, tables: Mapping[str, np.ndarray]) -> bool:
+    """Whether this multiplies by an integer of over 16 bits."""
+
+    def largest(x: Any) -> int:
+        while isinstance(x, Node) and x.op in ("getitem", "xp.expand_dims", "xp.reshape"):
+            x = x.args[0]
+        if isinstance(x, Node) and x.op in ("constant", "weight") and x.args[0] in tables:
+            return int(np.abs(tables[x.args[0]]).max(initial=0))
+        return abs(x) if type(x) is int else 0
+
+    if node.op == "xp.bitwise_left_shift":
+        return largest(node.args[1]) > 16
+    return node.op == "xp.multiply" and max(map(largest, node.args)) > 2**16
 
 
 def load_model(path: Any, backend: Any = "numpy", *, device: str | None = None) -> PortedModel:

@@ -49,8 +49,8 @@ def _relu(x: Any, g: Any) -> Any:
 
 
 def _sigmoid(x: Any, g: Any) -> Any:
-    y, slope = logistic(x)
-    return y, g * slope
+    y = logistic(x)[0]
+    return y, g * (y * (1 - y))
 
 
 def _silu(x: Any, g: Any) -> Any:

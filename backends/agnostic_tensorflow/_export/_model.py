@@ -31,7 +31,8 @@ from agnostic_tensorflow._export._reference import KerasFunction, variables_of
 from agnostic_tensorflow._export._tracing import KerasTrace
 from agnostic_tensorflow._export._wrapper import PortedKerasModel
 from agnostic_tensorflow._model import _overrides
-from agnostic_tensorflow._port._layers import named_layers
+from agnostic_tensorflow._port._layers import named_layers, refresh
+from agnostic_tensorflow._port._optimizers import keeps_rows_apart
 
 _REGISTER = (
     "To register one, write it with other operations, and pass operations={name: function}. For "
@@ -91,7 +92,11 @@ def export_model(
         axes = _allowed(source, inputs, axes, probe=free is None)
         found = KerasTrace(source, own, inputs, train, axes).lowered(g, params)
         left_out.update(dict.fromkeys(_left_out(source, return_losses)))
-        if train and _keeps_rows_apart(model) and (tables := _only_looked_up(g, params)):
+        if (
+            train
+            and keeps_rows_apart(getattr(model, "optimizer", None))
+            and (tables := _only_looked_up(g, params))
+        ):
             left_out[_SPARSE.format(describe_all(tables))] = None
         if source.has_masks and getattr(model, "compiled", False):  # so `fit` masks its loss
             left_out[_MASKED] = None
@@ -134,9 +139,7 @@ def import_weights(ported: PortedModel, model: Any, /) -> Any:
     check_weights("weights", weights, {name: x.value for name, x in variables.items()}, narrowed)
     for name, x in convert(weights, backend).items():
         variables[name].assign(tf.cast(x, variables[name].dtype))
-    for _, layer, _ in named_layers(model):
-        if isinstance(layer, keras.layers.Normalization):  # it computes with copies of its weights
-            layer.finalize_state()
+    refresh(model)
     return model
 
 
@@ -228,16 +231,6 @@ def _left_out(source: KerasFunction, return_losses: bool) -> list[str]:
                 f"{type(source.model).__name__}.{name} is left out: only call is exported."
             )
     return found
-
-
-def _keeps_rows_apart(model: Any) -> bool:
-    """Whether the model is compiled with an optimizer that is not linear in sparse gradients."""
-    optimizer = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    if not type(optimizer).__module__.startswith("keras."):
-        return False
-    clips = any(getattr(optimizer, x) for x in ("clipnorm", "clipvalue", "global_clipnorm"))
-    return clips or not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.Lion)
 
 
 def _only_looked_up(g: Builder, params: Mapping[str, Any]) -> list[str]:

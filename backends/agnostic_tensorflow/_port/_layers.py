@@ -214,3 +214,10 @@ def _stages(layer: Any) -> Iterator[Upstream]:
 
 def _is_channels_first(operation: Any) -> bool:
     return getattr(operation, "data_format", None) == "channels_first"
+
+
+def refresh(model: Any) -> None:
+    """Call it after assigning weights: a `Normalization` layer computes with copies of its own."""
+    for _, layer, _ in named_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()

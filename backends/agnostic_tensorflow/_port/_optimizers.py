@@ -16,6 +16,7 @@ from agnostic import optim
 from agnostic.errors import OptimError
 from agnostic.optim import schedules
 from agnostic.port._internal import (
+    SPARSE_ROWS,
     Group,
     ImportPlan,
     OptimizerInfo,
@@ -48,6 +49,15 @@ _NATIVE: dict[str, tuple[type[optim.Rule], dict[str, str]]] = {
 _SETTINGS = {"eps": "epsilon", "alpha": "rho", "beta2_decay": "beta_2_decay", "d": "clip_threshold"}
 _CLIPPING = {"global_norm": "global_clipnorm", "tensor_norm": "clipnorm", "value": "clipvalue"}
 _ITERATIONS = "iterations"
+
+
+def keeps_rows_apart(optimizer: Any) -> bool:
+    """Whether this is one of Keras's optimizers that are not linear in a sparse gradient."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if not type(optimizer).__module__.startswith("keras."):
+        return False
+    clips = any(getattr(optimizer, x) for x in _CLIPPING.values())
+    return clips or not isinstance(optimizer, keras.optimizers.SGD | keras.optimizers.Lion)
 
 
 class KerasOptimizerState:
@@ -86,6 +96,8 @@ class KerasOptimizerState:
                 if limit := getattr(optimizer, theirs):
                     group.rule = optim.Clip(group.rule, **{ours: limit}, like="keras")
         self.described.groups = groups
+        if keeps_rows_apart(optimizer) and any(x.name == "embeddings" for x in self._trained):
+            self.described.caveats.append(SPARSE_ROWS)
         if optimizer.use_ema:
             self.described.caveats.append("keeps an average of the weights, which is not moved")
 

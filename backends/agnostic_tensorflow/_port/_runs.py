@@ -28,7 +28,7 @@ from agnostic.port._internal import (
     write_run,
 )
 from agnostic_tensorflow._model import _named
-from agnostic_tensorflow._port._layers import describe_model, named_layers
+from agnostic_tensorflow._port._layers import describe_model, named_layers, refresh
 from agnostic_tensorflow._port._optimizers import KerasOptimizerState, assign
 
 
@@ -81,6 +81,7 @@ def import_run(
     plan = ImportPlan(run, described, found, findings, names=names, approximate=approximate)
     for name in plan.tensors:
         assign(variables[name], plan.value(name))
+    refresh(model)
     if target is not None:
         target.load(plan)
 

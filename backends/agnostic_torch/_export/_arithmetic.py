@@ -230,6 +230,12 @@ def _root(c: AtenCall, x: Node, order: float = 2.0) -> Node:
     return c.xp.where(zero, c.array(0), c.xp.sqrt(safe) if order == 2 else safe ** (1 / order))
 
 
+@lowers("std_mean")
+def _deviation_and_mean(c: AtenCall, *args: Any, **options: Any) -> Any:
+    variance, mean = _moments(c, *args, **options)
+    return _root(c, variance), mean
+
+
 LOWERINGS.update(
     std=lambda c, *args, **options: _root(c, _variance(c, *args, **options)),
     logsumexp=lambda c, x, dim, keepdim=False: c.special.logsumexp(

@@ -1,4 +1,4 @@
-"""AtenLowering PyTorch's graph, operation by operation.
+"""Lowering PyTorch's graph, operation by operation.
 
 That graph has views and writes in place, and ours has neither. So a view is computed again once its
 base has changed, and a write to a view makes a new base. An operation without an entry in the table
@@ -23,6 +23,7 @@ from agnostic.extend import dtype_name
 from agnostic.port._internal import DTYPES, Builder, DType, Frame, Node, mapped, nodes_in, noted
 from agnostic_torch._export import _arithmetic, _layers, _shapes  # noqa: F401 (they fill the table)
 from agnostic_torch._export._complex import REAL, lower_complex, pair
+from agnostic_torch._export._composites import COMPOSITES
 from agnostic_torch._export._internals import decompositions, python_dispatcher, real_tensors
 from agnostic_torch._export._table import LOWERINGS, AtenCall, lacking
 from agnostic_torch._internals import TorchDispatchMode, memory_of
@@ -202,6 +203,7 @@ class AtenLowering:
         function = decompositions.get(op)
         if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             function = op.decompose
+        function = COMPOSITES.get(name, function)
         function = function if name in self._decomposing else self._own.get(name, function)
         if any(isinstance(self.read(x), Node) for x in _leaves((args, kwargs), _SYMBOLIC)):
             return self._stand_in(f"{_name(op)}: {BY_VALUES}", args, fake)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
+import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import BaseTorchFunctionMode
 
 from agnostic.backend import get_backend
 from agnostic.backend._internal import describe_array
@@ -19,7 +17,6 @@ from agnostic.errors import PortError
 from agnostic.extend import Tree
 from agnostic.port import PortedModel
 from agnostic.port._internal import (
-    DRAWN,
     Builder,
     Free,
     Inputs,
@@ -35,8 +32,9 @@ from agnostic.tree import leaves
 from agnostic.tree import map as tree_map
 from agnostic.tree._internal import describe_all
 from agnostic_torch._export._hugging_face import extras_of
-from agnostic_torch._export._tracing import results_of, trace
-from agnostic_torch._internals import TorchDispatchMode, version_of
+from agnostic_torch._export._reference import ModuleFunction
+from agnostic_torch._export._tracing import trace
+from agnostic_torch._internals import version_of
 
 COPIED = 2**27
 """The parameters of a model of more bytes share their memory with the module's."""
@@ -44,6 +42,10 @@ REGISTER = (
     "To register an operation, compute it with others of PyTorch: "
     "export_model(..., operations={'aten::name': function}). "
     "Write a branch on values with torch.where, and a selection as a mask."
+)
+_COUNTERS = (
+    "Each call changes {}, which is no buffer. The ported model keeps the present value, so it "
+    "will differ if the forward pass reads that."
 )
 
 
@@ -74,28 +76,26 @@ def export_model(
     frozen = tuple([name for name, x in parameters.items() if not x.requires_grad])
     params = {name: x.detach() for name, x in parameters.items() if name not in frozen}
     buffers = {name: x.detach() for name, x in tensors.items() if name not in params}
-    call, modes = _Call(module, names[:count], inputs), _Modes(module)
-
-    def run(params: Weights, buffers: Weights, inputs: Inputs, train: bool) -> tuple[Tree, Weights]:
-        state = {k: x if k in frozen else x.clone() for k, x in buffers.items()} | params
-        given = tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)
-        # Under a function mode, PyTorch's transformer layers take the path that is traced.
-        with modes.set(train), BaseTorchFunctionMode(), _SteadyDraws():
-            outputs = torch.func.functional_call(module, state, *call(given))
-        return results_of(outputs, []), {name: state[name] for name in buffers}
+    if not any(isinstance(x, Tensor) for x in leaves(plain(inputs))):
+        raise PortError("Expected the arguments of one call as an example, but got no tensor.")
+    function, counters = ModuleFunction(module, names[:count], frozen), dict[str, None]()
 
     def traced(g: Builder, inputs: Inputs, train: bool, free: Free) -> tuple[Tree, Weights]:
-        g.notes += modes.notes()
-        with modes.set(train):
-            return trace(g, module, call, inputs, free, ties, operations or {})
+        with function.mode(train):
+            found = trace(g, module, function.arguments, inputs, free, ties, operations or {})
+        if not g.problems.lines() and (own := function.counters(params, buffers, inputs, train)):
+            counters[_COUNTERS.format(describe_all(own))] = None
+        g.notes += [*function.notes(), *counters]
+        return found
 
     shares = sum(x.nbytes for x in parameters.values()) > COPIED if copy is None else not copy
-    source = ModelSource(
-        get_backend("torch"), names, inputs, params, buffers, traced, run, REGISTER, frozen, ties
-    )
+    given = names, inputs, params, buffers
+    source = ModelSource(get_backend("torch"), *given, traced, function.run, REGISTER, frozen, ties)
     source.extras, source.checked_on, source.assumes_plural = extras_of(module), "torch", True
     with torch.inference_mode(False), torch.enable_grad():
         model = export(source, free, copy=not shares)
+    for text in counters:
+        warnings.warn(text, stacklevel=2)
     if shares:
         shared = {name: params[name] if name in params else buffers[name] for name in parameters}
         model._unchanged = _watch(shared)
@@ -165,74 +165,3 @@ def _watch(shared: Weights) -> Callable[[Weights], None]:
                 )
 
     return check
-
-
-class _Call:
-    """Turns named inputs into the arguments of the module."""
-
-    def __init__(self, module: nn.Module, positional: list[str], example: Inputs) -> None:
-        self._positional = positional
-        # Hugging Face's models would return a cache of keys and values, which is no array.
-        takes = inspect.signature(module.forward).parameters
-        self._defaults = {"use_cache": False} if "use_cache" in takes else {}
-        if not any(isinstance(x, Tensor) for x in leaves(plain(example))):
-            raise PortError("Expected the arguments of one call as an example, but got no tensor.")
-
-    def __call__(self, inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        named = self._defaults | inputs
-        return tuple([named.pop(name) for name in self._positional]), named
-
-
-class _Modes:
-    """Sets the module's mode. Layers that a training module keeps in evaluation stay there."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._flags = {name: (x, x.training) for name, x in module.named_modules()}
-
-    def notes(self) -> list[str]:
-        """What to report."""
-        held = {name for name, (_, training) in self._flags.items() if not training}
-        outermost = [x for x in self._flags if x in held and x.rpartition(".")[0] not in held]
-        if not self._module.training or not outermost:
-            return []
-        return [f"In training, {describe_all(outermost)} stay in evaluation mode, as they are now."]
-
-    @contextmanager
-    def set(self, train: bool) -> Iterator[None]:
-        """The block runs in this mode."""
-        try:
-            if not (train and self._module.training):
-                self._module.train(train)
-            yield
-        finally:
-            self._module.train(self._flags[""][1])
-            for layer, training in self._flags.values():
-                layer.training = training
-
-
-class _SteadyDraws(TorchDispatchMode):
-    """Gives every draw the value that the self-check takes, and leaves the generator alone."""
-
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op.__name__.partition(".")[0], dict(kwargs or {})
-        draws = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-        if not draws or "attention" in name or "rnn" in name:
-            return op(*args, **kwargs)
-        if name == "native_dropout":
-            x, p, train = args
-            return x / (1 - p) if train else x.clone(), torch.ones_like(x, dtype=torch.bool)
-        with torch.random.fork_rng([]):
-            drawn = op(*args, **kwargs)
-        if name.startswith("bernoulli"):
-            return drawn.fill_(1)
-        if name == "randint":
-            return drawn.fill_(args[0] if len(args) > 2 else 0)
-        if name in ("uniform_", "normal_"):
-            first, second = list(args[1:]) + [0.0, 1.0][len(args) - 1 :]
-            return drawn.fill_(first + DRAWN * (second - first * (name == "uniform_")))
-        return (
-            drawn.fill_(DRAWN) if name.startswith("rand") and drawn.is_floating_point() else drawn
-        )

@@ -8,7 +8,7 @@ from typing import Any
 from agnostic.port._internal import Builder, DType, Node, formula, nodes_in, noted
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
-"""By ATen's name: a function of a `AtenCall` and the operation's arguments, which returns nodes.
+"""By ATen's name: a function of an `AtenCall` and the operation's arguments, which returns nodes.
 
 It may raise `NotImplementedError`, and PyTorch's decomposition is then tried. Arguments have their
 shapes and dtypes noted; what an entry computes on the way has not.

@@ -9,14 +9,17 @@ import random
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from operator import eq
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd import Function
+from torch.distributions import Distribution
 from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from agnostic.extend import Tree, dtype_name
@@ -26,6 +29,7 @@ from agnostic.port._internal import (
     Inputs,
     Node,
     mapped,
+    patched,
     plain,
     refusal,
 )
@@ -33,6 +37,7 @@ from agnostic.tree import flatten
 from agnostic_torch._export._layers import RECURRENT, recurrent
 from agnostic_torch._export._lowering import BY_VALUES, Alias, AtenLowering
 from agnostic_torch._export._sizes import SymbolTable
+from agnostic_torch._export._state import preserved
 
 Call = Callable[[Inputs], tuple[tuple[Any, ...], dict[str, Any]]]
 
@@ -60,8 +65,20 @@ class _Flat(nn.Module):
             leaves, structure = flatten(inputs)
             given = [next(tensors) if isinstance(x, Tensor) else x for x in leaves]
             args, kwargs = call(structure.unflatten(given))
-            with _Intercepted():
-                return module(*args, **kwargs)
+            buffers = dict(module.named_buffers())
+            with preserved(module):
+                with _Intercepted():
+                    outputs = module(*args, **kwargs)
+                now = dict(module.named_buffers())
+            # A buffer that was assigned to is as good as written to. Its old value may live on.
+            new = {k: x for k, x in now.items() if x is not buffers.get(k, x)}
+            new = {k: x.detach().clone() for k, x in new.items() if _alike(x, buffers[k])}
+            if new:
+                outputs = results_of(outputs, self.noted.left_out)
+                outputs = mapped(lambda x: x.clone() if isinstance(x, Tensor) else x, outputs)
+            for name, x in new.items():
+                buffers[name].copy_(x)
+            return outputs
 
         self._run, self.noted = run, _Noted()
 
@@ -78,6 +95,10 @@ class _Flat(nn.Module):
             place, results_of(self._run(iter(tensors)), self.noted.left_out)
         )
         return tuple(found)
+
+
+def _alike(x: Tensor, y: Tensor) -> bool:
+    return x.ndim == y.ndim and all(map(statically_known_true, map(eq, x.shape, y.shape)))
 
 
 class _Place(int):
@@ -112,6 +133,9 @@ class _Intercepted(TorchFunctionMode):
             return False  # LayerDrop at a rate of zero
         if function == Tensor.data.__get__:
             return args[0].detach()  # which, unlike `.data`, is traced
+        if function == Tensor.data.__set__:
+            args[0].detach().copy_(args[1].detach())
+            return None
         result = function(*args, **(kwargs or {}))
         if function is torch.rand and result.ndim == 0:
             self._coin = result
@@ -131,7 +155,7 @@ def trace(
     leaves, structure = flatten(inputs)
     pairs = zip(structure.paths(), leaves, strict=True)
     tensors, flat = {k: x for k, x in pairs if isinstance(x, Tensor)}, _Flat(module, call, inputs)
-    with _quiet():
+    with _quiet(), _unchecked(g):
         program = _exported(flat, tensors, free)
         fakes = [x.meta["val"] for x in program.graph.find_nodes(op="placeholder")]
         sizes = SymbolTable(g, dict(zip(tensors, fakes[-len(tensors) :], strict=True)))
@@ -165,6 +189,26 @@ def trace(
     )
     lowering.report((outputs, updates))
     return outputs, updates
+
+
+@contextlib.contextmanager
+def _unchecked(g: Builder) -> Iterator[None]:
+    """PyTorch's own looks at values are left out, and gradients that no trace shows are noted."""
+    apply = vars(Function)["apply"].__func__
+
+    def noting(kind: type[Function], *args: Any, **kwargs: Any) -> Any:
+        g.notes.append(f"{kind.__name__}.backward is left out. It agreed where it was compared.")
+        return apply(kind, *args, **kwargs)
+
+    def is_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
+        return bool(is_causal)
+
+    with (
+        patched(Distribution, "_validate_args", False),
+        patched(nn.modules.transformer, "_detect_is_causal_mask", is_causal),
+        patched(Function, "apply", classmethod(noting)),
+    ):
+        yield
 
 
 @contextlib.contextmanager

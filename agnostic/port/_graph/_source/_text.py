@@ -87,7 +87,7 @@ def identifier(hint: str, *taken: Container[str]) -> str:
         r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z0-9])(?=[A-Z][a-z])|(?<=[0-9])(?=[A-Z]{2})", " ", hint[:60]
     )
     name = "_".join(re.findall(r"[a-z0-9]+", spaced.lower(), re.ASCII)) or "x"
-    name = name if name[0].isalpha() else f"x{name}"
+    name = "x" if name == "input" else name if name[0].isalpha() else f"x{name}"
     usual = ("x", "y", "z", "h") if name == "x" else (name,)
     many = sum(len(names) for names in taken if isinstance(names, set | dict))
     numbers = itertools.chain(range(2, 20), itertools.count(many))
