@@ -141,7 +141,7 @@ def conv(
     if x.ndim == 3:
         return _as_plane(conv, x, weight, bias, stride, padding, dilation, groups)
     compiled = compiling.get() and x.device == "cpu"
-    if colours := compiled and has_colours(x, dilation):
+    if colours := compiled and has_colours(x, dilation) and math.prod(weight.shape[1:]) > THIN:
         backend = get_backend("tensorflow")
         x, weight, stride, padding = as_one_channel(backend, x, weight, stride, padding)
     arrays = _channels_last(x.tensor), _kernel(weight)

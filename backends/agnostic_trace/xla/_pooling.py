@@ -50,6 +50,8 @@ class PoolWindows(NamedTuple):
         that reach it, so nothing is scattered, and no array of the size of `x` is summed.
         """
         xp, lengths = backend.xp, shape[1:-1]
+        if self.kernel == self.stride and not any(map(any, self.padding)):
+            return self._side_by_side(backend, shape, taps, g)
         inside = [slice(at, at + n) for n, (at, _) in zip(lengths, self.padding, strict=True)]
         counts = [-(-x.stop // s) for x, s in zip(inside, self.stride, strict=True)]
         earlier = [(k - 1) // s for k, s in zip(self.kernel, self.stride, strict=True)]
@@ -67,3 +69,14 @@ class PoolWindows(NamedTuple):
             parts = [xp.stack(parts[at : at + s], axis=axis) for at in range(0, len(parts), s)]
         whole = xp.reshape(parts[0], (shape[0], *np.multiply(counts, self.stride).tolist(), -1))
         return whole[(slice(None), *inside, ...)]
+
+    def _side_by_side(self, backend: Backend, shape: Shape, taps: Array, g: Array) -> Array:
+        """`gradient` where the windows are the tiles, which takes one broadcast."""
+        xp, counts = backend.xp, g.shape[1:-1]
+        numbers = np.arange(math.prod(self.kernel), dtype=np.int8)
+        numbers = numbers.reshape([n for k in self.kernel for n in (k, 1)])
+        spread = (shape[0], *[n for count in counts for n in (count, 1)], shape[-1])
+        tiles = xp.where(xp.asarray(numbers) == xp.reshape(taps, spread), xp.reshape(g, spread), 0)
+        covered = np.multiply(counts, self.kernel).tolist()
+        rest = [(0, n - m) for n, m in zip(shape[1:], (*covered, shape[-1]), strict=True)]
+        return padded(backend, xp.reshape(tiles, (shape[0], *covered, shape[-1])), tuple(rest))
