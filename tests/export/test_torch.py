@@ -240,6 +240,16 @@ def test_a_hash_that_jax_would_wrap_is_a_warning(factor):
         model.to("jax")
 
 
+def test_a_report_shows_long_conditions_by_example():
+    def by_chunks(y, _):
+        y = F.pad(y, (0, 0, 0, (16 - y.shape[1] % 16) % 16))
+        return sum(y.view(y.shape[0], -1, 16, 4).unbind(1))
+
+    report = str(export_model(Around(by_chunks), (torch.ones(2, 5, 4),)).report)
+    assert "x_1 may be [1, 2, 3, 5, 8" in report and "25, 32, 64" in report.partition("not [")[2]
+    assert max(map(len, report.splitlines())) < 250
+
+
 def test_a_length_that_must_be_a_multiple_stays_free():
     module = Around(lambda y, _: y.view(y.shape[0], -1, 3, 4).sum(2))
     model = export_model(module, (torch.ones(2, 6, 4),))

@@ -23,13 +23,15 @@ from agnostic.port._graph._check import (
     shapes_of,
 )
 from agnostic.port._graph._file import DTYPES, Contents, encoded
-from agnostic.port._graph._inputs import plain
-from agnostic.port._graph._model import PortedModel
+from agnostic.port._graph._inputs import arrays_of, plain, sizes_of, unmet
+from agnostic.port._graph._model import PortedModel, legible
 from agnostic.port._graph._nodes import Builder, Graph, Node, nodes_in, parts
 from agnostic.port._graph._simplify import simplified
 from agnostic.port._graph._sizes import Size
 from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import describe_all
+
+_LENGTHS = (1, 2, 3, 8, 16, 25, 32, 64, 100, 128, 224, 256, 512, 1024, 2048)
 
 
 def export(
@@ -136,17 +138,31 @@ class _Exporter:
 
     def report(self, graph: Graph, trouble: list[str]) -> dict[str, Any]:
         """The fields of an `ExportReport`."""
+        conditions = [x.text for x in graph.conditions]
+        samples = [] if legible(conditions) == conditions else _samples(graph, self._source.inputs)
         return {
             "shapes": {
                 x.args[0]: [n if isinstance(n, int) else n.text for n in x.args[1]]
                 for x in nodes_in(graph.inputs)
             },
-            "conditions": [x.text for x in graph.conditions],
+            "conditions": conditions,
             "gap": self._check.gaps["outputs"],
             "gradient_gap": self._check.gaps.get("gradients"),
             "checked": self._check.shapes,
-            "notes": [*self._notes, *trouble],
+            "notes": [*samples, *self._notes, *trouble],
         }
+
+
+def _samples(graph: Graph, inputs: Inputs) -> list[str]:
+    """Which of some lengths each axis takes, for conditions that nobody could read."""
+    sizes = sizes_of(graph, {node: tuple(x.shape) for node, x in arrays_of(graph, inputs).items()})
+    found = []
+    for name in sizes:
+        refused = [n for n in _LENGTHS if unmet(graph, sizes | {name: n})]
+        taken = sorted({*_LENGTHS, sizes[name]}.difference(refused))
+        if refused:
+            found.append(f"Beside the example's other axes, {name} may be {taken}, not {refused}.")
+    return found
 
 
 def _free_axes(inputs: Inputs, free: Mapping[str, Any] | None) -> Free:

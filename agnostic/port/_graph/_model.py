@@ -60,14 +60,21 @@ class ExportReport:
             lines.append(f"{path}[{', '.join(map(str, shape))}]")
             lines[-1] += f": fixed {', '.join(fixed)}" if fixed else ""
         if self.conditions:
-            more = f", and {len(self.conditions) - 4} more" if len(self.conditions) > 4 else ""
-            lines.append(f"It holds where {', '.join(self.conditions[:4])}{more}.")
+            shown = legible(self.conditions)
+            if len(shown) < len(self.conditions):
+                shown.append("and all else in report.conditions" if shown else "report.conditions")
+            lines.append(f"It needs {', '.join(shown)}.")
         slopes = "" if self.gradient_gap is None else f" and {self.gradient_gap:.0e} in gradients"
         shapes = f"{len(self.checked)} shape{'s' * (len(self.checked) != 1)}"
         lines.append(
             f"Largest gap from the source, at {shapes}: {self.gap:.0e} in outputs{slopes}."
         )
         return "\n".join(map(printable, [*lines, *self.notes]))
+
+
+def legible(conditions: list[str]) -> list[str]:
+    """The few that a report prints."""
+    return [x for x in conditions if len(x) <= 50][:4]
 
 
 class PortedModel:

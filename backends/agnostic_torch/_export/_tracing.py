@@ -197,7 +197,8 @@ def _unchecked(g: Builder) -> Iterator[None]:
     apply = vars(Function)["apply"].__func__
 
     def noting(kind: type[Function], *args: Any, **kwargs: Any) -> Any:
-        g.notes.append(f"{kind.__name__}.backward is left out. It agreed where it was compared.")
+        if not kind.__name__.startswith("GeneratedBackward"):  # of an operation in the table
+            g.notes.append(f"{kind.__name__}.backward is left out. It agreed where compared.")
         return apply(kind, *args, **kwargs)
 
     def is_causal(mask: Any, is_causal: bool | None = None, size: Any = None) -> bool:
