@@ -13,6 +13,8 @@ ad, batching, mlir = (private(f"jax.interpreters.{name}") for name in ("ad", "ba
 
 # For porting
 get_opaque_trace_state = private("jax.extend.core:get_opaque_trace_state")
+core = private("jax.extend.core")
+dce_jaxpr = private("jax.interpreters.partial_eval:dce_jaxpr")
 
 
 def is_tracing() -> bool:

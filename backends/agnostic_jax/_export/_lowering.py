@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from agnostic.port._internal import DTYPES, Builder, Node, Size, formula, noted
 from agnostic_jax._export._arrays import NoPortableForm, Rule, Target, broadcast, is_float, number
@@ -24,6 +23,7 @@ from agnostic_jax._export._products import PRODUCTS
 from agnostic_jax._export._random import BITS, KEY, RANDOM, DrawnKeys, draw_of, function_name
 from agnostic_jax._export._shapes import size_of
 from agnostic_jax._flax import is_key
+from agnostic_jax._internals import core
 
 RULES: dict[str, Rule] = ELEMENTWISE | AXES | PRODUCTS | INDEXING
 """A new primitive is one entry in one of these."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
+from jax import numpy as jnp
 
 from agnostic.backend import get_backend
 from agnostic.backend._internal import describe_array

@@ -13,12 +13,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from agnostic.port._internal import DRAWN, Builder, Node, Size, noted
 from agnostic_jax._export._arrays import NoPortableForm, Rule, Target, compact, like, number
 from agnostic_jax._export._axes import sort
 from agnostic_jax._export._elementwise import UNCHANGED, cast
+from agnostic_jax._internals import core
 
 KEY, BITS = "a random key", "random bits"
 """The dtypes noted for keys, and for raw bits. Those are uniform floats, with few uses."""

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
-from jax.interpreters.partial_eval import dce_jaxpr
 
 from agnostic._internal import digest
 from agnostic.backend._internal import is_array
@@ -26,6 +24,7 @@ from agnostic_jax._export._random import first_key, steadied
 from agnostic_jax._export._shapes import FreeAxes, size_of
 from agnostic_jax._export._substitutes import substituted
 from agnostic_jax._flax import stored
+from agnostic_jax._internals import core, dce_jaxpr
 
 Shapes = Mapping[str, tuple[Any, ...]]
 REGISTER = (

@@ -69,9 +69,10 @@ def _guards(recipe: Recipe) -> dict[int, int]:
     """
     values, stored, found = recipe.values, {index for _, _, index in recipe.stores}, {}
     chosen = {x: values[x].args for x in stored if values[x].op == "where"}
-    for flag in {flag for flag, _, _ in chosen.values() if not values[flag].per_element}:
+    for flag in {flag for flag, _, _ in chosen.values() if values[flag].batch is None}:
         own = {x: args for x, args in chosen.items() if args[0] == flag}
-        always = set(recipe.needed([flag, *stored - set(own), *(x[2] for x in own.values())]))
+        unguarded = [flag, *stored - set(own), *(old for _, _, old in own.values())]
+        always = {*stored, *recipe.needed(unguarded)}
         for x, (_, new, old) in sorted(own.items()):
             if values[new].per_element and new not in always and max(flag, old) < new:
                 found[new] = x
