@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -214,10 +214,12 @@ class PortedModel:
         return {k: backend.unwrap(backend.asarray(new[k], None, devices[k])) for k in old}
 
     def _warn_of_narrowing(self) -> None:
-        nodes = [node for graph in self._graphs.values() for node in graph.walk()]
+        def nodes() -> Iterator[Node]:
+            return (node for graph in self._graphs.values() for node in graph.walk())
+
         if self._backend.stored_dtype("float64") != "float64" and (
             any(x.dtype == np.float64 for x in self._constants.values())
-            or any(DType("float64") in parts((x.args, x.kwargs)) for x in nodes)
+            or any(DType("float64") in parts((x.args, x.kwargs)) for x in nodes())
         ):
             warnings.warn(
                 f"The source computes in float64 in places, where {self._backend.name} will use "
@@ -227,7 +229,7 @@ class PortedModel:
         if self._backend.stored_dtype("int64") != "int64" and self.framework != self._backend.name:
             tables = {k: x for k, x in self._constants.items() if x.dtype == np.int64}
             tables |= {k: host(x) for k, x in self._buffers.items() if "int" in dtype_name(x.dtype)}
-            if any(_may_overflow(node, tables) for node in nodes):
+            if any(_may_overflow(node, tables) for node in nodes()):
                 warnings.warn(
                     f"The source multiplies large integers, as a hash does. {self._backend.name} "
                     "will wrap them at 32 bits unless its 64-bit types are switched on.",

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from agnostic.port._internal import join, parts
 from agnostic_torch._internals import TorchDispatchMode, memory_of
+from agnostic_torch._recording import written_by
 
 _CONTAINERS = (list, dict, set, OrderedDict)
 
@@ -66,13 +67,8 @@ class Unwritten(TorchDispatchMode):
         self._before: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if hasattr(op, "_schema") and op._schema.is_mutable:
-            given = dict(zip([x.name for x in op._schema.arguments], args, strict=False))
-            given |= kwargs or {}
-            written = [x.name for x in op._schema.arguments if x.is_write]
-            for x in parts([given.get(name) for name in written]):
-                if isinstance(x, Tensor) and memory_of(x) in self._watched:
-                    self._before.append((x, x.clone()))
+        written = written_by(op, args, kwargs or {}) if hasattr(op, "_schema") else []
+        self._before += [(x, x.clone()) for x in written if memory_of(x) in self._watched]
         return op(*args, **(kwargs or {}))
 
     def __exit__(self, *error: Any) -> None:
