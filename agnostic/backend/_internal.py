@@ -46,6 +46,7 @@ from agnostic.backend._registry import (
     why_unavailable,
 )
 from agnostic.backend._rounding import MIXER, STRIDE, int32, round_randomly, scrambled
+from agnostic.backend._shards import Block, Shard, is_sharded, slices_of
 from agnostic.backend._stepper import (
     Cost,
     Leaf,

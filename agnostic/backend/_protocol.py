@@ -30,6 +30,7 @@ from agnostic.errors import BackendError
 from agnostic.tree._internal import Splitter, Tree
 
 if TYPE_CHECKING:
+    from agnostic.backend._shards import Block, Shard
     from agnostic.backend._stepper import Stepper, StepSpec
 
 Switches = dict[str, Callable[[], object]]
@@ -339,6 +340,24 @@ class Backend(ABC):
     def _stacked_step(self, spec: StepSpec) -> Stepper:
         """`fused_step`, for a rule that is not elementwise."""
         raise BackendError("the rule is not elementwise")
+
+    # Sharded arrays. Only an adapter whose `_sharding` can be other than `None` needs the rest.
+
+    def _sharding(self, x: Array) -> Any:
+        """How `x` is spread over a mesh, as a value to compare. `None` for an ordinary array."""
+        return None
+
+    def _shards(self, x: Array) -> list[Shard]:
+        """The blocks of a sharded array that this process holds."""
+        raise NotImplementedError
+
+    def _assembled(self, like: Array, read: Callable[[Block], np.ndarray]) -> Array:
+        """An array sharded as `like` is. `read` donates the values of this process's blocks."""
+        raise NotImplementedError
+
+    def _gathered(self, x: Array) -> Array:
+        """All of a sharded array, as an ordinary one. Every process must make this call."""
+        raise NotImplementedError
 
     # Devices
 

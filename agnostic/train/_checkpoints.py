@@ -36,7 +36,7 @@ from agnostic.train._train_step import TrainState
 from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import Tree, describe, describe_mismatch
 
-FORMAT, VERSION = "agnostic.train", 2
+FORMAT, VERSION = "agnostic.train", 3
 KEEP_LAST = 3
 
 
@@ -53,6 +53,8 @@ class Checkpoint(NamedTuple):
     """Whatever the owner of the run wants to find again."""
     fingerprints: list[Fingerprint]
     """Of the data of each level."""
+    loaders: list[Tree] | None = None
+    """The bookmark of each rank's loader, or one for all, if `position` does not say as much."""
 
     def without_arrays(self) -> Checkpoint:
         return self._replace(state=TrainState(None, None, None))
@@ -64,7 +66,7 @@ class Checkpoint(NamedTuple):
         counters = {f.name: getattr(position, f.name) for f in fields(position) if f.type == "int"}
         return {
             "format": FORMAT,
-            "version": 1 if isinstance(history, str) else VERSION,
+            "version": 3 if self.loaders else 1 if isinstance(history, str) else 2,
             "params": self.state.params,
             "buffers": self.state.buffers,
             "optimizer": self.state.opt_state,
@@ -76,6 +78,7 @@ class Checkpoint(NamedTuple):
             "fingerprints": self.fingerprints,
             "extras": self.extras,
             "metadata": self.metadata,
+            **({"loaders": self.loaders} if self.loaders else {}),
         }
 
     @classmethod
@@ -98,6 +101,7 @@ class Checkpoint(NamedTuple):
                 dict(tree["extras"]),
                 tree["metadata"],
                 [dict(entry) for entry in tree.get("fingerprints", ())],
+                tree.get("loaders"),
             )
         except (LookupError, TypeError, ValueError) as error:
             raise SnapshotError(
@@ -129,6 +133,9 @@ class Checkpoints:
         """Whether the run in the folder is the one in memory."""
         self._index, self._arrivals, self._overtaken = self.repository._index, 0, False
         self._history, self._suspicion = HistoryStore(self.folder, self._index.watch), Suspicion()
+
+    def follow(self, model: Any) -> None:
+        """Take note of the `ModelState` whose checkpoints these are."""
 
     def lock(self, until: ExitStack) -> None:
         """Make sure that saving will work, and keep other runs out `until` that is closed."""
@@ -191,7 +198,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         """Start writing in the background. The arrays are copied before this returns."""
         position = checkpoint.position
-        ended = position.history[-1] if position.history and not position.within_epoch else {}
+        ended = position.history[-1] if position.at_record else {}
         metrics = {name: x for name, x in ended.items() if math.isfinite(x)}
         # The guard keeps a diverged model finite, so the repository has to be told of it. One
         # skipped step proves little, unless the next save is too near for that to matter.

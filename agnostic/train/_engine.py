@@ -24,6 +24,7 @@ from agnostic.train._more_passes import HessianPass, with_hessian
 from agnostic.train._parallel import DataParallel
 from agnostic.train._phases import Phases
 from agnostic.train._source import Batch
+from agnostic.train._statistics import StepStatistics
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import (
     Gradients,
@@ -71,6 +72,8 @@ class Engine(ABC):
     """Runs the step split in two: the gradients, reduced if they are shared, then the update."""
 
     execution: Execution
+    watched = False
+    """Whether each step also logs its `statistics`."""
     _model: TreeLayout
     """Of `(params, buffers)`."""
     _clock: Array
@@ -81,6 +84,7 @@ class Engine(ABC):
         self._parallel, self._phases = parallel, phases
         self._gradients = setup.compiled(_gradients, setup.fallback)
         self._tick = setup.compiled_on_trees(ticked)
+        self._statistics = StepStatistics(setup)
         self._log = setup.new_log()
         self._prepared: dict[tuple[int, ...], Array] = {}
         self._hessian_passes: dict[int, HessianPass] = {}
@@ -122,6 +126,9 @@ class Engine(ABC):
         self._clock, found = self._pass(step, batch)
         if self._phases is not None:
             self._phases.observe(found, last=batch.last)
+        if self.watched:
+            seen = self._statistics(found.grads, self, inputs | found.inputs)
+            found = found._replace(metrics=seen | found.metrics)
         self._apply(step, found, inputs)
         return tuple(found.metrics), 1
 
@@ -232,9 +239,10 @@ class PureEngine(Engine):
         if self._whole is None:
             return super()._run(step, batch, inputs, most, room)
         arrays = [self._clock, self._log, *self._arrays, *batch.arrays]
+        inputs = {**inputs, "watched": self.watched}
         static, times, repeat = (self._layout, batch.layout, *inputs.items()), 1, None
         if self._loops and batch.layout.repeats:
-            kind = id(step), batch.layout
+            kind = id(step), batch.layout, self.watched
             times = min(most, room // self._widths.get(kind, room))
             repeat = times, 2 + len(self._arrays)
         self._clock, self._log, self._arrays, names = self._whole(step, arrays, static, (), repeat)

@@ -9,6 +9,7 @@ from agnostic.errors import DataError
 from agnostic.train._compiling import Fallback, TreeLayout
 from agnostic.train._effects import Effects
 from agnostic.train._metrics import Names, Totals, Unread
+from agnostic.train._model import ModelState
 from agnostic.train._source import DataPass, Source
 from agnostic.train._steps import InferenceStep, TrainOutput
 from agnostic.train._train_step import (
@@ -28,8 +29,9 @@ from agnostic.tree._internal import Tree
 class Evaluator:
     """Keeps the compiled steps from one pass to the next."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self._backend = setup, setup.backend
+    def __init__(self, model: ModelState) -> None:
+        self._setup = setup = model.setup
+        self._backend = setup.backend
         self._fallback = Fallback()
         self._step = setup.compiled(_evaluation_step, self._fallback)
 

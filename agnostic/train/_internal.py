@@ -7,7 +7,8 @@ from agnostic.train._history import BLOCKS_FILE
 from agnostic.train._live import renderer_of
 from agnostic.train._loop import Job, Task
 from agnostic.train._metrics import Totals
-from agnostic.train._ranks import checkpoints_for, loop_for
+from agnostic.train._rank_checkpoints import checkpoints_for
+from agnostic.train._ranks import loop_for
 from agnostic.train._renderers import listed
 from agnostic.train._source import Batch, DataPass, Place, Share, Source
 from agnostic.train._steps import LossStep, split_loss

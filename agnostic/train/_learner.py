@@ -29,7 +29,9 @@ from agnostic.train._iterables import source_of
 from agnostic.train._live import renderer_of
 from agnostic.train._loop import MAX_SKIPPED, Job, Task
 from agnostic.train._metrics import VALID, MetricFunctions, Record, means
-from agnostic.train._ranks import checkpoints_for, loop_for
+from agnostic.train._precision import in_precision
+from agnostic.train._rank_checkpoints import checkpoints_for
+from agnostic.train._ranks import loop_for
 from agnostic.train._renderers import Renderer
 from agnostic.train._source import DataPass, Source
 from agnostic.train._steps import (
@@ -89,6 +91,7 @@ class Learner:
         metrics: MetricFunctions | None = None,
         hessian_loss: LossFunction | None = None,
         accumulate: int = 1,
+        precision: str | None = None,
         phases: DeterministicPhaseConfig | None = None,
         monitor: str | None = None,
         save_every_steps: int | None = None,
@@ -100,6 +103,9 @@ class Learner:
         donate: bool = False,
     ) -> None:
         _check_code(step, inference, metrics, hessian_loss)
+        rule, step, inference, hessian_loss = in_precision(
+            precision, rule, step, inference, hessian_loss
+        )
         if isinstance(step, TrainStep) and isinstance(rule, Rule) and _scales_loss(rule):
             raise DataError(
                 "LossScale needs the learner to scale the loss, but a TrainStep takes its own "
@@ -133,7 +139,7 @@ class Learner:
         trains = self._model.setup.rule._trains
         self._step = step if isinstance(step, TrainStep) else LossStep(step, trains)
         self._inference = inference or inference_of(step)
-        self._evaluator, self._monitor = Evaluator(self._model.setup), monitor
+        self._evaluator, self._monitor = Evaluator(self._model), monitor
         self._chosen: tuple[Tree, Tree] | None = None
 
     @property

@@ -77,6 +77,10 @@ class Job:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Plain values that a resumed run must share, besides the seed and the sources' own."""
     metadata: Tree = None
+    steps: int | None = None
+    """The total number of batches, if that may end the run before `epochs` do."""
+    valid_every: int | None = None
+    """The steps from one record of the history to the next, if that does not go by epochs."""
     on_start: Callable[[], None] = _nothing
     on_step: Callable[[], None] | None = None
     on_epoch: Callable[[], None] = _nothing
@@ -97,6 +101,8 @@ class TrainLoop:
         self._status: str | None = None
         self._batches: Iterator[Batch] = iter(())
         self._state_watch = StateWatch(model.place.backend)
+        if checkpoints is not None:
+            checkpoints.follow(model)
 
     def run(self, job: Job) -> str:
         """Train, and return ``"finished"``, ``"stopped"`` (by `stop`) or ``"interrupted"``."""

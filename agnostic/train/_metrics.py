@@ -223,6 +223,11 @@ class Position:
     def within_epoch(self) -> bool:
         return self.level > 0 or self.batch > 0
 
+    @property
+    def at_record(self) -> bool:
+        """Whether the history has a record of the latest step."""
+        return bool(self.history) and self.history[-1]["step"] == self.step
+
     def count(
         self, steps: Iterable[tuple[bool, Names, list[float], int]], losses: deque[float]
     ) -> int:

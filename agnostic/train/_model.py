@@ -25,12 +25,13 @@ from agnostic.optim._internal import (
 )
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
+from agnostic.train._division import divided
 from agnostic.train._engine import engine_for
 from agnostic.train._metrics import MetricFunctions
 from agnostic.train._more_passes import taken_over
 from agnostic.train._parallel import DataParallel, Devices, Ranks
 from agnostic.train._phases import Phases
-from agnostic.train._source import Place
+from agnostic.train._source import Place, Source
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import Setup, TrainState
 from agnostic.tree import Structure, flatten, to_paths
@@ -119,6 +120,10 @@ class ModelState:
         execution = Execution("eager")
         execution.engine, execution.reason = usual.engine, f"the model runs eagerly: {reason}"
         return execution
+
+    def divided(self, source: Source) -> Source:
+        """`source`, as this process of several goes through it."""
+        return divided(source, self.communicator)
 
     def state(self) -> TrainState:
         """Everything, as the framework's own arrays, valid until the next step."""

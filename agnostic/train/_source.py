@@ -84,6 +84,8 @@ class Batch(NamedTuple):
     """Set if `rows` may be wrong. Call it with the names of the step's metrics, and it may warn."""
     stated: bool = True
     """Whether the user has said that the first axis of each array holds the rows."""
+    bookmark: Tree = None
+    """Where this process's loader stands after this batch, for `DataPass.bookmark`."""
 
 
 class Place(NamedTuple):
@@ -122,6 +124,8 @@ class DataPass(NamedTuple):
     """How many batches were used before the run was stopped."""
     rows: int = 0
     """How many rows those held."""
+    bookmark: Tree = None
+    """That of the last batch which this process used. It takes the place of `start` and `rows`."""
 
 
 class Source(ABC):

@@ -26,6 +26,7 @@ from agnostic.train._effects import Constraint, Effects
 from agnostic.train._metrics import LOG_LENGTH, WEIGHT, MetricFunctions, measure
 from agnostic.train._more_passes import HessianPass, MorePasses, SharedContext, uphill
 from agnostic.train._source import Place
+from agnostic.train._statistics import statistics
 from agnostic.train._steps import (
     Context,
     StepOptimizer,
@@ -122,7 +123,14 @@ class Setup:
 
 
 def train_step(
-    setup: Setup, step: TrainStep, state: TrainState, batch: Tree, clock: Array, **inputs: Any
+    setup: Setup,
+    step: TrainStep,
+    state: TrainState,
+    batch: Tree,
+    clock: Array,
+    *,
+    watched: bool = False,
+    **inputs: Any,
 ) -> tuple[TrainState, Metrics, Array]:
     """The state after `batch`, its metrics, and whether the loss and the gradients were finite.
 
@@ -131,8 +139,9 @@ def train_step(
     shared = {name: state.opt_state["shared"][name] for name in setup.more.reads}
     ctx = context(clock, state.buffers, shared, train=True)
     found = gradients(setup, step, state.params, batch, ctx)
+    seen = statistics(setup, found.grads, state.opt_state, inputs | found.inputs) if watched else {}
     state, finite = apply_gradients(setup, step, state, found, **inputs)
-    return state, found.metrics, finite
+    return state, seen | found.metrics, finite
 
 
 # The first half: gradients

@@ -15,7 +15,7 @@ from agnostic.errors import BackendError
 from agnostic.extend import Array, FlatFunction, Tree, numpy_dtype
 from agnostic.tree import flatten
 from agnostic.tree._internal import Splitter
-from agnostic_jax import _control, _namespace
+from agnostic_jax import _control, _namespace, _shards
 from agnostic_jax._internals import is_tracing
 from agnostic_jax._nn import NN_PRIMITIVES
 from agnostic_jax._primitives import PRIMITIVES
@@ -38,6 +38,10 @@ class JaxBackend(Backend):
     flat_vmap = staticmethod(_control.vmap)
     flat_checkpoint = staticmethod(_control.checkpoint)
     attach_vjp = staticmethod(_control.attach_vjp)
+    _sharding = staticmethod(_shards.sharding)
+    _assembled = staticmethod(_shards.assembled)
+    _gathered = staticmethod(_shards.gathered)
+    _shards = staticmethod(_shards.shards)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, jax.Array)

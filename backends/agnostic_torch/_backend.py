@@ -11,7 +11,7 @@ import torch
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._internal import Switches
 from agnostic.extend import Array, FlatFunction
-from agnostic_torch import _autograd, _control, _host, _namespace
+from agnostic_torch import _autograd, _control, _host, _namespace, _shards
 from agnostic_torch._internals import CAN_RECORD
 from agnostic_torch._nn import NN_PRIMITIVES
 from agnostic_torch._primitives import PRIMITIVES
@@ -30,6 +30,10 @@ class TorchBackend(Backend):
     flat_vmap = staticmethod(_control.vmap)
     flat_checkpoint = staticmethod(_control.checkpoint)
     attach_vjp = staticmethod(_control.attach_vjp)
+    _sharding = staticmethod(_shards.sharding)
+    _assembled = staticmethod(_shards.assembled)
+    _gathered = staticmethod(_shards.gathered)
+    _shards = staticmethod(_shards.shards)
 
     def owns(self, x: Any) -> bool:
         return isinstance(x, torch.Tensor)
