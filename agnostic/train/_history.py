@@ -68,9 +68,10 @@ class HistoryStore:
         if (earlier := self._from_lines(count, recent[0])) is not None:
             return earlier + recent
         message = (
-            f"The history will lack the epochs before {recent[0]['epoch']}: the checkpoint keeps "
-            f"them in {self._path}, which is missing, damaged or from another run. Training is not "
-            "affected. To have them, copy that file along with the checkpoint, and resume again."
+            f"The history will lack the records before step {recent[0]['step']}: the checkpoint "
+            f"keeps them in {self._path}, which is missing, damaged or from another run. Training "
+            "is not affected. To have them, copy that file along with the checkpoint, and resume "
+            "again."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=1)
         return recent
