@@ -26,6 +26,7 @@ from agnostic.snapshot._internal import (
     diverged,
     non_finite_leaves,
 )
+from agnostic.train._placement import local_parts
 from agnostic.tree import flatten
 from agnostic.tree._internal import Tree, describe_all
 
@@ -129,4 +130,5 @@ class StateWatch:
     def _is_finite(self, x: object) -> bool:
         if not self._backend.owns(x) or dtype_name(x.dtype) not in FLOATING:  # type: ignore[attr-defined]
             return True
-        return bool(np.isfinite(self._backend.to_host(x)).all())
+        parts = local_parts(self._backend, x)  # when to look is up to each rank's own clock
+        return all(np.isfinite(self._backend.to_host(part)).all() for part in parts)

@@ -1,23 +1,15 @@
-"""Engines hold a `TrainState` on the device, and run the training step without reading back.
-
-`PureEngine` runs the step as it is written, in one compiled call where it can. `FusedEngine` puts
-the fused optimizer, which writes in place, where the step has `apply_gradients`.
-"""
+"""An engine holds a `TrainState` on the device, and runs the training step without reading back."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from agnostic.backend import Backend
-from agnostic.backend._internal import Array, is_array
+from agnostic.backend._internal import Array
 from agnostic.optim import Execution, Sophia
-from agnostic.optim._internal import Binding, Parameters, rule_compiles, split_state, state_tree
 from agnostic.train._compiling import TreeLayout
 from agnostic.train._metrics import Names
 from agnostic.train._more_passes import HessianPass, with_hessian
@@ -30,42 +22,12 @@ from agnostic.train._train_step import (
     Gradients,
     Setup,
     TrainState,
-    Writes,
-    apply_gradients,
-    constrained,
     gradients,
-    if_finite,
-    logged,
     ticked,
-    train_step,
     unpacked,
-    with_writes,
 )
 from agnostic.tree import flatten
-from agnostic.tree import map as tree_map
-from agnostic.tree._internal import Tree, align
-
-
-def engine_for(
-    setup: Setup,
-    state: TrainState,
-    parallel: DataParallel | None,
-    phases: Phases | None,
-    *,
-    custom: bool,
-) -> Engine:
-    """The fastest engine. `custom` says that steps have an `optimize`, which cannot be fused."""
-    one_call = setup.compile and setup.backend.compiles_to_kernels and rule_compiles(setup.rule)
-    whole = one_call and parallel is None and phases is None
-    if custom or (whole and _is_small(setup.backend, state)):
-        return PureEngine(setup, state, parallel, phases, whole=whole)
-    return FusedEngine(setup, state, parallel, phases)
-
-
-def _is_small(backend: Backend, state: TrainState) -> bool:
-    """Whether writing new arrays at each call costs less than the calls that it saves."""
-    arrays = filter(is_array, flatten(state[:2])[0])
-    return sum(math.prod(x.shape) for x in arrays) <= backend._call_cost
+from agnostic.tree._internal import Tree
 
 
 class Engine(ABC):
@@ -196,208 +158,3 @@ class Engine(ABC):
 
 def _gradients(setup: Setup, step: TrainStep, arrays: list[Array], *layouts: TreeLayout) -> Any:
     return ticked(setup, arrays[0]), *gradients(setup, step, *unpacked(setup, arrays, *layouts))
-
-
-class PureEngine(Engine):
-    """Carries the state from call to call as a flat list, and writes new arrays at every step."""
-
-    def __init__(self, setup: Setup, state: TrainState, *others: Any, whole: bool) -> None:
-        super().__init__(setup, *others)
-        self._whole = setup.compiled(_whole_step, setup.fallback) if whole else None
-        self._update = setup.compiled(_second_half)
-        # A loop inside compiled code starts by copying what it carries.
-        self._loops = _is_small(self._backend, state)
-        self._widths: dict[tuple[Any, ...], int] = {}
-        """How many numbers each kind of step appends to the log."""
-        self.execution = Execution("compiled" if setup.compile else "plain")
-        self.execution.engine = self._backend.name
-        self.execution.reason = (
-            "it is part of the compiled training step"
-            if whole
-            else "the step has an optimize of its own"
-        )
-        self.load(state._replace(opt_state=setup.rule.init(state.params)))
-
-    def state(self) -> TrainState:
-        return self._layout.fill(self._arrays)
-
-    def load(self, state: TrainState) -> None:
-        rule = self._setup.rule
-        tree = Parameters(rule, state.params)
-        ordered = state_tree(tree, *split_state(rule, tree, state.opt_state), lambda x: x)
-        # Committed to the device from the start, as every later result is, or JAX compiles twice.
-        state = self._setup.place.put(state._replace(opt_state=ordered), "the state")
-        self._layout, self._arrays = TreeLayout.of(self._backend, state)
-        self._model = TreeLayout.of(self._backend, state[:2])[0]
-
-    def load_opt_state(self, opt_state: Tree) -> None:
-        self.load(self.state()._replace(opt_state=opt_state))
-
-    def _run(
-        self, step: TrainStep, batch: Batch, inputs: dict[str, Any], most: int, room: int
-    ) -> tuple[Names, int]:
-        if self._whole is None:
-            return super()._run(step, batch, inputs, most, room)
-        arrays = [self._clock, self._log, *self._arrays, *batch.arrays]
-        inputs = {**inputs, "watched": self.watched}
-        static, times, repeat = (self._layout, batch.layout, *inputs.items()), 1, None
-        if self._loops and batch.layout.repeats:
-            kind = id(step), batch.layout, self.watched
-            times = min(most, room // self._widths.get(kind, room))
-            repeat = times, 2 + len(self._arrays)
-        self._clock, self._log, self._arrays, names = self._whole(step, arrays, static, (), repeat)
-        if repeat is not None:
-            self._widths[kind] = 1 + len(names)
-        return names, times
-
-    def _model_arrays(self) -> tuple[list[Array], list[Array]]:
-        arrays = self._arrays[: self._model.count]
-        return arrays, arrays
-
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
-        layout, given = TreeLayout.of(self._backend, found)
-        static = self._layout, layout, *inputs.items()
-        arrays = [self._log, *self._arrays, *given]
-        self._log, self._arrays = self._update(step, arrays, static, self._arrays)
-
-
-def _whole_step(
-    setup: Setup,
-    step: TrainStep,
-    arrays: list[Array],
-    own: TreeLayout,
-    data: TreeLayout,
-    *inputs: Any,
-) -> Any:
-    clock, log, *rest = arrays
-    batch = data.batch(setup.backend, rest[own.count :], clock[1])
-    state, metrics, finite = train_step(setup, step, own.fill(rest), batch, clock, **dict(inputs))
-    log = logged(setup, log, metrics, finite)
-    return ticked(setup, clock), log, _flat(setup, own, state), tuple(metrics)
-
-
-def _second_half(
-    setup: Setup,
-    step: TrainStep,
-    arrays: list[Array],
-    own: TreeLayout,
-    given: TreeLayout,
-    *inputs: Any,
-) -> Any:
-    log, *rest = arrays
-    found = given.fill(rest[own.count :])
-    state, finite = apply_gradients(setup, step, own.fill(rest), found, **dict(inputs))
-    if "predicted" not in dict(inputs):
-        log = logged(setup, log, found.metrics, finite)
-    return log, _flat(setup, own, state)
-
-
-def _flat(setup: Setup, layout: TreeLayout, state: TrainState) -> list[Array]:
-    return [*map(setup.backend.wrap, compress(align(layout.structure, state), layout.is_array))]
-
-
-class FusedEngine(Engine):
-    """Holds the parameters and the optimizer's state in a `Binding`, and so never copies them."""
-
-    def __init__(self, setup: Setup, state: TrainState, *others: Any) -> None:
-        super().__init__(setup, *others)
-        params = tree_map(self._backend.unwrap, state.params)
-        self._binding = Binding(setup.rule, params, donate=True, compile=setup.compile)
-        # Most backends' arrays need neither, and a step has many.
-        self._wraps = self._backend.is_wrapped(self._log)
-        self._unwraps = type(self._backend).unwrap is not Backend.unwrap
-        self._finish = setup.compiled(_finish)
-        self._flags = [setup.place.put(np.array(x, setup.log_dtype), "the log") for x in (0, 1)]
-        self._unlogged: list[Array] = []
-        """The flags and metrics of the latest steps, which join the log in one operation."""
-        self._constrained = setup.compiled_on_trees(_constrained)
-        self._untouched, self._skips = True, setup.rule._skip_slot
-        self._hold(state.buffers)
-
-    def _hold(self, buffers: Tree) -> None:
-        self._buffers, self._structure = flatten(buffers)
-        self._model = TreeLayout.of(self._backend, (self._binding.params(), buffers))[0]
-        self.execution = self._binding.execution
-
-    def state(self) -> TrainState:
-        buffers = self._structure.unflatten(self._buffers)
-        return TrainState(self._binding.params(), buffers, self._binding.state())
-
-    def _shared_slot(self, name: str) -> Array:
-        return self._binding.shared_slot(name)
-
-    def making_room(self) -> AbstractContextManager[None]:
-        # The other paths hold two states during a step anyway, and would compile again.
-        frees = self._untouched and self.execution == "fused"
-        return self._binding.without_state() if frees else nullcontext()
-
-    def load(self, state: TrainState) -> None:
-        self._binding.take_over(tree_map(self._backend.unwrap, state.params), state.opt_state)
-        self._untouched = False
-        self._hold(state.buffers)
-
-    def load_opt_state(self, opt_state: Tree) -> None:
-        self._binding.load_state(opt_state)
-        self._hold(self._structure.unflatten(self._buffers))
-
-    def _model_arrays(self) -> tuple[list[Array], list[Array]]:
-        params = self._binding.param_leaves()
-        arrays = list(compress(params + self._buffers, self._model.is_array))
-        if self._wraps:
-            arrays = list(map(self._backend.wrap, arrays))
-        if self.execution != "fused":
-            return arrays, arrays
-        return arrays, arrays[sum(self._model.is_array[: len(params)]) :]
-
-    def _apply(self, step: TrainStep, found: Gradients, inputs: dict[str, Any]) -> None:
-        backend, binding, grads = self._backend, self._binding, found.grads
-        self._untouched, unwritten = False, {}
-        if found.params:
-            leaves = binding.param_leaves()
-            unwritten = {at: leaves[at] for at in found.params}
-            unwritten = self._setup.place.put(unwritten, "a step", copy=True)
-            self._set_params(with_writes(binding.params(), found.params))
-        if self._unwraps:
-            grads = [None if g is None else backend.unwrap(g) for g in grads]
-        binding.step_leaves(grads, inputs | found.inputs)
-        # Means over ranks lie in buckets that the next step reuses, so they must be copied now.
-        read = binding.shared_number if self._parallel is None else binding.shared_slot
-        skips = read(self._skips)
-        if unwritten or self._setup.constraints:
-            on_device = backend.wrap(binding.shared_slot(self._skips))
-            self._set_params(self._constrained(on_device, binding.params(), unwritten))
-        if "predicted" in inputs:
-            return
-        if type(skips) is int:  # the optimizer keeps its scalars on the host, so no call is needed
-            self._unlogged += self._flags[not skips], *found.metrics.values()
-            new = {} if skips else found.buffers
-        else:
-            both = [*found.buffers.values(), *map(self._buffers.__getitem__, found.buffers)]
-            arrays = [self._whole_log(), backend.wrap(skips), *found.metrics.values(), *both]
-            keys = tuple(found.metrics), tuple(found.buffers), tuple(found.buffers)
-            self._log, new = self._finish(None, arrays, keys, both)
-        for at, x in new.items():
-            self._buffers[at] = x
-
-    def log(self) -> np.ndarray:
-        return self._backend.to_host(self._whole_log())
-
-    def _whole_log(self) -> Array:
-        if rest := self._unlogged:
-            xp = self._backend.xp
-            self._log, self._unlogged = xp.concat([self._log[len(rest) :], xp.stack(rest)]), []
-        return self._log
-
-    def _set_params(self, params: Tree) -> None:
-        self._binding.set_params(tree_map(self._backend.unwrap, params))
-
-
-def _constrained(setup: Setup, skips: Array, params: Tree, unwritten: Writes) -> Tree:
-    return constrained(setup, skips == 0, params, unwritten)
-
-
-def _finish(setup: Setup, _: None, arrays: list[Array], *keys: Any) -> Any:
-    """The log, and the buffers that `apply_gradients` would keep, from the skips in a row."""
-    log, finite, rest = arrays[0], arrays[1] == 0, iter(arrays[2:])
-    metrics, new, old = (dict(zip(own, rest, strict=False)) for own in keys)
-    return logged(setup, log, metrics, finite), if_finite(setup, finite, new, old)

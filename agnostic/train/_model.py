@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 
-from agnostic._internal import digest
 from agnostic.backend import Backend
-from agnostic.backend._internal import Array, backend_of, compute_dtype, describe_array, is_array
+from agnostic.backend._internal import compute_dtype, describe_array, is_array, is_sharded
 from agnostic.distributed import Communicator
 from agnostic.distributed._internal import agree, first_ranks, layout_of, on_every_rank, rank_device
 from agnostic.errors import DataError, OptimError
@@ -21,16 +21,20 @@ from agnostic.optim._internal import (
     metric_followers,
     needs_no_gradients,
     observed,
+    rule_compiles,
     whole_number,
 )
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
 from agnostic.train._division import divided
-from agnostic.train._engine import engine_for
+from agnostic.train._engine import Engine
+from agnostic.train._fused_engine import FusedEngine
 from agnostic.train._metrics import MetricFunctions
 from agnostic.train._more_passes import taken_over
 from agnostic.train._parallel import DataParallel, Devices, Ranks
 from agnostic.train._phases import Phases
+from agnostic.train._placement import local_parts, same_bits
+from agnostic.train._pure_engine import PureEngine, is_small
 from agnostic.train._source import Place, Source
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import Setup, TrainState
@@ -44,6 +48,9 @@ class ModelState:
 
     `custom` says that steps have an `optimize` of their own, which the bound optimizer cannot run.
     """
+
+    sharded: bool
+    """Whether the framework has spread a parameter or a buffer over a mesh."""
 
     def __init__(
         self,
@@ -76,7 +83,13 @@ class ModelState:
         backend, guarded = tree.backend, guarded._for_shapes(tree.shapes)
         if isinstance(devices, str):
             raise DataError(f"devices must be a list of names, such as [{devices!r}].")
+        given = to_paths({"params": params, "buffers": buffers})
+        spread = {path: x for path, x in given.items() if is_sharded(x)}
+        self.sharded = bool(spread)
         names = _devices(world, backend, devices, backend.device_of(tree.arrays[0]))
+        if spread:
+            _check_sharded(devices, phases)
+            names = [backend.device_of(next(iter(spread.values())))]
         self.place = Place(backend, names[0])
         self.phases = None
         if phases is not None:
@@ -96,12 +109,12 @@ class ModelState:
         params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
         if world.world_size > 1:
             layout = {**layout_of("parameter", params), **layout_of("buffer", buffers)}
-            agree(world, layout, rule=guarded, phases=phases, devices=len(names))
+            agree(world, layout, rule=guarded, phases=phases, devices=len(names), sharded=[*spread])
             if len(names) > 1:
                 raise DataError(
                     "A rank trains on one device. Start one rank for each, without devices=."
                 )
-            params, buffers = self._taken(first_ranks(world, (params, buffers)), copy=False)
+            params, buffers = self._taken(_first_ranks(world, (params, buffers)), copy=False)
         parallel: DataParallel | None = None
         if world.world_size > 1:
             parallel = Ranks(setup, world)
@@ -109,7 +122,7 @@ class ModelState:
             self.settings["devices"] = len(names)
             parallel = Devices(setup, names, keep_each=custom)
         state = TrainState(params, buffers, None)
-        self.engine = engine_for(setup, state, parallel, self.phases, custom=custom)
+        self.engine = _engine_for(setup, state, parallel, self.phases, custom=custom)
 
     @property
     def execution(self) -> Execution:
@@ -141,7 +154,7 @@ class ModelState:
     def load(self, saved: TrainState) -> None:
         """Load a copy of `saved`. An error changes nothing."""
         self._checked(saved)
-        self.adopt(*flatten(self._taken(saved, copy=True)))
+        self.adopt(*flatten(self._taken(saved, copy=True, like=self.state())))
 
     def adopt(self, leaves: list[Any], structure: Structure) -> None:
         """`load` of a flattened `TrainState` whose arrays are donated.
@@ -151,11 +164,14 @@ class ModelState:
         state = self._checked(structure.unflatten(leaves))
         (arrays, structure), seen = flatten(state), set[int]()
         del state, leaves[:]
-        with self.engine.making_room():
+        # The present arrays say how the new ones are sharded, so they have to stay for now.
+        now = to_paths(self.state()) if self.sharded else {}
+        with nullcontext() if self.sharded else self.engine.making_room():
             for at, path in enumerate(structure.paths()):
                 if is_array(x := arrays[at]):
                     # Two paths are two arrays, even if they were saved as one.
-                    arrays[at] = self._taken({path: x}, copy=id(x) in seen)[path]
+                    model = {path: now.get(path)}
+                    arrays[at] = self._taken({path: x}, copy=id(x) in seen, like=model)[path]
                     seen.add(id(x))
                     self.place.backend.wait(arrays[at])
             self.engine.load(structure.unflatten(arrays))
@@ -168,13 +184,13 @@ class ModelState:
         fitting(rule, tree, saved.opt_state, now.opt_state)
         leaves = flatten(params)[0]
         for at, (path, old) in enumerate(zip(tree.all_paths, tree.frame, strict=True)):
-            if is_array(old) and not rule._trains(path) and _same(backend, old, leaves[at]):
+            if is_array(old) and not rule._trains(path) and same_bits(backend, old, leaves[at]):
                 leaves[at] = old
         return TrainState(tree.structure.unflatten(leaves), buffers, saved.opt_state)
 
     def fitted(self, params: Tree, buffers: Tree) -> tuple[Tree, Tree]:
         """A wrapped copy of saved parameters and buffers, in the containers of this model's."""
-        return self._taken(self._like(params, buffers), copy=True)
+        return self._taken(self._like(params, buffers), copy=True, like=self.state()[:2])
 
     def _like(self, params: Tree, buffers: Tree) -> tuple[Tree, Tree]:
         now = self.engine.state()
@@ -184,16 +200,33 @@ class ModelState:
         """Report an epoch's metric to the schedules that follow one, if there are any."""
         if metric_followers(self.setup.rule):
             state, value = self.engine.state().opt_state, metric()
-            shared = {name: self.place.backend.to_numpy(x) for name, x in state["shared"].items()}
+            backend, slots = self.place.backend, state["shared"]
+            shared = {k: backend.to_numpy(local_parts(backend, x)[0]) for k, x in slots.items()}
             numbers = {name: x.item() for name, x in shared.items()}
             for name, x in observed(self.setup.rule, numbers, value).items():
                 shared[name] = np.asarray(x, shared[name].dtype)
             self.engine.load_opt_state({**state, "shared": shared})
 
-    def _taken(self, tree: Tree, *, copy: bool) -> Tree:
+    def _taken(self, tree: Tree, *, copy: bool, like: Tree = None) -> Tree:
         backend = self.place.backend
-        moved = self.place.put(tree, "the model", copy=copy)
+        moved = self.setup.place.put(tree, "the model", copy=copy, like=like)
         return tree_map(lambda x: backend.stop_gradient(x) if backend.owns(x) else x, moved)
+
+
+def _engine_for(
+    setup: Setup,
+    state: TrainState,
+    parallel: DataParallel | None,
+    phases: Phases | None,
+    *,
+    custom: bool,
+) -> Engine:
+    """The fastest engine. `custom` says that steps have an `optimize`, which cannot be fused."""
+    one_call = setup.compile and setup.backend.compiles_to_kernels and rule_compiles(setup.rule)
+    whole = one_call and parallel is None and phases is None
+    if custom or (whole and is_small(setup.backend, state)):
+        return PureEngine(setup, state, parallel, phases, whole=whole)
+    return FusedEngine(setup, state, parallel, phases)
 
 
 def _devices(
@@ -219,9 +252,24 @@ def _guarded(rule: Rule, accumulate: int) -> Clip:
     return rule if isinstance(rule, Clip) else Clip(rule)
 
 
-def _same(backend: Backend, ours: Array, saved: Array) -> bool:
-    """Whether two arrays of one shape and dtype hold the same bits."""
-    return digest(backend.to_host(ours)) == digest(backend_of(saved).to_host(saved))
+def _check_sharded(devices: Sequence[str] | None, phases: DeterministicPhaseConfig | None) -> None:
+    if devices:
+        raise DataError(
+            "The parameters are sharded, so their mesh says where to train. Leave out devices=."
+        )
+    if phases is not None:
+        raise OptimError(
+            "Phase training keeps whole gradients on one device, so it cannot train sharded "
+            "parameters. Leave out phases=, or do not shard the model."
+        )
+
+
+def _first_ranks(world: Communicator, tree: Tree) -> Tree:
+    """Rank 0's values, but for sharded arrays, of which each rank has its own part."""
+    leaves, structure = flatten(tree)
+    whole = {path: x for path, x in to_paths(tree).items() if is_array(x) and not is_sharded(x)}
+    first = first_ranks(world, whole)
+    return structure.unflatten([*map(first.get, structure.paths(), leaves)])
 
 
 def _check_buffers(buffers: Tree) -> None:

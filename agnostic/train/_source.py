@@ -10,10 +10,11 @@ import numpy as np
 
 from agnostic._internal import summaries_match, summary
 from agnostic.backend import Backend
-from agnostic.backend._internal import Array, backend_of, is_array
+from agnostic.backend._internal import Array, backend_of, is_array, is_sharded
 from agnostic.errors import BackendError, DataError
 from agnostic.train._compiling import TreeLayout
-from agnostic.tree import flatten
+from agnostic.train._placement import sharded_like
+from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import Tree, describe
 
 Fingerprint = dict[str, list[float]]
@@ -94,18 +95,29 @@ class Place(NamedTuple):
     backend: Backend
     device: str
 
-    def put(self, tree: Tree, what: str, *, copy: bool = False) -> Tree:
-        """`tree` with its arrays, from whichever framework, here and wrapped."""
+    def put(self, tree: Tree, what: str, *, copy: bool = False, like: Tree = None) -> Tree:
+        """`tree` with its arrays, from whichever framework, here and wrapped.
+
+        A sharded array stays as it is, unless `like` has a sharded one at its path to follow.
+        """
         backend, (leaves, structure) = self.backend, flatten(tree)
+        models = [] if like is None else [*map(to_paths(like).get, structure.paths())]
         for position, x in enumerate(leaves):
             if is_array(x):
                 try:
-                    moved = backend.asarray(x, device=self.device, copy=copy)
+                    if models and is_sharded(models[position]):
+                        moved = sharded_like(backend, x, models[position], copy=copy)
+                    else:
+                        moved = self._moved(x, copy=copy)
                 except BackendError as error:
                     path = describe(structure.paths()[position])
                     raise BackendError(f"Cannot convert {path} of {what}. {error}") from error
                 leaves[position] = backend.wrap(moved)
         return structure.unflatten(leaves)
+
+    def _moved(self, x: Array, *, copy: bool) -> Array:
+        stays = self.backend.owns(x) and self.backend._sharding(x) is not None
+        return self.backend.asarray(x, device=None if stays else self.device, copy=copy)
 
     def batch(self, tree: Tree, rows: int, last: bool = False, *, copy: bool = False) -> Batch:
         """A batch from a tree. Its shapes, and its leaves that are not arrays, select a trace."""
