@@ -7,6 +7,7 @@ from agnostic.train._live import LiveRenderer
 from agnostic.train._metrics import accuracy
 from agnostic.train._renderers import JsonRenderer, PlainRenderer, Progress, Renderer
 from agnostic.train._steps import Aux, Context, InferenceStep, StepOptimizer, TrainOutput, TrainStep
+from agnostic.train._tensorboard import TensorBoardRenderer
 from agnostic.train._trainable import Trainable
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Renderer",
     "Run",
     "StepOptimizer",
+    "TensorBoardRenderer",
     "TrainOutput",
     "TrainStep",
     "Trainable",

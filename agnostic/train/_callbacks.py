@@ -32,8 +32,27 @@ class Run:
 
     @property
     def history(self) -> list[Record]:
-        """One dict of metrics for each finished epoch. Each access makes a copy."""
+        """A dict of metrics for each epoch, or each `valid_every` steps. It is a copy."""
         return [dict(record) for record in self._loop.position.history]
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """Those of the latest step. Like `lr` and `grad_norm`, it waits for the device."""
+        return self._loop.latest().metrics
+
+    @property
+    def lr(self) -> float | dict[str, float] | None:
+        """The latest step's learning rate, or with `Groups` a dict of them. `None` before one."""
+        rates = self._loop.latest().rates
+        return rates if len(rates) > 1 else next(iter(rates.values()), None)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The L2 norm of the latest step's gradient, before clipping. `None` before a step.
+
+        With gradient accumulation it is that of the mean over the group so far.
+        """
+        return self._loop.latest().grad_norm
 
     @property
     def params(self) -> Tree:
@@ -60,7 +79,7 @@ class Callback:
         """A step has been sent to the device."""
 
     def on_epoch(self, run: Run) -> None:
-        """An epoch has ended and been validated. Its record is the last in `run.history`."""
+        """An epoch, or `valid_every` steps, have been validated. See `run.history[-1]`."""
 
     def on_end(self, run: Run) -> None:
         """Training has finished or been stopped by a callback, and was not interrupted."""
@@ -88,16 +107,18 @@ def monitored(record: Record, name: str | None) -> float:
 
 
 class EarlyStopping(Callback):
-    """Stop after `patience` epochs in a row without an improvement of more than `min_delta`.
+    """Stop after `patience` records in a row without an improvement of more than `min_delta`.
 
-    `metric` is by default the validation loss, or without validation the training loss. With
-    `restore_best`, the result holds the parameters and buffers of `best_epoch`.
+    The history gets a record after each epoch, or each `valid_every` steps. `metric` is by default
+    the validation loss, or without validation the training loss. With `restore_best`, the result
+    holds the parameters and buffers of `best_step`.
     """
 
     best: float | None
     """The metric's best value so far, or None before there is one."""
     best_epoch: int | None
     """The epoch that reached it, counted as in the history."""
+    best_step: int | None
 
     def __init__(
         self,
@@ -120,13 +141,13 @@ class EarlyStopping(Callback):
         self._forget()
 
     def _forget(self) -> None:
-        self.best = self.best_epoch = None
+        self.best = self.best_epoch = self.best_step = None
         self._waited = 0
         self._model: Any = None
         self._default: str | None = None
 
     def on_start(self, run: Run) -> None:
-        if run.epoch == 0:  # this object may have watched another run
+        if not run._loop.position.history:  # this object may have watched another run
             self._forget()
         if self._waited >= self.patience:
             run.stop()
@@ -140,6 +161,7 @@ class EarlyStopping(Callback):
         bar = math.inf if self.best is None else sign * self.best - self.min_delta
         if math.isfinite(value) and sign * value < bar:
             self.best, self.best_epoch, self._waited = value, run.epoch, 0
+            self.best_step = run.step
             self._model = (
                 {"params": run.params, "buffers": run.buffers} if self.restore_best else None
             )
@@ -158,6 +180,7 @@ class EarlyStopping(Callback):
             "default": self._default,
             "best": self.best,
             "best_epoch": self.best_epoch,
+            "best_step": self.best_step,
             "waited": self._waited,
             "model": self._model,
         }
@@ -171,7 +194,7 @@ class EarlyStopping(Callback):
             )
         self.best, self.best_epoch = state["best"], state["best_epoch"]
         self._waited, self._model = state["waited"], state["model"]
-        self._default = state.get("default")
+        self._default, self.best_step = state.get("default"), state.get("best_step")
 
 
 def checked_callbacks(callbacks: Any) -> list[Callback]:

@@ -1,16 +1,13 @@
-"""Any iterable or loader as a source of batches, each of whose parts is told the epoch."""
+"""Any iterable or loader as a source of batches."""
 
 from __future__ import annotations
 
 import inspect
-import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,103 +15,19 @@ import numpy as np
 from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import DataError
 from agnostic.train._batches import ArraySource, Batches
+from agnostic.train._bookmarks import Bookmark, LoaderState, opened
+from agnostic.train._epochs import out_of_reach, set_epoch
 from agnostic.train._metrics import WEIGHT
 from agnostic.train._source import Batch, DataPass, Place, Source
 from agnostic.tree import Structure, flatten
 from agnostic.tree._internal import Tree, describe
 
-_CONTAINERS = (list, tuple, dict, deque)
-_FEW = 100
-"""A longer list may hold all the examples. It is searched only if this many show a `set_epoch`."""
-
-
-def set_epoch(loader: Any, epoch: int, made_by: Any = None) -> None:
-    """Call each `set_epoch` in `loader`. A wrapper comes after its parts, and has the last word.
-
-    If the function that `loader` was `made_by` calls one itself, it decides for the inner parts.
-    """
-    if "set_epoch" in getattr(getattr(made_by, "__code__", None), "co_names", ()):
-        parts = [loader, getattr(loader, "sampler", None)]
-    else:
-        parts = _parts(loader)
-    for method in dict.fromkeys(filter(None, map(_setter, parts))):
-        method(epoch)
-
-
-def out_of_reach(loader: Any) -> list[Any]:
-    """The parts with a `set_epoch` of which persistent workers have taken their copies already."""
-    return [
-        part
-        for x in _parts(loader)
-        if _attributes(x).get("persistent_workers") and getattr(x, "_iterator", x) is not None
-        for part in _parts([getattr(x, "dataset", None), getattr(x, "collate_fn", None)])
-        if _setter(part) and not any(map(_is_shared_number, _attributes(part).values()))
-    ]
-
-
-def _setter(x: Any) -> Callable[[int], Any] | None:
-    """The `set_epoch` of `x`. One that needs more than the epoch is for its owner to call."""
-    with suppress(Exception):  # a `__getattr__` of the user's may raise anything
-        inspect.signature(method := x.set_epoch).bind(0)
-        return method
-    return None
-
-
-def _parts(root: Any) -> list[Any]:
-    """Whatever `root` is made of that could yield, hold or change examples, each after its own."""
-    found: list[Any] = []
-
-    def inside(x: Any) -> Iterator[Any]:
-        if isinstance(x, MethodType):
-            yield x.__self__
-        elif isinstance(x, partial):
-            yield from (x.func, x.args, x.keywords)
-        elif isinstance(x, _CONTAINERS):
-            items, start = iter(x.values() if isinstance(x, dict) else x), len(found)
-            yield from islice(items, _FEW)
-            if len(x) > _FEW and any(map(_setter, found[start:])):
-                yield from items
-        yield from _attributes(x).values()
-
-    seen, pending = {id(root)}, [(root, inside(root))]
-    while pending:
-        for x in pending[-1][1]:
-            kind: Any = type(x)
-            if id(x) not in seen and _is_part(kind):
-                seen.add(id(x))
-                pending.append((x, inside(x)))
-                break
-        else:
-            found.append(pending.pop()[0])
-    return found
-
-
-def _attributes(x: Any) -> dict[str, Any]:
-    slots = [name for kind in type(x).__mro__ for name in vars(kind).get("__slots__", ())]
-    found = {name: getattr(x, name, None) for name in slots if not name.startswith("__")}
-    return {**found, **getattr(x, "__dict__", {})}
-
-
-@lru_cache(256)
-def _is_part(kind: Any) -> bool:
-    if issubclass(kind, (str, bytes, type, FunctionType, ModuleType)):
-        return False
-    array = hasattr(kind, "shape") and hasattr(kind, "dtype") and not hasattr(kind, "set_epoch")
-    uses = ("set_epoch", "__iter__", "__getitem__", "__call__")
-    return not array and any(name in dir(kind) for name in uses)
-
-
-def _is_shared_number(x: Any) -> bool:
-    """Whether `x` could hold the epoch in memory that worker processes see too."""
-    if hasattr(type(x), "is_shared"):
-        return math.prod(x.shape) == 1 and bool(x.is_shared())
-    return type(x).__module__.startswith("multiprocessing.sharedctypes")
-
-
 _END = object()
+_READ_AHEAD = 3
+"""The most batches that can have been handed out, and not used, when a run stops."""
 
 
-def source_of(data: Any, place: Place, *, training: bool, passes: int, compile: bool) -> Source:
+def source_of(data: Any, place: Place, *, training: bool, passes: float, compile: bool) -> Source:
     """What the user gave as data, ready for `passes` passes."""
     if isinstance(data, Batches):
         return ArraySource(data, place, training=training)
@@ -126,58 +39,123 @@ def source_of(data: Any, place: Place, *, training: bool, passes: int, compile: 
             "ag.train.Batches(data, batch_size=...), or pass a list or another iterable of batches."
         )
     if isinstance(data, Iterator) and passes > 1:
+        need = f"{passes} epochs" if isinstance(passes, int) else "several validations"
         raise DataError(
-            f"This {type(data).__name__} can be gone through only once, but {passes} epochs need "
+            f"This {type(data).__name__} can be gone through only once, but {need} need "
             "it. Pass a list, or a function that takes the epoch's number and returns its batches."
         )
     return IterableSource(data, compile, training=training)
 
 
+def check_reentrant(data: Any) -> None:
+    """Refuse a loader that cannot start one pass in the middle of another."""
+    if LoaderState.of(data) or getattr(data, "persistent_workers", False):
+        raise DataError(
+            f"Validating on this {type(data).__name__} would restart it in the middle of the "
+            "epoch that it serves. Make a second loader for valid=."
+        )
+
+
 class IterableSource(Source):
-    """Resumes by starting the pass again and dropping the batches that were used."""
+    """Resumes from the loader's state, or else by drawing the used batches again."""
 
     def __init__(self, data: Any, compile: bool, *, training: bool) -> None:
-        self._data, self._compile, self._training = data, compile, training
-        self._begun = False
+        self.data, self._compile, self._training = data, compile, training
+        self._begun, self._fresh = False, True
+        self._recent: deque[Batch] = deque(maxlen=_READ_AHEAD)
+        self._reading: Any = None
         self._warned: set[str] = set()
         try:
             self.length = len(data)
         except TypeError:  # it has no length, or does not know it
             self.length = None
-        if self.length == 0:
-            raise DataError("The data has no batches. Check its source, and any filter on it.")
 
     def settings(self) -> dict[str, Any]:
-        return {"batches": self.length, "batch_size": _batch_size(self._data)}
+        return {"batches": self.length, "batch_size": _batch_size(self.data)}
 
     def batches(self, visit: DataPass) -> Iterator[Batch]:
+        mark, first, self._fresh = visit.bookmark, self._fresh, False
+        if mark is None or mark.epoch != visit.epoch:
+            # A loader that lasts from epoch to epoch may carry its random state along.
+            ended = mark.state if mark and first and isinstance(self.data, Iterable) else None
+            mark = Bookmark(visit.epoch, *((0, 0) if mark else (visit.start, visit.rows)))
+            yield from self._pass(visit, mark, ended)
+        elif mark.last:
+            self._fresh = first
+        else:
+            yield from self._pass(visit, mark, None)
+
+    def _pass(self, visit: DataPass, mark: Bookmark, ended: Tree) -> Iterator[Batch]:
+        """An iterator cannot be opened again, so a later call goes on with what this one read."""
+        if not (self._training and isinstance(self.data, Iterator)):
+            yield from self._read(visit, mark, ended)
+            return
+        unused = [x for x in self._recent if x.bookmark[:2] > mark[:2]]
+        latest = self._recent[-1].bookmark if self._recent else None
+        paused = latest is not None and latest[:2] == (mark.epoch, mark.batches + len(unused))
+        if latest is not None and not paused and mark.state is None and latest[:2] > mark[:2]:
+            raise DataError(
+                f"This {type(self.data).__name__} has gone past batch {mark.batches}, where the "
+                "run goes on. Make it anew."
+            )
+        if paused:
+            yield from unused
+        else:
+            self._recent.clear()
+        if not paused or inspect.getgeneratorstate(self._reading) == inspect.GEN_CLOSED:
+            start = latest if paused and latest else mark
+            self._reading = self._read(visit, start, ended, replay=not paused)
+        for batch in self._reading:
+            self._recent.append(batch)
+            yield batch
+
+    def _read(
+        self, visit: DataPass, mark: Bookmark, ended: Tree, *, replay: bool = True
+    ) -> Generator[Batch]:
+        """The batches after `mark`. `ended` is the loader's state after the epoch before."""
         loader = self._loader(visit.epoch)
         if not self._begun:  # so does Keras, at the start of `fit` and of every evaluation
             _call(loader, "on_epoch_end")
             self._begun = self._training
         _call(loader, "on_epoch_begin")
-        stream, size = iter(loader), _batch_size(loader)
-        dropped = [_rows(x) for x in islice(stream, visit.start)]
-        if (len(dropped), sum(dropped)) != (visit.start, visit.rows):
-            raise DataError(
-                f"The run stopped after {visit.start} batches of epoch {visit.epoch + 1}, which "
-                f"held {visit.rows} rows, but this data starts with {len(dropped)} batches that "
-                f"hold {sum(dropped)}. Resume with the same data and batch size."
-            )
+        ended = ended if LoaderState.of(loader) and not isinstance(loader, Iterator) else None
+        stream, access = opened(loader, mark.state if ended is None else ended)
+        if mark.state is None and replay:
+            _drop(stream, mark)
         # One batch ahead, to know which is the last. A loader may write it over the one before.
         given, copy = next(stream, _END), not isinstance(loader, (list, tuple))
+        if given is _END and ended is not None:  # some loaders start anew by themselves
+            yield from self._read(visit, mark, None)
+            return
+        access, size = self._usable(access), _batch_size(loader)
+        epoch, count, rows = mark[:3]
         while given is not _END:
             batch = visit.place.batch(self._plain(given, visit), _rows(given), copy=copy)
             reason = None if "rows" in self._warned else _disagreement(given)
+            count, rows, state = count + 1, rows + batch.rows, access and access.copy()
             given = next(stream, _END)
-            if size is not None and size != batch.rows and given is not _END:
+            last = given is _END
+            if size is not None and size != batch.rows and not last:
                 reason = reason or _time_major(batch, size)
             doubt = None if reason is None else partial(self._warn_of_rows, reason)
-            yield batch._replace(last=given is _END, doubt=doubt, stated=False)
+            mark = Bookmark(epoch, count, rows, last, state)
+            yield batch._replace(last=last, doubt=doubt, stated=False, bookmark=mark)
         _call(loader, "on_epoch_end")
 
+    def _usable(self, access: LoaderState | None) -> LoaderState | None:
+        if access is None or not self._training:
+            return None
+        if fault := access.fault():
+            self._warn(
+                "state",
+                f"The loader's state cannot be saved ({fault}), so a resumed run will draw the "
+                "used batches again and drop them. Keep the state in dicts, lists and tuples of "
+                "numbers, text, bytes and arrays.",
+            )
+        return None if fault else access
+
     def _loader(self, epoch: int) -> Any:
-        data = self._data
+        data = self.data
         if callable(data) and not isinstance(data, Iterable):
             data = data(epoch)
             if not isinstance(data, Iterable):
@@ -187,7 +165,7 @@ class IterableSource(Source):
                 )
         if type(data) in (list, tuple):
             return data
-        set_epoch(data, epoch, made_by=self._data)
+        set_epoch(data, epoch, made_by=self.data)
         if missed := out_of_reach(data):
             self._warn(
                 "workers",
@@ -227,6 +205,19 @@ class IterableSource(Source):
             return structure.unflatten(leaves)
         except DataError:  # a mapping whose class cannot be made from a dict
             return _with_dicts(structure).unflatten(leaves)
+
+
+def _drop(stream: Iterator[Any], mark: Bookmark) -> None:
+    """Draw the batches up to `mark`."""
+    batches = rows = 0
+    for batch in islice(stream, mark.batches):
+        batches, rows = batches + 1, rows + _rows(batch)
+    if (batches, rows) != (mark.batches, mark.rows):
+        raise DataError(
+            f"The run stopped after {mark.batches} batches of epoch {mark.epoch + 1}, which held "
+            f"{mark.rows} rows, but this data starts with {batches} batches that hold {rows}. "
+            "Resume with the same data and batch size."
+        )
 
 
 def _call(loader: Any, name: str) -> None:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from agnostic import random
 from agnostic.backend._internal import describe_array
 from agnostic.distributed import Communicator
-from agnostic.distributed._internal import communicator_of
+from agnostic.distributed._internal import communicator_of, on_every_rank
 from agnostic.errors import DataError
 from agnostic.optim import Execution, LossScale, Rule
 from agnostic.optim._internal import flag, keeps_average, whole_number
@@ -25,14 +26,15 @@ from agnostic.train._callbacks import (
     stateful,
 )
 from agnostic.train._evaluation import Evaluator
-from agnostic.train._iterables import source_of
-from agnostic.train._live import renderer_of
-from agnostic.train._loop import MAX_SKIPPED, Job, Task
+from agnostic.train._iterables import check_reentrant, source_of
+from agnostic.train._job import Job, Task
+from agnostic.train._live import renderers_of
+from agnostic.train._loop import MAX_SKIPPED
 from agnostic.train._metrics import VALID, MetricFunctions, Record, means
 from agnostic.train._precision import in_precision
 from agnostic.train._rank_checkpoints import checkpoints_for
 from agnostic.train._ranks import loop_for
-from agnostic.train._renderers import Renderer
+from agnostic.train._renderers import Renderer, logs_steps
 from agnostic.train._source import DataPass, Source
 from agnostic.train._steps import (
     InferenceStep,
@@ -54,8 +56,9 @@ class LearningResult:
     """The parameters: the best ones after early stopping, and averaged if the rule averages."""
     buffers: Tree = field(repr=False)
     history: list[Record] = field(repr=False)
-    """For each epoch: ``epoch``, ``step``, the metrics, the ``valid_`` ones, and ``skipped``."""
+    """Records of ``epoch``, ``step``, the metrics, the ``valid_`` ones, and ``skipped``."""
     renderer: Renderer
+    """The renderer, or the first of several."""
     status: str
     """``"finished"``, ``"stopped"`` by a callback, or ``"interrupted"`` by a signal or `stop`."""
 
@@ -141,6 +144,8 @@ class Learner:
         self._inference = inference or inference_of(step)
         self._evaluator, self._monitor = Evaluator(self._model), monitor
         self._chosen: tuple[Tree, Tree] | None = None
+        self._stream: tuple[Any, Source] | None = None
+        """The iterator that `fit` was last given, and its source, which has read ahead."""
 
     @property
     def execution(self) -> Execution:
@@ -159,31 +164,37 @@ class Learner:
     def fit(
         self,
         data: Any,
-        epochs: int = 1,
+        epochs: int | None = None,
         *,
+        steps: int | None = None,
         valid: Any = None,
+        valid_every: int | None = None,
         resume: bool = False,
         callbacks: Sequence[Callback] = (),
-        renderer: Renderer | str = "auto",
+        renderer: Renderer | str | Sequence[Renderer | str] = "auto",
         stop: threading.Event | None = None,
     ) -> LearningResult:
-        """Train until `epochs` epochs are finished, counting those of earlier calls and runs.
+        """Train until `epochs` epochs or `steps` batches are done, counting earlier calls and runs.
 
-        `data` and `valid` are `Batches`, any iterable of batches, or a function from the epoch's
-        number to one. With `resume=True`, continue from the folder's latest checkpoint, if any.
+        Without either, that is one epoch. `data` and `valid` are `Batches`, any iterable of
+        batches, or a function from the epoch's number to one. Validation and a record of the
+        history come after each epoch, or after each `valid_every` steps, and at the end. With
+        `resume=True`, continue from the folder's latest checkpoint, if any.
         """
         loop, run, resume = self._loop, Run(self._loop), flag("resume", resume)
-        callbacks, renderer = checked_callbacks(callbacks), renderer_of(renderer)
+        callbacks, shown = checked_callbacks(callbacks), renderers_of(renderer)
         if stop is not None and not hasattr(stop, "is_set"):
             raise DataError(f"stop must be a threading.Event, but got {describe_array(stop)}.")
-        left = whole_number("epochs", epochs, least=0) - loop.position.epoch
-        if left <= 0 < loop.position.epoch and not resume:
-            message = (
-                f"epochs={epochs} is the total, and {loop.position.epoch} are finished already."
-            )
-            warnings.warn(message, stacklevel=2)
-        level = Task(self._step, self._source(data, left, training=True))
-        validation = None if valid is None else self._source(valid, left, training=False)
+        runs_out = epochs is None and steps is not None and isinstance(data, Iterator)
+        epochs, steps = self._totals(loop.position.epoch + 1 if runs_out else epochs, steps, resume)
+        passes = checks = math.inf if epochs is None else epochs - loop.position.epoch
+        if valid_every is not None:
+            valid_every = whole_number("valid_every", valid_every, least=1)
+            checks = math.inf if steps is None else (steps - loop.position.step) / valid_every
+            if valid is data:
+                check_reentrant(data)
+        level = Task(self._step, self._training_source(data, passes))
+        validation = None if valid is None else self._source(valid, checks, training=False)
 
         def validate() -> dict[str, float] | None:
             if validation is None:
@@ -195,7 +206,10 @@ class Learner:
             return {VALID + name: x for name, x in found[0].items()}
 
         self._review()
-        meddles = callable(data) or any(type(x) is not EarlyStopping for x in callbacks)
+        theirs = any(type(x) is not EarlyStopping for x in callbacks)
+        meddles, watched = theirs or callable(data), theirs or any(map(logs_steps, shown))
+        # A norm over shards needs all ranks, though only one may have a logger.
+        self._model.engine.watched = not on_every_rank(self._model.communicator, not watched)
 
         def on_epoch() -> None:
             self._warn_of_unsaved()
@@ -210,8 +224,10 @@ class Learner:
             [level],
             epochs,
             resume,
-            [*files, renderer],
+            [*files, *shown],
             stop,
+            steps=steps,
+            valid_every=valid_every,
             validate=validate,
             monitor=lambda record: monitored(record, self._monitor),
             extras={**stateful(callbacks), **({"phases": phases} if phases else {})},
@@ -221,20 +237,24 @@ class Learner:
         )
         status = loop.run(job)
         self._warn_of_unsaved()
+        if runs_out and steps and status == "finished" and loop.position.step < steps:
+            message = f"The data ran out after step {loop.position.step} of {steps}."
+            warnings.warn(message, stacklevel=2)
         if status != "interrupted":
             _call(callbacks, "on_end", run)
         self._chosen = run._chosen and self._model.fitted(*run._chosen)
         params, buffers = self._model.copied(self._chosen or self._model.evaluated())
         history = [dict(record) for record in loop.position.history]
-        return LearningResult(params, buffers, history, renderer, status)
+        return LearningResult(params, buffers, history, [*shown, Renderer()][0], status)
 
     def evaluate(self, data: Any, *, renderer: Renderer | str = "silent") -> dict[str, float]:
         """The metrics on `data` of the model that `fit` last returned, as weighted means."""
-        shown, source = renderer_of(renderer), self._source(data, 1, training=False)
+        shown, source = renderers_of(renderer), self._source(data, 1, training=False)
         self._review()
         scores = self._scores(self._chosen or self._model.evaluated(), source, lambda: False)
         found = scores[0] if scores else {}
-        shown.evaluated(found)
+        for each in shown:
+            each.evaluated(found)
         return found
 
     # The protocol `Continuing`, through which `ag.port` imports a run
@@ -249,9 +269,30 @@ class Learner:
 
     # Data and scores
 
-    def _source(self, data: Any, passes: int, *, training: bool) -> Source:
+    def _totals(self, epochs: Any, steps: Any, resume: bool) -> tuple[int | None, int | None]:
+        """The checked `epochs` and `steps` of a call of `fit`."""
+        totals = {"epochs": 1 if epochs is None and steps is None else epochs, "steps": steps}
+        position = self._loop.position
+        for name, done in (("epochs", position.epoch), ("steps", position.step)):
+            if totals[name] is not None:
+                totals[name] = total = whole_number(name, totals[name], least=0)
+                if total <= done and done and not resume:
+                    message = f"{name}={total} is the total, and {done} are finished already."
+                    warnings.warn(message, stacklevel=3)
+        return totals["epochs"], totals["steps"]
+
+    def _training_source(self, data: Any, passes: float) -> Source:
+        source = self._source(data, passes, training=True)
+        if self._stream is None or self._stream[0] is not data:
+            self._stream = (data, source) if isinstance(data, Iterator) else None
+        return source if self._stream is None else self._stream[1]
+
+    def _source(self, data: Any, passes: float, *, training: bool) -> Source:
         place, compile = self._model.place, self._model.setup.compile
-        return source_of(data, place, training=training, passes=passes, compile=compile)
+        source = source_of(data, place, training=training, passes=passes, compile=compile)
+        if source.length == 0 and self._model.communicator.world_size == 1:
+            raise DataError("The data has no batches. Check its source, and any filter on it.")
+        return source
 
     def _scores(
         self, model: tuple[Tree, Tree], source: Source, stopping: Callable[[], bool]

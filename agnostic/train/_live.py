@@ -167,14 +167,22 @@ class LiveRenderer(Renderer):
         at = self._progress
         return at.epoch + (min(at.batch / at.batches, 1) if at.batches else 0)
 
+    def _steps_left(self) -> float | None:
+        at = self._progress
+        left = [] if at.steps is None else [float(at.steps - at.step)]
+        if at.batches and at.epochs is not None:
+            left.append((at.epochs - self._done()) * at.batches)
+        return min(left, default=None)
+
     def _bar(self, width: int) -> Table:
         at = self._progress
-        current = at.epoch + (at.epoch < at.epochs and (at.batch > 0 or not self._status))
-        share = min(self._done() / at.epochs, 1) if at.epochs else 1
-        left, right = (
-            f"epoch {current:>{len(str(at.epochs))}}/{at.epochs} ",
-            f" {int(100 * share):3}%",
-        )
+        if at.steps is None:
+            unit, done, total = "epoch", self._done(), at.epochs or 0
+            current = at.epoch + (at.epoch < total and (at.batch > 0 or not self._status))
+        else:
+            unit, done, total, current = "step", at.step, at.steps, at.step
+        share = min(done / total, 1) if total else 1
+        left, right = f"{unit} {current:>{len(str(total))}}/{total} ", f" {int(100 * share):3}%"
         bar = ProgressBar(1, share, max(width - len(left) - len(right), 1), complete_style="cyan")
         row = Table.grid()
         row.add_row(_line(left, "bold"), bar, _line(right))
@@ -182,7 +190,7 @@ class LiveRenderer(Renderer):
 
     def _pace(self) -> str:
         at, elapsed = self._progress, _clock(monotonic() - self._started)
-        parts = [f"step {at.step:,}"]
+        parts = [f"step {at.step:,}"] if at.steps is None else []
         # The first steps include compiling, so the rate is taken between later reports.
         rate = None
         if len(self._times) > 1 and self._times[-1][1] > self._times[0][1]:
@@ -192,8 +200,8 @@ class LiveRenderer(Renderer):
                 f"{rate:,.{int(rate < 100)}f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step"
             )
         parts.append(f"{self._status} after {elapsed}" if self._status else elapsed)
-        if rate and at.batches and not self._status:
-            parts.append(f"{_clock((at.epochs - self._done()) * at.batches / rate)} left")
+        if rate and not self._status and (left := self._steps_left()) is not None:
+            parts.append(f"{_clock(left / rate)} left")
         return "  ".join(parts)
 
     def _metrics(self) -> list[Text]:
@@ -220,6 +228,11 @@ def _clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def renderers_of(choice: Any) -> list[Renderer]:
+    """`renderer_of` one choice, or each of a list."""
+    return list(map(renderer_of, choice if isinstance(choice, (list, tuple)) else [choice]))
 
 
 def renderer_of(choice: Any) -> Renderer:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import islice
-from operator import itemgetter
 from time import monotonic
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -18,72 +16,28 @@ from agnostic import random
 from agnostic.distributed._internal import together
 from agnostic.errors import DataError, OptimError
 from agnostic.optim._internal import whole_number
+from agnostic.train._bookmarks import Bookmarks
 from agnostic.train._checkpoints import Checkpoint, Checkpoints, check_settings
 from agnostic.train._divergence import StateWatch
-from agnostic.train._metrics import Position, Record, Totals, Unread, means
+from agnostic.train._job import Job, Stateful, Task, nothing
+from agnostic.train._metrics import Names, Position, Totals, Unread
 from agnostic.train._model import ModelState
-from agnostic.train._renderers import Renderer, Reporter
+from agnostic.train._renderers import Reporter
 from agnostic.train._signals import Interruptions
 from agnostic.train._source import Batch, DataPass, Source, check_same_data
+from agnostic.train._statistics import StepReport, report_of
 from agnostic.train._steps import TrainStep
 from agnostic.tree import Structure, flatten
-from agnostic.tree._internal import Tree, describe_mismatch
+from agnostic.tree._internal import describe_mismatch
 
 MAX_SKIPPED = 50
 _CALL_SECONDS = 0.02
 """The most work that is sent to the device in one call, unless one step takes longer."""
 
 
-class Task(NamedTuple):
-    """Data, and the step that trains on it. An epoch visits every level in turn."""
-
-    step: TrainStep
-    source: Source
-
-
-class Stateful(Protocol):
-    """Something with state that checkpoints hold. It is loaded with NumPy arrays."""
-
-    def state_dict(self) -> Tree: ...
-    def load_state_dict(self, state: Tree) -> None: ...
-
-
 def _pass_keys(key: np.ndarray, level: int, epoch: int) -> list[np.ndarray]:
     """The keys for the rows and for the noise of one pass."""
     return [random.fold(key, use, level, epoch) for use in ("rows", "noise")]
-
-
-def _nothing() -> None:
-    pass
-
-
-@dataclass
-class Job:
-    """One call of `TrainLoop.run`."""
-
-    levels: Sequence[Task]
-    epochs: int
-    """The total, counting those that are finished already."""
-    resume: bool = False
-    renderers: Sequence[Renderer] = ()
-    stop: threading.Event | None = None
-    summarize: Callable[[list[Totals]], dict[str, float]] = means
-    """The metrics of an epoch, or of its part so far, from the totals of each level begun."""
-    validate: Callable[[], dict[str, float] | None] = dict
-    """More metrics at the end of an epoch, or `None` if it gave up because the run is stopping."""
-    monitor: Callable[[Record], float] = itemgetter("loss")
-    """The number in an epoch's record that schedules such as `ReduceOnPlateau` follow."""
-    extras: Mapping[str, Stateful] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    """Plain values that a resumed run must share, besides the seed and the sources' own."""
-    metadata: Tree = None
-    steps: int | None = None
-    """The total number of batches, if that may end the run before `epochs` do."""
-    valid_every: int | None = None
-    """The steps from one record of the history to the next, if that does not go by epochs."""
-    on_start: Callable[[], None] = _nothing
-    on_step: Callable[[], None] | None = None
-    on_epoch: Callable[[], None] = _nothing
 
 
 class TrainLoop:
@@ -95,7 +49,9 @@ class TrainLoop:
         self.model, self.position, self.checkpoints = model, Position(), checkpoints
         self.key, self._seed = random.key(seed), int(seed)
         self._max_skipped = whole_number("max_skipped", max_skipped, least=1)
-        self._unread = Unread()
+        self._unread, self._bookmarks = Unread(), Bookmarks(model.communicator)
+        self._latest: tuple[Names, list[float]] = (), []
+        """The last row of the log that was read."""
         self._settings: dict[str, Any] = {}
         self._running = threading.Lock()
         self._status: str | None = None
@@ -106,7 +62,8 @@ class TrainLoop:
 
     def run(self, job: Job) -> str:
         """Train, and return ``"finished"``, ``"stopped"`` (by `stop`) or ``"interrupted"``."""
-        whole_number("epochs", job.epochs, least=0)
+        if job.steps is None:
+            whole_number("epochs", job.epochs, least=0)
         if not self._running.acquire(blocking=False):
             raise DataError("This run is training already. Wait for it, or stop it, first.")
         with ExitStack() as cleanup:
@@ -115,9 +72,9 @@ class TrainLoop:
             self._prepare(job, cleanup)
             self._interruptions = cleanup.enter_context(Interruptions(self.stop))
             status, progress = "failed", self._reporter.progress
-            for renderer in job.renderers:
-                renderer.start(progress())
-                cleanup.callback(lambda r: r.finish(progress(), status), renderer)
+            for at, renderer in enumerate(job.renderers):
+                renderer.start(progress(at))
+                cleanup.callback(lambda r, at: r.finish(progress(at), status), renderer, at)
             if self.checkpoints is not None:
                 cleanup.callback(self.checkpoints.repository.wait)
             # NumPy alone would warn of the overflows that the guard is there to catch.
@@ -141,6 +98,11 @@ class TrainLoop:
             self.stop("interrupted")
         return self._status is not None
 
+    def latest(self) -> StepReport:
+        """The latest step that this process took. It waits for the device."""
+        self._read()
+        return report_of(*self._latest)
+
     # Starting
 
     def _prepare(self, job: Job, cleanup: ExitStack) -> None:
@@ -159,20 +121,34 @@ class TrainLoop:
             check_settings({"rule": settings["rule"], **saved.settings}, settings)
             with together(self.model.communicator):
                 check_same_data(saved.fingerprints, self._fingerprints)
+                bookmark = self._bookmarks.chosen(saved.loaders, saved.position)
             arrays = flatten(saved.state)  # the only hold on them, so that each can be let go
             saved = saved.without_arrays()
             self._restore(saved, arrays, job.extras)
+            self._bookmarks.restore(bookmark, saved.loaders)
             self.checkpoints.ours = True
-        elif self.position.within_epoch:
-            check_settings(self._settings, settings)
+        else:
+            self._go_on(settings)
         if settings != self._settings:
             self._at_once = 1
         self._keys = lru_cache(len(job.levels))(partial(_pass_keys, self.key))
         self._job, self._settings, self._status = job, settings, None
         self._saved_at = self._place() if saved or not self.position.step else None
         lengths = [level.source.length for level in job.levels]
-        self._reporter = Reporter(job.renderers, self.position, job.epochs, lengths, job.summarize)
+        self._reporter = Reporter(
+            job.renderers, self.position, job.epochs, lengths, job.summarize, job.steps
+        )
         self._due = self._reporter.next_due()
+
+    def _go_on(self, settings: dict[str, Any]) -> None:
+        """Continue the run in memory. Other data start a new epoch if a record closed the last."""
+        position = self.position
+        if position.within_epoch and position.at_record and settings != self._settings:
+            position.next_epoch()
+        if position.within_epoch:
+            check_settings(self._settings, settings)
+        else:  # the loader is the same and has its state, or is another
+            self._bookmarks.note(None, position)
 
     def _restore(
         self, saved: Checkpoint, arrays: tuple[list[Any], Structure], extras: Mapping[str, Stateful]
@@ -189,19 +165,22 @@ class TrainLoop:
             self.model.adopt(*arrays)
             undo.pop_all()
         self.position, self._unread = saved.position, Unread()
+        self._latest = (), []
 
     # Training
 
     def _train(self) -> str:
         job, position = self._job, self.position
         job.on_start()
-        while position.epoch < job.epochs and not self.stopping():
-            if position.level < len(job.levels):
+        while not job.is_over(position) and not self.stopping():
+            if job.needs_record(position):
+                self._record()
+            elif job.epoch_has_ended(position):
+                position.next_epoch()
+            else:
                 self._visit(job.levels[position.level])
-            elif (validated := self._validated()) is not None:
-                self._close_epoch({**job.summarize(position.totals), **validated})
         self._finish()
-        if position.epoch >= job.epochs or self._status is None:
+        if job.is_over(position) or self._status is None:
             return "finished"
         return "interrupted" if self._status == "failed" else self._status
 
@@ -215,7 +194,7 @@ class TrainLoop:
         self._save()
         # Only now, since a loader whose workers were killed may hang as it closes.
         interruptions = self._interruptions
-        interruptions.attempt(getattr(self._batches, "close", _nothing))
+        interruptions.attempt(getattr(self._batches, "close", nothing))
         if interruptions.signals:
             interruptions.attempt(interruptions.faults.clear)
         elif interruptions.faults:
@@ -224,9 +203,10 @@ class TrainLoop:
 
     def _visit(self, level: Task) -> None:
         """Go through what is left of one level's pass, or stop on the way."""
-        position, model = self.position, self.model
+        job, position, model = self._job, self.position, self.model
         rows_key, noise_key = self._keys(position.level, position.epoch)
-        visit = DataPass(model.place, rows_key, position.epoch, position.batch, position.rows)
+        used = position.batch, position.rows, self._bookmarks.own
+        visit = DataPass(model.place, rows_key, position.epoch, *used)
         if len(position.totals) == position.level:
             position.totals.append(Totals())
         model.engine.begin(position.step, position.batch, noise_key)
@@ -238,6 +218,12 @@ class TrainLoop:
                 if self.stopping():
                     return self._read()
                 self._steps(level.step, batch, end - position.batch)
+                # After the last batch, the record waits for the end of the epoch.
+                if job.records_at(position.step) and not (last and position.batch == end):
+                    if not self.stopping():
+                        self._record()
+                    if position.step == job.steps:
+                        return self._read()
         if not last and self.stopping():
             return self._read()
         if position.batch == 0:
@@ -245,7 +231,7 @@ class TrainLoop:
                 f"The data has no batches in epoch {position.epoch + 1}. Check its source, and "
                 "that it can be gone through more than once."
             )
-        if position.epoch + 1 < self._job.epochs:
+        if job.has_epoch(position.epoch + 1):
             rows_key, noise_key = self._keys(position.level, position.epoch + 1)
             level.source.prepare(rows_key)
             model.engine.prepare(position.step, noise_key)
@@ -274,27 +260,41 @@ class TrainLoop:
         most = min(most, self._at_once) if job.on_step is None and job.stop is None else 1
         if every:
             most = min(most, every - position.step % every)
+        if most > 1:
+            most = int(min(most, job.steps_to_record(position.step)))
         names, times = self.model.engine.steps(step, batch, most, self._unread.room)
         position.step += times
         position.batch += times
         position.rows += times * batch.rows
+        self._bookmarks.note(batch.bookmark, position)
         if self._unread.add(names, batch.rows, times):
             self._read()
         if job.on_step is not None:
             self._interruptions.call_back(job.on_step)
-        if every and position.step % every == 0:
+        if every and position.step % every == 0 and not job.records_at(position.step):
             self._save()
         if monotonic() >= self._due:
-            self._report("update")
+            self._read()
+            self._due = self._reporter.update()
 
-    def _close_epoch(self, metrics: dict[str, float]) -> None:
-        record = self.position.close_epoch(metrics)
-        self._report("epoch")
-        self.model.observe(partial(self._job.monitor, record))
-        self._interruptions.call_back(self._job.on_epoch)
-        every = self.checkpoints.every_epochs if self.checkpoints else None
-        if every and self.position.epoch % every == 0:
-            self._save()
+    def _record(self) -> None:
+        """Validate, enter the steps since the last record in the history, and act on that."""
+        job, position = self._job, self.position
+        self._read()
+        if (validated := self._validated()) is None:
+            return
+        if job.epoch_has_ended(position):
+            position.next_epoch()
+        record = position.record({**job.summarize(position.totals), **validated})
+        self._due = self._reporter.record()
+        self.model.observe(partial(job.monitor, record))
+        self._interruptions.call_back(job.on_epoch)
+        if (saves := self.checkpoints) is not None:
+            count = position.step // job.valid_every if job.valid_every else position.epoch
+            by_records = saves.every_epochs and count % saves.every_epochs == 0
+            by_steps = saves.every_steps and position.step % saves.every_steps == 0
+            if by_records or (by_steps and job.records_at(position.step)):
+                self._save()
 
     def _read(self) -> None:
         """Bring the sums up to date with the device."""
@@ -303,7 +303,9 @@ class TrainLoop:
         log, before, self._read_at = self.model.engine.log(), self._read_at, monotonic()
         seconds = max(self._read_at - before, 1e-6) / len(self._unread)
         self._at_once = max(int(_CALL_SECONDS / seconds), 1)
-        in_a_row = self.position.count(self._unread.read(log), self._reporter.losses)
+        steps, losses = list(self._unread.read(log)), list[float]()
+        in_a_row, self._latest = self.position.count(steps, losses), steps[-1][1:3]
+        self._reporter.add(losses, (report_of(*x[1:3]).flat() for x in steps), len(steps))
         if in_a_row >= self._max_skipped:
             raise OptimError(
                 f"The loss or its gradient was not finite in {in_a_row} steps in a row, up to step "
@@ -313,21 +315,15 @@ class TrainLoop:
         if self._read_at >= self._state_watch.due and self._status is None:
             self._state_watch.look(self.model.state().opt_state, self.position.step)
 
-    def _place(self) -> tuple[int, int]:
-        return self.position.step, self.position.epoch
+    def _place(self) -> tuple[int, ...]:
+        return self.position.step, self.position.epoch, len(self.position.history)
 
     def _save(self) -> None:
         if self.checkpoints is not None and self._saved_at != self._place():
             self._read()
             job, state = self._job, self.model.state()
             extras = {name: extra.state_dict() for name, extra in job.extras.items()}
-            self.checkpoints.save(
-                Checkpoint(
-                    state, self.position, self._settings, extras, job.metadata, self._fingerprints
-                )
-            )
+            about = job.metadata, self._fingerprints, self._bookmarks.saved(self.position)
+            self._reporter.saving()
+            self.checkpoints.save(Checkpoint(state, self.position, self._settings, extras, *about))
             self._saved_at = self._place()
-
-    def _report(self, event: str) -> None:
-        self._read()
-        self._due = self._reporter.report(event)

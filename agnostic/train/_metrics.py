@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from agnostic.backend._internal import Array, backend_of, describe_array, dtype_
 from agnostic.errors import DataError
 from agnostic.tree._internal import children_of
 
-MAX_METRICS = 127
+MAX_METRICS = MAX_RATES = 127
 LOG_LENGTH = 512
 """How many numbers the log on the device holds. A step appends its finite flag and metrics."""
 VALID = "valid_"
@@ -153,7 +152,7 @@ class Unread:
         """Note more steps. Returns whether the log has to be read before the next."""
         self._steps += [(names, rows)] * times
         self._length += (1 + len(names)) * times
-        return self._length >= LOG_LENGTH - MAX_METRICS
+        return self._length + len(names) >= LOG_LENGTH - MAX_METRICS
 
     def read(self, log: np.ndarray) -> Iterator[tuple[bool, Names, list[float], int]]:
         """For each step: whether it was finite, its metrics' names and values, and its rows."""
@@ -181,7 +180,8 @@ class Totals:
         for name, value in zip(names, values, strict=True):
             if name == WEIGHT:
                 weight = rows
-            else:  # a mean over nothing is NaN
+            elif not name.startswith("\0"):  # as a step's statistics do
+                # A mean over nothing is NaN.
                 self.sums[name] = self.sums.get(name, 0.0) + (value * weight if weight else 0.0)
                 self.rows[name] = self.rows.get(name, 0) + weight
 
@@ -213,10 +213,10 @@ class Position:
     rows: int = 0
     """The rows in those batches."""
     skipped: int = 0
-    """Steps of this epoch that were not finite."""
+    """Steps since the last record that were not finite."""
     skipped_in_a_row: int = 0
     totals: list[Totals] = field(default_factory=list)
-    """This epoch's, for each level that has begun."""
+    """Since the last record, for each level that has begun."""
     history: list[Record] = field(default_factory=list)
 
     @property
@@ -229,7 +229,7 @@ class Position:
         return bool(self.history) and self.history[-1]["step"] == self.step
 
     def count(
-        self, steps: Iterable[tuple[bool, Names, list[float], int]], losses: deque[float]
+        self, steps: Iterable[tuple[bool, Names, list[float], int]], losses: list[float]
     ) -> int:
         """Add steps of the current pass to the sums. Returns the longest run of skipped ones."""
         totals, longest = self.totals[-1], 0
@@ -246,10 +246,12 @@ class Position:
                     losses.append(values[names.index("loss")])
         return longest
 
-    def close_epoch(self, metrics: dict[str, float]) -> Record:
-        """Enter the epoch in the history, and move to the start of the next."""
-        self.epoch += 1
+    def next_epoch(self) -> None:
+        self.epoch, self.level, self.batch, self.rows = self.epoch + 1, 0, 0, 0
+
+    def record(self, metrics: dict[str, float]) -> Record:
+        """Enter the steps since the last record in the history."""
         record = {"epoch": self.epoch, "step": self.step, **metrics, "skipped": self.skipped}
         self.history.append(record)
-        self.level, self.skipped, self.totals = 0, 0, []
+        self.skipped, self.totals = 0, [Totals()] if self.within_epoch else []
         return record
