@@ -7,11 +7,12 @@ A loss function returns none of this, and the user may have wrapped it in one of
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from agnostic.backend._internal import Array
+from agnostic.distributed import Communicator
 from agnostic.errors import DataError
 from agnostic.tree import Structure, flatten
 from agnostic.tree._internal import Tree
@@ -26,6 +27,21 @@ class Constraint(NamedTuple):
     structure: Structure
     positions: list[int]
     """Where the model's parameters are among the learner's."""
+
+
+class Portion:
+    """A rank's part in one step of models that average their shards' gradients over the ranks."""
+
+    def __init__(self, world: Communicator, rows: int) -> None:
+        self.world, self.rows = world, rows
+        self.stated = 0.0
+        """The weight that the loss stated on this rank."""
+        self.factor = 1.0
+        """What to scale this rank's gradients by first. It is set before the backward pass."""
+        self.checks: list[Callable[[Array], None]] = []
+        """Each model adds one. It is given the step's loss, and raises if that is out of reach."""
+        self.until = ExitStack()
+        """Is closed when the step ends."""
 
 
 class Effects:
@@ -46,6 +62,8 @@ class Effects:
         """The names of what the models change as they train, and checkpoints cannot hold."""
         self.skips_unused = False
         """Whether a parameter that the loss does not reach is left alone, and so not decayed."""
+        self.portion: Portion | None = None
+        """Set in a training step on parameters that are sharded over ranks."""
 
     @contextmanager
     def collecting(self) -> Iterator[None]:

@@ -98,7 +98,7 @@ class Loan(KeyedDraws):
         # A recording must not see this, but a subclass that does its own dispatching has to.
         hidden = nullcontext if is_subclass(own) else no_dispatch_modes
         with no_function_modes(), hidden():
-            undo.callback(_put_back, own, own.data, own.grad_fn, own.grad if own.is_leaf else None)
+            undo.callback(put_back, own, own.data, own.grad_fn, own.grad if own.is_leaf else None)
             own.grad, own.data = None, value
 
     def ignore_changed_parameters(self) -> None:
@@ -181,7 +181,7 @@ class Loan(KeyedDraws):
                 value.data.copy_(self._before[id(value)])
 
 
-def _put_back(own: Tensor, data: Tensor, graph: Any, grad: Tensor | None) -> None:
+def put_back(own: Tensor, data: Tensor, graph: Any, grad: Tensor | None) -> None:
     with no_function_modes():
         if graph is None and own.grad_fn is not None:  # a buffer that took in a trained value
             own.detach_()

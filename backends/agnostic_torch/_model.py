@@ -5,6 +5,7 @@ A step is what PyTorch's own loop runs: the loss and `loss.backward()`, on the m
 
 from __future__ import annotations
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,16 +26,18 @@ from agnostic.train._internal import (
     current_effects,
     is_probing,
     make_trainable,
-    split_loss,
 )
 from agnostic.tree import flatten, format_path
 from agnostic.tree import map as tree_map
 from agnostic.tree._internal import describe_all
 from agnostic_torch._autograd import attach
+from agnostic_torch._fsdp import fsdp_modules
+from agnostic_torch._host import is_dtensor
 from agnostic_torch._internals import in_forward_ad, in_func_transform, memory_of
 from agnostic_torch._keyed_draws import KeyedDraws
 from agnostic_torch._lending import Loan, sharing_memory, slot_of, views_of
 from agnostic_torch._modes import Attributes, Modes, swap
+from agnostic_torch._precision import forward_pass, unscaling
 from agnostic_torch._recording import current_recording, tensors_in
 from agnostic_torch._watcher import PythonState, Tensors, Watcher, has_hooks, named_tensors
 
@@ -53,8 +56,24 @@ def trainable(model: torch.nn.Module, loss: ModelLoss) -> Trainable:
     check_arguments(model, torch.nn.Module, "a torch.nn.Module", loss)
     if any(map(torch.nn.parameter.is_lazy, named_tensors(model).values())):
         raise DataError("The module has lazy parameters. Call it on one batch first.")
-    runner = ModuleRunner(model, loss)
-    return make_trainable(runner.run, *runner.start(), runner.write, skips_unused=True)
+    kind = ModuleRunner
+    if _is_distributed(model):
+        from agnostic_torch._sharded_model import ShardedRunner as kind
+    runner = kind(model, loss)
+    return make_trainable(unscaling(runner.run), *runner.start(), runner.write, skips_unused=True)
+
+
+def _is_distributed(model: torch.nn.Module) -> bool:
+    """Whether `model` has shards. Wrappers that reduce gradients unseen are refused."""
+    first = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
+    for part in model.modules():
+        if isinstance(part, (torch.nn.parallel.DistributedDataParallel, first)):
+            raise DataError(
+                f"{type(part).__name__} would average the gradients without regard to each rank's "
+                "share of the batch. Leave it out, since the learner averages them, or shard the "
+                "module with torch.distributed.fsdp.fully_shard."
+            )
+    return bool(fsdp_modules(model)) or any(map(is_dtensor, named_tensors(model).values()))
 
 
 class ModuleRunner:
@@ -154,7 +173,7 @@ class ModuleRunner:
 
     def _step(self, params: Tensors, values: Tensors, batch: Any, ctx: Context) -> Forward:
         leaves, structure = flatten(batch)
-        aliases = list(map(_alias, leaves))
+        aliases = list(map(alias, leaves))
         with ExitStack() as stack:
             loan = stack.enter_context(Loan(self._model, values, self._views, ctx.key))
             if not ctx.train:
@@ -162,24 +181,24 @@ class ModuleRunner:
                 # Folding a weight and unfolding it again would round it anew for every batch.
                 loan.ignore_changed_parameters()
             if ctx.train or not self._validates_with_gradients:
-                stack.callback(swap, swap(_flags(params, values, loan.tensors, ctx.train)))
+                stack.callback(swap, swap(flag_edits(params, values, loan.tensors, ctx.train)))
             pairs = [(x, loan.tensors[name]) for name, x in values.items()]
-            pairs = [x for x in (*pairs, *zip(leaves, aliases, strict=True)) if _is_watched(x[0])]
+            pairs = [x for x in (*pairs, *zip(leaves, aliases, strict=True)) if is_watched(x[0])]
 
-            result = split_loss(self._loss(self._model, structure.unflatten(aliases), ctx))
+            result = forward_pass(self._loss, self._model, structure.unflatten(aliases), ctx)
             if pairs and result[0].requires_grad:
                 with torch.autograd.set_multithreading_enabled(False):  # to keep our context
                     result[0].backward()
             grads = [own.grad for _, own in pairs]
             outputs = flatten(result)[0] if pairs else []
-            live = [at for at, x in enumerate(outputs) if at == 0 or _is_watched(x)]
+            live = [at for at, x in enumerate(outputs) if at == 0 or is_watched(x)]
             # Detached while on loan, since a metric may be a parameter itself.
             result = tree_map(lambda x: x.detach() if torch.is_tensor(x) else x, result)
 
         if live:
             result = self._attached(result, live, [x for x, _ in pairs], grads, params, batch, ctx)
         self._follow_aliases(loan, params)
-        self._release_caches(loan, values)
+        self._release_caches(loan.changed, values)
         changed = (loan.copies if ctx.train else {}) | loan.changed
         buffers = {k: x if k in self._caches else changed.get(k, x) for k, x in ctx.buffers.items()}
         overwritten = {format_path([name]): x for name, x in changed.items() if name in params}
@@ -219,9 +238,9 @@ class ModuleRunner:
             if effects := current_effects():
                 effects.unsaved += [f"a reference to {name}" for name in parted]
 
-    def _release_caches(self, loan: Loan, values: Tensors) -> None:
+    def _release_caches(self, changed: Tensors, values: Tensors) -> None:
         """Leave to the module a buffer that it has resized, if that is no part of its state."""
-        for name, x in loan.changed.items():
+        for name, x in changed.items():
             if x is None or (x.shape, x.dtype) != (values[name].shape, values[name].dtype):
                 if name in self._model.state_dict():
                     raise DataError(
@@ -246,7 +265,7 @@ class ModuleRunner:
 
         def run() -> Any:
             with _Replaced(ctx.key, own), nullcontext() if ctx.train else self._modes.evaluating():
-                return then(split_loss(self._loss(self._model, batch, ctx)))
+                return then(forward_pass(self._loss, self._model, batch, ctx))
 
         given = {k: x for k, x in {**params, **ctx.buffers}.items() if k not in self._caches}
         values = {_INSIDE + name: x.clone() for name, x in given.items()}
@@ -277,7 +296,7 @@ class _Replaced(KeyedDraws):
         return super().__torch_dispatch__(op, types, args, kwargs)
 
 
-def _flags(params: Tensors, values: Tensors, own: Tensors, train: bool) -> list[Any]:
+def flag_edits(params: Tensors, values: Tensors, own: Tensors, train: bool) -> list[Any]:
     """The edits that make the module's tensors require gradients where `values` do."""
     edits = []
     for name, x in values.items():
@@ -287,16 +306,16 @@ def _flags(params: Tensors, values: Tensors, own: Tensors, train: bool) -> list[
                 f"{name!r} was frozen when trainable was called, so the learner does not train it. "
                 "To unfreeze it, assign the result so far, and make a new trainable and learner."
             )
-        wanted = _is_watched(x) and (p.requires_grad or name not in params)
+        wanted = is_watched(x) and (p.requires_grad or name not in params)
         if wanted != p.requires_grad and p.is_leaf:
             edits.append((setattr, p, "requires_grad", wanted))
     return edits
 
 
-def _is_watched(x: Any) -> bool:
+def is_watched(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
-def _alias(x: Any) -> Any:
+def alias(x: Any) -> Any:
     """A tensor of a batch as a leaf, whose flags and gradient are the step's own."""
     return x.detach().requires_grad_(x.requires_grad) if isinstance(x, torch.Tensor) else x

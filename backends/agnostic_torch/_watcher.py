@@ -32,6 +32,7 @@ import torch
 
 from agnostic._internal import digest
 from agnostic.train._internal import Effects, OwnValues, current_effects, is_probing, model_fallback
+from agnostic_torch._fsdp import fsdp_modules, local_part, reshard
 from agnostic_torch._host import to_numpy
 from agnostic_torch._internals import (
     function_mode,
@@ -90,7 +91,8 @@ class Watcher:
             if effects is not None and train:
                 if self._distrust not in effects.reviews:  # another learner
                     effects.reviews.append(self._distrust)
-                    trained, own = set(map(memory_of, values.values())), named_tensors(self._model)
+                    trained = {memory_of(local_part(x)) for x in values.values()}
+                    own = _own_values(self._model)
                     self.own.watch(effects, [k for k, x in own.items() if memory_of(x) in trained])
                     self._steps = 0
                 if self._steps < 2:
@@ -134,9 +136,14 @@ class Watcher:
 
 def _digests(model: torch.nn.Module, caches: Container[str]) -> dict[str, str]:
     """Of the values, since a write through `data` leaves no other trace."""
+    named = _own_values(model).items()
     with no_function_modes(), no_dispatch_modes():
-        named = named_tensors(model).items()
         return {k: digest(to_numpy(x)) for k, x in named if k not in caches and not is_subclass(x)}
+
+
+def _own_values(model: torch.nn.Module) -> Tensors:
+    reshard(fsdp_modules(model))
+    return {name: local_part(x) for name, x in named_tensors(model).items()}
 
 
 class PythonState:

@@ -1,0 +1,220 @@
+"""A module under `fully_shard` as a loss function. FSDP gathers it and reduces its gradients.
+
+Reduced gradients cannot be weighted afterwards. So unlike an ordinary module's, the backward pass
+waits until the caller's reaches it, and the module stays on loan until then.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agnostic._internal import digest
+from agnostic.backend import convert
+from agnostic.errors import DataError
+from agnostic.train import Context
+from agnostic.train._internal import Forward, ModelLoss, Portion, current_effects
+from agnostic.tree import flatten, format_path
+from agnostic_torch._fsdp import local_part
+from agnostic_torch._host import is_dtensor, to_numpy
+from agnostic_torch._internals import in_forward_ad, in_func_transform
+from agnostic_torch._model import ModuleRunner, alias, flag_edits, is_watched
+from agnostic_torch._precision import forward_pass
+from agnostic_torch._recording import current_recording
+from agnostic_torch._shard_loan import ShardedModule, ShardLoan
+from agnostic_torch._shards import beside
+from agnostic_torch._watcher import Tensors
+
+_ONLY_FIRST = "A module under fully_shard has only plain first derivatives, and none by torch.func."
+_DIRECT = (
+    "The loss computes with a sharded parameter outside the call of its module, as a penalty on "
+    "the weights does, and the ranks cannot weigh such a gradient. Use the rule's weight_decay, or "
+    "move the term into forward, and pass the parameters on to model.loss_fn unchanged."
+)
+
+
+class ShardedRunner(ModuleRunner):
+    def __init__(self, model: torch.nn.Module, loss: ModelLoss) -> None:
+        self._sharded = ShardedModule(model)
+        super().__init__(model, loss)
+        self._loan: ShardLoan | None = None
+        self._held = ExitStack()
+
+    def write(self, params: Tensors, buffers: Tensors) -> None:
+        own = self._sharded.tensors()
+
+        def placed(name: str, x: Any) -> Tensor:
+            x = x if torch.is_tensor(x) else convert(x, "torch", donate=True)
+            return beside(x, own[name], copy=False)
+
+        super().write({name: placed(name, x) for name, x in (params | buffers).items()}, {})
+
+    def _learn_modes(self) -> Tensors:
+        values = {name: x.detach() for name, x in self._sharded.tensors().items()}
+        if self._model.training:
+            self._modes.learn(nullcontext())
+            return values
+        copies = {name: x.clone() for name, x in values.items() if name not in self._caches}
+        loan = ShardLoan(self._sharded, copies, self._caches)
+        self._modes.learn(loan.lent())  # leaving evaluation mode may write to the weights
+        copies |= loan.copies
+        pairs = {k: (local_part(x), local_part(values[k])) for k, x in copies.items()}
+        return values | {k: copies[k] for k, pair in pairs.items() if not torch.equal(*pair)}
+
+    def run(self, params: Tensors, batch: Any, ctx: Context) -> Forward:
+        if in_func_transform() or in_forward_ad():
+            raise DataError(_ONLY_FIRST)
+        if recording := current_recording():
+            recording.abandon("it is sharded over ranks")
+        self._release()
+        if self._modes.stale():
+            self._learn_modes()
+        effects = current_effects()
+        if portion := effects and effects.portion:
+            self._sharded.check_ranks(portion.world.world_size)
+            portion.checks.append(_check_reach)
+            portion.until.callback(self._release)
+        values = {k: x for k, x in {**params, **ctx.buffers}.items() if k not in self._caches}
+        loan, (leaves, structure) = ShardLoan(self._sharded, values, self._caches), flatten(batch)
+        aliases = list(map(alias, leaves))
+        pairs = [
+            *[(x, loan.tensors[k]) for k, x in values.items()],
+            *zip(leaves, aliases, strict=True),
+        ]
+        pairs = [pair for pair in pairs if is_watched(pair[0])]
+        if pairs:
+            loan.flags = flag_edits(params, values, loan.tensors, ctx.train)
+        with ExitStack() as finally_:
+            finally_.callback(self._release)
+            self._hold(loan, ctx.train, self._watcher.step(None, values, ctx.train))
+            device = self._sharded.device
+            with torch.set_grad_enabled(bool(pairs)), _seeded(ctx.key, device):
+                result = forward_pass(self._loss, self._model, structure.unflatten(aliases), ctx)
+            self._release_caches(changed := loan.changed(), values)
+            outputs, form = flatten(result)
+            live = {at: x for at, x in enumerate(outputs) if pairs and is_watched(x)}
+            # Copied while on loan, since a metric may be a view of a gathered parameter.
+            outputs = [x.detach().clone() if torch.is_tensor(x) else x for x in outputs]
+            if live:
+                own, ends = [x for _, x in pairs], list(live.values())
+                pull = partial(self._pull, loan, ctx.train, portion, ends, own)
+                nodes = _Deferred.apply(pull, [outputs[at] for at in live], *[x for x, _ in pairs])
+                for at, x in zip(live, nodes, strict=True):
+                    outputs[at] = x
+                if portion is not None:
+                    finally_.pop_all()
+        buffers = {k: x if k in self._caches else changed.get(k, x) for k, x in ctx.buffers.items()}
+        overwritten = {format_path([name]): x for name, x in changed.items() if name in params}
+        return Forward(form.unflatten(outputs), buffers, overwritten)
+
+    def _hold(self, loan: ShardLoan, train: bool, watched: Any = None) -> None:
+        """Have `loan` in force, in the place of that of another call."""
+        if self._loan is not loan:
+            self._release()
+            self._loan = loan
+            for part in (self._training(restore=False), watched or nullcontext(), loan.lent()):
+                self._held.enter_context(part)
+            if not train:
+                self._held.enter_context(self._modes.evaluating())
+
+    def _release(self) -> None:
+        self._loan = None
+        self._held.close()
+
+    def _pull(
+        self,
+        loan: ShardLoan,
+        train: bool,
+        portion: Portion | None,
+        outputs: list[Tensor],
+        own: list[Tensor],
+        cotangents: tuple[Tensor | None, ...],
+    ) -> list[Tensor | None]:
+        """The gradients of `own`: the whole batch's for shards, and this rank's for the others."""
+        factor = 1.0 if portion is None else portion.factor
+        pairs = zip(outputs, cotangents, strict=True)
+        ends, seeds = zip(*[(y, v * factor) for y, v in pairs if v is not None], strict=True)
+        used = np.zeros(len(own), np.int32)
+
+        def arrived(at: int, grad: Tensor | None) -> Tensor | None:
+            used[at] |= grad is not None and factor > 0
+            # A mean over nothing is NaN, and would spoil the sum over the ranks.
+            return None if factor or grad is None else torch.zeros_like(grad)
+
+        try:
+            self._hold(loan, train)
+            if portion is not None:
+                gathered = self._sharded.gathered()
+                for at, x in enumerate(own):
+                    if id(x) in gathered and x.requires_grad:
+                        self._held.callback(x.register_hook(_refuse).remove)
+                        if gathered[id(x)].requires_grad:
+                            hook = gathered[id(x)].register_hook(partial(arrived, at))
+                            self._held.callback(hook.remove)
+            torch.autograd.backward(ends, seeds)
+            grads = [x.grad for x in own]
+        finally:
+            self._release()
+        if portion is None:
+            return grads
+        portion.world._sum(used)
+        return [
+            (g if count else None) if is_dtensor(g) else g if g is None else g / (factor or 1)
+            for g, count in zip(grads, used, strict=True)
+        ]
+
+
+class _Deferred(torch.autograd.Function):
+    """`outputs` as functions of `inputs`, whose gradients `pull(cotangents)` gives."""
+
+    @staticmethod
+    def forward(ctx: Any, pull: Callable[..., Any], outputs: list[Tensor], *inputs: Tensor) -> Any:
+        ctx.agnostic_pull = pull
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        if torch.is_grad_enabled():
+            raise DataError(_ONLY_FIRST)
+        return None, None, *ctx.agnostic_pull(cotangents)
+
+
+def _refuse(grad: Tensor) -> None:
+    raise DataError(_DIRECT)
+
+
+def _check_reach(loss: Tensor) -> None:
+    """Refuse a loss that reaches a sharded parameter other than as the input of a module."""
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        seen.add(node)
+        for parent, _ in node.next_functions:
+            if not is_dtensor(getattr(parent, "variable", None)):
+                pending.append(parent)
+            elif not hasattr(node, "agnostic_pull"):
+                raise DataError(_DIRECT)
+
+
+def _seeded(key: Tensor, device: torch.device) -> ExitStack:
+    """Inside it, the generators of the CPU and of `device` start from `key`.
+
+    Drawing each number from the key, as for an ordinary module, would take every operation through
+    Python, and could not give the ranks the draws of one process either.
+    """
+    seed, stack = int(digest(to_numpy(key))[-15:], 16), ExitStack()
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        kind = torch.get_device_module(device)
+        stack.callback(kind.set_rng_state, kind.get_rng_state(device), device)
+        kind.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+    return stack
