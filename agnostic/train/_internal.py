@@ -4,8 +4,8 @@ from agnostic.train._checkpoints import Checkpoint, check_settings
 from agnostic.train._compiling import Fallback, model_fallback
 from agnostic.train._effects import Effects, Portion, current_effects
 from agnostic.train._history import BLOCKS_FILE
+from agnostic.train._job import Job, Task
 from agnostic.train._live import renderer_of
-from agnostic.train._loop import Job, Task
 from agnostic.train._metrics import Totals
 from agnostic.train._precision import current_precision, own_precision
 from agnostic.train._rank_checkpoints import checkpoints_for
