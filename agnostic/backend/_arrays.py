@@ -71,10 +71,12 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any]:
 def device_near(x: Array) -> Any:
     """The `device=` that puts a new array beside `x`. A traced array may have none.
 
-    Nor has one that is not committed to its device, and will follow the arrays that it meets.
+    Nor has one that is not committed to its device, and will follow the arrays that it meets. Nor
+    has one on a mesh, whose `device` is a sharding that fits only its own shape.
     """
     device = getattr(x, "device", None)
-    return device if device is not None and getattr(x, "committed", True) else None
+    pinned = device is not None and getattr(x, "committed", True)
+    return device if pinned and not hasattr(device, "mesh") else None
 
 
 def adopted(backend: AnyBackend, values: Sequence[Any]) -> list[Array]:

@@ -136,8 +136,7 @@ def _first_order(backend: AnyBackend, g: Arrays, sources: Arrays) -> Arrays:
 
 
 def _zeros(xp: Namespace, shape: tuple[int, ...], dtype: Any, near: Array) -> Array:
-    device = device_near(near)  # of a sharded array it is a layout, which fits only that shape
-    return xp.zeros(shape, dtype=dtype, device=None if hasattr(device, "mesh") else device)
+    return xp.zeros(shape, dtype=dtype, device=device_near(near))
 
 
 def _is_real(x: Array) -> bool:

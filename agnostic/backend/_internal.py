@@ -18,6 +18,14 @@ from agnostic.backend._arrays import (
     trace_time_constant,
     widened,
 )
+from agnostic.backend._autocast import (
+    autocast,
+    autocast_dtype,
+    autocast_matmul,
+    autocast_tensordot,
+    is_dense_product,
+    product_dtype,
+)
 from agnostic.backend._blocks import (
     BLOCK,
     CODE_BITS,
@@ -37,7 +45,7 @@ from agnostic.backend._interrupts import Commit, Commits, finish, uninterrupted
 from agnostic.backend._operands import Mismatch
 from agnostic.backend._precision import tf32_advice, tf32_switches
 from agnostic.backend._primitives import index_error, portable
-from agnostic.backend._protocol import Switches, host_array
+from agnostic.backend._protocol import Switches, host_array, narrow
 from agnostic.backend._registry import (
     BUILT_IN,
     backend_of,
@@ -46,10 +54,11 @@ from agnostic.backend._registry import (
     why_unavailable,
 )
 from agnostic.backend._rounding import MIXER, STRIDE, int32, round_randomly, scrambled
-from agnostic.backend._shards import Block, Shard, is_sharded, slices_of
+from agnostic.backend._shards import Block, Shard, is_sharded, place_of, placed_like, slices_of
 from agnostic.backend._stepper import (
     Cost,
     Leaf,
+    LeavesFunction,
     ParametersMoved,
     Slots,
     StepFunction,

@@ -31,7 +31,7 @@ from agnostic.tree._internal import Splitter, Tree
 
 if TYPE_CHECKING:
     from agnostic.backend._shards import Block, Shard
-    from agnostic.backend._stepper import Stepper, StepSpec
+    from agnostic.backend._stepper import Leaf, LeavesFunction, Stepper, StepSpec
 
 Switches = dict[str, Callable[[], object]]
 """What a user writes to turn each process-wide switch off, and a function that does the same."""
@@ -323,6 +323,15 @@ class Backend(ABC):
         """Whether the framework is choosing dtypes itself, so that a loss stays in float32."""
         return False
 
+    def _autocast(self, dtype: str | None) -> AbstractContextManager[Any]:
+        """A `with` block in which products run in the half `dtype`, or with `None` as usual.
+
+        Their results, like all other arrays, keep the dtypes that they have without it.
+        """
+        raise BackendError(
+            f"The {self.name} backend has no mixed precision. Train without precision=."
+        )
+
     def _tracing(self) -> bool:
         """Whether the framework is recording calls, so that no result may be kept for later."""
         return False
@@ -358,6 +367,46 @@ class Backend(ABC):
     def _gathered(self, x: Array) -> Array:
         """All of a sharded array, as an ordinary one. Every process must make this call."""
         raise NotImplementedError
+
+    def _blocks(self, like: Array) -> list[Block]:
+        """The blocks that `_assembled` will read. `like` need not have values."""
+        raise NotImplementedError
+
+    def _communicator(self, x: Array) -> Any:
+        """That of the job, if the sharded array `x` spans several processes, or else `None`."""
+        raise NotImplementedError
+
+    def _is_abstract(self, x: Any) -> bool:
+        """Whether `x` is this framework's stand-in for an array: a shape, dtype and placement."""
+        return False
+
+    def _mesh(self, arrays: Mapping[str, Array]) -> Any:
+        """The mesh of these sharded arrays, by path, if a compiled step spans it. Else `None`."""
+        return None
+
+    def _resharded(self, x: Array, like: Array) -> Array:
+        """`x`, an array of this backend, sharded as `like` is. It may share memory with `x`."""
+        if self._sharding(x) != self._sharding(like):
+            raise BackendError(f"The {self.name} backend cannot give an array another sharding.")
+        return x
+
+    def _slot_like(self, p: Array, shape: tuple[int, ...]) -> Array | None:
+        """A `like` for state of `shape` beside the sharded `p`; `None` for an ordinary array."""
+        return p if shape == tuple(p.shape) else None
+
+    def _keeping_shardings(
+        self, fn: LeavesFunction, leaves: list[Leaf], *, compile: bool = False
+    ) -> LeavesFunction:
+        """`fn` for leaves that are placed like these, with its results placed alike.
+
+        It is `fn` itself if none is sharded, and else may be compiled if `compile` allows it.
+        A parameter that `fn` gives as `None` stays so.
+        """
+        return fn
+
+    def _portable(self, x: Array) -> Array:
+        """A scalar in a form that can meet the arrays of any device."""
+        return x if self.device_of(x) == "cpu" else self.asarray(x, device="cpu")
 
     # Devices
 

@@ -132,7 +132,7 @@ def _identify(x: Any) -> Backend:
 
 def _search(x: Any) -> Backend:
     for backend in _by_module(type(x)):
-        if backend.owns(x):
+        if backend.owns(x) or backend._is_abstract(x):
             return backend
     for name in _plugins():
         if why_unavailable(name) is None and get_backend(name).owns(x):

@@ -10,7 +10,7 @@ look at bits, so the portable twin uses exact arithmetic.
 import math
 from typing import Any
 
-from agnostic.backend._arrays import Array, Namespace
+from agnostic.backend._arrays import Array, Namespace, device_near
 from agnostic.backend._registry import backend_of
 
 STRIDE = 0x61C88647
@@ -60,8 +60,7 @@ def _truncate(xp: Namespace, x: Array, draw: Array) -> Array:
 
 def _counters(xp: Namespace, x: Array, key: Array, shape: tuple[int, ...]) -> Array:
     """`key + STRIDE × position`, axis by axis, so that a sharded `x` need not be flattened."""
-    device = getattr(x, "device", None)  # a traced array may have none, and a sharded one a layout
-    device = None if hasattr(device, "mesh") else device
+    device = device_near(x)
     for axis, length in enumerate(shape):
         rest = shape[axis + 1 :]
         along = xp.arange(length, dtype=xp.int32, device=device) * int32(STRIDE * math.prod(rest))

@@ -34,6 +34,10 @@ StepFunction = Callable[
 """`(xp, total, leaves, shared, hyperparams)` to the new leaves and shared state. It is pure."""
 
 
+LeavesFunction = Callable[[list[Leaf], Slots, Any], tuple[list[Leaf], Slots]]
+"""`(leaves, shared, a tree of other arguments)` to new leaves and shared state. It is pure."""
+
+
 def plain_total(xp: Namespace) -> Total:
     """The `Total` for leaves that are each given by themselves."""
     return lambda values: xp.sum(xp.stack(values))

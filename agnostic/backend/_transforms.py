@@ -19,6 +19,7 @@ from agnostic.backend._arrays import (
     dtype_name,
     non_parameters,
 )
+from agnostic.backend._autocast import autocast_dtype
 from agnostic.backend._operands import GAP, Split
 from agnostic.backend._tracing import traced
 from agnostic.errors import BackendError
@@ -179,6 +180,8 @@ def compile(backend: Backend, fn: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(fn, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
+        if autocast_dtype():  # a trace holds the precision that it was made in
+            return fn(*args, **kwargs)
         call, trace = {"args": args, "kwargs": kwargs}, latest
         if trace is None or (arrays := trace.match(call)) is None:
             return search(Split(backend, call, "a compiled call"))

@@ -36,7 +36,7 @@ from agnostic.optim._changing import (
     with_settings,
 )
 from agnostic.optim._execution import Assign, CallStepper, Execution, choose
-from agnostic.optim._parameters import Parameters
+from agnostic.optim._parameters import Parameters, kept_sharding
 from agnostic.optim._rates import read_back, with_rates
 from agnostic.optim._state import (
     fitting,
@@ -90,7 +90,7 @@ class Binding:
         tree.introduce(rule)
         self._compile, self._assign = compile, assign
         self.lock, self._commits = threading.RLock(), Commits()
-        arrays = tree.arrays if assign else tree.take(donate=donate)
+        arrays = tree.arrays if assign else tree.joined(tree.take(donate=donate))
         self.tree.release()
         self._expect(tree.structure, tree.positions)
         self._start(rule, arrays, *self._first_state(rule, arrays))
@@ -188,9 +188,9 @@ class Binding:
         if mismatch := describe_mismatch(self.tree.all_paths, tree.all_paths):
             raise OptimError(f"The new parameters must have the old ones' paths: {mismatch}.")
         self.tree.check(tree.arrays)
-        arrays = tree.take(donate=donate)
+        arrays = list(map(kept_sharding, tree.take(donate=donate), self._settled().params()))
         by_path = dict(zip(tree.all_paths, tree.release(), strict=True))
-        frame = [by_path[path] for path in self.tree.all_paths]
+        frame = list(map(kept_sharding, map(by_path.get, self.tree.all_paths), self.tree.frame))
         return arrays, partial(setattr, self.tree, "frame", frame)
 
     def state(self) -> Tree:
@@ -440,7 +440,7 @@ class Binding:
 
     def _first_state(self, rule: BaseRule, arrays: list[Array]) -> tuple[list[Slots], Slots]:
         detached = [self.backend.stop_gradient(p) for p in arrays]
-        return _pure.first_state(rule, self.backend.xp, self.tree.paths, detached)
+        return _pure.first_state(rule, self.backend, self.tree.paths, detached)
 
     def _arrays(self) -> list[Array]:
         params = self._settled().params()

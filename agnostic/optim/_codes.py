@@ -11,6 +11,7 @@ as ``m_block_scale_signed``, gives the kind of code.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from agnostic.backend._internal import (
@@ -28,7 +29,7 @@ from agnostic.backend._internal import (
     to_blocks,
     unpack,
 )
-from agnostic.optim._step import step_slot
+from agnostic.optim._step import on_whole, step_slot
 
 SIGNED, NONZERO, POSITIVE = "signed", "nonzero", "positive"
 """The kinds of code. The last two never round a value to zero; the last has no sign."""
@@ -130,7 +131,8 @@ def decoded(xp: Namespace, p: Array, slots: Slots) -> Slots:
     result = {name: x for name, x in slots.items() if SCALE not in name}
     for name, scale, kind in _scaled(slots):
         if _is_code(slots[name]):
-            result[name] = decode(xp, slots[name], slots[scale], kind, p)
+            values = partial(decode, xp, kind=kind, p=p)
+            result[name] = on_whole(xp, p, values, slots[name], slots[scale])
     return result
 
 
@@ -146,6 +148,8 @@ def encoded(xp: Namespace, slots: Slots, like: Slots, unchanged: Slots) -> Slots
             step = step_slot(name)
             if step not in noises:
                 noises[step] = _noise(slots[step], len(coded))
-            noise = noises[step][number]
-            result[name], result[scale] = encode(xp, slots[name], kind, like[name].dtype, noise)
+            x, noise = slots[name], noises[step][number]
+            result[name], result[scale] = on_whole(
+                xp, x, encode, xp, x, kind, like[name].dtype, noise
+            )
     return result

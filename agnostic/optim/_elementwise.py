@@ -10,7 +10,14 @@ from agnostic.errors import OptimError
 from agnostic.optim._hooks import Hooks, joined
 from agnostic.optim._rates import Schedule, in_dtype, in_force, rate_at
 from agnostic.optim._settings import with_values
-from agnostic.optim._step import Outcome, StepContext, below_limit, scalar_beside, with_state
+from agnostic.optim._step import (
+    Outcome,
+    StepContext,
+    below_limit,
+    on_whole,
+    scalar_beside,
+    with_state,
+)
 
 Update = tuple[Array, Slots]
 """A new parameter, and the slots that change."""
@@ -25,6 +32,8 @@ class TensorRule(Hooks):
     """
 
     _elementwise: ClassVar[bool] = False
+    _gathers: ClassVar[bool] = True
+    """Whether `update_leaf` must be given whole tensors where they are sharded."""
 
     @property
     def _codes(self) -> dict[str, str] | None:
@@ -56,7 +65,8 @@ class TensorRule(Hooks):
                 by_dtype[name] = with_values(in_dtype(self, xp, leaf.p.dtype), lr=cast)
             count = leaf.state["step"] + 1
             t = xp.astype(count, leaf.p.dtype)
-            result = by_dtype[name].update_leaf(xp, leaf.p, leaf.g, dict(leaf.state), t)
+            update, given = by_dtype[name].update_leaf, (xp, leaf.p, leaf.g, dict(leaf.state), t)
+            result = on_whole(xp, leaf.p, update, *given) if self._gathers else update(*given)
             if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                 raise self._misbehaved("(p, slots)", describe_array(result), leaf)
             updated.append(with_state(self._checked(xp, leaf, *result), {"step": count}))
@@ -99,3 +109,4 @@ class ElementwiseRule(TensorRule):
     """
 
     _elementwise: ClassVar[bool] = True
+    _gathers: ClassVar[bool] = False

@@ -12,11 +12,15 @@ from agnostic.backend import Backend
 from agnostic.backend._internal import (
     Array,
     Leaf,
+    LeavesFunction,
     Slots,
     StepFunction,
     Stepper,
     StepSpec,
     compute_dtype,
+    is_sharded,
+    place_of,
+    placed_like,
     plain_total,
 )
 from agnostic.errors import BackendError
@@ -42,7 +46,7 @@ def choose(
     backend: Backend, rule: BaseRule, spec: StepSpec, *, compile: bool, assign: Assign | None
 ) -> tuple[Stepper, Execution]:
     """The fastest stepper for `spec`, which is a step of `rule`."""
-    if len({backend.device_of(leaf.p) for leaf in spec.leaves}) > 1 and "cpu" in backend.devices():
+    if len({place_of(leaf.p) for leaf in spec.leaves}) > 1 and "cpu" in backend.devices():
         several = SeveralDevicesStepper(backend, spec, assign)
         return _labelled(several, "plain", "the parameters are on several devices")
     if not compile:
@@ -79,7 +83,10 @@ class CallStepper(Stepper):
         self._retune(spec._function)
 
     def _retune(self, function: StepFunction) -> None:
-        self._function = function
+        self._function = self._backend._keeping_shardings(self._whole(function), self._leaves)
+
+    def _whole(self, function: StepFunction) -> LeavesFunction:
+        return partial(function, self._backend.xp, plain_total(self._backend.xp))
 
     def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
         backend = self._backend
@@ -87,7 +94,7 @@ class CallStepper(Stepper):
         if backend._wraps:  # how to wrap may depend on the device that is current
             leaves = [x._replace(state=self._wrapped(x.state)) for x in leaves]
             shared = self._wrapped(shared)
-        return self._function(backend.xp, plain_total(backend.xp), leaves, shared, given)
+        return self._function(leaves, shared, given)
 
     def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
         grads = self._validate(self.params(), grads)
@@ -111,13 +118,11 @@ class CallStepper(Stepper):
                 self._backend.wait(x)
 
     def write(self, params: list[Array]) -> None:
-        backend = self._backend
-        devices = [backend.device_of(leaf.p) for leaf in self._leaves]
-        placed = [
-            p if backend.device_of(p) == device else backend.asarray(p, device=device)
-            for p, device in zip(params, devices, strict=True)
-        ]
+        placed = [self._beside(p, leaf.p) for p, leaf in zip(params, self._leaves, strict=True)]
         self._put(range(len(params)), placed)
+
+    def _beside(self, x: Array, like: Array) -> Array:
+        return x if place_of(x) == place_of(like) else self._backend.wrap(placed_like(x, like))
 
     def _put(self, indices: Sequence[int], params: list[Array]) -> None:
         if self._assign is not None:
@@ -149,20 +154,23 @@ class CallStepper(Stepper):
 class SeveralDevicesStepper(CallStepper):
     """Works out what the leaves share on the host, whose scalars can meet any device's arrays."""
 
-    def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
-        backend, xp = self._backend, self._backend.xp
+    def _portable(self, x: Any) -> Any:
+        backend = self._backend
+        return backend.wrap(backend._portable(x)) if backend.owns(x) else x
 
-        def moved(x: Any, like: Array = None) -> Any:
-            device = "cpu" if like is None else backend.device_of(like)
-            if not backend.owns(x) or backend.device_of(x) == device:
-                return backend.wrap(x) if backend.owns(x) else x
-            return backend.wrap(backend.asarray(x, device=device))
+    def _whole(self, function: StepFunction) -> LeavesFunction:
+        xp, portable = self._backend.xp, self._portable
 
         def total(values: list[Array]) -> Array:
-            return plain_total(xp)([moved(x) for x in values])
+            return plain_total(xp)([portable(x) for x in values])
 
-        given = tree_map(moved, shared), [moved(x) for x in hyperparams]
-        stepped, new = self._function(xp, total, leaves, *given)
+        return lambda leaves, *rest: function(xp, total, leaves, *tree_map(portable, rest))
+
+    def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
+        def moved(x: Array, like: Array) -> Array:
+            return self._beside(self._backend.wrap(x), like)
+
+        stepped, new = self._function(leaves, shared, list(hyperparams))
         return [
             x._replace(p=moved(x.p, old.p), state={k: moved(y, old.p) for k, y in x.state.items()})
             for x, old in zip(stepped, leaves, strict=True)
@@ -173,12 +181,9 @@ class CompiledStepper(CallStepper):
     """Runs the step through `Backend.compile`."""
 
     def _retune(self, function: StepFunction) -> None:
-        xp = self._backend.xp
-
-        def run(leaves: list[Leaf], shared: Slots, hyperparams: list[Array]) -> Any:
-            return function(xp, plain_total(xp), leaves, shared, hyperparams)
-
-        self._compiled = self._backend.compile(run)
+        backend, whole = self._backend, self._whole(function)
+        kept = backend._keeping_shardings(whole, self._leaves, compile=True)
+        self._function = backend.compile(whole) if kept is whole else kept
 
     def __init__(self, backend: Backend, spec: StepSpec, assign: Assign | None) -> None:
         if len({backend.device_of(leaf.p) for leaf in spec.leaves}) > 1:
@@ -186,8 +191,7 @@ class CompiledStepper(CallStepper):
         super().__init__(backend, spec, assign)
         self._dtype = np.dtype(compute_dtype([leaf.p for leaf in spec.leaves])).type
         self._device = backend.device_of(spec.leaves[0].p)
-        self._sharded = any(hasattr(getattr(x.p, "device", None), "mesh") for x in spec.leaves)
-        if assign is None and not self._sharded and not backend._tracing():
+        if assign is None and not is_sharded(spec.leaves[0].p) and not backend._tracing():
             self._leaves, self._scalars = tree_map(self._pinned, (spec.leaves, spec.shared))
         # The step is pure, so a trial changes nothing, and shows now whether it can be traced.
         trial = [Leaf(leaf.path, leaf.p, leaf.p, leaf.state) for leaf in self._leaves]
@@ -200,8 +204,6 @@ class CompiledStepper(CallStepper):
         return self._backend.asarray(x, device=self._device, copy=False)
 
     def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
-        backend = self._backend
-        # An array that is tied to one device could not meet sharded ones.
-        put = backend.xp.asarray if self._sharded else partial(backend.asarray, device=self._device)
-        arrays = [x if backend.owns(x) else put(self._dtype(x)) for x in hyperparams]
-        return self._compiled(leaves, shared, [backend.wrap(x) for x in arrays])
+        backend, like = self._backend, leaves[0].p
+        arrays = [x if backend.owns(x) else placed_like(self._dtype(x), like) for x in hyperparams]
+        return self._function(leaves, shared, [backend.wrap(x) for x in arrays])

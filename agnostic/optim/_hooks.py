@@ -11,7 +11,7 @@ from agnostic.optim._parameters import RESIDUAL
 from agnostic.optim._rates import settings_at
 from agnostic.optim._rule import Rule
 from agnostic.optim._scheduled import scheduled_settings
-from agnostic.optim._step import Outcome, StepContext, scalar_beside, with_state
+from agnostic.optim._step import Outcome, StepContext, on_whole, scalar_beside, with_state
 from agnostic.tree._internal import describe
 
 
@@ -76,7 +76,9 @@ class Hooks(Rule):
         slots, rule = self.slots, self
         if scheduled_settings(self):
             rule = settings_at(self, xp, scalar_beside(xp, p, 0, xp.int32), p.dtype)
-        given = rule.init_leaf(xp, p)
+        given = (
+            rule.init_leaf(xp, p) if self._elementwise else on_whole(xp, p, rule.init_leaf, xp, p)
+        )
         if not set(given) <= set(slots):
             raise OptimError(
                 f"{type(self).__name__}.init_leaf gave {sorted(given)}, but its slots are {slots}."

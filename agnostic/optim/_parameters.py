@@ -6,6 +6,8 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from agnostic.backend._internal import (
     FLOATING,
     HALF,
@@ -14,9 +16,12 @@ from agnostic.backend._internal import (
     backend_of,
     common_backend,
     describe_array,
+    device_near,
     dtype_name,
     is_array,
+    is_sharded,
     non_parameters,
+    placed_like,
 )
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim._base import BaseRule
@@ -76,6 +81,20 @@ class Parameters:
                 value = backend.stop_gradient(backend.wrap(x))
                 self.frame[position] = backend.unwrap(backend.asarray(value, copy=anew))
         return [backend.wrap(self.frame[position]) for position in self.positions]
+
+    def joined(self, arrays: list[Array]) -> list[Array]:
+        """`arrays`, of which those that are tied to no device are replicated on the others' mesh.
+
+        The framework would put them there in the first step that they share.
+        """
+        meshed = next(filter(is_sharded, arrays), None)
+        if meshed is None:
+            return arrays
+        pinned = [is_sharded(x) or device_near(x) is not None for x in arrays]
+        whole = placed_like(np.zeros((), "float32"), meshed)
+        return [
+            x if tied else placed_like(x, whole) for x, tied in zip(arrays, pinned, strict=True)
+        ]
 
     def check(self, params: Sequence[Array]) -> None:
         """Refuse values for `paths` that are not of the kind that this tree was made with."""
@@ -146,7 +165,14 @@ class Parameters:
         self.check(params)
         ready: list[Array | None] = []
         for path, p, g in zip(self.paths, params, self.checked(grads), strict=True):
-            if g is not None and backend.device_of(g) != backend.device_of(p):
+            if g is not None and backend._sharding(p) is not None:
+                g = backend._resharded(g, p)
+            elif g is not None and backend._sharding(g) is not None and device_near(p) is not None:
+                raise OptimError(
+                    f"The gradient at {describe(path)} is on a mesh, but its parameter is not. "
+                    "Put the parameters on that mesh before you bind them, sharded or replicated."
+                )
+            elif g is not None and backend.device_of(g) != backend.device_of(p):
                 raise OptimError(
                     f"The parameter at {describe(path)} is on {backend.device_of(p)}, but its "
                     f"gradient is on {backend.device_of(g)}. Move one with be.asarray(x, device=)."
@@ -193,3 +219,10 @@ def _remedy(p: Any) -> str:
         "Convert it with be.asarray(value, dtype='float32'), or freeze it with Groups. Of a "
         "TrainState, pass only its params."
     )
+
+
+def kept_sharding(new: Any, old: Any) -> Any:
+    """`new`, which takes the place of the leaf `old`, placed like that if either is sharded."""
+    alike = is_array(new) and is_array(old) and tuple(new.shape) == tuple(old.shape)
+    moves = alike and (is_sharded(old) or is_sharded(new))
+    return backend_of(old).wrap(placed_like(new, old, copy=False)) if moves else new

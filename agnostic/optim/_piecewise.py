@@ -152,7 +152,7 @@ class _Trial:
 
     def run(self) -> None:
         paths, arrays = list(self._shapes), [self._drawn(x, 0.01) for x in self._shapes.values()]
-        states, first = _pure.first_state(self._rule, self._backend.xp, paths, arrays)
+        states, first = _pure.first_state(self._rule, self._backend, paths, arrays)
         for count in (0, _LATE):
             rows, shared = zip(paths, arrays, states, strict=True), _at(count, first)
             leaves = [Leaf(path, p, None, _at(count, slots)) for path, p, slots in rows]

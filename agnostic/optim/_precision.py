@@ -22,6 +22,7 @@ from agnostic.backend._internal import (
     scrambled,
 )
 from agnostic.optim._parameters import RESIDUAL
+from agnostic.optim._step import on_whole
 
 SEED = "rounding_seed"
 """The int32 slot that makes one tensor's draws differ from another's."""
@@ -75,7 +76,7 @@ def narrow_leaf(xp: Namespace, given: Leaf, before: Leaf, after: Leaf) -> Leaf:
 
     def rounded(name: str, x: Array, like: Array) -> Array:
         single = xp.astype(x, xp.float32, copy=False)
-        return round_randomly(xp, single, key, hashed(name) | 1, like.dtype)
+        return on_whole(xp, like, round_randomly, xp, single, key, hashed(name) | 1, like.dtype)
 
     for name, old in given.state.items():
         if _is_bfloat16(old):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from agnostic.backend import Backend
 from agnostic.backend._internal import (
     HALF,
     Array,
@@ -25,7 +26,15 @@ from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.optim._precision import keeps_residual, narrow_leaf, wide_leaf
 from agnostic.optim._settings import suggest
 from agnostic.optim._state import read_state, state_tree
-from agnostic.optim._step import LIMIT, Outcome, StepContext, scalar_beside, with_room
+from agnostic.optim._step import (
+    LIMIT,
+    Outcome,
+    StepContext,
+    leaves_of,
+    map_leaves,
+    scalar_beside,
+    with_room,
+)
 from agnostic.tree._internal import Tree
 
 
@@ -34,7 +43,7 @@ def init(rule: BaseRule, params: Tree) -> Tree:
     rule = tree.rule
     tree.introduce(rule)
     arrays = [tree.backend.stop_gradient(p) for p in tree.arrays]
-    return state_tree(tree, *first_state(rule, tree.backend.xp, tree.paths, arrays), tree.returned)
+    return state_tree(tree, *first_state(rule, tree.backend, tree.paths, arrays), tree.returned)
 
 
 def update(
@@ -50,9 +59,8 @@ def update(
         name: backend.wrap(x) if backend.owns(x) else x
         for name, x in step_inputs(rule, inputs).items()
     }
-    inputs["parameters"] = tree
     try:
-        leaves, shared = advance(rule, backend.xp, plain_total(backend.xp), leaves, shared, inputs)
+        leaves, shared = stepped(rule, tree, leaves, shared, inputs)
     except (RuntimeError, ValueError):
         backend._refuse_deleted((params, grads, state))
         raise
@@ -62,21 +70,30 @@ def update(
 
 def eval_params(rule: BaseRule, params: Tree, state: Tree) -> Tree:
     tree = Parameters(rule, params)
-    xp, arrays, rule = tree.backend.xp, [], tree.rule
-    for path, p, slots in zip(
-        tree.paths, tree.arrays, read_state(rule, tree, state)[0], strict=True
-    ):
-        evaluated = rule._evaluated(xp, wide_leaf(xp, Leaf(path, p, None, slots)))
-        arrays.append(tree.returned(xp.astype(evaluated, p.dtype)))
-    return tree.rebuild(arrays)
+    backend, xp, rule = tree.backend, tree.backend.xp, tree.rule
+
+    def evaluated(leaf: Leaf) -> Leaf:
+        p = xp.astype(rule._evaluated(xp, wide_leaf(xp, leaf)), leaf.p.dtype)
+        return Leaf(leaf.path, p, None, {})
+
+    leaves = leaves_of(tree.paths, tree.arrays, read_state(rule, tree, state)[0])
+    return tree.rebuild([tree.returned(x.p) for x in map_leaves(backend, evaluated, leaves)])
 
 
 def first_state(
-    rule: BaseRule, xp: Namespace, paths: list[str], arrays: list[Array]
+    rule: BaseRule, backend: Backend, paths: list[str], arrays: list[Array]
 ) -> tuple[list[Slots], Slots]:
     """The first state of each leaf, and the first shared state."""
-    states = [first_leaf(rule, xp, path, p) for path, p in zip(paths, arrays, strict=True)]
-    return states, first_shared(rule, xp, arrays)
+    xp, given = backend.xp, leaves_of(paths, arrays, [{} for _ in paths])
+
+    def first(leaves: list[Leaf], shared: Slots, others: None) -> Outcome:
+        states = [Leaf(x.path, None, None, first_leaf(rule, xp, x.path, x.p)) for x in leaves]
+        return states, first_shared(rule, xp, [x.p for x in leaves])
+
+    # Compiled, sharded state is made in its parts. A user's `init_leaf` might read a value.
+    ours = True not in [part._any_shape for part in rule._walk()]
+    leaves, shared = backend._keeping_shardings(first, given, compile=ours)(given, {}, None)
+    return [leaf.state for leaf in leaves], shared
 
 
 def first_leaf(rule: BaseRule, xp: Namespace, path: str, p: Array) -> Slots:
@@ -94,6 +111,18 @@ def first_shared(rule: BaseRule, xp: Namespace, arrays: list[Array]) -> Slots:
         name: scalar_beside(xp, arrays[0], value, xp.int32 if isinstance(value, int) else dtype)
         for name, value in rule._shared_slots().items()
     }
+
+
+def stepped(
+    rule: BaseRule, tree: Parameters, leaves: list[Leaf], shared: Slots, inputs: dict[str, Any]
+) -> Outcome:
+    """`advance` by the backend's own calls."""
+    xp = tree.backend.xp
+
+    def step(leaves: list[Leaf], shared: Slots, inputs: dict[str, Any]) -> Outcome:
+        return advance(rule, xp, plain_total(xp), leaves, shared, {**inputs, "parameters": tree})
+
+    return tree.backend._keeping_shardings(step, leaves)(leaves, shared, inputs)
 
 
 def advance(

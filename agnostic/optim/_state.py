@@ -14,6 +14,7 @@ from agnostic.backend._internal import (
     describe_array,
     dtype_name,
     is_array,
+    placed_like,
     widened,
 )
 from agnostic.errors import OptimError
@@ -21,7 +22,7 @@ from agnostic.optim._base import BaseRule
 from agnostic.optim._codes import decoded, encoded
 from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.optim._precision import keeps_residual, seed_slot, wide_slots
-from agnostic.optim._step import CLEARED_AT, step_slot
+from agnostic.optim._step import CLEARED_AT, Outcome, leaves_of, prefixed, scoped, step_slot
 from agnostic.tree._internal import Tree, describe, describe_mismatch
 
 
@@ -134,9 +135,8 @@ def placed(backend: Backend, arrays: list[Array], state: State, *, copy: bool) -
     """`state`, wrapped and beside the parameters `arrays`."""
 
     def beside(slots: Slots, p: Array) -> Slots:
-        device = backend.device_of(p)
         return {
-            name: backend.stop_gradient(backend.wrap(backend.asarray(x, device=device, copy=copy)))
+            name: backend.stop_gradient(backend.wrap(placed_like(x, p, copy=copy)))
             for name, x in slots.items()
         }
 
@@ -162,8 +162,20 @@ def migrated(backend: Backend, arrays: list[Array], fresh: State, old: State) ->
         narrow = [name for name, x in like.items() if x.dtype != result[name].dtype]
         return {**result, **{name: xp.astype(result[name], like[name].dtype) for name in narrow}}
 
-    leaves = [kept(*row) for row in zip(arrays, fresh[0], old[0], strict=True)]
-    return leaves, kept(None, fresh[1], old[1])
+    def both(leaves: list[Leaf], shared: Slots, others: None) -> Outcome:
+        # The slots of `fresh` are marked, so that the two states can travel as one.
+        def state(p: Array, slots: Slots) -> Slots:
+            return kept(p, scoped("new ", slots), scoped("old ", slots))
+
+        leaves = [Leaf(x.path, None, None, state(x.p, x.state)) for x in leaves]
+        return leaves, state(None, shared)
+
+    def joined(like: Slots, slots: Slots) -> Slots:
+        return prefixed("new ", like) | prefixed("old ", slots)
+
+    given = leaves_of([""] * len(arrays), arrays, list(map(joined, fresh[0], old[0])))
+    leaves, shared = backend._keeping_shardings(both, given)(given, joined(fresh[1], old[1]), None)
+    return [leaf.state for leaf in leaves], shared
 
 
 def overwritten(backend: Backend, leaves: list[Leaf], arrays: list[Array]) -> list[Slots]:

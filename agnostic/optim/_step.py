@@ -2,9 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from agnostic.backend._internal import Array, Leaf, Namespace, Slots, Total, dtype_name, is_array
+from agnostic.backend import Backend
+from agnostic.backend._internal import (
+    Array,
+    Leaf,
+    Namespace,
+    Slots,
+    Total,
+    device_near,
+    dtype_name,
+    is_array,
+)
 
 Outcome = tuple[list[Leaf], Slots]
 
@@ -45,9 +56,32 @@ class StepContext:
 
 def scalar_beside(xp: Namespace, p: Array, value: float, dtype: Any) -> Array:
     """A zero-dimensional array on the device of `p`."""
-    # A traced array may have no device, and a sharded one gives a layout that fits only its shape.
-    device = getattr(p, "device", None)
-    return xp.full((), value, dtype=dtype, device=None if hasattr(device, "mesh") else device)
+    return xp.full((), value, dtype=dtype, device=device_near(p))
+
+
+def leaves_of(paths: list[str], arrays: list[Array], states: list[Slots]) -> list[Leaf]:
+    """Leaves without gradients."""
+    rows = zip(paths, arrays, states, strict=True)
+    return [Leaf(path, p, None, slots) for path, p, slots in rows]
+
+
+def map_leaves(backend: Backend, fn: Callable[[Leaf], Leaf], leaves: list[Leaf]) -> list[Leaf]:
+    """`fn` of each leaf, placed as that is."""
+
+    def each(leaves: list[Leaf], shared: Slots, others: None) -> Outcome:
+        return [fn(leaf) for leaf in leaves], shared
+
+    return backend._keeping_shardings(each, leaves)(leaves, {}, None)[0]
+
+
+def on_whole(xp: Namespace, like: Array, fn: Callable[..., Any], *args: Any) -> Any:
+    """`fn(*args)`, for work that cannot be done on parts of the tensor `like`.
+
+    If `like` is sharded and its framework needs that, the arrays in `args` are gathered, and those
+    in the result are placed as slots of `like`.
+    """
+    gathering = getattr(xp, "agnostic_on_whole", None)
+    return fn(*args) if gathering is None else gathering(like, fn, *args)
 
 
 def with_numbers(xp: Namespace, slots: Slots, numbers: dict[str, Any]) -> Slots:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from agnostic.backend._internal import SCALE, Leaf, Slots, plain_total
+from agnostic.backend._internal import SCALE, Leaf, Slots
 from agnostic.errors import OptimError
 from agnostic.optim import _pure
 from agnostic.optim._base import BaseRule
@@ -29,6 +29,7 @@ from agnostic.optim._step import (
     Outcome,
     StepContext,
     below_limit,
+    map_leaves,
     prefixed,
     scoped,
     with_state,
@@ -159,8 +160,7 @@ class Subrule:
         if grads is not None:
             leaves = [x._replace(g=g) for x, g in zip(leaves, grads, strict=True)]
         edit = _Edit(change, frozenset(self.paths()), *self.prefixes())
-        xp, inputs = binding.backend.xp, {**inputs, "parameters": binding.tree}
-        return _pure.advance(edit, xp, plain_total(xp), leaves, shared, inputs)
+        return _pure.stepped(edit, binding.tree, leaves, shared, inputs)
 
     def edit(self, change: Change) -> None:
         """Load the result of `change`."""
@@ -173,13 +173,15 @@ class Subrule:
     def buffers(self, slot: str) -> dict[str, Any]:
         """One slot of each parameter that has it, by path. A quantized one is decoded."""
         backend, name, paths = self.binding.backend, self.prefixes()[0] + slot, set(self.paths())
-        found = {}
+
+        def opened(leaf: Leaf) -> Leaf:
+            own = {k: x for k, x in leaf.state.items() if k.partition(SCALE)[0] == name}
+            return Leaf(leaf.path, None, None, {"values": decoded(backend.xp, leaf.p, own)[name]})
+
         with self.binding.lock:
-            for path, p, _, slots in self.binding.leaves()[0]:
-                if path in paths and name in slots:
-                    own = {k: x for k, x in slots.items() if k.partition(SCALE)[0] == name}
-                    found[path] = backend.unwrap(decoded(backend.xp, p, own)[name])
-        return found
+            leaves = [x for x in self.binding.leaves()[0] if x.path in paths and name in x.state]
+            found = map_leaves(backend, opened, leaves)
+            return {leaf.path: backend.unwrap(leaf.state["values"]) for leaf in found}
 
 
 def _mapped(rule: Any, route: Route, fn: Callable[[BaseRule], BaseRule], settings: Any) -> BaseRule:

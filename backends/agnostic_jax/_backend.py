@@ -1,5 +1,6 @@
 """JAX behind the backend protocol: `jax.grad` for gradients and `jax.jit` to compile."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from functools import cached_property
 from operator import attrgetter
@@ -15,14 +16,15 @@ from agnostic.errors import BackendError
 from agnostic.extend import Array, FlatFunction, Tree, numpy_dtype
 from agnostic.tree import flatten
 from agnostic.tree._internal import Splitter
-from agnostic_jax import _control, _namespace, _shards
+from agnostic_jax import _control, _mesh_steps, _namespace, _shards
 from agnostic_jax._internals import is_tracing
 from agnostic_jax._nn import NN_PRIMITIVES
 from agnostic_jax._primitives import PRIMITIVES
 from agnostic_jax._pytrees import splitter
 
 if TYPE_CHECKING:
-    from agnostic.extend import Stepper, StepSpec
+    from agnostic.backend._internal import LeavesFunction
+    from agnostic.extend import Leaf, Stepper, StepSpec
 
 
 class JaxBackend(Backend):
@@ -41,6 +43,12 @@ class JaxBackend(Backend):
     _sharding = staticmethod(_shards.sharding)
     _assembled = staticmethod(_shards.assembled)
     _gathered = staticmethod(_shards.gathered)
+    _blocks = staticmethod(_shards.blocks)
+    _communicator = staticmethod(_shards.communicator)
+    _is_abstract = staticmethod(_shards.is_abstract)
+    _resharded = staticmethod(_shards.resharded)
+    _slot_like = staticmethod(_shards.slot_like)
+    _portable = staticmethod(_mesh_steps.portable)
     _shards = staticmethod(_shards.shards)
 
     def owns(self, x: Any) -> bool:
@@ -66,6 +74,12 @@ class JaxBackend(Backend):
             return np.asarray(x)
         except (RuntimeError, ValueError):
             self._refuse_deleted(x)
+            if not x.is_fully_addressable:
+                raise BackendError(
+                    f"This array, {describe_array(x)}, is sharded over several processes, and this "
+                    "one holds only a part. Save it with ag.snapshot, or gather it with "
+                    "jax.experimental.multihost_utils.process_allgather."
+                ) from None
             raise
 
     def place(self, x: Array, dtype: str, device: str | None, *, copy: bool) -> Array:
@@ -73,6 +87,10 @@ class JaxBackend(Backend):
         try:
             if copy and _namespace.is_plain(x) and x.dtype == numpy_dtype(dtype):
                 x = jax.device_put(x, may_alias=False)  # which compiles nothing
+            elif (sharding := self._sharding(x)) is not None and not is_tracing():
+                same = x.dtype == numpy_dtype(dtype)
+                x = x if same else x.astype(numpy_dtype(dtype))
+                x = jax.device_put(x, sharding, may_alias=not (copy and same))
             else:
                 x = jnp.array(x, dtype=numpy_dtype(dtype), copy=copy or None)
             return x if device is None else jax.device_put(x, self._target(device, x))
@@ -134,6 +152,11 @@ class JaxBackend(Backend):
     def _splitter(self, kind: type) -> Splitter | None:
         return splitter(kind)
 
+    def _autocast(self, dtype: str | None) -> AbstractContextManager[Any]:
+        from agnostic_jax._autocast import products_in
+
+        return products_in(dtype)
+
     def _tracing(self) -> bool:
         return is_tracing()
 
@@ -150,6 +173,16 @@ class JaxBackend(Backend):
         from agnostic_jax._stepper import make_stepper
 
         return make_stepper(self, spec)
+
+    def _mesh(self, arrays: Mapping[str, Array]) -> Any:
+        from agnostic_jax._mesh import JaxMesh
+
+        return JaxMesh(arrays)
+
+    def _keeping_shardings(
+        self, fn: "LeavesFunction", leaves: list["Leaf"], *, compile: bool = False
+    ) -> "LeavesFunction":
+        return _mesh_steps.keeping_shardings(fn, leaves, self.compile if compile else None)
 
     @cached_property
     def _devices(self) -> dict[str, Any]:

@@ -1,31 +1,38 @@
 """The fused step for JAX: one `jax.jit` program that is donated the parameters and the state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import chain, starmap
 from operator import attrgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import uninterrupted
+from agnostic.backend._internal import is_sharded, uninterrupted
 from agnostic.errors import BackendError
 from agnostic.extend import Array, Stepper, StepSpec
+from agnostic_jax._mesh_steps import in_auto
+from agnostic_jax._shards import assembled, moved, replicated, shards, slot_like
 from agnostic_trace.fusion import Misfit, Program, ReplayStepper, Run
-
-_FORM = attrgetter("__class__", "committed", "aval.weak_type")
 
 
 class _JitStepper(ReplayStepper):
     engine = "jax.jit"
     index_dtype = "uint32"
+    _form = attrgetter("__class__", "committed", "aval.weak_type")
 
     def hold(self, params: list[Array], buffers: list[Array]) -> None:
-        self._jax_device = params[0].device
+        self._homes = self._homes_of(params, buffers)
         self._held: list[tuple[list[Array], list[Array]]] = []
         """One pair, of the parameters and the buffers, which the programs replace."""
         self.overwrite(params, buffers)
+
+    def _homes_of(self, params: list[Array], buffers: list[Array]) -> Any:
+        """Where these arrays stay for good, as `jax.device_put` takes it."""
+        return params[0].device
 
     def overwrite(self, params: list[Array], buffers: list[Array] | None) -> None:
         arrays, seen = [*params, *(self._held[0][1] if buffers is None else buffers)], set()
@@ -34,7 +41,7 @@ class _JitStepper(ReplayStepper):
                 arrays[position] = jnp.copy(x)
             seen.add(id(x))
         # A result is always committed to its device, and an uncommitted input would compile twice.
-        arrays = jax.device_put(arrays, self._jax_device)
+        arrays = jax.device_put(arrays, self._homes)
         self._held[:] = [(arrays[: len(params)], arrays[len(params) :])]
 
     def _discard(self, params: list[Array]) -> None:
@@ -51,14 +58,22 @@ class _JitStepper(ReplayStepper):
     def dynamic_slice(x: Array, start: Array, count: int) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False)
 
+    def _jitted(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.jit(step, donate_argnums=(0, 1))
+
+    def _reaches(self) -> Callable[[Array], bool]:
+        """Tells whether a program can take a gradient from where it is."""
+        device = self._homes
+        return lambda g: g.device == device
+
     def build(self, program: Program, grads: list[tuple[tuple[int, ...], str]]) -> Run:
         def step(params: list[Array], buffers: list[Array], given: Any, *others: Any) -> Array:
             if [g.shape for g in given] != [shape for shape, _ in grads]:
                 raise Misfit  # while tracing, which is before anything is donated
             return program(params, buffers, given, *others)
 
-        jitted = jax.jit(step, donate_argnums=(0, 1))
-        backend, held, device, offsets = self.backend, self._held, self._jax_device, self.offsets
+        jitted, form_of, reaches = self._jitted(step), self._form, self._reaches()
+        backend, held, offsets = self.backend, self._held, self.offsets
         kind = type(self.params()[0])
         seen: set[tuple[Any, ...]] = set()
 
@@ -72,7 +87,7 @@ class _JitStepper(ReplayStepper):
             if ours := {*map(id, given)}.intersection(map(id, chain(*held[0]))):
                 given = [jnp.copy(g) if id(g) in ours else g for g in given]
             try:
-                forms = tuple(map(_FORM, given))
+                forms = tuple(map(form_of, given))
             except AttributeError:
                 raise Misfit from None
             try:
@@ -88,16 +103,59 @@ class _JitStepper(ReplayStepper):
                 raise
             except (RuntimeError, ValueError):
                 backend._refuse_deleted(given)
-                if all(g.device == device for g in given):
+                if all(map(reaches, given)):
                     raise
                 raise Misfit from None
 
         return run
 
 
+class _MeshStepper(_JitStepper):
+    """Small tensors are stacked only with those of their sharding, and block by block."""
+
+    _form = attrgetter("__class__", "committed", "aval.weak_type", "sharding")
+
+    def __init__(self, backend: Backend, spec: StepSpec) -> None:
+        self._whole = replicated(spec.leaves[0].p.sharding)
+        super().__init__(backend, spec)
+
+    def _homes_of(self, params: list[Array], buffers: list[Array]) -> Any:
+        return [x.sharding for x in [*params, *buffers]]
+
+    def from_host(self, values: np.ndarray) -> Array:
+        return jax.make_array_from_callback(values.shape, self._whole, values.__getitem__)
+
+    def stacked(self, parts: list[Array]) -> Array:
+        blocks = [{x.block: x.data for x in shards(part)} for part in parts]
+        like = slot_like(parts[0], (len(parts), *parts[0].shape))
+        return assembled(like, lambda at: np.stack([np.asarray(x[at[1:]]) for x in blocks]))
+
+    def unstacked(self, x: Array, leaf: int | None) -> Sequence[Array]:
+        return _unstacker(self._whole if leaf is None else self._homes[leaf])(x)
+
+    def write(self, params: list[Array]) -> None:
+        self.overwrite(params, None)
+
+    def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
+        given = [moved(x, self._whole) if self.backend.owns(x) else x for x in hyperparams]
+        super().step(grads, given)
+
+    def _jitted(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        count = len(self.params())
+        homes = self._homes[:count], self._homes[count:]
+        return jax.jit(in_auto(step, homes), donate_argnums=(0, 1), out_shardings=homes)
+
+    def _reaches(self) -> Callable[[Array], bool]:
+        mesh = self._whole.mesh
+        return lambda g: getattr(g.sharding, "mesh", None) == mesh
+
+
+@lru_cache(256)
+def _unstacker(sharding: Any) -> Callable[[Array], Sequence[Array]]:
+    return jax.jit(lambda x: jnp.unstack(x), out_shardings=sharding)
+
+
 def make_stepper(backend: Backend, spec: StepSpec) -> Stepper:
     if any(isinstance(leaf.p, jax.core.Tracer) for leaf in spec.leaves):
         raise BackendError("the parameters are being traced")
-    if any(len(leaf.p.devices()) > 1 for leaf in spec.leaves):
-        raise BackendError("the parameters are sharded")
-    return _JitStepper(backend, spec)
+    return (_MeshStepper if is_sharded(spec.leaves[0].p) else _JitStepper)(backend, spec)

@@ -62,8 +62,7 @@ def facing(xp: Namespace, x: Array, side: str) -> Array:
 
 def identity(xp: Namespace, x: Array, columns: int | None = None) -> Array:
     """For each matrix of `x`, an identity with as many rows, or its first columns."""
-    device = device_near(scalar_beside(xp, x, 0, x.dtype))
-    eye = xp.eye(x.shape[-2], columns, dtype=x.dtype, device=device)
+    eye = xp.eye(x.shape[-2], columns, dtype=x.dtype, device=device_near(x))
     return xp.broadcast_to(eye, (*x.shape[:-2], *eye.shape))
 
 

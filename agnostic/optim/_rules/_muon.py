@@ -31,7 +31,7 @@ from agnostic.optim._settings import (
     several,
     with_values,
 )
-from agnostic.optim._step import Outcome, StepContext
+from agnostic.optim._step import Outcome, StepContext, on_whole
 from agnostic.tree._internal import describe_all
 
 _ADAMW, _NADAMW = AdamW(), NAdam(decoupled_weight_decay=True, like="optax")
@@ -79,6 +79,7 @@ class Muon(TensorRule):
 
     slots = ("m", "v")
     _first_moment = MomentSlots(("m",), "momentum")
+    _gathers: ClassVar[bool] = False
     _role: ClassVar[_roles.Role | None] = None
     """With `roles`, that of the tensor in hand."""
 
@@ -193,9 +194,14 @@ class Muon(TensorRule):
         if self.like == "optax":
             x = m / bias_correction(xp, mu, t + 1 if self.nesterov else t)
             fresh = fresh / bias_correction(xp, mu, t)
-        x = _reshaped(xp, mu * x + fresh if self.nesterov else x, stack)
-        x, new = self._finished(xp, self._orthogonalized(xp, x), state)
-        return p - _reshaped(xp, x, tuple(p.shape)), {"m": m, **new}
+
+        def finished(x: Array, slots: Slots) -> tuple[Array, Slots]:
+            x, new = self._finished(xp, self._orthogonalized(xp, _reshaped(xp, x, stack)), slots)
+            return _reshaped(xp, x, tuple(p.shape)), new
+
+        others = {name: y for name, y in state.items() if name != "m"}
+        x, new = on_whole(xp, p, finished, mu * x + fresh if self.nesterov else x, others)
+        return p - x, {"m": m, **new}
 
     def _second_slot(self, xp: Namespace, x: Array) -> Array:
         """The first `v` of the matrices `x`."""

@@ -13,7 +13,7 @@ from agnostic.errors import OptimError, SnapshotError
 from agnostic.optim._binding import Binding
 from agnostic.optim._config import Config, classes_in, from_config, to_config
 from agnostic.optim._optimizer import Optimizer, view, view_of
-from agnostic.optim._pure import first_leaf, first_shared
+from agnostic.optim._pure import first_shared, first_state
 from agnostic.optim._state import check_names
 from agnostic.snapshot._internal import dumps, loads
 from agnostic.tree._internal import Tree, describe
@@ -106,9 +106,10 @@ class StatefulOptimizer(Optimizer):
             return
         with self._binding.lock:
             arrays = {leaf.path: leaf.p for leaf in self._binding.leaves()[0]}
-            paths, xp = self._subrule.paths(), self._binding.backend.xp
-            leaves = {path: first_leaf(self.rule, xp, path, arrays[path]) for path in paths}
-            shared = first_shared(self.rule, xp, list(arrays.values()))
+            paths, backend = self._subrule.paths(), self._binding.backend
+            own = [arrays[path] for path in paths]
+            leaves = dict(zip(paths, first_state(self.rule, backend, paths, own)[0], strict=True))
+            shared = first_shared(self.rule, backend.xp, list(arrays.values()))
             self.load_state_dict({"shared": shared, "leaves": leaves})
 
     @property

@@ -10,7 +10,7 @@ from agnostic.optim._codes import NONZERO, PERIOD, POSITIVE, SIGNED, decoded, en
 from agnostic.optim._elementwise import TensorRule
 from agnostic.optim._rule import Rule
 from agnostic.optim._settings import Check, setting
-from agnostic.optim._step import Outcome, StepContext, scalar_beside
+from agnostic.optim._step import Outcome, StepContext, on_whole, scalar_beside
 from agnostic.optim._wrappers._wrapper import Wrapper
 
 BITS = Check("16, 8 or 4", lambda x: type(x) is int and x in CODE_BITS.values())
@@ -51,7 +51,9 @@ class Quantized(Wrapper):
         for name, kind in code_kinds(self.rule).items():
             x, scale = state[name], scalar_beside(xp, p, 1, p.dtype)
             if math.prod(p.shape) >= BLOCK and is_moment(xp, self.rule, name, x, p):
-                x, scale = encode(xp, x, kind, dtype, (state["step"], state["step"]))
+                x, scale = on_whole(
+                    xp, p, encode, xp, x, kind, dtype, (state["step"], state["step"])
+                )
             state[name], state[name + SCALE + kind] = x, scale
         return state
 

@@ -75,7 +75,7 @@ class ReplayStepper(Stepper):
         recipe, _ = self._recorder.record(self._function, [dtype_name(dtype) for dtype in key])
         self._latest = recipe
         scalars = [np.array(x, self.index_dtype) for x in offsets(len(spec.leaves))]
-        self.offsets = [backend.from_host(x, self.device, copy=False) for x in scalars]
+        self.offsets = [self.from_host(x) for x in scalars]
         """Unwrapped scalars, for every call of a program."""
         self._stack(recipe, [x.p for x in spec.leaves], [x.state for x in spec.leaves], spec.shared)
 
@@ -100,6 +100,18 @@ class ReplayStepper(Stepper):
     def dynamic_slice(x: Array, start: Array, count: int) -> Array:
         """The entries of ``x[start : start + count]``, within a program and on wrapped arrays."""
 
+    def from_host(self, values: np.ndarray) -> Array:
+        """These values as an unwrapped array that can meet any parameter."""
+        return self.backend.from_host(values, self.device, copy=False)
+
+    def stacked(self, parts: list[Array]) -> Array:
+        """`parts` along a new first axis. On the device, each count would compile a program."""
+        return self.from_host(np.stack([self.backend.to_host(part) for part in parts]))
+
+    def unstacked(self, x: Array, leaf: int | None) -> Sequence[Array]:
+        """The inverse of `stacked`, for scalars or else for slots like the parameter `leaf`."""
+        return self.backend.xp.unstack(self.backend.wrap(x))
+
     def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
         # A flag that is an array is passed like a gradient, so that it need not be waited for.
         flags = tuple([at for at, x in enumerate(hyperparams) if not isinstance(x, _NUMBERS)])
@@ -117,7 +129,7 @@ class ReplayStepper(Stepper):
             numbers[at] = 0.0
         if numbers != self._numbers[0] or self._numbers[1] is None:
             values = np.array(numbers, self._recorder.dtype)
-            self._numbers = numbers, self.backend.from_host(values, self.device, copy=False)
+            self._numbers = numbers, self.from_host(values)
         given = [grads[index] for index in compiled.present]
         compiled.run(given + [hyperparams[at] for at in flags], self._numbers[1])
 
@@ -151,7 +163,8 @@ class ReplayStepper(Stepper):
         for key, x in zip(self._keys, self.buffers(range(len(self._keys))), strict=True):
             if key.leaves:
                 alone = key.per_element and len(key.leaves) == 1
-                rows = [x] if alone else backend.xp.unstack(backend.wrap(x))
+                first = key.leaves[0] if key.per_element else None
+                rows = [x] if alone else self.unstacked(x, first)
                 for index, row in zip(key.leaves, rows, strict=True):
                     states[index][key.name] = backend.unwrap(row)
         return states, self._shared()
@@ -197,7 +210,8 @@ class ReplayStepper(Stepper):
         for number, batch in enumerate(recipe.batches):
             for index in batch:
                 small = math.prod(leaves[index].shape) <= SMALL and not leaves[index].blocked
-                label = leaves[index].shape, number if small else (number, index)
+                form = leaves[index].shape, backend._sharding(params[index])
+                label = form, number if small else (number, index)
                 found.setdefault(label, []).append(index)
         blocks = [
             tuple(alike[start : start + HEIGHT])
@@ -221,9 +235,8 @@ class ReplayStepper(Stepper):
             parts = [states[index][key.name] for index in key.leaves] or [shared[key.name]]
             if len(parts) == 1 and (key.per_element or not key.leaves):
                 buffers.append(backend.unwrap(parts[0]))
-            else:  # stacking on the device would compile a program for each count
-                stacked = np.stack([backend.to_host(part) for part in parts])
-                buffers.append(backend.from_host(stacked, self.device, copy=False))
+            else:
+                buffers.append(self.stacked(parts))
         return buffers
 
 
