@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from agnostic.backend import get_backend
@@ -28,54 +28,62 @@ class Bookmark(NamedTuple):
     rows: int
     last: bool = False
     """Whether it has no more."""
-    state: Tree = None
+    state: list[Tree] | None = None
     """Its own, if it has one. Without that, `batches` are drawn again and dropped."""
 
 
-class LoaderState(NamedTuple):
-    """The methods that read and restore the state of a loader or an iterator."""
-
-    read: Callable[[], Tree]
-    restore: Callable[[Tree], Any]
-
-    @staticmethod
-    def of(owner: Any) -> LoaderState | None:
-        for names in _PROTOCOLS:
-            methods: list[Any] = [getattr(owner, name, None) for name in names]
-            if all(map(callable, methods)):
-                return LoaderState(*methods)
-        return None
-
-    def copy(self) -> Tree:
-        return copy.deepcopy(self.read())
-
-    def fault(self) -> str | None:
-        """Why a checkpoint could not give the state back as it is."""
-        try:
-            state = self.read()
-            if flatten(loads(dumps(state)))[1] != flatten(state)[1]:
-                return "it has containers other than dicts, lists and tuples"
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        return None
+def is_stateful(x: Any) -> bool:
+    return bool(_methods(x))
 
 
-def opened(loader: Any, state: Tree) -> tuple[Iterator[Any], LoaderState | None]:
-    """An iterator of `loader` that goes on from `state`, if one is given, and what has the state.
+def _methods(x: Any) -> list[Any]:
+    """Those that read and restore the state of `x`, if it has both."""
+    pairs = ([getattr(x, name, None) for name in names] for names in _PROTOCOLS)
+    return next((pair for pair in pairs if all(map(callable, pair))), [])
 
-    A loader takes its state before it makes an iterator, as torchdata's do. Grain keeps it in the
-    iterator.
+
+class OpenLoader:
+    """A pass of `loader`, which goes on from `state` if that is given.
+
+    A loader takes its state before it makes an iterator, as torchdata's do. Grain keeps the state
+    in the iterator.
     """
-    stream = None if (access := LoaderState.of(loader)) else iter(loader)
-    access = access or LoaderState.of(stream)
-    if state is not None:
-        if access is None:
+
+    def __init__(self, loader: Any, state: list[Tree] | None) -> None:
+        stream = None if is_stateful(loader) else iter(loader)
+        self._owners = list(filter(is_stateful, [loader if stream is None else stream]))
+        # Without workers, torchdata leaves its generator elsewhere than an unbroken pass would.
+        generator = getattr(loader, "generator", None)
+        if stream is None and is_stateful(generator) and getattr(loader, "num_workers", 1) == 0:
+            self._owners.append(generator)
+        if state is not None and not self._owners:
             raise DataError(
                 f"The run has saved the state of its loader, but this {type(loader).__name__} has "
                 "no load_state_dict, and its iterator no set_state. Resume with the same loader."
             )
-        access.restore(copy.deepcopy(state))
-    return iter(loader) if stream is None else stream, access
+        saved = list(zip(self._owners, copy.deepcopy(state or []), strict=False))
+        for owner, x in saved[:1]:
+            _methods(owner)[1](x)
+        self.stream: Iterator[Any] = iter(loader) if stream is None else stream
+        for owner, x in saved[1:]:
+            _methods(owner)[1](x)
+        self._readers = [_methods(x)[0] for x in self._owners]
+
+    def state(self) -> list[Tree] | None:
+        """A copy of the state, if there is one."""
+        return [copy.deepcopy(read()) for read in self._readers] or None
+
+    def check(self) -> str | None:
+        """If a checkpoint could not give the state back as it is, do without, and say why."""
+        try:
+            state = self.state()
+            if state is None or flatten(loads(dumps(state)))[1] == flatten(state)[1]:
+                return None
+            fault = "it has containers other than dicts, lists and tuples"
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        self._readers = []
+        return fault
 
 
 class Bookmarks:

@@ -57,12 +57,14 @@ class Run:
     @property
     def params(self) -> Tree:
         """A copy of the parameters to evaluate, which are averaged if the rule averages."""
-        return self._loop.model.copied(self._loop.model.evaluated()[0])
+        model = self._loop.model
+        return model.exported(model.evaluated()[0], None)[0]
 
     @property
     def buffers(self) -> Tree:
         """A copy of the buffers."""
-        return self._loop.model.copied(self._loop.model.state().buffers)
+        model = self._loop.model
+        return model.exported(None, model.state().buffers)[1]
 
     def stop(self) -> None:
         """End training after this step."""

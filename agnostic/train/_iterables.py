@@ -15,7 +15,7 @@ import numpy as np
 from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import DataError
 from agnostic.train._batches import ArraySource, Batches
-from agnostic.train._bookmarks import Bookmark, LoaderState, opened
+from agnostic.train._bookmarks import Bookmark, OpenLoader, is_stateful
 from agnostic.train._epochs import out_of_reach, set_epoch
 from agnostic.train._metrics import WEIGHT
 from agnostic.train._source import Batch, DataPass, Place, Source
@@ -49,7 +49,7 @@ def source_of(data: Any, place: Place, *, training: bool, passes: float, compile
 
 def check_reentrant(data: Any) -> None:
     """Refuse a loader that cannot start one pass in the middle of another."""
-    if LoaderState.of(data) or getattr(data, "persistent_workers", False):
+    if is_stateful(data) or getattr(data, "persistent_workers", False):
         raise DataError(
             f"Validating on this {type(data).__name__} would restart it in the middle of the "
             "epoch that it serves. Make a second loader for valid=."
@@ -60,10 +60,12 @@ class IterableSource(Source):
     """Resumes from the loader's state, or else by drawing the used batches again."""
 
     def __init__(self, data: Any, compile: bool, *, training: bool) -> None:
-        self.data, self._compile, self._training = data, compile, training
+        self._data, self._compile, self._training = data, compile, training
         self._begun, self._fresh = False, True
         self._recent: deque[Batch] = deque(maxlen=_READ_AHEAD)
         self._reading: Any = None
+        self.on_loader: Callable[[Any], None] = lambda loader: None
+        """Is shown the loader of each pass, before that starts."""
         self._warned: set[str] = set()
         try:
             self.length = len(data)
@@ -71,13 +73,13 @@ class IterableSource(Source):
             self.length = None
 
     def settings(self) -> dict[str, Any]:
-        return {"batches": self.length, "batch_size": _batch_size(self.data)}
+        return {"batches": self.length, "batch_size": _batch_size(self._data)}
 
     def batches(self, visit: DataPass) -> Iterator[Batch]:
         mark, first, self._fresh = visit.bookmark, self._fresh, False
         if mark is None or mark.epoch != visit.epoch:
             # A loader that lasts from epoch to epoch may carry its random state along.
-            ended = mark.state if mark and first and isinstance(self.data, Iterable) else None
+            ended = mark.state if mark and first and isinstance(self._data, Iterable) else None
             mark = Bookmark(visit.epoch, *((0, 0) if mark else (visit.start, visit.rows)))
             yield from self._pass(visit, mark, ended)
         elif mark.last:
@@ -87,7 +89,7 @@ class IterableSource(Source):
 
     def _pass(self, visit: DataPass, mark: Bookmark, ended: Tree) -> Iterator[Batch]:
         """An iterator cannot be opened again, so a later call goes on with what this one read."""
-        if not (self._training and isinstance(self.data, Iterator)):
+        if not (self._training and isinstance(self._data, Iterator)):
             yield from self._read(visit, mark, ended)
             return
         unused = [x for x in self._recent if x.bookmark[:2] > mark[:2]]
@@ -95,7 +97,7 @@ class IterableSource(Source):
         paused = latest is not None and latest[:2] == (mark.epoch, mark.batches + len(unused))
         if latest is not None and not paused and mark.state is None and latest[:2] > mark[:2]:
             raise DataError(
-                f"This {type(self.data).__name__} has gone past batch {mark.batches}, where the "
+                f"This {type(self._data).__name__} has gone past batch {mark.batches}, where the "
                 "run goes on. Make it anew."
             )
         if paused:
@@ -118,8 +120,10 @@ class IterableSource(Source):
             _call(loader, "on_epoch_end")
             self._begun = self._training
         _call(loader, "on_epoch_begin")
-        ended = ended if LoaderState.of(loader) and not isinstance(loader, Iterator) else None
-        stream, access = opened(loader, mark.state if ended is None else ended)
+        ended = ended if is_stateful(loader) and not isinstance(loader, Iterator) else None
+        self.on_loader(loader)
+        opened = OpenLoader(loader, mark.state if ended is None else ended)
+        stream, size = opened.stream, _batch_size(loader)
         if mark.state is None and replay:
             _drop(stream, mark)
         # One batch ahead, to know which is the last. A loader may write it over the one before.
@@ -127,12 +131,19 @@ class IterableSource(Source):
         if given is _END and ended is not None:  # some loaders start anew by themselves
             yield from self._read(visit, mark, None)
             return
-        access, size = self._usable(access), _batch_size(loader)
+        if self._training and (fault := opened.check()):
+            self._warn(
+                "state",
+                f"The loader's state cannot be saved ({fault}), so a resumed run will draw the "
+                "used batches again and drop them. Keep the state in dicts, lists and tuples of "
+                "numbers, text, bytes and arrays.",
+            )
         epoch, count, rows = mark[:3]
         while given is not _END:
             batch = visit.place.batch(self._plain(given, visit), _rows(given), copy=copy)
             reason = None if "rows" in self._warned else _disagreement(given)
-            count, rows, state = count + 1, rows + batch.rows, access and access.copy()
+            count, rows = count + 1, rows + batch.rows
+            state = opened.state() if self._training else None
             given = next(stream, _END)
             last = given is _END
             if size is not None and size != batch.rows and not last:
@@ -142,20 +153,8 @@ class IterableSource(Source):
             yield batch._replace(last=last, doubt=doubt, stated=False, bookmark=mark)
         _call(loader, "on_epoch_end")
 
-    def _usable(self, access: LoaderState | None) -> LoaderState | None:
-        if access is None or not self._training:
-            return None
-        if fault := access.fault():
-            self._warn(
-                "state",
-                f"The loader's state cannot be saved ({fault}), so a resumed run will draw the "
-                "used batches again and drop them. Keep the state in dicts, lists and tuples of "
-                "numbers, text, bytes and arrays.",
-            )
-        return None if fault else access
-
     def _loader(self, epoch: int) -> Any:
-        data = self.data
+        data = self._data
         if callable(data) and not isinstance(data, Iterable):
             data = data(epoch)
             if not isinstance(data, Iterable):
@@ -165,7 +164,7 @@ class IterableSource(Source):
                 )
         if type(data) in (list, tuple):
             return data
-        set_epoch(data, epoch, made_by=self.data)
+        set_epoch(data, epoch, made_by=self._data)
         if missed := out_of_reach(data):
             self._warn(
                 "workers",

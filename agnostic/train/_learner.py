@@ -243,7 +243,7 @@ class Learner:
         if status != "interrupted":
             _call(callbacks, "on_end", run)
         self._chosen = run._chosen and self._model.fitted(*run._chosen)
-        params, buffers = self._model.copied(self._chosen or self._model.evaluated())
+        params, buffers = self._model.exported(*(self._chosen or self._model.evaluated()))
         history = [dict(record) for record in loop.position.history]
         return LearningResult(params, buffers, history, [*shown, Renderer()][0], status)
 

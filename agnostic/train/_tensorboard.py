@@ -15,7 +15,7 @@ from agnostic.train._renderers import Progress, Renderer
 class TensorBoardRenderer(Renderer):
     """Writes scalars to `folder`, for ``tensorboard --logdir``.
 
-    Each step's metrics, ``lr`` and ``grad_norm`` go under ``train/``. Of each record of the history,
+    Each step's metrics, ``lr`` and ``grad_norm`` go under ``train/``. Of the history's records,
     validation goes under ``valid/`` and the means of training under ``mean/``. A resumed run
     replaces the steps that came after its checkpoint.
     """

@@ -6,7 +6,8 @@ import numpy as np
 
 import agnostic as ag
 from agnostic.train._checkpoints import Checkpoints
-from agnostic.train._loop import Job, Task, TrainLoop
+from agnostic.train._job import Job, Task
+from agnostic.train._loop import TrainLoop
 from agnostic.train._model import ModelState
 from agnostic.train._source import Source
 from agnostic.train._steps import LossStep
