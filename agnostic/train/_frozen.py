@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from agnostic._internal import digest
-from agnostic.backend._internal import Array, backend_of, dtype_name, is_array, is_sharded
+from agnostic.backend._internal import Array, backend_of, describe_array, is_array, is_sharded
 from agnostic.train._train_step import Setup, TrainState
 from agnostic.tree import leaves, parse_path, to_paths
 from agnostic.tree._internal import Key, Tree
@@ -20,6 +20,7 @@ class HasState(Protocol):
     """A `ModelState`."""
 
     setup: Setup
+    sharded: bool
 
     def state(self) -> TrainState: ...
 
@@ -28,15 +29,13 @@ class ModelArrays:
     """Relates the leaves of a checkpoint to those of `model`, by path."""
 
     def __init__(self, model: HasState) -> None:
-        self._model, state = model, model.state()
-        arrays = list(filter(is_array, leaves(state)))
-        self.sharded = any(map(is_sharded, arrays))
+        self._model, self.sharded, state = model, model.sharded, model.state()
         # Any buffer may be a frozen weight. The repository finds out which do stay the same.
-        pairs = zip(state_paths(state, "params").items(), to_paths(state.params), strict=True)
+        pairs = zip(to_paths({"params": state.params}).items(), to_paths(state.params), strict=True)
         held = {path: x for (path, x), name in pairs if not model.setup.rule._trains(name)}
-        held |= state_paths(state, "buffers")
+        held |= to_paths({"buffers": state.buffers})
         sizes = {path: _size(x) for path, x in held.items() if _size(x) >= _LEAST_EACH}
-        least = max(_LEAST_IN_ALL, sum(map(_size, arrays)) // _SHARE)
+        least = max(_LEAST_IN_ALL, sum(map(_size, leaves(state))) // _SHARE)
         self._frozen = list(sizes) if sum(sizes.values()) >= least else []
 
     def frozen(self, extras: Tree) -> list[str]:
@@ -50,7 +49,7 @@ class ModelArrays:
     def placer(self) -> Callable[[str, Any], Array | None]:
         """Gives the sharded array that a stored tensor is to lie like, if there is one."""
         state = self._model.state()
-        model = state_paths(state, "params") | state_paths(state, "buffers")
+        model = _by_path(state)
         own, original = model | to_paths({"optimizer": state.opt_state}), _originals(model)
 
         def place(path: str, stored: Any) -> Array | None:
@@ -61,14 +60,13 @@ class ModelArrays:
 
     def keeper(self) -> Callable[[str, Array], Array]:
         """Gives the model's own array for a frozen one that was read, if they are the same."""
-        state = self._model.state()
-        model = state_paths(state, "params") | state_paths(state, "buffers")
+        model = _by_path(self._model.state())
         own = {path: model[path] for path in self._frozen}
         return lambda path, x: own[path] if path in own and same_bits(own[path], x) else x
 
 
-def state_paths(state: TrainState, part: str) -> dict[str, Any]:
-    return to_paths({part: getattr(state, part)})
+def _by_path(state: TrainState) -> dict[str, Any]:
+    return to_paths({"params": state.params, "buffers": state.buffers})
 
 
 def _originals(model: Mapping[str, Any]) -> Callable[[str], Any]:
@@ -92,10 +90,7 @@ def _size(x: Any) -> int:
 
 def same_bits(a: Array, b: Array) -> bool:
     """Whether two arrays lie alike, and this process's parts of them hold the same bits."""
-    if a is b:
-        return True
-    kinds = [(tuple(x.shape), dtype_name(x.dtype), is_sharded(x)) for x in (a, b)]
-    return kinds[0] == kinds[1] and _digests(a) == _digests(b)
+    return a is b or (describe_array(a) == describe_array(b) and _digests(a) == _digests(b))
 
 
 def _digests(x: Array) -> dict[Any, str]:
