@@ -40,7 +40,7 @@ LeavesFunction = Callable[[list[Leaf], Slots, Any], tuple[list[Leaf], Slots]]
 
 def plain_total(xp: Namespace) -> Total:
     """The `Total` for leaves that are each given by themselves."""
-    return lambda values: xp.sum(xp.stack(values))
+    return getattr(xp, "agnostic_total", None) or (lambda values: xp.sum(xp.stack(values)))
 
 
 @dataclass(frozen=True)
