@@ -39,7 +39,7 @@ def scaled_dot_product_attention(
     call = Operands({"q": q, "k": k, "v": v}, attn_mask=attn_mask, key=key)
     backend, p = call.backend, number("dropout_p", dropout_p, 0, 1)
     added = attn_mask is not None and dtype_name(attn_mask.dtype) in FLOATING
-    q, k, v, *mask = call.reals("q", "k", "v", *["attn_mask"] * added, wide=p > 0)
+    q, k, v, *mask = call.factors("q", "k", "v", *["attn_mask"] * added, wide=p > 0)
     batch, groups = _leading_axes(call, enable_gqa)
     (length, width), heads = q.shape[-2:], (1, *batch)[-1]
     scale = 1 / math.sqrt(max(width, 1)) if scale is None else number("scale", scale)

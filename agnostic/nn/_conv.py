@@ -121,7 +121,7 @@ def _convolve(
     if min(window_counts(x.shape[2:], kernel, stride, pairs, dilation)) < 1:
         fits = f"a kernel that fits the input, with padding={padding!r} and dilation={dilation}"
         raise call.misfit(fits, "input", "weight")
-    return as_given(call, _conv(call.backend, x, weight, bias, stride, pairs, dilation, groups))
+    return _result(call, _conv(call.backend, x, weight, bias, stride, pairs, dilation, groups))
 
 
 def _spread(
@@ -149,13 +149,17 @@ def _spread(
     if any((n - 1) * s + d * (k - 1) < sum(pair) for n, k, s, pair, d in axes):
         raise call.misfit(f"some output to be left by padding={cut}", "input", "weight")
     y = _conv_transpose(call.backend, x, weight, bias, stride, pairs, dilation, groups)
-    return as_given(call, y)
+    return _result(call, y)
+
+
+def _result(call: Operands, y: Array) -> Array:
+    return as_given(call, y, call.dtype("input", "weight", "bias"))
 
 
 def _checked(
     call: Operands, dims: int, groups: int, *, transposed: bool
 ) -> tuple[Array, Array, Array, int]:
-    x, weight, bias = call.reals("input", "weight", "bias")
+    x, weight, bias = call.factors("input", "weight", "bias")
     x, (groups,) = batched(call, x, dims), sizes("groups", groups, 1)
     whole, share = (*weight.shape, 0, 0)[:2]
     inputs, outputs = (whole, share * groups) if transposed else (share * groups, whole)

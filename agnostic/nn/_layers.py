@@ -29,11 +29,11 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     [11.5]
     """
     call = Operands({"input": input, "weight": weight}, bias=bias)
-    x, w, b = call.reals("input", "weight", "bias")
+    x, w, b = call.factors("input", "weight", "bias")
     if w.ndim != 2 or tuple(x.shape)[-1:] != tuple(w.shape)[1:]:
         raise call.misfit("input[..., I] and weight[O, I]", "input", "weight")
     call.expect(w.shape[:1], "weight", "bias")
-    return call.result(_linear(call.backend, x, w, b))
+    return call.result(_linear(call.backend, x, w, b), call.dtype("input", "weight", "bias"))
 
 
 @half_primitive

@@ -13,6 +13,7 @@ from agnostic.backend._internal import (
     HALF,
     Array,
     adopted,
+    autocast_dtype,
     common_backend,
     describe_array,
     device_near,
@@ -69,6 +70,12 @@ class Operands:
         """These arrays in their common dtype, which is at least float32 if `wide`."""
         dtype = widened(self.dtype(*names)) if wide else self.dtype(*names)
         return [None if self[x] is None else cast(self.backend, self[x], dtype) for x in names]
+
+    def factors(self, *names: str, wide: bool = False) -> list[Array]:
+        """`reals` for a product, which mixed precision rounds. Its result still has `dtype`."""
+        if wide or not (half := autocast_dtype()) or self.dtype(*names) == "float64":
+            return self.reals(*names, wide=wide)
+        return [None if self[x] is None else cast(self.backend, self[x], half) for x in names]
 
     def integers(self, name: str) -> Array:
         """This array as int32 or int64, the two that primitives take."""

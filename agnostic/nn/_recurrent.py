@@ -148,7 +148,7 @@ def _run(
     call = Operands({"input": input, **params, **first}, lengths=lengths, key=key)
     backend, xp, names = call.backend, call.xp, ("input", *params, *first)
     general = lengths is not None or "weight_hr_l0" in params  # beyond the primitive
-    arrays = dict(zip(names, call.reals(*names, wide=general or p > 0), strict=True))
+    arrays = dict(zip(names, call.factors(*names, wide=general or p > 0), strict=True))
     x, single = arrays["input"], input.ndim == 2
     if x.ndim not in (2, 3) or not x.shape[int(batch_first and not single)]:
         raise call.misfit("input[T, N, I], [N, T, I] or [T, I] with at least one step", "input")

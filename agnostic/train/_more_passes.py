@@ -7,6 +7,7 @@ gradients, and is fused as any other.
 from __future__ import annotations
 
 from collections import namedtuple
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,13 @@ def _stripped(rule: Any) -> Rule:
     if isinstance(rule, Sophia):
         return with_values(rule, estimator="manual") if rule._calls_loss else rule
     return rule._with_parts(tuple(map(_stripped, rule._parts())))
+
+
+def lowers_scale(rule: Rule, shared: Callable[[str], Array]) -> bool:
+    """Whether an overflow still lowers the loss scale, and so is no sign that the run diverges."""
+    if not isinstance(rule, LossScale) or rule.backoff_factor == 1:
+        return False
+    return float(shared("loss_scale")) > 2.0**-24  # the least that it takes
 
 
 def uphill(sam: SAM, rule: Rule, params: Tree, grads: list[Array | None], ctx: Context) -> Tree:

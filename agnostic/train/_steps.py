@@ -122,6 +122,9 @@ class _WeightedOutput(namedtuple("_WeightedOutput", "grads item buffers weight")
 class TrainStep(ABC):
     """One step of training. All three methods run inside compiled code."""
 
+    _overflows = False
+    """Whether gradients overflow in the normal course, so that a finite loss keeps its buffers."""
+
     @abstractmethod
     def step(self, params: Tree, batch: Tree, ctx: Context) -> TrainOutput:
         """The forward and backward pass. Gradients are means over the rows, or over `weight`."""
@@ -170,6 +173,7 @@ class LossStep(TrainStep):
         self, loss_fn: LossFunction, trains: Callable[[str], bool] = lambda path: True
     ) -> None:
         self._loss_fn, self._trains = loss_fn, trains
+        self._overflows = getattr(loss_fn, "_half", None) == "float16"
 
     def step(self, params: Tree, batch: Tree, ctx: Context) -> TrainOutput:
         leaves, structure = flatten(params)
@@ -186,9 +190,7 @@ class LossStep(TrainStep):
             # Differentiation may return new arrays, which would hide that a buffer is unchanged.
             kept = {id(x): _Kept(x) for x in flatten(ctx.buffers)[0]}
             buffers = tree_map(lambda x: kept.get(id(x), x), output.buffers)
-            loss = output.item["loss"]
-            if (scale := getattr(ctx, "shared", {}).get("loss_scale")) is not None:
-                loss = backend.xp.astype(loss, scale.dtype) * scale
+            loss = scaled_loss(output.item["loss"], ctx)
             return loss, (output.item, buffers, output.weight, effects.overwritten)
 
         backend = get_backend(ctx.key)
@@ -196,6 +198,23 @@ class LossStep(TrainStep):
         item, buffers, weight, effects.overwritten = aux
         buffers = tree_map(lambda x: x.value if isinstance(x, _Kept) else x, buffers)
         return TrainOutput(structure.unflatten(grads), item, buffers, weight)
+
+
+def loss_scale(ctx: Context) -> Array | None:
+    """What `LossScale` has the loss multiplied by in this step, if anything."""
+    return getattr(ctx, "shared", {}).get("loss_scale")
+
+
+def scaled_loss(loss: Array, ctx: Context) -> Array:
+    """The loss to take gradients of."""
+    if (scale := loss_scale(ctx)) is None:
+        return loss
+    return get_backend(scale).xp.astype(loss, scale.dtype) * scale
+
+
+def unscaled_loss(loss: Array, ctx: Context) -> Array:
+    """Undo `scaled_loss`, for a model that has run its own backward pass from that."""
+    return loss if (scale := loss_scale(ctx)) is None else loss / scale
 
 
 class _Kept:

@@ -287,7 +287,8 @@ def apply_gradients(
         params = with_writes(params, if_finite(setup, finite, changed, old))
     unwritten = flatten(state.params)[0]
     params = constrained(setup, finite, params, {at: unwritten[at] for at in found.params})
-    buffers = if_finite(setup, finite, found.buffers, flatten(state.buffers)[0])
+    sound = inputs["finite"] if step._overflows else finite
+    buffers = if_finite(setup, sound, found.buffers, flatten(state.buffers)[0])
     return TrainState(params, with_writes(state.buffers, buffers), opt_state), finite
 
 

@@ -6,6 +6,7 @@ from agnostic_trace import private
 
 keras_globals = private("keras.src.backend.common.global_state")
 get_keras_mask = private("keras.src.backend.common.masking:get_keras_mask") or (lambda x: None)
+set_keras_mask = private("keras.src.backend.common.masking:set_keras_mask") or (lambda *x: None)
 
 
 def torch_random() -> Any:

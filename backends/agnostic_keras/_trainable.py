@@ -27,11 +27,15 @@ from agnostic.train._internal import (
     current_effects,
     make_trainable,
     model_fallback,
+    own_precision,
+    scaled_loss,
     split_loss,
+    unscaled_loss,
 )
 from agnostic_keras._host import current_host
 from agnostic_keras._internals import keras_globals
 from agnostic_keras._port._layers import numbered
+from agnostic_keras._precision import mixed_policy
 
 LOSS_SCALE = 2.0**15
 """Where Keras's `LossScaleOptimizer` starts."""
@@ -95,14 +99,20 @@ class KerasModel:
     def run(self, params: Tree, batch: Tree, ctx: Context) -> Forward:
         if getattr(self._model, "run_eagerly", False) and (fallback := model_fallback()):
             fallback.run_eagerly("the model was compiled with run_eagerly=True")
-        with self._lock:
+        with self._lock, own_precision(ctx) as half, ExitStack() as mixed:
+            if half:  # the loss scale is then the learner's, and else the model's own
+                mixed.enter_context(mixed_policy(self._model, half))
+                mixed.enter_context(patched(self, "_scaled", False))
+            else:
+                ctx = Context(ctx.key, ctx.train, ctx.step, ctx.buffers)
             forward = self._forward(params, batch, ctx)
         if created := [x.path for x in self._model.weights if id(x) not in self._known]:
             raise DataError(
                 f"The model has gained the weight {created[0]!r} since trainable was called. Call "
                 "the model on one batch first, so that all of it is built."
             )
-        return forward
+        value, aux = forward.result
+        return forward._replace(result=(self._rescaled(unscaled_loss, value, ctx), aux))
 
     def constrain(self, params: Tree) -> Tree:
         """As a Keras optimizer does: in order, and only for the weights that it has updated."""
@@ -138,7 +148,7 @@ class KerasModel:
         return [*keys, (self._unseeded.state, key)]
 
     def _total_loss(self, batch: Tree, ctx: Context) -> tuple[Array, Aux]:
-        """The user's loss, plus `model.losses` unless it adds those of the model or a part."""
+        """The user's loss, plus `model.losses` unless it adds some itself, as `scaled_loss`."""
         model, computed = self._model, list[bool]()
         compute = model.compute_loss if overrides(model, "compute_loss") else None
 
@@ -160,7 +170,10 @@ class KerasModel:
         if penalties and not adds_losses():
             for penalty in penalties:
                 value = value + keras.ops.cast(keras.ops.sum(penalty), value.dtype)
-        return value, aux
+        return self._rescaled(scaled_loss, value, ctx), aux
+
+    def _rescaled(self, fn: Callable[[Array, Context], Array], loss: Array, ctx: Context) -> Array:
+        return self._backend.unwrap(fn(self._backend.wrap(loss), ctx))
 
     def _call(self, batch: Tree, ctx: Context, see: Callable[[Array], Array]) -> tuple[Array, Aux]:
         """The user's loss. Each of the model's losses that it reads goes through `see`."""

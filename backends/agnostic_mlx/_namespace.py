@@ -14,6 +14,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from agnostic.backend import get_backend
+from agnostic.backend._internal import autocast_dtype, autocast_matmul, autocast_tensordot
 from agnostic.extend import Array
 
 xp: Any = ModuleType("agnostic_mlx.xp")
@@ -278,6 +280,28 @@ def _std(x: Array, /, **options: Any) -> Array:
 # Linear algebra
 
 
+@_in(xp)
+def _matmul(x: Array, y: Array, /, native: Function = mx.matmul, **options: Any) -> Array:
+    if autocast_dtype() and isinstance(x, mx.array) and isinstance(y, mx.array):
+        return autocast_matmul(get_backend("mlx"), partial(native, **options), x, y)
+    return native(x, y, **options)
+
+
+def _at(x: Array, y: Any, native: Function = mx.array.__matmul__) -> Array:
+    return _matmul(x, y, native)
+
+
+mx.array.__matmul__ = _at
+
+
+@_in(xp)
+def _tensordot(x: Array, y: Array, /, axes: Any = 2, **options: Any) -> Array:
+    run = partial(mx.tensordot, axes=axes, **options)
+    return (
+        autocast_tensordot(get_backend("mlx"), run, x, y, axes) if autocast_dtype() else run(x, y)
+    )
+
+
 @_in(linalg)
 def _vector_norm(x: Array, /, *, ord: float = 2, **options: Any) -> Array:
     if ord == 0:
@@ -301,7 +325,7 @@ def _matrix_norm(x: Array, /, *, keepdims: bool = False, ord: Any = "fro") -> Ar
 for _name in ("det", "eigh", "eigvalsh", "inv", "pinv", "qr", "slogdet"):
     setattr(linalg, _name, partial(getattr(mx.linalg, _name), stream=mx.cpu))  # none runs on a GPU
 for _name in ("matmul", "matrix_transpose", "outer", "tensordot", "vecdot"):
-    setattr(linalg, _name, getattr(mx, _name))
+    setattr(linalg, _name, getattr(xp, _name))
 linalg.svdvals = partial(mx.linalg.svd, compute_uv=False, stream=mx.cpu)
 linalg.diagonal = partial(mx.diagonal, axis1=-2, axis2=-1)
 linalg.trace = partial(mx.trace, axis1=-2, axis2=-1)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from agnostic.backend._internal import describe_array
+from agnostic.backend._internal import autocast_dtype, describe_array
 from agnostic.errors import BackendError
 from agnostic_trace._assignment import assign, refuse_stale
 from agnostic_trace._indexing import getitem
@@ -42,6 +42,8 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
         if other and hasattr(type(other[0]), "agnostic_number"):  # it has the reflected operator
             return NotImplemented
         xp = self.tape.backend.xp
+        if name == "matmul" and autocast_dtype():
+            return xp.matmul(*other, self) if reflected else xp.matmul(self, *other)
         op = xp.ops[name]
         result = apply(op, *other, self) if reflected else apply(op, self, *other)
         return xp.for_caller(name, result) if ASKED else result
@@ -184,7 +186,9 @@ class Tracer(Recorded):
         if standard is None or options:
             keywords = ", ".join(f"{keyword}=..." for keyword in options)
             raise unsupported(f"The ufunc {name}({keywords})", _USE_XP)
-        return apply(self.tape.backend.xp.ops[standard], *inputs)
+        xp = self.tape.backend.xp
+        rounded = standard == "matmul" and autocast_dtype()
+        return xp.matmul(*inputs) if rounded else apply(xp.ops[standard], *inputs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         # A library comes here if a plain array, such as a mask, was the first that it was given.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+from agnostic.backend._internal import autocast_dtype, autocast_matmul, autocast_tensordot
 from agnostic_trace import _indexing
 from agnostic_trace._array import ASKED
 from agnostic_trace._buffer import CREATORS, BufferProxy, call_unboxed, for_caller, holds_tracer
@@ -74,6 +75,7 @@ class Namespace(_Module):
     """
 
     for_caller = staticmethod(for_caller)
+    backend: Any
 
     def __init__(
         self, base: Any, kernels: Mapping[str, Function], placed: Callable[[Function], Function]
@@ -159,7 +161,24 @@ class Namespace(_Module):
                     return recorded(*args, **options)
             return plain(*args, **options)
 
-        return function
+        kind = name.removeprefix("linalg.")
+        return self._autocasting(function, kind) if kind in ("matmul", "tensordot") else function
+
+    def _autocasting(self, function: Function, name: str) -> Function:
+        @functools.wraps(function, updated=())
+        def product(*args: Any, **options: Any) -> Any:
+            if not autocast_dtype() or not all(hasattr(x, "dtype") for x in args[:2]):
+                return function(*args, **options)
+
+            def run(x: Any, y: Any) -> Any:
+                return function(x, y, *args[2:], **options)
+
+            if name == "matmul":
+                return autocast_matmul(self.backend, run, *args[:2])
+            axes = args[2] if args[2:] else options.get("axes", 2)
+            return autocast_tensordot(self.backend, run, args[0], args[1], axes)
+
+        return product
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from agnostic.backend import get_backend
+from agnostic.backend._internal import autocast_dtype, autocast_matmul, autocast_tensordot
 from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array, Tensor, avoiding_tf32
 from agnostic_tensorflow._indexing import broadcast, getitem
@@ -43,6 +45,8 @@ from agnostic_trace import matrix_power as portable_matrix_power
 
 
 def matmul(x1: Any, x2: Any, /) -> Array:
+    if autocast_dtype():
+        return autocast_matmul(get_backend("tensorflow"), matmul, *_arrays(x1, x2))
     x, y = pair(x1, x2)
     ranks = rank(x), rank(y)
     if 0 in ranks:
@@ -56,6 +60,10 @@ def matmul(x1: Any, x2: Any, /) -> Array:
     return Array(tf.squeeze(product, added) if added else product)
 
 
+def _arrays(x1: Any, x2: Any) -> tuple[Array, Array]:
+    return Array(tensor(x1)), Array(tensor(x2))
+
+
 def _product(multiply: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
     if x.dtype == tf.float32 and avoiding_tf32.get():
         return tf.cast(multiply(tf.cast(x, tf.float64), tf.cast(y, tf.float64)), tf.float32)
@@ -67,6 +75,9 @@ def matrix_transpose(x: Any, /) -> Array:
 
 
 def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Array:
+    if autocast_dtype():
+        run = partial(tensordot, axes=axes)
+        return autocast_tensordot(get_backend("tensorflow"), run, *_arrays(x1, x2), axes)
     x, y = pair(x1, x2)
     left, right = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     left, right = many_axes(left, rank(x)), many_axes(right, rank(y))

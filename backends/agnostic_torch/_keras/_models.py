@@ -19,7 +19,7 @@ from agnostic.port import PortedModel
 from agnostic.port._internal import Inputs, patched
 from agnostic.random._internal import apart, note_own_draws
 from agnostic.train import Aux, Context
-from agnostic.train._internal import Forward, is_probing
+from agnostic.train._internal import Forward, is_probing, unscaled_loss
 from agnostic_keras._internal import LOSS_SCALE, KerasCall, KerasModel, torch_random
 from agnostic_torch._autograd import reached_by
 from agnostic_torch._export._model import export_model
@@ -85,7 +85,7 @@ class LentModel(KerasModel):
         if self._scaled and ctx.train and value.requires_grad:
             leaves = [*[x.value for x in self.weights.values()], *tree.leaves(batch)]
             value = _with_scaled_gradients(value, leaves)
-        return value, aux
+        return unscaled_loss(value, ctx), aux  # which the runner scales itself
 
     def _own_loss(self, batch: Tree, ctx: Context) -> tuple[Tensor, Aux, Callable[[], bool]]:
         zeros: list[Tensor] = []
