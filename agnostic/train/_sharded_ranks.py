@@ -35,16 +35,8 @@ class ShardedRanks(Ranks):
 
     observes = False
 
-    def __init__(
-        self, setup: Setup, world: Communicator, *, custom: bool, phases: Any, devices: int
-    ) -> None:
-        refused = {
-            "SAM": setup.more.sam,
-            "Sophia": setup.more.sophia,
-            "phases=": phases,
-            "several devices=": devices > 1,
-            "a TrainStep": custom,
-        }
+    def __init__(self, setup: Setup, world: Communicator, *, custom: bool) -> None:
+        refused = {"SAM": setup.more.sam, "Sophia": setup.more.sophia, "a TrainStep": custom}
         if given := [name for name, x in refused.items() if x]:
             raise _unsupported(given[0])
         setup.fallback.run_eagerly("it is sharded over ranks")
@@ -71,7 +63,7 @@ class ShardedRanks(Ranks):
         return found
 
     def _weighed(self, loss_fn: LossFunction, params: Tree, batch: Tree, ctx: Context) -> Any:
-        """The forward pass. It states the whole batch's weight, which the shards' gradients have."""
+        """The forward pass. It states the whole batch's weight, as the shards' gradients have."""
         portion, effects = self._portion, current_effects()
         assert effects is not None
         effects.portion = portion
