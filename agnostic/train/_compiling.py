@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import MAX_TRACES, Array, traced
+from agnostic.backend._internal import MAX_TRACES, Array, FlatFunction, traced
 from agnostic.errors import BackendError
 from agnostic.tree import Structure, flatten
 from agnostic.tree._internal import Tree, filler
@@ -27,6 +27,8 @@ class TreeLayout:
 
     repeats = False
     """Whether one `Batch` may stand for several, because `batch` chooses rows by its index."""
+    guessed_rows = False
+    """Whether the batch was joined along its first axis, which nobody has said to be the rows."""
 
     def __init__(self, structure: Structure, frame: Sequence[Any], *fixed: Any) -> None:
         self.structure, self.frame = structure, frame
@@ -160,6 +162,9 @@ class Compiled:
         fallback.run_eagerly(failure)
         return result
 
+    def _traced(self, fn: FlatFunction, arrays: list[Array], carried: int | None) -> Any:
+        return traced(self._backend, fn, arrays, carried)
+
     def _known(self, key: Any) -> _StepTrace | None:
         try:
             return self._traces.get(key)
@@ -209,4 +214,4 @@ class _StepTrace:
             trace._layout = layout
             return results
 
-        self.run = traced(backend, flat, arrays, carried)
+        self.run = owner._traced(flat, arrays, carried)

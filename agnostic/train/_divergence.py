@@ -16,7 +16,7 @@ from time import monotonic
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import FLOATING, dtype_name
+from agnostic.backend._internal import FLOATING, dtype_name, is_sharded
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import Repository
 from agnostic.snapshot._internal import (
@@ -26,7 +26,6 @@ from agnostic.snapshot._internal import (
     diverged,
     non_finite_leaves,
 )
-from agnostic.train._placement import local_parts
 from agnostic.tree import flatten
 from agnostic.tree._internal import Tree, describe_all
 
@@ -130,5 +129,6 @@ class StateWatch:
     def _is_finite(self, x: object) -> bool:
         if not self._backend.owns(x) or dtype_name(x.dtype) not in FLOATING:  # type: ignore[attr-defined]
             return True
-        parts = local_parts(self._backend, x)  # when to look is up to each rank's own clock
+        # Each rank looks at its own part, and by its own clock.
+        parts = [shard.data for shard in self._backend._shards(x)] if is_sharded(x) else [x]
         return all(np.isfinite(self._backend.to_host(part)).all() for part in parts)

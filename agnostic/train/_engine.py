@@ -10,7 +10,10 @@ import numpy as np
 
 from agnostic.backend._internal import Array
 from agnostic.optim import Execution, Sophia
+from agnostic.optim._internal import Parameters
 from agnostic.train._compiling import TreeLayout
+from agnostic.train._joining import check_rows
+from agnostic.train._mesh import MeshSetup
 from agnostic.train._metrics import Names
 from agnostic.train._more_passes import HessianPass, with_hessian
 from agnostic.train._parallel import DataParallel
@@ -22,6 +25,7 @@ from agnostic.train._train_step import (
     Gradients,
     Setup,
     TrainState,
+    Writes,
     gradients,
     ticked,
     unpacked,
@@ -40,6 +44,7 @@ class Engine(ABC):
     """Of `(params, buffers)`."""
     _clock: Array
     _batches_done: int
+    _rows_checked = False
 
     def __init__(self, setup: Setup, parallel: DataParallel | None, phases: Phases | None) -> None:
         self._setup, self._backend = setup, setup.backend
@@ -69,6 +74,10 @@ class Engine(ABC):
 
         Returns the names of each step's metrics, and how many steps there were.
         """
+        if batch.layout.guessed_rows and not self._rows_checked:
+            self._rows_checked = True
+            arrays = [self._clock, *self._model_arrays()[0], *batch.arrays]
+            check_rows(self._setup, step, arrays, self._model, batch)
         known = ("weight", batch.rows), ("last", batch.last)
         inputs = {name: x for name, x in known if name in self._setup.inputs}
         if self._setup.more.sophia is not None:
@@ -76,7 +85,7 @@ class Engine(ABC):
         names, times = self._run(step, batch, inputs, most, room)
         self._batches_done += times
         if batch.doubt is not None:  # shares go by rows, whatever the step weighs the batch by
-            batch.doubt(names if self._parallel is None else ())
+            batch.doubt(names if self._parallel is None or batch.share is not None else ())
         return names, times
 
     def _run(
@@ -157,4 +166,17 @@ class Engine(ABC):
 
 
 def _gradients(setup: Setup, step: TrainStep, arrays: list[Array], *layouts: TreeLayout) -> Any:
-    return ticked(setup, arrays[0]), *gradients(setup, step, *unpacked(setup, arrays, *layouts))
+    params, batch, ctx = unpacked(setup, arrays, *layouts)
+    found = gradients(setup, step, params, batch, ctx)
+    if isinstance(setup, MeshSetup):
+        found = found._replace(
+            grads=setup.place.pinned(found.grads, Parameters(setup.rule, params).arrays),
+            buffers=pinned_writes(setup, found.buffers, flatten(ctx.buffers)[0]),
+            params=pinned_writes(setup, found.params, flatten(params)[0]),
+        )
+    return ticked(setup, arrays[0]), *found
+
+
+def pinned_writes(setup: Setup, new: Writes, old: Any) -> Writes:
+    """`Place.pinned`, with the models at the same positions in `old`."""
+    return dict(zip(new, setup.place.pinned([*new.values()], [old[at] for at in new]), strict=True))

@@ -12,7 +12,8 @@ from agnostic.backend import Backend
 from agnostic.backend._internal import Array
 from agnostic.optim._internal import Binding
 from agnostic.train._compiling import TreeLayout
-from agnostic.train._engine import Engine
+from agnostic.train._engine import Engine, pinned_writes
+from agnostic.train._metrics import Names
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import (
     Gradients,
@@ -40,6 +41,7 @@ class FusedEngine(Engine):
         self._wraps = self._backend.is_wrapped(self._log)
         self._unwraps = type(self._backend).unwrap is not Backend.unwrap
         self._finish = setup.compiled(_finish)
+        self._kept = setup.compiled(_kept)
         self._flags = [setup.place.put(np.array(x, setup.log_dtype), "the log") for x in (0, 1)]
         self._unlogged: list[Array] = []
         """The flags and metrics of the latest steps, which join the log in one operation."""
@@ -101,15 +103,21 @@ class FusedEngine(Engine):
             self._set_params(self._constrained(on_device, binding.params(), unwritten))
         if "predicted" in inputs:
             return
+        keys, new = tuple(found.buffers), found.buffers
+        both = [*new.values(), *map(self._buffers.__getitem__, keys)]
+        if step._overflows and keys:  # only the gradients overflowed, if the loss is finite
+            self._keep(self._kept(None, [found.inputs["finite"], *both], (keys,), both))
+            keys, new, both = (), {}, []
         if type(skips) is int:  # the optimizer keeps its scalars on the host, so no call is needed
             self._unlogged += self._flags[not skips], *found.metrics.values()
-            new = {} if skips else found.buffers
+            new = {} if skips else new
         else:
-            both = [*found.buffers.values(), *map(self._buffers.__getitem__, found.buffers)]
             arrays = [self._whole_log(), backend.wrap(skips), *found.metrics.values(), *both]
-            keys = tuple(found.metrics), tuple(found.buffers), tuple(found.buffers)
-            self._log, new = self._finish(None, arrays, keys, both)
-        for at, x in new.items():
+            self._log, new = self._finish(None, arrays, (tuple(found.metrics), keys), both)
+        self._keep(new)
+
+    def _keep(self, buffers: Writes) -> None:
+        for at, x in buffers.items():
             self._buffers[at] = x
 
     def log(self) -> np.ndarray:
@@ -129,8 +137,15 @@ def _constrained(setup: Setup, skips: Array, params: Tree, unwritten: Writes) ->
     return constrained(setup, skips == 0, params, unwritten)
 
 
-def _finish(setup: Setup, _: None, arrays: list[Array], *keys: Any) -> Any:
+def _finish(setup: Setup, _: None, arrays: list[Array], names: Names, keys: Any) -> Any:
     """The log, and the buffers that `apply_gradients` would keep, from the skips in a row."""
-    log, finite, rest = arrays[0], arrays[1] == 0, iter(arrays[2:])
-    metrics, new, old = (dict(zip(own, rest, strict=False)) for own in keys)
-    return logged(setup, log, metrics, finite), if_finite(setup, finite, new, old)
+    log, finite, rest = arrays[0], arrays[1] == 0, arrays[2:]
+    log = logged(setup, log, dict(zip(names, rest, strict=False)), finite)
+    return log, _kept(setup, None, [finite, *rest[len(names) :]], keys)
+
+
+def _kept(setup: Setup, _: None, arrays: list[Array], keys: Any) -> Writes:
+    """From a flag, and then the new and the old buffers at `keys`: the new ones, if it is set."""
+    rest = iter(arrays[1:])
+    new, old = (dict(zip(keys, rest, strict=False)) for _ in range(2))
+    return pinned_writes(setup, if_finite(setup, arrays[0], new, old), old)

@@ -11,7 +11,14 @@ import numpy as np
 from agnostic.backend import Backend
 from agnostic.backend._internal import compute_dtype, describe_array, is_array, is_sharded
 from agnostic.distributed import Communicator
-from agnostic.distributed._internal import agree, first_ranks, layout_of, on_every_rank, rank_device
+from agnostic.distributed._internal import (
+    agree,
+    first_ranks,
+    layout_of,
+    on_every_rank,
+    rank_device,
+    together,
+)
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Accumulate, Clip, Execution, LossScale, Rule
 from agnostic.optim._internal import (
@@ -26,15 +33,18 @@ from agnostic.optim._internal import (
 )
 from agnostic.phase import DeterministicPhaseConfig
 from agnostic.train._checkpoints import like
-from agnostic.train._division import divided
+from agnostic.train._division import Division
 from agnostic.train._engine import Engine
+from agnostic.train._frozen import same_bits
 from agnostic.train._fused_engine import FusedEngine
+from agnostic.train._joining import JoinedBatches
+from agnostic.train._mesh import MeshPlace, MeshSetup, checked_mesh
 from agnostic.train._metrics import MetricFunctions
-from agnostic.train._more_passes import taken_over
+from agnostic.train._more_passes import lowers_scale, taken_over
 from agnostic.train._parallel import DataParallel, Devices, Ranks
 from agnostic.train._phases import Phases
-from agnostic.train._placement import local_parts, same_bits
 from agnostic.train._pure_engine import PureEngine, is_small
+from agnostic.train._sharded_ranks import ShardedRanks
 from agnostic.train._source import Place, Source
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import Setup, TrainState
@@ -51,6 +61,8 @@ class ModelState:
 
     sharded: bool
     """Whether the framework has spread a parameter or a buffer over a mesh."""
+    place: Place
+    """Where sources put their batches. On a mesh of several processes, `divided` takes them on."""
 
     def __init__(
         self,
@@ -83,14 +95,28 @@ class ModelState:
         backend, guarded = tree.backend, guarded._for_shapes(tree.shapes)
         if isinstance(devices, str):
             raise DataError(f"devices must be a list of names, such as [{devices!r}].")
+        _check_buffers(buffers)
         given = to_paths({"params": params, "buffers": buffers})
         spread = {path: x for path, x in given.items() if is_sharded(x)}
         self.sharded = bool(spread)
         names = _devices(world, backend, devices, backend.device_of(tree.arrays[0]))
+        if world.world_size > 1:
+            layout = {**layout_of("parameter", params), **layout_of("buffer", buffers)}
+            agree(world, layout, rule=guarded, phases=phases, devices=len(names), sharded=[*spread])
+        mesh = None
         if spread:
             _check_sharded(devices, phases)
             names = [backend.device_of(next(iter(spread.values())))]
-        self.place = Place(backend, names[0])
+            with together(world):
+                mesh = checked_mesh(backend, spread, world)
+        self.place = place = Place(backend, names[0])
+        self._ways_back = {}
+        if mesh is not None:
+            ordinary = {k: x for k, x in given.items() if backend.owns(x) and k not in spread}
+            self._ways_back = {path: mesh.way_back(x) for path, x in ordinary.items()}
+            place = MeshPlace.of(place, mesh)
+            if world.world_size == 1:
+                self.place = place
         self.phases = None
         if phases is not None:
             if isinstance(rule, LossScale):
@@ -102,21 +128,22 @@ class ModelState:
                 phases, guarded, tree, self.place, compile=flag("compile", compile)
             )
             guarded = self.phases.rule
-        log_dtype = compute_dtype(tree.arrays)
-        setup = Setup(self.place, guarded, metrics or {}, flag("compile", compile), log_dtype, more)
+        kind, log_dtype = Setup if mesh is None else MeshSetup, compute_dtype(tree.arrays)
+        setup = kind(place, guarded, metrics or {}, flag("compile", compile), log_dtype, more)
         self.setup = setup
-        _check_buffers(buffers)
+        if mesh is not None:
+            params, buffers = _first_ranks(world, (params, buffers))
         params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
-        if world.world_size > 1:
-            layout = {**layout_of("parameter", params), **layout_of("buffer", buffers)}
-            agree(world, layout, rule=guarded, phases=phases, devices=len(names), sharded=[*spread])
+        parallel: DataParallel | None = None
+        if mesh is None and world.world_size > 1:
             if len(names) > 1:
                 raise DataError(
                     "A rank trains on one device. Start one rank for each, without devices=."
                 )
             params, buffers = self._taken(_first_ranks(world, (params, buffers)), copy=False)
-        parallel: DataParallel | None = None
-        if world.world_size > 1:
+        if spread and mesh is None:
+            parallel = ShardedRanks(setup, world, custom=custom)
+        elif mesh is None and world.world_size > 1:
             parallel = Ranks(setup, world)
         elif len(names) > 1:
             self.settings["devices"] = len(names)
@@ -134,9 +161,11 @@ class ModelState:
         execution.engine, execution.reason = usual.engine, f"the model runs eagerly: {reason}"
         return execution
 
-    def divided(self, source: Source) -> Source:
+    def divided(self, source: Source) -> Division:
         """`source`, as this process of several goes through it."""
-        return divided(source, self.communicator)
+        if isinstance(place := self.setup.place, MeshPlace):
+            return JoinedBatches(source, self.communicator, place)
+        return Division(source, self.communicator, collective=self.sharded)
 
     def state(self) -> TrainState:
         """Everything, as the framework's own arrays, valid until the next step."""
@@ -150,6 +179,15 @@ class ModelState:
     def copied(self, tree: Tree) -> Tree:
         """A copy of `tree` on the model's device, as the framework's own arrays."""
         return tree_map(self.place.backend.unwrap, self._taken(tree, copy=True))
+
+    def exported(self, params: Tree, buffers: Tree) -> tuple[Tree, Tree]:
+        """A copy for the user, in which each array lies where the one that was given did."""
+        leaves, structure = flatten(self.copied({"params": params, "buffers": buffers}))
+        for at, path in enumerate(structure.paths() if self._ways_back else ()):
+            if path in self._ways_back and leaves[at] is not None:
+                leaves[at] = self._ways_back[path](leaves[at])
+        found = structure.unflatten(leaves)
+        return found["params"], found["buffers"]
 
     def load(self, saved: TrainState) -> None:
         """Load a copy of `saved`. An error changes nothing."""
@@ -178,13 +216,13 @@ class ModelState:
 
     def _checked(self, saved: TrainState) -> TrainState:
         """`saved` in the containers of this model, with the frozen arrays that are the same."""
-        now, rule, backend = self.state(), self.setup.rule, self.place.backend
+        now, rule = self.state(), self.setup.rule
         params, buffers = self._like(saved.params, saved.buffers)
         tree = Parameters(rule, now.params)
         fitting(rule, tree, saved.opt_state, now.opt_state)
         leaves = flatten(params)[0]
         for at, (path, old) in enumerate(zip(tree.all_paths, tree.frame, strict=True)):
-            if is_array(old) and not rule._trains(path) and same_bits(backend, old, leaves[at]):
+            if is_array(old) and not rule._trains(path) and same_bits(old, leaves[at]):
                 leaves[at] = old
         return TrainState(tree.structure.unflatten(leaves), buffers, saved.opt_state)
 
@@ -200,12 +238,16 @@ class ModelState:
         """Report an epoch's metric to the schedules that follow one, if there are any."""
         if metric_followers(self.setup.rule):
             state, value = self.engine.state().opt_state, metric()
-            backend, slots = self.place.backend, state["shared"]
-            shared = {k: backend.to_numpy(local_parts(backend, x)[0]) for k, x in slots.items()}
+            shared = {name: self.place.backend.to_numpy(x) for name, x in state["shared"].items()}
             numbers = {name: x.item() for name, x in shared.items()}
             for name, x in observed(self.setup.rule, numbers, value).items():
                 shared[name] = np.asarray(x, shared[name].dtype)
             self.engine.load_opt_state({**state, "shared": shared})
+
+    def lowers_scale(self) -> bool:
+        """Whether a step that is skipped with a finite loss is the loss scale finding its level."""
+        to_host, slot = self.place.backend.to_host, self.engine._shared_slot
+        return lowers_scale(self.setup.rule, lambda name: to_host(slot(name)))
 
     def _taken(self, tree: Tree, *, copy: bool, like: Tree = None) -> Tree:
         backend = self.place.backend

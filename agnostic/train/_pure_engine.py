@@ -111,7 +111,7 @@ def _whole_step(
     batch = data.batch(setup.backend, rest[own.count :], clock[1])
     state, metrics, finite = train_step(setup, step, own.fill(rest), batch, clock, **dict(inputs))
     log = logged(setup, log, metrics, finite)
-    return ticked(setup, clock), log, _flat(setup, own, state), tuple(metrics)
+    return ticked(setup, clock), log, _flat(setup, own, state, rest), tuple(metrics)
 
 
 def _second_half(
@@ -127,8 +127,9 @@ def _second_half(
     state, finite = apply_gradients(setup, step, own.fill(rest), found, **dict(inputs))
     if "predicted" not in dict(inputs):
         log = logged(setup, log, found.metrics, finite)
-    return log, _flat(setup, own, state)
+    return log, _flat(setup, own, state, rest)
 
 
-def _flat(setup: Setup, layout: TreeLayout, state: TrainState) -> list[Array]:
-    return [*map(setup.backend.wrap, compress(align(layout.structure, state), layout.is_array))]
+def _flat(setup: Setup, layout: TreeLayout, state: TrainState, old: list[Array]) -> list[Array]:
+    new = compress(align(layout.structure, state), layout.is_array)
+    return setup.place.pinned([*map(setup.backend.wrap, new)], old)

@@ -10,10 +10,9 @@ import numpy as np
 
 from agnostic._internal import summaries_match, summary
 from agnostic.backend import Backend
-from agnostic.backend._internal import Array, backend_of, is_array, is_sharded
+from agnostic.backend._internal import Array, backend_of, is_array, is_sharded, placed_like
 from agnostic.errors import BackendError, DataError
 from agnostic.train._compiling import TreeLayout
-from agnostic.train._placement import sharded_like
 from agnostic.tree import flatten, to_paths
 from agnostic.tree._internal import Tree, describe
 
@@ -106,7 +105,7 @@ class Place(NamedTuple):
             if is_array(x):
                 try:
                     if models and is_sharded(models[position]):
-                        moved = sharded_like(backend, x, models[position], copy=copy)
+                        moved = placed_like(x, models[position], copy=copy)
                     else:
                         moved = self._moved(x, copy=copy)
                 except BackendError as error:
@@ -123,6 +122,10 @@ class Place(NamedTuple):
         """A batch from a tree. Its shapes, and its leaves that are not arrays, select a trace."""
         layout, arrays = TreeLayout.of(self.backend, self.put(tree, "a batch", copy=copy))
         return Batch(arrays, layout, rows, last)
+
+    def pinned(self, results: list[Any], models: Sequence[Array]) -> list[Any]:
+        """For a compiled step to return: `results`, each placed as its argument in `models` is."""
+        return results
 
 
 class DataPass(NamedTuple):
