@@ -33,6 +33,11 @@ class TorchBackend(Backend):
     _sharding = staticmethod(_shards.sharding)
     _assembled = staticmethod(_shards.assembled)
     _gathered = staticmethod(_shards.gathered)
+    _resharded = staticmethod(_shards.resharded)
+    _slot_like = staticmethod(_shards.slot_like)
+    _keeping_shardings = staticmethod(_shards.keeping_shardings)
+    _blocks = staticmethod(_shards.blocks)
+    _communicator = staticmethod(_shards.communicator)
     _shards = staticmethod(_shards.shards)
 
     def owns(self, x: Any) -> bool:
@@ -79,6 +84,11 @@ class TorchBackend(Backend):
 
     def _autocasting(self) -> bool:
         return any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "mps", "xpu"))
+
+    def _autocast(self, dtype: str | None) -> Any:
+        from agnostic_torch._autocast import products_in
+
+        return products_in(dtype)
 
     def _tf32_switches(self, matmul_only: bool) -> Switches:
         # The older setters come first: after only the newer, PyTorch's own getters can raise.

@@ -1,5 +1,8 @@
 """Tensors to NumPy arrays and back, for the dtypes that torch cannot hand over itself too."""
 
+import sys
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -19,6 +22,14 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def is_dtensor(x: Any) -> bool:
+    """Without importing `torch.distributed.tensor`, which is slow."""
+    if type(x) in (torch.Tensor, torch.nn.Parameter):
+        return False
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(x, kind)
+
+
 def dense(x: torch.Tensor) -> torch.Tensor:
     """`x` with a strided layout. Repeated indices of a sparse tensor are summed."""
     return x if x.layout is torch.strided else x.to_dense()
@@ -36,6 +47,14 @@ def from_numpy(array: np.ndarray, *, copy: bool) -> torch.Tensor:
 
 
 def to_numpy(x: torch.Tensor) -> np.ndarray:
+    if is_dtensor(x):
+        pairs = zip(x.placements, x.device_mesh.shape, strict=True)
+        if any(ways > 1 and not placement.is_replicate() for placement, ways in pairs):
+            raise BackendError(
+                f"This rank holds only a part of a DTensor with the placements {x.placements}. "
+                "Call x.full_tensor() on every rank for all of it, or x.to_local() for the part."
+            )
+        x = x.detach().to_local()
     if x.is_meta or x.is_quantized or x.is_nested:
         raise BackendError(
             "A meta, quantized or nested tensor has no plain values to read. "

@@ -1,6 +1,7 @@
 """PyTorch's private names. Without those of recording, `compile` runs eagerly."""
 
 import functools
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -54,6 +55,15 @@ _STEP_HOOKS = [
     private(f"torch.optim.optimizer:_global_optimizer_{x}_hooks") for x in ("pre", "post")
 ]
 _profiling = private("torch._C._autograd:_profiler_enabled")
+
+
+# For DTensors: the tensor that one holds, and an object that is equal for equal layouts
+local_of, layout_of = attrgetter("_local_tensor"), attrgetter("_spec")
+
+
+def with_local(x: Any, part: torch.Tensor) -> Any:
+    """A `DTensor` laid out as `x` is, around `part`, whatever device that is on."""
+    return type(x)(part, layout_of(x), requires_grad=False)
 
 
 def foreach(name: str) -> Any:
@@ -120,3 +130,24 @@ def hidden_from_dynamo(method: Any) -> Any:
         skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
         frames.set_code_exec_strategy(method.__code__, skip)
     return method
+
+
+# For a module under `fully_shard`
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """The `FSDPParamGroup`s that `fully_shard` made for `module` itself."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group]) if groups is None else groups)
+
+
+def is_fsdp_root(module: Any) -> bool:
+    return bool(module._get_fsdp_state()._is_root)
+
+
+def swap_fsdp_shard(param: Any, local: torch.Tensor, padded: torch.Tensor) -> tuple[Any, Any]:
+    """Give an `FSDPParam` another shard, and the flat, padded form of it. Returns those it had."""
+    before = param.sharded_param._local_tensor, param._sharded_param_data
+    param.sharded_param._local_tensor, param._sharded_param_data = local, padded
+    return before

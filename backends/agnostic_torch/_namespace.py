@@ -10,7 +10,11 @@ import torch as _torch
 from array_api_compat.common._aliases import UniqueAllResult
 from array_api_compat.torch import *  # noqa: F403
 
-from agnostic_torch import _host
+from agnostic.backend._internal import autocast_dtype as _autocast_dtype
+from agnostic.backend._internal import product_dtype as _product_dtype
+from agnostic_torch import _host, _mesh_axes, _shards
+
+agnostic_on_whole, agnostic_total = _shards.on_whole, _mesh_axes.total
 
 
 def asarray(
@@ -53,6 +57,12 @@ def linspace(start: Any, stop: Any, /, num: int, **options: Any) -> _torch.Tenso
     fractions = _compat.linspace(0, 1, num, **options)
     ends = asarray([start, stop], dtype=fractions.dtype, device=options.get("device"))
     return _torch.lerp(*ends, fractions.to(ends.device))
+
+
+def matmul(x1: _torch.Tensor, x2: _torch.Tensor, /, **options: Any) -> _torch.Tensor:
+    """In mixed precision, does not widen an operand that is about to be rounded again."""
+    rounded = x1.dtype != x2.dtype and _autocast_dtype() and _product_dtype((x1, x2))
+    return (_torch.matmul if rounded else _compat.matmul)(x1, x2, **options)
 
 
 def sign(x: _torch.Tensor, /) -> _torch.Tensor:

@@ -17,6 +17,7 @@ from agnostic.tree import format_path
 from agnostic.tree._internal import describe_all
 from agnostic_torch._native import plain
 from agnostic_torch._param_groups import Group, GroupRule, grouped, listed, same_members
+from agnostic_torch._shards import local
 
 State = dict[torch.Tensor, dict[str, Any]]
 
@@ -328,7 +329,7 @@ def _assign(params: list[torch.Tensor], values: list[torch.Tensor]) -> None:
 
     After an interrupt it is called again, so the sums replace the items of the list `values`.
     """
-    views = [(p.data_ptr(), p.shape, p.stride()) for p in params]
+    views = [(local(p).data_ptr() or id(p), p.shape, p.stride()) for p in params]
     if len(set(views)) < len(views):
         sums: dict[Any, torch.Tensor] = {}
         for view, p, x in zip(views, params, values, strict=True):

@@ -15,12 +15,15 @@ import torch
 
 from agnostic.backend import Backend
 from agnostic.backend._internal import Commit, Tuning
+from agnostic.errors import BackendError
 from agnostic.extend import Stepper, StepSpec
 from agnostic_torch._algebra import TorchAlgebra
 from agnostic_torch._cuda import gpu_of, stream_of
 from agnostic_torch._foreach import ForeachEngine, ForeachStepper
+from agnostic_torch._host import is_dtensor
 from agnostic_torch._internals import LIBRARY, TensorGuards, memory_of
-from agnostic_trace.cuda import CudaStepper
+from agnostic_torch._sharded_step import ShardedForeachStepper, ShardedStepper
+from agnostic_trace.cuda import CudaEngine
 from agnostic_trace.fusion import HostEngine, HostLaunch, InPlaceStepper, Memory
 from agnostic_trace.stacked import StackedStepper
 
@@ -141,21 +144,30 @@ class _OpaqueMemory(_TorchMemory):
         return [(place << 40) + x.storage_offset() * x.itemsize for place, x in pairs]
 
 
+def _sharded(spec: StepSpec) -> bool:
+    return any(is_dtensor(leaf.p) for leaf in spec.leaves)
+
+
 def make_stepper(backend: Backend, spec: StepSpec) -> Stepper:
     device = spec.leaves[0].p.device
+    kind, memory = ShardedStepper if _sharded(spec) else InPlaceStepper, _TorchMemory(device)
     if device.type == "cpu":
-        return InPlaceStepper(backend, spec, _TorchMemory(device), TeamEngine())
+        return kind(backend, spec, memory, TeamEngine())
     if device.type == "cuda" and (gpu := gpu_of(device.index)):
-        return CudaStepper(backend, spec, _TorchMemory(device), gpu, partial(stream_of, device))
+        where, stream = backend.device_of(spec.leaves[0].p), partial(stream_of, device)
+        return kind(backend, spec, memory, CudaEngine(backend, where, memory, gpu, stream))
     return foreach_stepper(backend, spec)
 
 
 def foreach_stepper(backend: Backend, spec: StepSpec) -> Stepper:
     device = spec.leaves[0].p.device
     memory = _TorchMemory if device.type in ("cpu", "cuda") else _OpaqueMemory
-    return ForeachStepper(backend, spec, memory(device), ForeachEngine())
+    kind = ShardedForeachStepper if _sharded(spec) else ForeachStepper
+    return kind(backend, spec, memory(device), ForeachEngine())
 
 
 def stacked_stepper(backend: Backend, spec: StepSpec) -> Stepper:
+    if _sharded(spec):
+        raise BackendError("the rule is not elementwise, and the parameters are sharded")
     memory = _TorchMemory(spec.leaves[0].p.device)
     return StackedStepper(backend, spec, memory, TeamEngine(), TorchAlgebra())

@@ -6,4 +6,4 @@ it, which `_stepper` launches, and `_draws` does both for random numbers. `_driv
 
 from agnostic_trace.cuda._draws import draw, fold, threefry
 from agnostic_trace.cuda._driver import Gpu, gpu
-from agnostic_trace.cuda._stepper import CudaStepper
+from agnostic_trace.cuda._stepper import CudaEngine, CudaStepper

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import Commit
+from agnostic.backend._internal import Commit, finish
 from agnostic.extend import Array, StepSpec
 from agnostic_trace.cuda._driver import Gpu, KernelCall
 from agnostic_trace.cuda._loops import CHUNK, TABLES, Round
@@ -22,6 +22,7 @@ from agnostic_trace.cuda._scalars import PAGE_WORDS, ScalarProgram, Slot
 from agnostic_trace.cuda._source import PRELUDE, THREADS
 from agnostic_trace.fusion import (
     GRAD,
+    Combiner,
     InPlaceStepper,
     Memory,
     Recipe,
@@ -39,11 +40,11 @@ class CudaStepper(InPlaceStepper):
     def __init__(
         self, backend: Backend, spec: StepSpec, memory: Memory, gpu: Gpu, stream: Callable[[], int]
     ) -> None:
-        engine = _CudaEngine(backend, backend.device_of(spec.leaves[0].p), memory, gpu, stream)
+        engine = CudaEngine(backend, backend.device_of(spec.leaves[0].p), memory, gpu, stream)
         super().__init__(backend, spec, memory, engine)
 
 
-class _CudaEngine(StepEngine):
+class CudaEngine(StepEngine):
     name = "cuda"
 
     def __init__(
@@ -88,7 +89,7 @@ class _CudaPlan(StepPlan):
     def __init__(
         self,
         recipe: Recipe,
-        engine: _CudaEngine,
+        engine: CudaEngine,
         sizes: np.ndarray,
         addresses: dict[str, np.ndarray],
         state: Scalars,
@@ -125,6 +126,30 @@ class _CudaPlan(StepPlan):
             *scalars.tables(),
         )
         self._list_launches(scalars, loops, first_rows, engine.chunked(sizes, max(widths)) + own)
+        self._early: list[tuple[list[KernelCall], Callable[[], None]]] = []
+        """On parts of tensors: the launches of each round, and what combines its reductions."""
+        if engine.combiner is not None:
+            self._divide(
+                engine.combiner, results, first_rows, self._tables[(own[3] - own[0]) // 8 :]
+            )
+
+    def _divide(
+        self, combiner: Combiner, results: dict[int, int], first_rows: list[int], table: Array
+    ) -> None:
+        """Move all rounds but the last to `_early`. `table` starts with the `results`."""
+        values, batches = self.recipe.values, self.recipe.batches
+        leaves = range(sum(map(len, batches)))
+        kinds = {
+            (row, leaf): values[index].op
+            for index, row in results.items()
+            for leaf in batches[values[index].batch or 0]
+        }
+        calls = iter(self._calls)
+        for (first, end), count in zip(pairwise(first_rows), self._counts[:-1], strict=False):
+            cells = [(kinds.get((r, x), "sum"), x) for r in range(first, end) for x in leaves]
+            rows = table[first * len(leaves) : end * len(leaves)]
+            self._early.append((list(islice(calls, count)), partial(combiner(cells), rows)))
+        self._calls = list(calls)
 
     def _list_launches(
         self, scalars: ScalarProgram, loops: list[Round], first_rows: list[int], tables: list[int]
@@ -141,6 +166,8 @@ class _CudaPlan(StepPlan):
         for at, part in enumerate(parts):
             phases = scalars.starts[:2] if part is parts[-1] else (0, 0)
             run_scalars(phases, at * PAGE_WORDS, part.size)
+        self._counts: list[int] = []
+        """How many launches each round has."""
         for at, loop in enumerate(loops):
             if at:
                 run_scalars(scalars.starts[at : at + 2])
@@ -150,6 +177,7 @@ class _CudaPlan(StepPlan):
             if first_rows[at + 1] > first_rows[at]:
                 launches.append((f"agnostic_gather_{at}", tensors, tables))
                 lines += loop.gather(launches[-1][0], first_rows[at])
+            self._counts.append(len(launches) - sum(self._counts))
         function = partial(self._engine.gpu.function, "\n".join(lines))
         self._calls = [
             KernelCall(function(x), blocks, THREADS, words) for x, blocks, words in launches
@@ -173,6 +201,9 @@ class _CudaPlan(StepPlan):
             values[at, 0] = 0.0 if flag else float(x)
         for page, part in self._pages:
             page[:] = part
+        for calls, combine in self._early:
+            finish(engine.gpu.job(calls, engine.stream()))
+            combine()
         return engine.gpu.job(self._calls, engine.stream())
 
 

@@ -11,7 +11,7 @@ from agnostic_trace.fusion._in_place import InPlaceStepper, Memory
 from agnostic_trace.fusion._loop import OPERATORS, Line, Loop, chunk_table
 from agnostic_trace.fusion._nest import NestLaunch, Tiling
 from agnostic_trace.fusion._passes import BatchPass, rounds, stages
-from agnostic_trace.fusion._plan import Launch, Launcher, Scalars, StepEngine, StepPlan
+from agnostic_trace.fusion._plan import Combiner, Launch, Launcher, Scalars, StepEngine, StepPlan
 from agnostic_trace.fusion._products import ProductLaunch
 from agnostic_trace.fusion._recipe import (
     GRAD,
@@ -25,3 +25,4 @@ from agnostic_trace.fusion._recipe import (
 )
 from agnostic_trace.fusion._recording import LeafLayout, record_elementwise, recorded_total
 from agnostic_trace.fusion._replay import Misfit, Program, ReplayStepper, Run
+from agnostic_trace.fusion._split import SplitRecorder

@@ -114,7 +114,7 @@ class InPlaceStepper(Stepper):
                     "device"
                 )
         self._recorder = self._recorder_of(spec)
-        self._sizes = np.array([np.prod(leaf.shape, dtype=int) for leaf in self._recorder.leaves])
+        self._sizes = np.array([math.prod(p.shape) for p in self._params])
         self._take_state(spec)
         self._slots = [x for slots in self._per_element for x in slots.values()]
         self._locate()

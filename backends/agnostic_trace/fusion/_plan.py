@@ -29,6 +29,11 @@ class Scalars:
         self.leaves, self.shared = leaves, shared
 
 
+Combiner = Callable[[Sequence[tuple[str, int]]], Callable[[Array], None]]
+"""Given the kind and the leaf of some reductions, it makes the call that turns this process's
+results into those of the whole tensors, in place. They come as the 64-bit words of float64."""
+
+
 class StepPlan(ABC):
     """One recipe, ready to run on certain tensors."""
 
@@ -53,6 +58,8 @@ class StepEngine(ABC):
     name: str
     tuning: Tuning | None = None
     """One of `tunings`, for the plans that are made from now on."""
+    combiner: Combiner | None = None
+    """Set if the tensors are parts of ones that are split among processes."""
 
     @abstractmethod
     def plan(
@@ -180,7 +187,29 @@ class LaunchPlan(StepPlan):
                 for launch, _, reductions in passes
                 for row, index in enumerate(reductions)
             ]
-            self._program.append((calls, fills, [launch for launch, _, _ in passes], results))
+            launches, read = [x[0] for x in passes], self._reader(results)
+            self._program.append((calls, fills, launches, results, read))
+
+    def _reader(self, results: list[Any]) -> Callable[[], list[np.ndarray]]:
+        """The call that gives a round's reductions, of the whole tensors."""
+
+        def read() -> list[np.ndarray]:
+            return [launch.reduced(row) for _, launch, row, _ in results]
+
+        if self._engine.combiner is None or not results:
+            return read
+        values, batches = [self.recipe.values[x[0]] for x in results], self.recipe.batches
+        members = [batches[value.batch or 0] for value in values]
+        pairs = zip(values, members, strict=True)
+        combine = self._engine.combiner([(x.op, leaf) for x, leaves in pairs for leaf in leaves])
+        ends = np.cumsum([len(leaves) for leaves in members])[:-1]
+
+        def combined() -> list[np.ndarray]:
+            joined = np.concatenate(read())
+            combine(joined.view(np.int64))
+            return np.split(joined, ends)
+
+        return combined
 
     def point(self, gradients: np.ndarray) -> None:
         for launch, row, members in self._gradient_rows:
@@ -190,7 +219,7 @@ class LaunchPlan(StepPlan):
         """Run a step up to its last round, the only one that writes, and return that."""
         known, self._hyperparams[:] = self._known.copy(), hyperparams
         with np.errstate(all="ignore"):
-            for calls, fills, launches, results in self._program:
+            for calls, fills, launches, results, read in self._program:
                 for index, function, operands in calls:
                     known[index] = function(*operands(known))
                 for row, index in fills:
@@ -198,8 +227,8 @@ class LaunchPlan(StepPlan):
                 job = self._engine.job(launches)
                 if results:
                     finish(job)  # or its threads could still be at work in the next step
-                for index, launch, position, dtype in results:
-                    known[index] = launch.reduced(position).astype(dtype)
+                    for (index, _, _, dtype), x in zip(results, read(), strict=True):
+                        known[index] = x.astype(dtype)
         return functools.partial(self._commit, known, job)
 
     def _commit(self, known: list[Any], job: Commit) -> None:

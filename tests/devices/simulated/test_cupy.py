@@ -615,7 +615,7 @@ def test_batches_may_be_on_the_gpu_already():
 
 
 def test_a_read_in_each_step_would_show(monkeypatch):
-    monkeypatch.setattr(cuda._stepper._CudaEngine, "flag_address", lambda self, x: 0)
+    monkeypatch.setattr(cuda._stepper.CudaEngine, "flag_address", lambda self, x: 0)
     fit(ours := learner(GPU))
     assert reads_in_each_step(ours) == 1
 

@@ -1,0 +1,93 @@
+"""An optimizer's reductions across the ranks that hold the shards of its `DTensor`s.
+
+Ordinary tensors among them count as replicated.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from agnostic.extend import Array
+from agnostic_torch._host import is_dtensor
+from agnostic_torch._shards import gathered, sharding
+
+_FOLDS = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
+
+
+class MeshAxes:
+    """The process groups of the parameters' meshes, and which parameters each of them splits."""
+
+    def __init__(self, params: Sequence[Array]) -> None:
+        self._split: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        self._groups: dict[tuple[int, ...], Any] = {}
+        keys: dict[Any, list[tuple[int, ...]]] = {}
+        for leaf, p in enumerate(params):
+            if not is_dtensor(p):
+                continue
+            if (mesh := p.device_mesh) not in keys:
+                groups = mesh.get_all_groups()
+                keys[mesh] = [tuple(dist.get_process_group_ranks(x)) for x in groups]
+                self._groups.update(x for x in zip(keys[mesh], groups, strict=True) if x[0][1:])
+                self._device = mesh.device_type
+            for key, placement in zip(keys[mesh], p.placements, strict=True):
+                self._split[key].update(() if placement.is_replicate() else [leaf])
+
+    def combiner(self, cells: Sequence[tuple[str, int]]) -> Callable[[Array], None]:
+        """A `Combiner` that takes one collective for each axis.
+
+        Each rank folds the same numbers in the same order. Replicas take from each other only
+        what is not finite, so that all skip a step if one does.
+        """
+        mask = partial(torch.tensor, dtype=torch.bool, device=self._device)
+        with torch.inference_mode(False):
+            axes = [
+                (
+                    group,
+                    {
+                        kind: mask([x == kind and leaf in self._split[key] for x, leaf in cells])
+                        for kind in sorted({kind for kind, _ in cells})
+                    },
+                )
+                for key, group in self._groups.items()
+            ]
+        return partial(_combine, axes, self._device)
+
+    def agreed(self, flag: Any) -> torch.Tensor:
+        """Whether `flag` holds on every rank."""
+        x = torch.as_tensor(gathered(flag)).to(self._device, torch.int32, copy=True)
+        for group in self._groups.values():
+            dist.all_reduce(x, dist.ReduceOp.MIN, group)
+        return x > 0
+
+
+def _combine(axes: list[tuple[Any, dict[str, torch.Tensor]]], device: str, words: Array) -> None:
+    own = torch.as_tensor(words).view(torch.float64)
+    x = own.to(device)
+    for group, kinds in axes:
+        rows = x.new_empty((group.size(), len(x)))
+        dist.all_gather(list(rows.unbind()), x, group)
+        x = x + torch.where(rows.isfinite(), 0, rows).sum(0)
+        for kind, split in kinds.items():
+            x = torch.where(split, _FOLDS[kind](rows, 0), x)
+    own.copy_(x)
+
+
+def total(values: list[Array]) -> Array:
+    """The `Total` of a step that runs call by call. Each rank adds up its partial sums first."""
+    if True not in [is_dtensor(x) for x in values]:
+        return torch.stack(values).sum()
+    alike = defaultdict(list)
+    for x in values:
+        alike[sharding(x)].append(x)
+    result = torch.stack([gathered(torch.stack(x).sum()) for x in alike.values()]).sum()
+    if all(key and all(x.is_partial() for x in key[1]) for key in alike):
+        return result
+    finite = result.isfinite()  # replicas must agree on that, as in the fused step
+    everywhere = MeshAxes(values).agreed(finite).to(result.device)
+    return torch.where(finite & ~everywhere, torch.nan, result)
