@@ -33,7 +33,7 @@ from agnostic.train._loop import MAX_SKIPPED
 from agnostic.train._metrics import VALID, MetricFunctions, Record, means
 from agnostic.train._precision import in_precision
 from agnostic.train._rank_checkpoints import checkpoints_for
-from agnostic.train._ranks import loop_for
+from agnostic.train._ranks import for_evaluation, for_validation, loop_for
 from agnostic.train._renderers import Renderer, logs_steps
 from agnostic.train._source import DataPass, Source
 from agnostic.train._steps import (
@@ -194,7 +194,9 @@ class Learner:
             if valid is data:
                 check_reentrant(data)
         level = Task(self._step, self._training_source(data, passes))
-        validation = None if valid is None else self._source(valid, checks, training=False)
+        validation = None
+        if valid is not None:
+            validation = for_validation(loop, self._source(valid, checks, training=False))
 
         def validate() -> dict[str, float] | None:
             if validation is None:
@@ -247,11 +249,23 @@ class Learner:
         history = [dict(record) for record in loop.position.history]
         return LearningResult(params, buffers, history, [*shown, Renderer()][0], status)
 
-    def evaluate(self, data: Any, *, renderer: Renderer | str = "silent") -> dict[str, float]:
-        """The metrics on `data` of the model that `fit` last returned, as weighted means."""
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        renderer: Renderer | str | Sequence[Renderer | str] = "silent",
+        across_ranks: bool | None = None,
+    ) -> dict[str, float]:
+        """The metrics on `data` of the model that `fit` last returned, as weighted means.
+
+        With `across_ranks=True` all ranks make this call, divide the work, and get the scores of
+        all their data. That is the default only for a sharded model or a `DistributedSampler`.
+        """
+        across_ranks = None if across_ranks is None else flag("across_ranks", across_ranks)
         shown, source = renderers_of(renderer), self._source(data, 1, training=False)
         self._review()
-        scores = self._scores(self._chosen or self._model.evaluated(), source, lambda: False)
+        with for_evaluation(self._loop, source, data, across_ranks) as source:
+            scores = self._scores(self._chosen or self._model.evaluated(), source, lambda: False)
         found = scores[0] if scores else {}
         for each in shown:
             each.evaluated(found)

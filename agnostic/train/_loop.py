@@ -304,7 +304,9 @@ class TrainLoop:
         seconds = max(self._read_at - before, 1e-6) / len(self._unread)
         self._at_once = max(int(_CALL_SECONDS / seconds), 1)
         steps, losses = list(self._unread.read(log)), list[float]()
-        in_a_row, self._latest = self.position.count(steps, losses), steps[-1][1:3]
+        rescaling = not all(x[0] for x in steps) and self.model.lowers_scale()
+        in_a_row = self.position.count(steps, losses, rescaling=rescaling)
+        self._latest = steps[-1][1:3]
         self._reporter.add(losses, (report_of(*x[1:3]).flat() for x in steps), len(steps))
         if in_a_row >= self._max_skipped:
             raise OptimError(

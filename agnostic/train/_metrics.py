@@ -229,14 +229,22 @@ class Position:
         return bool(self.history) and self.history[-1]["step"] == self.step
 
     def count(
-        self, steps: Iterable[tuple[bool, Names, list[float], int]], losses: list[float]
+        self,
+        steps: Iterable[tuple[bool, Names, list[float], int]],
+        losses: list[float],
+        *,
+        rescaling: bool,
     ) -> int:
-        """Add steps of the current pass to the sums. Returns the longest run of skipped ones."""
+        """Add steps of the current pass to the sums. Returns the longest run of skipped ones.
+
+        While the loss scale can still be lowered, a step whose loss is finite adds to no such run.
+        """
         totals, longest = self.totals[-1], 0
         for finite, names, values, rows in steps:
             if not finite:
                 self.skipped += 1
-                self.skipped_in_a_row += 1
+                if not (rescaling and math.isfinite(values[names.index("loss")])):
+                    self.skipped_in_a_row += 1
                 longest = max(longest, self.skipped_in_a_row)
                 totals.add(names, [0.0] * len(names), 0)
             else:
