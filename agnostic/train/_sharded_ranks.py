@@ -33,7 +33,7 @@ _NO_MODEL = (
 class ShardedRanks(Ranks):
     """Ranks that each hold a part of the model, and run it once on their share of every batch."""
 
-    observes = False
+    collective, observes = True, False
 
     def __init__(self, setup: Setup, world: Communicator, *, custom: bool) -> None:
         refused = {"SAM": setup.more.sam, "Sophia": setup.more.sophia, "a TrainStep": custom}

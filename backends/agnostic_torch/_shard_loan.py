@@ -141,7 +141,7 @@ class ShardLoan:
             yield
 
     def changed(self) -> Tensors:
-        """During the loan, what the module has in the place of each of `copies`, if that differs."""
+        """During the loan, what the module has made of each of `copies` that it changed."""
         found, differs = {}, {}
         for name in self.copies:
             (table, key), old = slot_of(self._module.model, name), self._values[name]

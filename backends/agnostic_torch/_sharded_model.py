@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from agnostic._internal import digest
-from agnostic.backend import convert
+from agnostic.backend._internal import placed_like
 from agnostic.errors import DataError
 from agnostic.train import Context
 from agnostic.train._internal import Forward, ModelLoss, Portion, current_effects
@@ -28,7 +28,6 @@ from agnostic_torch._model import ModuleRunner, alias, flag_edits, is_watched
 from agnostic_torch._precision import forward_pass
 from agnostic_torch._recording import current_recording
 from agnostic_torch._shard_loan import ShardedModule, ShardLoan
-from agnostic_torch._shards import beside
 from agnostic_torch._watcher import Tensors
 
 _ONLY_FIRST = "A module under fully_shard has only plain first derivatives, and none by torch.func."
@@ -48,12 +47,8 @@ class ShardedRunner(ModuleRunner):
 
     def write(self, params: Tensors, buffers: Tensors) -> None:
         own = self._sharded.tensors()
-
-        def placed(name: str, x: Any) -> Tensor:
-            x = x if torch.is_tensor(x) else convert(x, "torch", donate=True)
-            return beside(x, own[name], copy=False)
-
-        super().write({name: placed(name, x) for name, x in (params | buffers).items()}, {})
+        given = (params | buffers).items()
+        super().write({name: placed_like(x, own[name], copy=False) for name, x in given}, {})
 
     def _learn_modes(self) -> Tensors:
         values = {name: x.detach() for name, x in self._sharded.tensors().items()}
