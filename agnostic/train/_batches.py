@@ -141,7 +141,7 @@ class ArraySource(Source):
         if not self._moved:
             for index in range(visit.start, self.length):
                 rows = order[index * self._size :][: self._size]
-                yield self._place.batch(self._taken(rows), len(rows), index == self.length - 1)
+                yield visit.place.batch(self._taken(rows), len(rows), index == self.length - 1)
             return
         arrays = [*self._arrays, order]
         if full := self.length - 1 - visit.start:

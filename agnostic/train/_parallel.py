@@ -8,25 +8,26 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from agnostic._internal import digest_values
 from agnostic.backend._internal import FLOATING, Array, dtype_name
 from agnostic.distributed import Communicator
 from agnostic.distributed._internal import NamedBuckets
 from agnostic.errors import DataError
+from agnostic.optim._internal import Parameters
 from agnostic.train._compiling import TreeLayout
+from agnostic.train._division import OwnShare
 from agnostic.train._metrics import WEIGHT, negative_weight
 from agnostic.train._more_passes import HessianPass
 from agnostic.train._source import Batch, Place, Share
 from agnostic.train._steps import Context, TrainStep
 from agnostic.train._train_step import Gradients, Setup, Writes, context, optimizer_inputs, unpacked
 from agnostic.train._windows import ShareView, Windows
-from agnostic.tree import flatten, to_paths
+from agnostic.tree import flatten
 from agnostic.tree._internal import Tree
 
 Named = dict[tuple[str, Any], Array]
@@ -38,9 +39,12 @@ _COUNTS = ("counts", 0)
 class DataParallel(ABC):
     """Takes the gradients of this process's shares, and reduces them with all the others."""
 
+    observes = True
+    """Whether a step may be run some more times, to see which of its draws follow the rows."""
+
     def __init__(self, setup: Setup, *, keep_each: bool = False) -> None:
         self._setup, self._backend, self._keep_each = setup, setup.backend, keep_each
-        self._windows = Windows(setup)
+        self._windows = Windows(setup, observes=self.observes)
         self._gradients = setup.compiled(_share_gradients, setup.fallback)
         self._rows = setup.compiled_on_trees(_rows_of)
 
@@ -66,27 +70,46 @@ class DataParallel(ABC):
     ) -> Gradients:
         """The whole batch's. `model` and `arrays` are those of `(params, buffers)`."""
         home, shares = self._setup.place, self._shares(batch, clock)
-
-        def run(place: Place, data: list[Array], view: ShareView) -> Gradients:
-            own, given = batch._replace(arrays=data), [clock, *arrays]
-            if batch.share is None:
-                start, length, _, total, _ = view.share
-                rows = self._rows(clock, data, batch.layout, total, start, start + length)
-                own = place.batch(rows, length)
-            given = given if place == home else place.put(given, "a step")
-            return self._gradients(step, given + own.arrays, (view, model, own.layout), given)
-
-        sample = partial(self._sample, batch, model, arrays, clock)
-        found = [
-            self._windows.gradients(step, batch, share, sample, partial(run, place))
-            for place, share in shares
-        ]
+        found = [self._share(step, batch, *x, model, arrays, clock) for x in shares]
         if any(place != home for place, _ in shares):
             # Only now, so that devices that work asynchronously all have their work first.
             found = home.put(found, "the gradients")
-        changes = any(x.buffers or x.params for x in found)
-        old = [flatten(tree)[0] for tree in model.fill(arrays)[:2]] if changes else [[], []]
+        old = [_Leaves(model, arrays, at) for at in (0, 1)]
         return self._reduced(step, found, [share.rows for _, share in shares], *old)
+
+    def _share(
+        self,
+        step: TrainStep,
+        batch: Batch,
+        place: Place,
+        share: Share,
+        model: TreeLayout,
+        arrays: list[Array],
+        clock: Array,
+    ) -> Gradients:
+        """Run the model on one share."""
+        run = partial(self._run, step, batch, place, model, arrays, clock)
+        sample = partial(self._sample, batch, model, arrays, clock)
+        return self._windows.gradients(step, batch, share, sample, run)
+
+    def _run(
+        self,
+        step: TrainStep,
+        batch: Batch,
+        place: Place,
+        model: TreeLayout,
+        arrays: list[Array],
+        clock: Array,
+        data: list[Array],
+        view: ShareView,
+    ) -> Gradients:
+        own, given = batch._replace(arrays=data), [clock, *arrays]
+        if batch.share is None:
+            start, length, _, total, _ = view.share
+            rows = self._rows(clock, data, batch.layout, total, start, start + length)
+            own = place.batch(rows, length)
+        given = given if place == self._setup.place else place.put(given, "a step")
+        return self._gradients(step, given + own.arrays, (view, model, own.layout), given)
 
     def _sample(
         self, batch: Batch, model: TreeLayout, arrays: list[Array], clock: Array, at: Sequence[int]
@@ -146,7 +169,7 @@ class DataParallel(ABC):
         return Gradients(grads, inputs, metrics, new, written, each)
 
     def _sent(
-        self, params: list[Array], found: Gradients, rows: int
+        self, params: Any, found: Gradients, rows: int
     ) -> tuple[Named, Named, float, Exception | None]:
         """One share's arrays that go by weight, those that go by rows, its weight and its fault."""
         backend, metrics, counts = self._backend, found.metrics, _counts(found.buffers)
@@ -177,6 +200,20 @@ class DataParallel(ABC):
         means, parts, total = self._all_reduce(call, given, weights, fault)
         means |= {key: means[key] / part for key, part in parts.items() if key[0] != "gradient"}
         return means, total
+
+
+class _Leaves:
+    """Those of the parameters or the buffers, which are needed only if some share writes to one."""
+
+    def __init__(self, model: TreeLayout, arrays: list[Array], which: int) -> None:
+        self._model, self._arrays, self._which = model, arrays, which
+
+    @cached_property
+    def _all(self) -> list[Array]:
+        return flatten(self._model.fill(self._arrays)[self._which])[0]
+
+    def __getitem__(self, at: int) -> Array:
+        return self._all[at]
 
 
 def _share_gradients(
@@ -276,45 +313,58 @@ def _weighted_means(setup: Setup, weights: Array, columns: list[list[Any]]) -> l
 class Ranks(DataParallel):
     """The processes of a job, each with one share. All of them take the means, and update."""
 
+    collective = False
+    """Whether the model's passes talk to other ranks, which then cannot be told of an error."""
+
     def __init__(self, setup: Setup, communicator: Communicator) -> None:
         super().__init__(setup)
-        self._world, self._unchecked = communicator, True
+        self._world = communicator
         self._buckets: dict[Any, NamedBuckets] = {}
-
-    def begin(self) -> None:
-        self._unchecked = True
+        self._fault: Exception | None = None
+        # One view for all of a rank's own batches, so that only their shapes select a trace.
+        place = Share(communicator.rank, 1, 1, communicator.world_size)
+        self._own_view = ShareView(place, None, drawn=bool)
 
     def _shares(self, batch: Batch, clock: Array) -> list[tuple[Place, Share]]:
         if batch.share is not None:
             return [(self._setup.place, batch.share)]
-        if self._unchecked:
-            self._check_alike(batch.layout.batch(self._backend, batch.arrays, clock[1]))
         # Rank 0 always has rows. A rank without any repeats one, with no weight.
         rows, rank, ranks = batch.rows, self._world.rank, self._world.world_size
         start, end = (-(-rows * at // ranks) for at in (rank, rank + 1))
         share = Share(min(start, rows - 1), max(end - start, 1), end - start, rows)
         return [(self._setup.place, share)]
 
+    def _share(
+        self,
+        step: TrainStep,
+        batch: Batch,
+        place: Place,
+        share: Share,
+        model: TreeLayout,
+        arrays: list[Array],
+        clock: Array,
+    ) -> Gradients:
+        if not isinstance(share, OwnShare):
+            return super()._share(step, batch, place, share, model, arrays, clock)
+        if batch.arrays:
+            try:
+                given = model, arrays, clock, batch.arrays, self._own_view
+                return self._run(step, batch, place, *given)
+            except Exception as error:  # which this rank's data alone may cause
+                if self.collective:
+                    raise
+                self._fault = error
+        trained = Parameters(self._setup.rule, model.fill(arrays)[0]).paths
+        return Gradients([None] * len(trained), {}, {}, {}, {})
+
     def _all_reduce(
         self, call: Any, given: list[Named], weights: Sequence[float], fault: Exception | None
     ) -> tuple[Named, dict[Any, float], float]:
         if call not in self._buckets:
             self._buckets[call] = NamedBuckets(self._world, *self._setup.place)
+        fault, self._fault = self._fault or fault, None
         return self._buckets[call].mean(given[0], weights[0], fault)
 
     def _all_gather(self, given: list[Writes]) -> list[Writes]:
         found = self._world.all_gather(list(given[0].items()))
         return self._setup.place.put([dict(own) for own in found], "the buffers")
-
-    def _check_alike(self, batch: Tree) -> None:
-        """Data that was divided among the ranks beforehand would be divided again, unnoticed."""
-        arrays = [x for _, x in sorted(to_paths(batch).items()) if self._backend.owns(x)]
-        digest = digest_values((self._backend.to_host(x).real, "f8") for x in arrays)
-        digests = self._world.all_gather(digest)
-        if odd := [rank for rank, x in enumerate(digests) if x != digests[0]]:
-            raise DataError(
-                f"Every rank must be given the same batches, of which each takes its share, but "
-                f"the first batch of rank {odd[0]} is not that of rank 0. Use ag.train.Batches, or "
-                "seed the loader alike on every rank and give it no DistributedSampler."
-            )
-        self._unchecked = False

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from time import monotonic
 from typing import Any
 
-import numpy as np
-
-from agnostic.distributed._internal import agree, together
+from agnostic.distributed._internal import agree, raise_together, together
+from agnostic.errors import DataError
 from agnostic.optim import Rule
 from agnostic.train._checkpoints import Checkpoints
-from agnostic.train._loop import MAX_SKIPPED, Job, Task, TrainLoop
+from agnostic.train._division import BLANK, Ballot, Division, cast
+from agnostic.train._evaluation import repeated
+from agnostic.train._job import Job, Task
+from agnostic.train._loop import MAX_SKIPPED, TrainLoop
 from agnostic.train._model import ModelState
-from agnostic.train._source import Batch
+from agnostic.train._rank_data import samplers_in
+from agnostic.train._source import Batch, DataPass, Source
 from agnostic.train._steps import TrainStep
 from agnostic.tree._internal import Tree
 
@@ -36,10 +41,67 @@ def loop_for(
     return kind(model, seed, checkpoints, max_skipped)
 
 
+def for_validation(loop: TrainLoop, source: Source) -> Source:
+    """`source`, as the ranks go through it together while `loop` is running."""
+    return loop.divided(source) if isinstance(loop, _RanksLoop) else source
+
+
+@contextmanager
+def for_evaluation(
+    loop: TrainLoop, source: Source, data: Any, across_ranks: bool | None
+) -> Iterator[Source]:
+    """`source`, for this rank alone or for all together. In that case an error reaches them all."""
+    if not isinstance(loop, _RanksLoop):
+        yield source
+        return
+    division, world = loop.divided(source), loop.model.communicator
+    if division.collective and across_ranks is False:
+        raise DataError(
+            "One rank cannot run a sharded model by itself. Call evaluate on every rank, without "
+            "across_ranks=False."
+        )
+    if across_ranks is None:
+        across_ranks = division.collective or bool(samplers_in(data))
+        if loop.had_own_data and not across_ranks:
+            warnings.warn(
+                "The ranks have trained on data of their own, but evaluate scores only the data "
+                "that this rank gives it. Pass across_ranks=True on every rank for the scores of "
+                "all their data, or across_ranks=False if this is what you want.",
+                stacklevel=4,
+            )
+    if not across_ranks:
+        yield source
+        return
+    told = []
+
+    def vote(ballot: Ballot[int]) -> Ballot[list[int]]:
+        if any((votes := cast(world, ballot)).stop):
+            told.append(True)
+            raise_together(world, None)
+        return votes
+
+    division.vote = vote
+    try:
+        yield division
+    except Exception as error:
+        if not told:
+            cast(world, BLANK._replace(stop=1))
+            raise_together(world, error)
+        raise
+
+
 class _RanksLoop(TrainLoop):
+    had_own_data = False
+    """Whether the ranks' batches have differed in the latest call."""
+
+    def divided(self, source: Source) -> Division:
+        division = self.model.divided(source)
+        division.vote = self._vote
+        return division
+
     def run(self, job: Job) -> str:
         world = self.model.communicator
-        levels = [Task(x.step, self.model.divided(x.source)) for x in job.levels]
+        divisions = [self.divided(x.source) for x in job.levels]
         shared = {
             **job.settings,
             "seed": self._seed,
@@ -51,29 +113,57 @@ class _RanksLoop(TrainLoop):
             "max_skipped": self._max_skipped,
             "checkpoints": self.checkpoints is not None,
             "callbacks": sorted(job.extras),
-            "data": [{**x.source.settings(), "batches": x.source.length} for x in levels],
+            "data": [x.common_settings() for x in divisions],
         }
         agree(world, {}, **shared)
-        self._agreed = False
+        for division in divisions:
+            division.introduce()
+        levels = [Task(x.step, own) for x, own in zip(job.levels, divisions, strict=True)]
+        self._agreed = self._voted = self.had_own_data = False
         return super().run(
             replace(job, levels=levels, renderers=job.renderers if world.rank == 0 else ())
         )
 
     def stopping(self) -> bool:
-        """Whether any rank has been asked to end. A signal may reach one a step before another.
+        """Whether any rank has been asked to end. A signal may reach one a step before another."""
+        voted, self._voted = self._voted, False
+        return not voted and self._vote(BLANK) is None
 
-        The vote comes between fetching a batch and using it, so a rank without one can still vote.
-        """
-        if not self._agreed:
-            super().stopping()
-            votes = np.array([self._status == status for status in _STOPS], np.int32)
-            interruptions = self._interruptions
-            since, interruptions.waiting_since = interruptions.waiting_since, None
-            self.model.communicator._sum(votes)
-            interruptions.waiting_since = since and monotonic()
-            if votes.any():
-                self._status, self._agreed = _STOPS[int(np.argmax(votes > 0))], True
-        return self._agreed
+    def _vote(self, ballot: Ballot[int]) -> Ballot[list[int]] | None:
+        if self._agreed:
+            return None
+        super().stopping()
+        stop = 0 if self._status is None else 1 + _STOPS.index(self._status)
+        interruptions = self._interruptions
+        since, interruptions.waiting_since = interruptions.waiting_since, None
+        votes = cast(self.model.communicator, ballot._replace(stop=stop))
+        interruptions.waiting_since = since and monotonic()
+        if any(votes.stop):
+            self._status, self._agreed = _STOPS[min(filter(None, votes.stop)) - 1], True
+        return None if self._agreed else votes
+
+    def _batches_of(self, source: Source, visit: DataPass) -> Iterator[Batch]:
+        assert isinstance(source, Division)
+        source.begin(visit)
+        return super()._batches_of(source, visit)
+
+    def _next_batch(self) -> Batch | None:
+        """The vote comes between fetching a batch and using it, so a rank without one can vote."""
+        division = self._job.levels[self.position.level].source
+        assert isinstance(division, Division)
+        was_own, batch = division.own, division.agreed(super()._next_batch())
+        if batch is not None and division.own and not was_own:
+            self._count_for_each_rank()
+        self.had_own_data |= division.own
+        self._voted = batch is not None
+        return batch
+
+    def _count_for_each_rank(self) -> None:
+        """The batches of this pass were not one for all, but each rank's own that were alike."""
+        position = self.position
+        since = position.history[-1]["step"] if position.history else 0
+        if position.batch and position.step - position.batch <= since:
+            position.totals[-1] = repeated(position.totals[-1], self.model.communicator.world_size)
 
     def _validated(self) -> dict[str, float] | None:
         found = super()._validated()

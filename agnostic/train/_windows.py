@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -42,11 +43,19 @@ _SAMPLED = 1024
 class ShareView:
     """A share's rows and its step's draws, which are fixed into a compiled step.
 
-    With `draws=None` they are unknown, and the share gets a key of its own.
+    With `draws=None` they are unknown, and the share gets a key of its own. `drawn` is told of a
+    run that has drawn, in place of any warning.
     """
 
-    def __init__(self, share: Share, draws: Draws | None, *, reused: bool = False) -> None:
-        self.share, self._draws, self._reused = share, draws, reused
+    def __init__(
+        self,
+        share: Share,
+        draws: Draws | None,
+        *,
+        reused: bool = False,
+        drawn: Callable[[], Any] | None = None,
+    ) -> None:
+        self.share, self._draws, self._reused, self._drawn = share, draws, reused, drawn
 
     def gradients(
         self, setup: Setup, step: TrainStep, params: Tree, batch: Tree, ctx: Context
@@ -57,8 +66,11 @@ class ShareView:
         if self._draws is None:
             ctx = ctx._replace(key=random.fold(ctx.key, "share", start))
         window = Window(range(start, start + length), total, self._draws)
+        window.quiet = self._drawn is not None
         with window.opened():
             found = gradients(setup, step, params, batch, ctx)
+        if self._drawn is not None and (window.seen or window.foreign):
+            self._drawn()
         # A function that the step compiles by itself keeps the rows of the share that it first saw.
         if self._reused and len(window.seen) < len(draws := self._draws or ()):
             by_rows = any(x is None or x.axis is not None for x in draws)
@@ -89,10 +101,13 @@ class _Known:
 
 
 class Windows:
-    """Runs steps on shares. A step that draws nothing is not observed for that."""
+    """Runs steps on shares. A step that draws nothing is not observed for that.
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    Unless it `observes`, it runs a step exactly once, and each share draws independently.
+    """
+
+    def __init__(self, setup: Setup, *, observes: bool = True) -> None:
+        self._setup, self._observes = setup, observes
         self._known: dict[int, _Known] = {}
         self._warned: set[str] = set()
 
@@ -106,7 +121,7 @@ class Windows:
     ) -> Gradients:
         """`run(batch.arrays, view)`, with the view that fits `step` on this share of `batch`."""
         known = self._known.get(id(step)) or self._known.setdefault(id(step), _Known())
-        if not share.rows or share.length == share.total:
+        if not share.rows or share.length == share.total or not self._observes:
             return run(batch.arrays, self._view(known, share, None))
         form = tuple([tuple(x.shape[1:]) for x in batch.arrays])
         probe = _Probe(self._setup, step, inputs, self._warn)
@@ -151,7 +166,9 @@ class Windows:
         if (view := known.views.get(key)) is None:
             place = share.start, share.total
             reused = known.places.setdefault(share.length, place) != place
-            view = known.views[key] = ShareView(Share(*share[:4]), draws, reused=reused)
+            drawn = None if self._observes else partial(self._warn, _UNOBSERVED.format(_COLLECTIVE))
+            view = ShareView(Share(*share[:4]), draws, reused=reused, drawn=drawn)
+            known.views[key] = view
         return view
 
     def _warn(self, message: str) -> None:
@@ -166,6 +183,7 @@ _UNOBSERVED = (
     "because {}. Each rank or device draws independently, so " + _DIFFERS
 )
 _COMPILED = "they are made in a function that the step compiles by itself"
+_COLLECTIVE = "the ranks can run a sharded model only together"
 _IRREGULAR = "their number or shapes are not in proportion to the rows"
 _WHOLE = (
     "The step draws {}, which cannot be divided by rows. Each rank or device draws its own, so "

@@ -101,8 +101,8 @@ def mistakes(be, folder, world):
     learner = learner_run.make_learner(be)
     with pytest.raises(ag.OptimError, match="epochs is 3 on rank"):
         learner.fit(batches, 3 if odd else 2)
-    with pytest.raises(ag.DataError, match="same batches"):
-        learner.fit([learner_run.data(4, seed=world.rank)], renderer="silent")
+    with pytest.raises(ag.OptimError, match=r"batch_size.. is 5 on rank"):
+        learner.fit(ag.train.Batches(learner_run.data(), 5) if odd else batches)
     with pytest.raises(ag.SnapshotError, match="holds a run already"):
         learn(be, folder / "stopped")
     x, y = learner_run.data(8)
