@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from agnostic import optim
-from agnostic.backend import convert, get_backend
-from agnostic.backend._internal import describe_array, dtype_name, is_array, widened
+from agnostic.backend import convert
+from agnostic.backend._internal import describe_array, dtype_name, is_array, placed_like, widened
 from agnostic.errors import PortError
 from agnostic.optim import Rule
 from agnostic.optim._internal import classes_in
@@ -86,7 +86,6 @@ class Trainer:
 
     def load(self, plan: ImportPlan) -> None:
         """Take on all that `plan` has."""
-        backend = get_backend(self.leaves[0][2])
         planned, trees = set(plan.tensors), []
         for side, tree in enumerate(self._trees):
             leaves, structure = flatten(tree)
@@ -95,9 +94,7 @@ class Trainer:
                     is_array(old := leaves[at])
                     and (name := self._namer(parse_path(path), not side)) in planned
                 ):
-                    leaves[at] = backend.asarray(
-                        plan.value(name), None, backend.device_of(old), copy=False
-                    )
+                    leaves[at] = placed_like(plan.value(name), old, copy=False)
             trees.append(structure.unflatten(leaves))
         slots = {self._paths[name]: plan.slots(name, residual=True) for name in self._trained}
         state = {

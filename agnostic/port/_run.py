@@ -13,7 +13,7 @@ import numpy as np
 
 from agnostic import snapshot
 from agnostic._internal import check_version
-from agnostic.backend._internal import describe_array, dtype_name, is_array
+from agnostic.backend._internal import backend_of, describe_array, dtype_name, is_array, is_sharded
 from agnostic.errors import AgnosticError, PortError, SnapshotError
 from agnostic.optim._internal import from_config, to_config
 from agnostic.port._findings import Findings, refusal
@@ -126,7 +126,7 @@ def _tensor(
     groups: list[Group],
 ) -> Tree:
     def copied(x: Any) -> np.ndarray:
-        x = host(x)
+        x = _whole(x)
         return np.array(piece.layout.read(x) if x.shape == spec.shape else x, order="C")
 
     tensor = {
@@ -150,9 +150,14 @@ def _tensor(
         if name not in shapes:
             state[name] = copied(x)
         elif (shape := shapes[name]) is not None:
-            state[name] = np.array(host(x)).reshape(shape)
+            state[name] = np.array(_whole(x)).reshape(shape)
     step = None if step is None else int(step)
     return {**tensor, "group": groups.index(group), "step": step, "state": state}
+
+
+def _whole(x: Any) -> np.ndarray:
+    """An export asks for all of a sharded array, and so is made by every process."""
+    return host(backend_of(x)._gathered(x) if is_sharded(x) else x)
 
 
 def _group(group: Group) -> Tree:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from agnostic.backend._internal import finish
+from agnostic_torch._shards import gathered
 
 Weights = dict[torch.Tensor, torch.Tensor]
 Aside = dict[torch.Tensor, tuple[torch.Tensor, int]]
@@ -67,5 +68,6 @@ class Averages:
 
 
 def _checksum(x: torch.Tensor) -> int:
-    """A number that depends on the bits of `x`, and not on its device or layout."""
-    return zlib.crc32(x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    """A number that depends on the bits of `x`, and not on its device, layout or sharding."""
+    values = gathered(x.detach()).cpu().contiguous()
+    return zlib.crc32(values.view(-1).view(torch.uint8).numpy().data)

@@ -15,6 +15,7 @@ import torch
 from agnostic.errors import OptimError
 from agnostic.optim import Rule
 from agnostic.optim._internal import PiecewiseStepper, coupling
+from agnostic_torch._host import is_dtensor
 from agnostic_torch._optimizer import Optimizer
 from agnostic_torch._param_groups import listed
 from agnostic_torch._running import Running
@@ -150,6 +151,11 @@ class OptimizerInBackward(Optimizer):
 
     def _bind(self, params: list[torch.Tensor]) -> None:
         """Bind all that may get a gradient, if the rule and the parameters can be taken apart."""
+        if any(map(is_dtensor, params)):
+            raise OptimError(
+                "OptimizerInBackward cannot step DTensors, whose gradients FSDP reduces and keeps "
+                f"by itself. {_ORDINARY}"
+            )
         running = self._ready(params, [p if p.requires_grad else p.grad for p in params])
         if running is None:
             return

@@ -34,7 +34,8 @@ class MeshAxes:
                 groups = mesh.get_all_groups()
                 keys[mesh] = [tuple(dist.get_process_group_ranks(x)) for x in groups]
                 self._groups.update(x for x in zip(keys[mesh], groups, strict=True) if x[0][1:])
-                self._device = mesh.device_type
+                offloaded = p.device.type != mesh.device_type
+                self._device = mesh.device_type if offloaded else p.device
             for key, placement in zip(keys[mesh], p.placements, strict=True):
                 self._split[key].update(() if placement.is_replicate() else [leaf])
 
@@ -44,18 +45,13 @@ class MeshAxes:
         Each rank folds the same numbers in the same order. Replicas take from each other only
         what is not finite, so that all skip a step if one does.
         """
-        mask = partial(torch.tensor, dtype=torch.bool, device=self._device)
-        with torch.inference_mode(False):
-            axes = [
-                (
-                    group,
-                    {
-                        kind: mask([x == kind and leaf in self._split[key] for x, leaf in cells])
-                        for kind in sorted({kind for kind, _ in cells})
-                    },
-                )
-                for key, group in self._groups.items()
-            ]
+        kinds = sorted({kind for kind, _ in cells})
+
+        def masks(split: set[int]) -> dict[str, torch.Tensor]:
+            rows = {kind: [x == kind and leaf in split for x, leaf in cells] for kind in kinds}
+            return {kind: torch.tensor(row, device=self._device) for kind, row in rows.items()}
+
+        axes = [(group, masks(self._split[key])) for key, group in self._groups.items()]
         return partial(_combine, axes, self._device)
 
     def agreed(self, flag: Any) -> torch.Tensor:
@@ -66,7 +62,8 @@ class MeshAxes:
         return x > 0
 
 
-def _combine(axes: list[tuple[Any, dict[str, torch.Tensor]]], device: str, words: Array) -> None:
+@torch.inference_mode(False)  # Gloo's thread could not write to what that mode makes
+def _combine(axes: list[tuple[Any, dict[str, torch.Tensor]]], device: Any, words: Array) -> None:
     own = torch.as_tensor(words).view(torch.float64)
     x = own.to(device)
     for group, kinds in axes:
@@ -75,7 +72,8 @@ def _combine(axes: list[tuple[Any, dict[str, torch.Tensor]]], device: str, words
         x = x + torch.where(rows.isfinite(), 0, rows).sum(0)
         for kind, split in kinds.items():
             x = torch.where(split, _FOLDS[kind](rows, 0), x)
-    own.copy_(x)
+    with torch.inference_mode():  # in which `words` may have been made
+        own.copy_(x)
 
 
 def total(values: list[Array]) -> Array:

@@ -283,6 +283,8 @@ class Optimizer(torch.optim.Optimizer):
                 group.update(loaded)
             self.state, self._averages, self._rate = state, averages, shown_rate(groups)
             self._shared, self._running = shared, None if running and running.fresh else running
+            if self._running is not None:  # what was given may be whole, where ours is sharded
+                self._running.show(self._state)
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 

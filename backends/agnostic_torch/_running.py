@@ -15,9 +15,11 @@ from agnostic.optim import SAM, Rule
 from agnostic.optim._internal import Binding, Subrule, innermost, warn_of_own_settings
 from agnostic.tree import format_path
 from agnostic.tree._internal import describe_all
+from agnostic_torch._host import is_dtensor
+from agnostic_torch._mesh_axes import MeshAxes
 from agnostic_torch._native import plain
 from agnostic_torch._param_groups import Group, GroupRule, grouped, listed, same_members
-from agnostic_torch._shards import local
+from agnostic_torch._shards import gathered, local
 
 State = dict[torch.Tensor, dict[str, Any]]
 
@@ -75,6 +77,7 @@ class Running:
         self.binding = Binding(self._grouped(groups), tree, compile=compile, assign=_assign)
         self._order = [position[path] for path in self.binding.tree.paths]
         self._bound = [self._params[index] for index in self._order]
+        self._axes = MeshAxes(self._bound) if any(map(is_dtensor, self._bound)) else None
         self._shown: tuple[State, Any] | None = None
         self._groups = groups
         self._signs = self._maximized(groups)
@@ -135,6 +138,8 @@ class Running:
         if closure is not None and "value_and_grad" in self.binding.input_names:
             grads = [None if g is None else g.clone() for g in grads]  # the closure may reuse them
             inputs = {"value_and_grad": lambda trial: self._evaluate(closure, trial), **inputs}
+        if "finite" in inputs and self._axes is not None:  # a rank knows only its own loss
+            inputs = {**inputs, "finite": self._axes.agreed(inputs["finite"])}
         self.fresh = False
         self.binding.step_leaves([grads[index] for index in self._order], inputs)
         return self.show_rates() if self._scheduled else rate
@@ -202,7 +207,7 @@ class Running:
             return False
         rateless = all(group.get("lr", 0) == 0 for group in self._groups)
         rateless = rateless and any("lr" in group for group in self._groups)
-        return rateless and not any(g is not None and g.any() for g in grads)
+        return rateless and not any(g is not None and gathered(g.any()) for g in grads)
 
     def _evaluate(self, closure: Callable[[], Any], trial: dict[Any, torch.Tensor]) -> Any:
         """The loss and gradients at other values of the parameters, as for a line search."""
@@ -213,7 +218,8 @@ class Running:
             marked.grad = mark
         with self._holding(trial), torch.enable_grad():
             loss = torch.as_tensor(closure()).detach()
-        if marked is not None and marked.grad is mark and mark.isnan().all() and loss.isfinite():
+        unzeroed = marked is not None and marked.grad is mark and gathered(mark.isnan().all())
+        if marked is not None and unzeroed and loss.isfinite():
             marked.grad = first
             raise OptimError(
                 "SAM calls the closure twice, but the closure did not zero the gradients, as "

@@ -21,9 +21,8 @@ from agnostic_torch._internals import layout_of, local_of
 from agnostic_torch._mesh_axes import MeshAxes
 from agnostic_torch._shards import (
     from_local,
-    local,
     local_block,
-    resharded,
+    overwrite,
 )
 from agnostic_trace.fusion import InPlaceStepper, LeafLayout, Memory, SplitRecorder, StepEngine
 
@@ -70,9 +69,8 @@ class ShardedStepper(InPlaceStepper):
         self._memory.wrote(self._wholes)
 
     def write(self, params: list[Array]) -> None:
-        pairs = zip(params, self._wholes, strict=True)
-        for part, (values, p) in zip(self._params, pairs, strict=True):
-            part.detach().copy_(local(resharded(values, p)))
+        for p, values in zip(self._wholes, params, strict=True):
+            overwrite(p, values)
 
     def params(self) -> list[Array]:
         return self._wholes

@@ -1,5 +1,6 @@
 """The `DTensor`s of FSDP2 and of tensor parallelism: their blocks, and placing others like them."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,12 @@ def sharding(x: Array) -> Any:
 def local(x: torch.Tensor) -> torch.Tensor:
     """This rank's part of a `DTensor`, in the same memory, or all of an ordinary tensor."""
     return x.detach().to_local() if is_dtensor(x) else x
+
+
+def fsdp_modules(model: torch.nn.Module) -> list[Any]:
+    """The modules in `model` that are under `fully_shard`."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return [x for x in model.modules() if isinstance(x, kind)]
 
 
 def _block(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[Block, int]:
@@ -112,6 +119,12 @@ def _cut(x: Array, mesh: Any, placements: Any, device: torch.device) -> Array:
 def resharded(x: Array, like: Array) -> Array:
     """`x`, be it whole or sharded, placed as `like` is."""
     return _cut(x, *sharding(like), like.device) if is_dtensor(like) else gathered(x)
+
+
+def overwrite(x: Array, values: Array) -> Array:
+    """Write `values`, be they whole or sharded, into `x`."""
+    local(x).detach().copy_(local(resharded(values.detach(), x)))
+    return x
 
 
 def _slot_placements(p: Array, shape: Sequence[int]) -> tuple[Any, ...]:

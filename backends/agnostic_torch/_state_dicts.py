@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from agnostic import optim, tree
-from agnostic.backend._internal import describe_array
+from agnostic.backend._internal import describe_array, placed_like
 from agnostic.errors import OptimError
 from agnostic.optim._internal import RESIDUAL, cores, innermost
 from agnostic.tree._internal import describe, describe_mismatch
@@ -228,7 +228,7 @@ def _like(p: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
             f"The state dict has training weights of {describe_array(weights)} for a parameter of "
             f"{describe_array(p)}. Use the state that was made for these parameters."
         )
-    return weights.to(p.device, copy=True)
+    return placed_like(weights, p)
 
 
 def _names(group: Group) -> list[str]:

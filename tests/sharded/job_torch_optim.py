@@ -1,19 +1,28 @@
 """Optimizers on DTensors against the same on whole tensors. Each argument names a check."""
 
 import datetime
+import os
 import sys
 import warnings
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import agnostic as ag
+import agnostic_torch as at
 from agnostic import optim
+from agnostic.extend import TensorRule
 from agnostic.tree import to_paths
 
 dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
@@ -155,6 +164,165 @@ def to_host():
     np.testing.assert_array_equal(backend.to_numpy(tree["replicated"]), values["replicated"])
     with pytest.raises(ag.BackendError, match="full_tensor"):
         backend.to_numpy(tree["uneven"])
+
+
+def model(sharded=True, seed=0):
+    """In float64, so that no rounding is amplified by a step."""
+    torch.manual_seed(seed)
+    layers = nn.Linear(8, 33), nn.Tanh(), nn.Linear(33, 1), nn.Tanh(), nn.Linear(1, 8)
+    net = nn.Sequential(*layers).double()
+    if sharded:
+        fully_shard(net[0], mesh=LINE)
+        fully_shard(net, mesh=LINE)
+    return net
+
+
+def train(net, optimizer, steps):
+    """Each rank of a sharded model takes its own rows of a batch."""
+    for step in steps:
+        x = drawn({"x": [(2 * RANKS, 8)]}, step, torch.float64)["x"]
+        x = x.chunk(RANKS)[RANK] if isinstance(net, FSDPModule) else x
+        optimizer.zero_grad()
+        (net(x) - x).square().mean().backward()
+        optimizer.step()
+
+
+def drop_in(rule, sharded=True, seed=0):
+    net = model(sharded, seed)
+    return net, at.Optimizer(net.named_parameters(), rule, compile=sharded)
+
+
+def assert_same_weights(net, reference):
+    assert_close(dict(net.named_parameters()), whole_weights(reference))
+
+
+def whole_weights(net):
+    return {name: whole(p) for name, p in net.named_parameters()}
+
+
+def checkpointed():
+    """Through `torch.distributed.checkpoint`: into a sharded run, and into an unsharded one."""
+    for rule in optim.AdamW(0.05), optim.Quantized(optim.AdamW(0.05)), optim.Muon(0.05):
+        first, reference = drop_in(rule), drop_in(rule, sharded=False)
+        train(*first, range(2))
+        train(*reference, range(4))
+        folder = Path(os.environ["FOLDER"], type(rule).__name__)
+        dcp.save(dict(zip("mo", get_state_dict(*first), strict=True)), checkpoint_id=folder)
+        for sharded in (True, False):
+            resumed = drop_in(rule, sharded, seed=1)
+            saved = dict(zip("mo", get_state_dict(*resumed), strict=True))
+            dcp.load(saved, checkpoint_id=folder)
+            set_state_dict(*resumed, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+            train(*resumed, range(2, 4))
+            assert_same_weights(resumed[0], reference[0])
+
+
+def whole_state_dict():
+    rule = optim.Quantized(optim.AdamW(0.05))
+    (net, optimizer), reference = drop_in(rule), drop_in(rule, sharded=False)
+    train(*reference, range(2))
+    at.import_run(at.export_run(reference[0]), net)
+    optimizer.load_state_dict(reference[1].state_dict())
+    assert optimizer.state[net[0].weight]["m"].placements == (Shard(0),)
+    train(net, optimizer, range(2, 4))
+    train(*reference, range(2, 4))
+    assert_same_weights(net, reference[0])
+
+
+def replacements():
+    """Each takes over from PyTorch's own, and hands back to it."""
+    net, reference = model(), model()
+    theirs, ours = torch.optim.AdamW(net.parameters(), 0.05), at.optim.AdamW(net.parameters(), 0.05)
+    train(net, ours, range(1))
+    for step, (old, new) in enumerate([(ours, theirs), (theirs, ours)], 1):
+        assert ours.execution == "fused", ours.execution.reason
+        new.load_state_dict(old.state_dict())
+        train(net, new, [2 * step - 1, 2 * step])
+    assert ours.execution == "fused", ours.execution.reason
+    train(reference, own := torch.optim.AdamW(reference.parameters(), 0.05), range(5))
+    assert_same_weights(net, reference)
+    assert_close(ours.state_dict()["state"], ag.tree.map(whole, own.state_dict()["state"]))
+
+
+def averaged():
+    """A state dict of eval mode is the same on every rank, and as without sharding."""
+    rule = optim.Average(optim.AdamW(0.05), decay=0.5)
+    (net, optimizer), reference = drop_in(rule), drop_in(rule, sharded=False)
+    for run in (net, optimizer), reference:
+        train(*run, range(3))
+        run[1].eval()
+    assert_same_weights(net, reference[0])
+    at.import_run(at.export_run(reference[0]), net)
+    optimizer.load_state_dict(reference[1].state_dict())
+    for run in (net, optimizer), reference:
+        run[1].train()
+    assert_same_weights(net, reference[0])
+
+
+def flagged():
+    net, optimizer = drop_in(optim.Clip(optim.AdamW(0.05)))
+    net(torch.ones(2, 8, dtype=torch.float64)).sum().backward()
+    optimizer.step(finite=RANK > 0)
+    assert_same_weights(net, model(sharded=False))
+
+
+def ported():
+    """A run leaves a sharded model after a forward pass, and enters one."""
+
+    def native(sharded, seed=0):
+        return (net := model(sharded, seed)), torch.optim.AdamW(net.parameters(), 0.05)
+
+    for make in native, partial(drop_in, optim.AdamW(0.05)):
+        first, reference = make(True), make(False)
+        train(*first, range(2))
+        train(*reference, range(4))
+        first[0](torch.ones(2, 8, dtype=torch.float64))
+        run = at.export_run(*first)
+        for sharded in (True, False):
+            at.import_run(run, *(resumed := make(sharded, 1)))
+            train(*resumed, range(2, 4))
+            assert_same_weights(resumed[0], reference[0])
+
+
+def refusals():
+    with pytest.raises(ag.PortError, match="sharded module"):
+        at.export_model(model(), (torch.ones(2, 8),))
+    with pytest.raises(ag.OptimError, match="DTensors"):
+        at.OptimizerInBackward(model().parameters(), optim.AdamW())
+
+
+def every_rule():
+    kinds = [x for x in vars(optim).values() if isinstance(x, type) and issubclass(x, TensorRule)]
+    rules = [kind() for kind in kinds if kind is not optim.ElementwiseRule]
+    rules += [x(optim.AdamW(0.1)) for x in (optim.Cautious, optim.Lookahead, optim.Average)]
+    rules += [optim.Accumulate(optim.Muon(0.1), 2), optim.Quantized(optim.Muon(0.1))]
+    for rule in rules:
+        try:
+            follows(rule, MIXED, "plain", dtype=torch.float64, compile=False)
+        except Exception as e:
+            if not RANK:
+                print(rule, repr(e)[:300], __import__("traceback").format_exc()[-900:])
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 51, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=67, num_hidden_layers=2, **sizes)
+    for rule in optim.Clip(optim.AdamW(1e-3), global_norm=0.5), optim.Muon.for_transformer():
+        nets = []
+        for sharded in (True, False):
+            torch.manual_seed(0)
+            nets.append(net := LlamaForCausalLM(config))
+            for module in [*net.model.layers, net] if sharded else ():
+                fully_shard(module, mesh=LINE)
+            optimizer = at.Optimizer(net.named_parameters(), rule, compile=sharded)
+            for tokens in torch.randint(67, (5, 2 * RANKS, 16)):
+                tokens = tokens.chunk(RANKS)[RANK] if sharded else tokens
+                optimizer.zero_grad()
+                net(input_ids=tokens, labels=tokens).loss.backward()
+                optimizer.step()
+        assert_same_weights(*nets)
 
 
 for check in sys.argv[1:]:

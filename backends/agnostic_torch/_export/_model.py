@@ -35,6 +35,7 @@ from agnostic_torch._export._hugging_face import extras_of
 from agnostic_torch._export._reference import ModuleFunction
 from agnostic_torch._export._tracing import trace
 from agnostic_torch._internals import version_of
+from agnostic_torch._shards import fsdp_modules, is_dtensor
 
 COPIED = 2**27
 """The parameters of a model of more bytes share their memory with the module's."""
@@ -68,6 +69,11 @@ def export_model(
     if not isinstance(module, nn.Module):
         raise PortError(f"Expected a torch.nn.Module, but got {describe_array(module)}.")
     module = getattr(module, "_orig_mod", module)  # what torch.compile has wrapped
+    if fsdp_modules(module) or any(map(is_dtensor, module.parameters())):
+        raise PortError(
+            "A sharded module cannot be traced. Export a copy that is not sharded, after "
+            "import_run(export_run(module), copy) on every rank has given it the weights."
+        )
     count = len(args) if isinstance(args, tuple | list) else 0
     names = positional_names(module.forward, count)
     inputs = tree_map(_detached, by_name(names, args, kwargs))

@@ -31,6 +31,7 @@ from agnostic.port._internal import (
 from agnostic_torch._internals import BatchNorm, ConvNd
 from agnostic_torch._port._norms import probed
 from agnostic_torch._ported import PortedModule
+from agnostic_torch._shards import fsdp_modules
 
 _RECURRENT = {
     "weight_ih": "input_kernel",
@@ -51,6 +52,8 @@ def describe_model(
     if not isinstance(model, nn.Module):
         raise PortError(f"Expected a torch.nn.Module, but got {describe_array(model)}.")
     model = unwrapped(model)
+    for sharded in fsdp_modules(model):  # a forward pass may have left it with temporary weights
+        sharded.reshard()
     if isinstance(model, PortedModule):
         params, buffers = model._weights()
         weights = params | buffers

@@ -10,6 +10,7 @@ import torch
 
 from agnostic import optim
 from agnostic.backend import convert
+from agnostic.backend._internal import placed_like
 from agnostic.errors import OptimError, PortError
 from agnostic.optim._internal import named_rates
 from agnostic.port._internal import (
@@ -28,6 +29,7 @@ from agnostic_torch._optimizer import Optimizer as DropIn
 from agnostic_torch._param_groups import listed
 from agnostic_torch._port import _transformers
 from agnostic_torch._port._schedulers import Scheduler, bare
+from agnostic_torch._shards import overwrite
 
 _PORTED = [kind for kind in SLOTS if kind != "ASGD"]
 
@@ -225,9 +227,10 @@ class TorchOptimizerState:
         state, shared = dict(self._optimizer.state), self._running.binding.shared()
         for name in self.described.groups:
             slots = plan.slots(name, residual=True)
-            state[self._tensors[name]] = convert(slots, "torch", donate=True)
+            p = self._tensors[name]
+            state[p] = {slot: placed_like(x, p, copy=False) for slot, x in slots.items()}
         shared = convert(plan.rule_shared(shared), "torch")
-        self._optimizer.state = state  # the next step binds to this, on the parameters' device
+        self._optimizer.state = state  # the next step binds to this
         self._optimizer._shared = shared
 
     def _load_native(self, name: str, slots: dict[str, np.ndarray]) -> None:
@@ -247,9 +250,11 @@ class TorchOptimizerState:
                 state[p][key] = x.to(**scalar)
             elif self._hugging_face:  # in float32 for half precision, and without the averaged axis
                 averaged = {"exp_avg_sq_row": -1, "exp_avg_sq_col": -2}.get(key)
-                state[p][key] = (x.squeeze(averaged) if averaged else x).to(p.device)
+                state[p][key] = placed_like(x.squeeze(averaged) if averaged else x, p, copy=False)
+            elif x.shape == p.shape:
+                state[p][key] = overwrite(torch.empty_like(p), x)
             else:
-                state[p][key] = torch.empty_like(p).copy_(x) if x.shape == p.shape else x.to(p)
+                state[p][key] = placed_like(x.to(p.dtype), p, copy=False)
 
 
 def _rule(kind: str, group: dict[str, Any], dtype: torch.dtype) -> optim.Rule:

@@ -26,6 +26,7 @@ from agnostic_torch._host import from_numpy
 from agnostic_torch._internals import ConvNd, backward_pass_id, pytree
 from agnostic_torch._port._layers import describe_model, unwrapped
 from agnostic_torch._port._optimizers import TorchOptimizers, TorchOptimizerState
+from agnostic_torch._shards import overwrite
 
 
 def export_run(
@@ -41,6 +42,7 @@ def export_run(
     Call it between steps, after the scheduler's. `optimizer` and `scheduler` may be lists. `roles`
     says what custom layers are, which only a target that is written by hand needs to know.
     `scheduler_interval` is the number of the optimizer's steps for each of the scheduler's.
+    Of a sharded model, every rank must make this call, and each gets the whole run on the host.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2))
     >>> run = export_run(model, torch.optim.AdamW(model.parameters()))
@@ -86,7 +88,7 @@ def import_run(
     plan = ImportPlan(run, described, found, findings, names=names, approximate=approximate)
     with torch.no_grad():
         for name in plan.tensors:
-            tensors[name].copy_(from_numpy(plan.value(name), copy=False))
+            overwrite(tensors[name], from_numpy(plan.value(name), copy=False))
     if target is not None:
         target.load(plan)
 

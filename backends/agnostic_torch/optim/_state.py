@@ -11,6 +11,7 @@ import torch
 from agnostic_torch._internals import version_of
 from agnostic_torch._native import UNCOUNTED, plain, scalar_options
 from agnostic_torch._param_groups import Group
+from agnostic_torch._shards import is_dtensor, local, sharding
 
 SCALARS = ("step", "mu_product", "eta", "mu")
 """The entries that hold one number, whatever the shape of the parameter."""
@@ -37,6 +38,9 @@ def first_entry(kind: str, key: str, defaults: Group, group: Group, p: torch.Ten
 
 def fits(key: str, x: Any, p: torch.Tensor) -> bool:
     """Whether `x` is what our step takes as the entry `key` of `p`."""
+    if key not in SCALARS and is_dtensor(p):
+        alike = sharding(x) == sharding(p) and x.shape == p.shape
+        return alike and local(x).stride() == local(p).stride() and fits(key, local(x), local(p))
     if type(x) is not torch.Tensor or x.requires_grad or x.layout is not torch.strided:
         return False
     if key in SCALARS:

@@ -20,6 +20,7 @@ from agnostic_torch._internals import version_of
 from agnostic_torch._native import native_keys, native_rule, native_settings, plain
 from agnostic_torch._param_groups import Group, by_paths, same_members
 from agnostic_torch._running import _assign
+from agnostic_torch._shards import is_dtensor, local
 from agnostic_torch.optim._state import (
     SCALARS,
     Column,
@@ -181,7 +182,7 @@ class Stepping:
                     self._parts.append((number, p.dtype))
                 part = self._parts.index((number, p.dtype))
                 members.append(_Member(p, part, keys, entries, started))
-        if len({(x.p.device, x.p.data_ptr() or id(x.p)) for x in members}) < len(members):
+        if len({(x.p.device, local(x.p).data_ptr() or id(x.p)) for x in members}) < len(members):
             raise Declined("some parameters share memory")
         return members
 
@@ -281,8 +282,10 @@ def _obstacle(kind: str, group: Group, p: torch.Tensor) -> str | None:
         return "differentiable=True needs a step that autograd sees"
     if group.get("capturable") and not p.is_cpu:
         return "capturable=True needs a step that a graph can capture"
-    if type(p) not in (torch.Tensor, torch.nn.Parameter):
-        return f"a parameter is a {type(p).__name__}"
+    if is_dtensor(p) and kind in ("Muon", "Adafactor"):
+        return "a parameter is a DTensor, and the step is not elementwise"
+    if type(local(p)) not in (torch.Tensor, torch.nn.Parameter):
+        return f"a parameter is a {type(local(p)).__name__}"
     if p.dtype not in _DTYPES or p.is_meta or p.device.type == "xla":
         return f"a parameter is {p.dtype} on {p.device}"
     if any(x is not None and x.layout is not torch.strided for x in (p, p.grad)):
@@ -300,7 +303,7 @@ def _slots(member: _Member, rule: Any) -> Slots:
     """The state of our rule. A slot that PyTorch lacks is one that the rule does not read."""
     p, entries = member.p, member.entries
     wide = torch.promote_types(p.dtype, torch.float32)
-    slots = {name: p.new_zeros((), dtype=wide) for name in rule._leaf_slots("")}
+    slots = {name: torch.zeros((), dtype=wide, device=p.device) for name in rule._leaf_slots("")}
     for slot, key in member.keys.items():
         slots[slot] = entries[key].to(p.device, copy=key in SCALARS)
     step = entries["step"] if "step" in entries else torch.tensor(member.started)
