@@ -37,16 +37,26 @@ def _map_entries(rule: Any, fn: Callable[[Label, Any], Any]) -> Any:
     """`rule` with `fn(label, x)` for each float other than 0 and each mark in it, but the rates."""
 
     def entry(label: Label, x: Any) -> Any:
-        return fn(label, x) if x is _MARK or (type(x) is float and x) else x
+        wanted = label[0] != "lr" and (x is _MARK or (type(x) is float and x))
+        return fn(label, x) if wanted else x
 
+    return _map_settings(rule, entry)
+
+
+def map_arrays(rule: Any, fn: Callable[[Any], Any]) -> Any:
+    """`rule` with `fn(x)` for each setting that is an array, as one that optax injects is."""
+    return _map_settings(rule, lambda label, x: fn(x) if is_array(x) else x)
+
+
+def _map_settings(rule: Any, entry: Callable[[Label, Any], Any]) -> Any:
     if parts := rule._parts():
-        rule = rule._with_parts(tuple([_map_entries(part, fn) for part in parts]))
+        rule = rule._with_parts(tuple([_map_settings(part, entry) for part in parts]))
     values = {
         name: tuple([entry((name, at), y) for at, y in enumerate(x)])
         if type(x) is tuple
         else entry((name, None), x)
         for name, x in vars(rule).items()
-        if name != "lr" and name in rule.__dataclass_fields__
+        if name in rule.__dataclass_fields__
     }
     return with_values(rule, **values)
 

@@ -22,6 +22,7 @@ from agnostic.backend._internal import (
 )
 from agnostic.errors import OptimError
 from agnostic.optim._base import BaseRule
+from agnostic.optim._changing import map_arrays
 from agnostic.optim._parameters import RESIDUAL, Parameters
 from agnostic.optim._precision import keeps_residual, narrow_leaf, wide_leaf
 from agnostic.optim._settings import suggest
@@ -119,10 +120,16 @@ def stepped(
     """`advance` by the backend's own calls."""
     xp = tree.backend.xp
 
-    def step(leaves: list[Leaf], shared: Slots, inputs: dict[str, Any]) -> Outcome:
-        return advance(rule, xp, plain_total(xp), leaves, shared, {**inputs, "parameters": tree})
+    def step(leaves: list[Leaf], shared: Slots, others: Any) -> Outcome:
+        inputs, settings = {**others[0], "parameters": tree}, list(others[1])
+        whole = map_arrays(rule, lambda x: settings.pop(0)) if settings else rule
+        return advance(whole, xp, plain_total(xp), leaves, shared, inputs)
 
-    return tree.backend._keeping_shardings(step, leaves)(leaves, shared, inputs)
+    arrays: list[Array] = []
+    kept = tree.backend._keeping_shardings(step, leaves)
+    if kept is not step:  # it must be given every array that meets the leaves
+        map_arrays(rule, arrays.append)
+    return kept(leaves, shared, (inputs, arrays))
 
 
 def advance(

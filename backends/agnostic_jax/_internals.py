@@ -11,9 +11,6 @@ Primitive = private("jax.extend.core:Primitive")
 buffer_callback = private("jax.experimental.buffer_callback:buffer_callback")
 ad, batching, mlir = (private(f"jax.interpreters.{name}") for name in ("ad", "batching", "mlir"))
 
-# Without it, XLA chooses the sharding of new state within the user's `jax.jit`.
-shard_alike = private("jax.experimental.shard_alike:shard_alike")
-
 # For porting
 get_opaque_trace_state = private("jax.extend.core:get_opaque_trace_state")
 core = private("jax.extend.core")

@@ -63,7 +63,11 @@ def gathered(x: Array) -> Array:
 
 def moved(x: Array, target: Any) -> Array:
     """`x` under the sharding `target`. It may share memory with `x`."""
-    return x if x.sharding == target else jax.device_put(x, target)
+    if x.sharding == target:
+        return x
+    # From the host, JAX takes what each process has, and checks that they all have the same.
+    local = x.is_fully_addressable and not target.is_fully_addressable
+    return jax.device_put(np.asarray(x) if local else x, target)
 
 
 def resharded(x: Array, like: Array) -> Array:

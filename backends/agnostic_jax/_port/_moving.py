@@ -102,4 +102,8 @@ def _placed(new: np.ndarray, old: Any, *, donate: bool) -> jax.Array:
     sharding = getattr(old, "sharding", None) if bound else None
     if donate and isinstance(old, jax.Array) and not old.is_deleted():
         old.delete()
-    return jax.device_put(new.astype(old.dtype, copy=False), sharding)
+    new = new.astype(old.dtype, copy=False)
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(new, sharding)
+    # `device_put` would gather each process's whole array, to compare them.
+    return jax.make_array_from_callback(new.shape, sharding, new.__getitem__)
