@@ -91,6 +91,8 @@ nav:
           - models.md
           - models-flax-keras.md
           - checkpoints.md
+          - long-runs.md
+          - sharding.md
           - snapshots.md
           - phase.md
           - distributed.md

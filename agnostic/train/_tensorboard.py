@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from agnostic.errors import BackendError
@@ -23,19 +24,23 @@ class TensorBoardRenderer(Renderer):
     interval = 10.0
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = os.fspath(folder)
+        self.folder = Path(folder)
         try:
             from tensorboard.compat.proto.event_pb2 import Event
-            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+            from tensorboard.summary.writer.record_writer import RecordWriter
         except ImportError as error:
             raise BackendError(
                 f"TensorBoardRenderer needs tensorboard, which fails to load ({error}). Install it "
                 'with pip install "agnostic-train[tensorboard]".'
             ) from error
-        self._event, self._open = Event, EventFileWriter
+        # Its EventFileWriter would import TensorFlow, where that is installed.
+        self._event, self._records = Event, RecordWriter
 
     def start(self, progress: Progress) -> None:
-        self._writer = self._open(self.folder, max_queue_size=1024)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        name = "events.out.tfevents.{}.{:09}".format(*divmod(time.time_ns(), 10**9))
+        self._writer = self._records((self.folder / name).open("xb"))
+        self._add(0, file_version="brain.Event:2")
         self._add(progress.step + 1, session_log={"status": "START"})
 
     def log_step(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -65,4 +70,5 @@ class TensorBoardRenderer(Renderer):
         )
 
     def _add(self, step: int, **content: Any) -> None:
-        self._writer.add_event(self._event(wall_time=time.time(), step=step, **content))
+        event = self._event(wall_time=time.time(), step=step, **content)
+        self._writer.write(event.SerializeToString())

@@ -189,6 +189,14 @@ def privacy():
     np.testing.assert_allclose(private_epsilon(), bound, rtol=1e-3)
 
 
+def tensorboard():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    learner = ag.train.Learner(lambda w, x, ctx: (w * x).sum(), np.ones(2, "f4"), ag.optim.SGD(0.5))
+    learner.fit([X], renderer=ag.train.TensorBoardRenderer("logs"))
+    assert [x.value for x in EventAccumulator("logs").Reload().Scalars("train/lr")] == [0.5]
+
+
 def singlecell():
     import h5py
 

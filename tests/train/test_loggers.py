@@ -120,8 +120,6 @@ def test_tensorboard_shows_a_resumed_run_once(tmp_path):
     learner(tmp_path / "run").fit(
         endless(), steps=12, renderer=TensorBoardRenderer(logs), **options
     )
-    for order, path in enumerate(sorted(logs.iterdir(), key=lambda x: int(x.suffix[1:]))):
-        path.rename(logs / f"events.out.tfevents.{order}")  # they were made in one second
     whole = learner(tmp_path / "whole").fit(islice(endless(), 12), renderer=logged, **options)
 
     events = EventAccumulator(str(logs)).Reload()
