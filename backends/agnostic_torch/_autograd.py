@@ -27,6 +27,8 @@ Again = Callable[[Tensors, Callable[[Tensors], Gradients]], Gradients]
 
 _depth = ContextVar("depth", default=0)
 """How many calls of `differentiate` are running."""
+_deferred: ContextVar[list[bool] | None] = ContextVar("deferred", default=None)
+"""Gets an entry for each node of `defer` in the innermost of them."""
 
 
 def is_differentiating() -> bool:
@@ -39,12 +41,14 @@ def may_differentiate_twice() -> bool:
 
 
 @contextmanager
-def _nested() -> Iterator[None]:
-    token = _depth.set(_depth.get() + 1)
+def _nested() -> Iterator[list[bool]]:
+    deferred: list[bool] = []
+    tokens = _depth.set(_depth.get() + 1), _deferred.set(deferred)
     try:
-        yield
+        yield deferred
     finally:
-        _depth.reset(token)
+        _depth.reset(tokens[0])
+        _deferred.reset(tokens[1])
 
 
 def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
@@ -52,23 +56,26 @@ def differentiate(fn: FlatFunction, arrays: Tensors) -> tuple[Tensors, Tensors]:
     if torch.compiler.is_compiling() or in_func_transform():
         return _functional(fn, arrays)
     watched = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.enable_grad(), _nested():
+    with torch.inference_mode(False), torch.enable_grad(), _nested() as deferred:
         inputs = [_variable(x, watched) for x in arrays]
         outputs = fn(inputs)
         connected = watched and _reaches_beyond(outputs, inputs)
-        if inputs and outputs[0].requires_grad:
-            # On a GPU, autograd's own thread would run our callbacks without their context.
-            with _as_root(outputs[0]), torch.autograd.set_multithreading_enabled(False):
-                found = torch.autograd.grad(
-                    outputs[0], inputs, create_graph=connected, allow_unused=True
-                )
-        else:
-            found = [None] * len(inputs)
         if any(x.is_leaf and x.grad is not None for x in inputs):
             raise BackendError(
                 "A backward pass inside the function reached one of its parameters. If that is a "
                 "model's loss_fn, hand it the tensor in its batch, and not through a closure."
             )
+        found: Gradients = [None] * len(inputs)
+        if inputs and outputs[0].requires_grad:
+            # On a GPU, autograd's own thread would run our callbacks without their context.
+            with _as_root(outputs[0]), torch.autograd.set_multithreading_enabled(False):
+                if deferred and not connected and not _reaches_beyond(outputs, inputs):
+                    outputs[0].backward()  # reentrant checkpoints refuse to run inside `grad`
+                    found = [x.grad for x in inputs]
+                else:
+                    found = torch.autograd.grad(
+                        outputs[0], inputs, create_graph=connected, allow_unused=True
+                    )
         grads = _separate(found, inputs)
     return (outputs if connected else [x.detach() for x in outputs]), grads
 
@@ -110,7 +117,7 @@ def _reaches_beyond(outputs: Tensors, inputs: Tensors) -> bool:
     return False
 
 
-def _separate(found: list[Tensor | None], inputs: Tensors) -> Tensors:
+def _separate(found: Gradients, inputs: Tensors) -> Tensors:
     """Dense gradients that can be written to: autograd hands out broadcast and shared ones."""
     grads, storages = [], set()
     for grad, x in zip(found, inputs, strict=True):
@@ -133,6 +140,17 @@ def attach(outputs: Tensors, inputs: Tensors, grads: Gradients, again: Again) ->
     return list(_Outputs.apply((outputs, grads, again), *inputs))
 
 
+def defer(outputs: Tensors, inputs: Tensors, pull: Callable[[Gradients], Gradients]) -> Tensors:
+    """`outputs` as functions of `inputs`, whose gradients `pull(cotangents)` gives, once."""
+    if (deferred := _deferred.get()) is not None:
+        deferred.append(True)
+    return list(_Deferred.apply(pull, outputs, *inputs))
+
+
+def is_deferred(node: Any) -> bool:
+    return hasattr(node, "agnostic_pull")
+
+
 def reached_by(loss: Tensor) -> set[int]:
     """The ids of the inputs that `attach` was given a gradient of `loss` for."""
     if not hasattr(node := loss.grad_fn, "agnostic_root"):
@@ -151,6 +169,18 @@ def _as_root(loss: Tensor) -> Iterator[None]:
     finally:
         if ours:
             node.agnostic_root = False
+
+
+class _Deferred(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pull: Any, outputs: Tensors, *inputs: Tensor) -> Any:
+        ctx.agnostic_pull = pull
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        return None, None, *ctx.agnostic_pull(cotangents)
 
 
 class _Outputs(torch.autograd.Function):

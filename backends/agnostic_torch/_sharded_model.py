@@ -6,7 +6,6 @@ waits until the caller's reaches it, and the module stays on loan until then.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
@@ -21,6 +20,7 @@ from agnostic.errors import DataError
 from agnostic.train import Context
 from agnostic.train._internal import Forward, ModelLoss, Portion, current_effects
 from agnostic.tree import flatten, format_path
+from agnostic_torch._autograd import Gradients, defer, is_deferred
 from agnostic_torch._fsdp import local_part
 from agnostic_torch._host import is_dtensor, to_numpy
 from agnostic_torch._internals import in_forward_ad, in_func_transform
@@ -99,7 +99,7 @@ class ShardedRunner(ModuleRunner):
             if live:
                 own, ends = [x for _, x in pairs], list(live.values())
                 pull = partial(self._pull, loan, ctx.train, portion, ends, own)
-                nodes = _Deferred.apply(pull, [outputs[at] for at in live], *[x for x, _ in pairs])
+                nodes = defer([outputs[at] for at in live], [x for x, _ in pairs], pull)
                 for at, x in zip(live, nodes, strict=True):
                     outputs[at] = x
                 if portion is not None:
@@ -129,9 +129,11 @@ class ShardedRunner(ModuleRunner):
         portion: Portion | None,
         outputs: list[Tensor],
         own: list[Tensor],
-        cotangents: tuple[Tensor | None, ...],
+        cotangents: Gradients,
     ) -> list[Tensor | None]:
         """The gradients of `own`: the whole batch's for shards, and this rank's for the others."""
+        if torch.is_grad_enabled():
+            raise DataError(_ONLY_FIRST)
         factor = 1.0 if portion is None else portion.factor
         pairs = zip(outputs, cotangents, strict=True)
         ends, seeds = zip(*[(y, v * factor) for y, v in pairs if v is not None], strict=True)
@@ -165,22 +167,6 @@ class ShardedRunner(ModuleRunner):
         ]
 
 
-class _Deferred(torch.autograd.Function):
-    """`outputs` as functions of `inputs`, whose gradients `pull(cotangents)` gives."""
-
-    @staticmethod
-    def forward(ctx: Any, pull: Callable[..., Any], outputs: list[Tensor], *inputs: Tensor) -> Any:
-        ctx.agnostic_pull = pull
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise DataError(_ONLY_FIRST)
-        return None, None, *ctx.agnostic_pull(cotangents)
-
-
 def _refuse(grad: Tensor) -> None:
     raise DataError(_DIRECT)
 
@@ -195,7 +181,7 @@ def _check_reach(loss: Tensor) -> None:
         for parent, _ in node.next_functions:
             if not is_dtensor(getattr(parent, "variable", None)):
                 pending.append(parent)
-            elif not hasattr(node, "agnostic_pull"):
+            elif not is_deferred(node):
                 raise DataError(_DIRECT)
 
 
