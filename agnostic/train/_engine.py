@@ -62,8 +62,6 @@ class Engine(ABC):
         clock = self._prepared.pop((step, index, *key.tolist()), None)
         self._clock = self._setup.new_clock(step, index, key) if clock is None else clock
         self._batches_done = step
-        if self._parallel is not None:
-            self._parallel.begin()
 
     def prepare(self, step: int, key: np.ndarray) -> None:
         """Do some of the work of beginning the next pass, while the device is busy with this."""

@@ -23,7 +23,7 @@ from agnostic.train._train_step import Setup, gradients, unpacked
 from agnostic.train._trainable import probing
 from agnostic.tree import flatten
 from agnostic.tree import map as tree_map
-from agnostic.tree._internal import describe
+from agnostic.tree._internal import Tree, describe
 
 _HOW = "The processes have different batches, which are joined along the first axis, but "
 _ROUNDING = 3e-2
@@ -39,6 +39,10 @@ class JoinedBatches(Division):
         super().__init__(source, world, collective=True)
         self._on_mesh = place
         self._data: tuple[list[Array], list[Array]] = [], []
+
+    def _tree(self, batch: Batch, index: int) -> Tree:
+        with self._on_mesh.mesh.outside():
+            return super()._tree(batch, index)
 
     def placed(self, batch: Batch) -> Batch:
         if batch.share is not None:

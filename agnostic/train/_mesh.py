@@ -6,6 +6,7 @@ All arrays of a step lie on the mesh, so nothing is averaged here. This only say
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, Protocol
 
@@ -47,6 +48,9 @@ class Mesh(Protocol):
 
     def way_back(self, x: Array) -> Callable[[Array], Array]:
         """A function that copies a replicated array to where the ordinary `x` is."""
+
+    def outside(self) -> AbstractContextManager[Any]:
+        """A `with` block for work on ordinary arrays, even if the user has entered the mesh."""
 
     def run(
         self, fn: Callable[[list[Array]], Sharded], arrays: list[Array], *, annotated: bool

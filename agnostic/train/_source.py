@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from agnostic._internal import summaries_match, summary
 from agnostic.backend import Backend
-from agnostic.backend._internal import Array, backend_of, is_array, is_sharded, placed_like
+from agnostic.backend._internal import (
+    Array,
+    backend_of,
+    is_array,
+    is_sharded,
+    numpy_dtype,
+    placed_like,
+    slices_of,
+)
 from agnostic.errors import BackendError, DataError
 from agnostic.train._compiling import TreeLayout
 from agnostic.tree import flatten, to_paths
@@ -26,11 +35,26 @@ def take_rows(x: Array, rows: np.ndarray) -> Array:
         return np.asarray(x[rows])
     owner = backend_of(x)
     indices = owner.wrap(owner.asarray(rows, device=owner.device_of(x)))
+    if owner.compiles_to_kernels:  # under a mesh, a compiler refuses an array tied to one device
+        indices = owner.wrap(owner._portable(indices))
     return owner.xp.take(owner.wrap(x), indices, axis=0)
+
+
+def _rows_of_shards(x: Array, rows: np.ndarray) -> np.ndarray:
+    """Those rows of a sharded array, all of whose blocks this process holds."""
+    owner = backend_of(x)
+    taken = np.empty((len(rows), *x.shape[1:]), numpy_dtype(x.dtype))
+    for ((start, stop), *others), data, replica in owner._shards(x):
+        if replica == 0 and (held := (start <= rows) & (rows < stop)).any():
+            taken[(held, *slices_of(tuple(others)))] = owner.to_host(data)[rows[held] - start]
+    return taken
 
 
 def summarize(x: Array) -> list[float] | None:
     """The entry of a `Fingerprint` for one array."""
+    if is_sharded(x):
+        spans = backend_of(x)._communicator(x) is not None
+        return None if spans else summary(x.shape, partial(_rows_of_shards, x))
 
     def take(rows: np.ndarray) -> np.ndarray:
         taken = take_rows(x, rows)

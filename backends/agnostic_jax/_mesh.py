@@ -82,10 +82,13 @@ class JaxMesh:
         device = x.sharding if x.committed else None
 
         def moved(y: Array) -> Array:
-            with jax.set_mesh(None):
+            with self.outside():
                 return jax.device_put(np.array(y), device)
 
         return moved
+
+    def outside(self) -> AbstractContextManager[Any]:
+        return jax.set_mesh(None)
 
     def run(self, fn: Results, arrays: list[Array], *, annotated: bool) -> list[Array]:
         if not self._mesh.explicit_axes:
