@@ -55,6 +55,8 @@ def _show(args: argparse.Namespace) -> int:
         for path, node in file.nodes.items():
             if isinstance(node, Stored) and first_paths.setdefault(node, path) != path:
                 rows.append((path, f"{node}, tied to {first_paths[node]}"))
+            elif isinstance(node, Stored) and node.layout:
+                rows.append((path, f"{node}, in {counted(len(node.layout), 'block')}"))
             elif not (isinstance(node, Container) and node.size):
                 rows.append((path, describe_node(node)))
         if file.reader.header.version is None:  # these go by their own names
@@ -116,6 +118,9 @@ def _summary(file: Inspected) -> str:
     contents = f"{counted(len(tensors), 'tensor')}, {counted(file.reader.size, 'byte')}"
     if header.version is None:
         return f"ordinary safetensors without checksums, {contents}"
+    if shards := {x[0] for stored in tensors.values() for x in (stored.layout or {}).values()}:
+        apart = sum(x.entry.end for x in tensors.values() if x.layout)
+        contents += f" and {apart:,} in {counted(len(shards), 'shard file')}"
     note = Note.parse(header.metadata.get(NOTE_KEY, ""))
     metrics = [f", {name} {value:.6g}" for name, value in note.metrics.items()] if note else []
     return f"snapshot format {header.version}, {contents}{''.join(metrics)}"

@@ -17,6 +17,8 @@ if sys.platform != "win32":
 
 _TEMPORARY = re.compile(r"\.agnostic-[0-9a-f]{16}\.tmp")
 
+Stamp = tuple[int, ...]
+
 
 class FolderWatch:
     """Tells whether anyone else has added, removed or replaced a name in a folder."""
@@ -41,12 +43,25 @@ class FolderWatch:
 
     def _stamp(self) -> tuple[int, ...] | None:
         try:
-            with suppress(PermissionError):  # NFS answers from its cache until a folder is opened
-                os.close(os.open(self._folder, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)))
-            status = os.stat(self._folder)
+            revalidate(self._folder)
         except OSError:
             return None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return stamp_of(self._folder)
+
+
+def revalidate(folder: Path) -> None:
+    """NFS answers from its cache until a folder is opened."""
+    with suppress(PermissionError):
+        os.close(os.open(folder, os.O_RDONLY | getattr(os, "O_DIRECTORY", 0)))
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """What changes whenever a file or folder does, or `None` if there is none."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextmanager
@@ -188,8 +203,8 @@ class FolderLock:
     killed process leaves behind therefore holds nobody up.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / LOCK_FILE
+    def __init__(self, folder: Path, name: str = LOCK_FILE) -> None:
+        self._path = folder / name
         while True:
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             _open.add(self)
@@ -198,20 +213,20 @@ class FolderLock:
                 if self._is_in_place():  # else its holder removed it just before letting go
                     return
             except BaseException:
-                self._close()
+                self.close()
                 raise
-            self._close()
+            self.close()
 
     def release(self) -> None:
         """Let go, and leave no file."""
         if self in _open:
             with suppress(OSError):
                 if sys.platform == "win32":  # an open file cannot be removed there
-                    self._close()
+                    self.close()
                     self._path.unlink()
                 elif self._is_in_place():
                     self._path.unlink()
-            self._close()
+            self.close()
 
     def _lock(self) -> None:
         try:
@@ -234,16 +249,28 @@ class FolderLock:
         except FileNotFoundError:
             return False
 
-    def _close(self) -> None:
+    def close(self) -> None:
+        """Let go, and leave the file."""
         if self in _open:
             _open.remove(self)
             os.close(self._descriptor)
 
 
+def is_locked(path: Path) -> bool:
+    """Whether a `FolderLock` is seen to hold this file."""
+    if sys.platform != "win32":
+        with suppress(OSError), open(path, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except (BlockingIOError, PermissionError):
+                return True
+    return False
+
+
 def _close_inherited() -> None:
     """A forked worker would hold the lock on after its parent was killed."""
     for lock in list(_open):
-        lock._close()
+        lock.close()
 
 
 if sys.platform != "win32":

@@ -32,7 +32,8 @@ class Inspected:
         self.path, self._path_bytes = path, 0
         self.nodes: dict[str, Any] = {}
         with reporting(f"read {path}"), ExitStack() as stack:
-            self.reader = Reader(stack.enter_context(open_file(resolve(path))))
+            source = resolve(path)
+            self.reader = Reader(stack.enter_context(open_file(source)), source)
             self._add(self.reader.tree, "")
             self._close = stack.pop_all().close
 
@@ -47,13 +48,17 @@ class Inspected:
             return self.reader.read(stored)
 
     def faults(self) -> Iterator[str]:
-        """What is wrong with each damaged tensor."""
+        """What is wrong with each damaged tensor or shard file."""
+        found = set()
         for stored in self.reader.tensors.values():
-            with reporting(f"read {self.path}"):
-                try:
-                    self.reader.read(stored)
-                except DamagedError as error:
-                    yield str(error)
+            for block in stored.layout or [None]:
+                with reporting(f"read {self.path}"):
+                    try:
+                        self.reader.read(stored, block)
+                    except DamagedError as error:
+                        if str(error) not in found:
+                            found.add(str(error))
+                            yield str(error)
 
     def _add(self, node: Tree, path: str) -> None:
         self._path_bytes += len(path)

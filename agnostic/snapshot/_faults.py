@@ -30,6 +30,10 @@ class DamagedError(SnapshotError):
     """The bytes of a file are not those that were saved. An earlier file may still be good."""
 
 
+class ReplacedError(SnapshotError):
+    """Another writer has replaced or removed the snapshot since it was found."""
+
+
 def describe_file(start: bytes) -> str:
     """What a file that begins with `start` is, for one that is no safetensors file."""
     if kind := file_kind(start):

@@ -25,8 +25,10 @@ from agnostic.snapshot._faults import (
     describe_file,
 )
 
-VERSION = 1
+VERSION = 2
 DIGEST_DIGITS = 16
+DIGEST_SPAN = 1 << 20
+"""The bytes of a tensor that one digest covers. In version 1, it covers all of them."""
 
 _OPENING = b'{"__metadata__":{"agnostic.checksum":"'
 _BLANK = b"0" * DIGEST_DIGITS
@@ -58,12 +60,42 @@ class Header(NamedTuple):
     size: int
     """Where the tensors' bytes begin."""
 
+    @property
+    def checksum(self) -> str:
+        return self.metadata.get("agnostic.checksum", "")
+
+
+def digest_count(entry: Entry, version: int) -> int:
+    return 1 if version == 1 else -((entry.begin - entry.end) // DIGEST_SPAN)
+
+
+class SpanHash:
+    """Like `xxh3_64`, but gives the joined digests of each `DIGEST_SPAN` bytes."""
+
+    def __init__(self) -> None:
+        self._states: list[xxh3_64] = []
+        self._room = 0
+
+    def update(self, data: memoryview) -> None:
+        while data:
+            if not self._room:
+                self._states.append(xxh3_64())
+                self._room = DIGEST_SPAN
+            part, data = data[: self._room], data[self._room :]
+            self._states[-1].update(part)
+            self._room -= len(part)
+
+    def hexdigest(self) -> str:
+        return "".join([state.hexdigest() for state in self._states])
+
 
 class Draft:
     """A header of known size that lacks only the checksums of its tensors."""
 
-    def __init__(self, entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> None:
-        self._names = sorted(entries)
+    def __init__(
+        self, entries: Mapping[str, Entry], metadata: Mapping[str, str], version: int
+    ) -> None:
+        self._names, self._version = sorted(entries), version
         rest = [f",{json.dumps(key)}:{json.dumps(value)}" for key, value in metadata.items()]
         rest.append("}")
         for name, (code, shape, begin, end) in entries.items():
@@ -73,7 +105,7 @@ class Draft:
             )
         self._rest = "".join(rest).encode() + _SEAL
         self._file_size = 0
-        unpadded = self._text(_BLANK * len(entries))
+        unpadded = self._text(_BLANK * sum(digest_count(x, version) for x in entries.values()))
         self.size = -(-(8 + len(unpadded)) // _ALIGNMENT) * _ALIGNMENT
         self._file_size = self.size + max((entry.end for entry in entries.values()), default=0)
         check_header_size(self.size - 8)
@@ -87,7 +119,7 @@ class Draft:
 
     def _text(self, digests: bytes) -> bytes:
         fields = b'","agnostic.version":"%d","agnostic.size":"%020d","agnostic.digests":"%b"'
-        return _OPENING + _BLANK + fields % (VERSION, self._file_size, digests) + self._rest
+        return _OPENING + _BLANK + fields % (self._version, self._file_size, digests) + self._rest
 
 
 def read_header(file: io.BufferedIOBase, file_size: int) -> Header:

@@ -18,11 +18,13 @@ from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import FolderWatch, remove_leftovers
 from agnostic.snapshot._faults import reporting
 from agnostic.snapshot._header import read_header
+from agnostic.snapshot._manifest import FROZEN_FOLDER, SUFFIX
 from agnostic.snapshot._read import open_file
 from agnostic.snapshot._retention import Note, Policy, Retention
 
 NOTE_KEY = "agnostic.step"
 _NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,18})\.safetensors")
+_SHARDS = re.compile(f"{_NAME.pattern}{re.escape(SUFFIX)}|{re.escape(FROZEN_FOLDER)}")
 _CHECKS = 12
 """How many files `refresh` looks at, on average. A folder with no more is read every time."""
 
@@ -71,6 +73,8 @@ class StepIndex:
         self._ages: list[tuple[int, int]] = []
         self._retention = Retention(policy)
         self._unfinished: list[str] = []
+        self._unswept: set[str] = set()
+        self._has_shards = False
         self._credit = 0
         self._lock = threading.RLock()
 
@@ -86,6 +90,8 @@ class StepIndex:
             for step in sorted({*_steps_among(names), *self._stamps}):
                 self._check(step)
             self._unfinished, self._credit = [x for x in names if x.endswith(".tmp")], 0
+            self._unswept = set(filter(_SHARDS.fullmatch, names))
+            self._has_shards = bool(self._unswept)
             return dict(self._notes)
 
     def refresh(self) -> None:
@@ -100,6 +106,14 @@ class StepIndex:
         if self._unfinished:
             with self.watch.own_change():
                 remove_leftovers(self._folder, self._unfinished)
+
+    def unswept(self, steps: list[int]) -> set[str]:
+        """The shard folders to sweep once these `steps` were saved or removed."""
+        with self._lock:
+            names, self._unswept = self._unswept, set()
+            if self._has_shards:
+                names |= {FROZEN_FOLDER, *(file_name(step) + SUFFIX for step in steps)}
+            return names
 
     def rewinds(self, step: int, known: Container[int]) -> int:
         """How often the run will have gone back from a `known` step, once `step` is saved."""

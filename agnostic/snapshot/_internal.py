@@ -8,7 +8,12 @@ from agnostic.snapshot._atomic import (
     sync,
     sync_folder,
 )
-from agnostic.snapshot._compare import Container, Inspected, describe_node, differences
+from agnostic.snapshot._compare import (
+    Container,
+    Inspected,
+    describe_node,
+    differences,
+)
 from agnostic.snapshot._dtypes import CODES
 from agnostic.snapshot._faults import DamagedError, reporting
 from agnostic.snapshot._header import parse_json, read_header

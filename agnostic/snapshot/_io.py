@@ -7,16 +7,22 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from agnostic.backend._internal import describe_array
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import FolderWatch, atomic_write
-from agnostic.snapshot._faults import reporting
+from agnostic.snapshot._faults import ReplacedError, reporting
+from agnostic.snapshot._manifest import shard_folder
+from agnostic.snapshot._ranks import World, exchange, several, telling, world_of_tree
 from agnostic.snapshot._read import Reader, open_file
 from agnostic.snapshot._restore import Restorer
+from agnostic.snapshot._retention import NonFinite
+from agnostic.snapshot._sharded import Commit, ShardedSave, Sharing, facts_of
+from agnostic.snapshot._sweep import Sweeper
 from agnostic.snapshot._write import FilePlan, write
 from agnostic.tree._internal import Tree
 
@@ -104,9 +110,18 @@ def save(path: PathLike, tree: Tree, *, background: bool = False) -> PendingSave
     If the save fails or is killed, a file that was at `path` stays as it was. With
     `background=True` the tensors are copied to the host and a `PendingSave` is returned at once;
     the caller may then change its arrays.
+
+    Sharded arrays go into a file for each process, in the folder ``path + ".shards"``. If they
+    span several processes, each of those must make this call.
     """
-    target = resolve(path)
-    return start_save(target, tree, lambda plan: write_file(target, plan, {}), background)
+    with telling(partial(world_of_tree, tree)):
+        target = resolve(path)
+
+    def commit(plan: FilePlan, in_shards: list[NonFinite]) -> list[str]:
+        write_file(target, plan, {})
+        return [shard_folder(target).name]
+
+    return start_save(target, tree, commit, background, Sharing(Sweeper(target.parent)))
 
 
 def load(
@@ -123,12 +138,34 @@ def load(
     Tensors go to `backend` (NumPy by default) and `device`, and `dtype` casts the floating-point
     ones. `subtree` is the path of the only part to read. `like` is a template of that part: paths,
     shapes and dtypes must agree with it, and the result has its container classes and, by default,
-    its backends and devices. An ordinary safetensors file gives a dict of its tensors by name.
+    its backends, devices and shardings. If those span several processes, each must make this
+    call. An ordinary safetensors file gives a dict of its tensors by name.
     """
     source, restorer = resolve(path), Restorer(backend, device, dtype, subtree, like)
     settle(source)
-    with reporting(f"load {os.fspath(path)}"), open_file(source) as file, collector_paused():
-        return restorer.restore(Reader(file))
+    while True:
+        with suppress(ReplacedError):
+            return restore(partial(reading, source, os.fspath(path)), restorer)
+
+
+@contextmanager
+def reading(path: Path, name: object) -> Iterator[Reader]:
+    with reporting(f"load {name}"), open_file(path) as file, collector_paused():
+        yield Reader(file, path)
+
+
+def restore(opened: Callable[[], AbstractContextManager[Reader]], restorer: Restorer) -> Tree:
+    """The tree of a file, on all the ranks that load together or on none."""
+    with telling(lambda: restorer.world), opened() as reader:
+        tree = restorer.restore(reader)
+    seen = exchange(restorer.world, (reader.header.checksum, str(reader.path)))
+    for rank, (checksum, path) in enumerate(seen):
+        if checksum != seen[0][0]:
+            raise SnapshotError(
+                f"Cannot load {seen[0][1]} on rank 0 together with {path} on rank {rank}, which "
+                "is a different snapshot. Every rank must load the same one."
+            )
+    return tree
 
 
 def dumps(tree: Tree) -> bytes:
@@ -157,18 +194,36 @@ def resolve(path: PathLike) -> Path:
 
 
 def start_save(
-    path: Path, tree: Tree, finish: Callable[[FilePlan], None], background: bool
+    path: Path,
+    tree: Tree,
+    commit: Commit,
+    background: bool,
+    sharing: Sharing,
+    world: World | None = None,
 ) -> PendingSave | None:
-    """Plan a save and `finish` it, now or in a thread."""
+    """Plan a save and finish it, now or in a thread. Rank 0 ends it with `commit`.
+
+    Where `world` is given, the ranks need to agree only on the sharded arrays.
+    """
     settle(path)
     with reporting(f"save {path}"), collector_paused():
-        plan = FilePlan(tree)
-        if background:
+        with telling(lambda: world or world_of_tree(tree)):
+            plan = FilePlan(tree, sharded=True)
+            plan.set_apart(sharing.frozen)
+            job = several(world or plan.world)
+            facts = {} if job is None else facts_of(tree, sharded_only=world is not None)
+        shards = ShardedSave(path, plan, job, sharing) if plan.apart or job else None
+        if shards is not None:
+            shards.prepare(facts, copy=background)
+        elif background:
             plan.detach()
 
     def work() -> None:
         with reporting(f"save {path}"):
-            finish(plan)
+            if shards is not None:
+                shards.finish(commit)
+            else:
+                sharing.sweeper.sweep(commit(plan, []), path.name)
 
     if background:
         return PendingSave(path, work)

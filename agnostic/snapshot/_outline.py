@@ -7,7 +7,15 @@ from typing import Any
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import _dtypes
 from agnostic.snapshot._faults import DamagedError, brief, check_extent, check_marks
-from agnostic.snapshot._header import DIGEST_DIGITS, Entry, Header, checked_shape, parse_json
+from agnostic.snapshot._header import (
+    DIGEST_DIGITS,
+    Entry,
+    Header,
+    checked_shape,
+    digest_count,
+    parse_json,
+)
+from agnostic.snapshot._manifest import Layout, read_manifest
 from agnostic.snapshot._scalars import scalar_from_json
 from agnostic.tree._internal import Tree
 
@@ -15,13 +23,15 @@ from agnostic.tree._internal import Tree
 class Stored:
     """A tensor that is still in its file. Tied leaves share one of these."""
 
-    __slots__ = ("digest", "dtype", "element", "entry", "name", "shape")
+    __slots__ = ("digest", "dtype", "element", "entry", "layout", "name", "shape")
 
     def __init__(self, name: str, entry: Entry, digest: str | None) -> None:
         self.name, self.entry, self.digest = name, entry, digest
         self.dtype, self.shape = _dtypes.NAMES[entry.code], entry.shape
         self.element = False
         """Whether it was a NumPy scalar."""
+        self.layout: Layout | None = None
+        """Where its blocks are, if it lies in shard files."""
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -32,14 +42,16 @@ def read_outline(header: Header) -> tuple[Tree, dict[str, Stored]]:
     if header.version is None:
         tensors = {name: Stored(name, entry, None) for name, entry in header.entries.items()}
         return dict(tensors), tensors
-    digests = header.metadata.get("agnostic.digests", "")
-    if len(digests) != DIGEST_DIGITS * len(header.entries):
+    digests, tensors, stop = header.metadata.get("agnostic.digests", ""), {}, 0
+    for name in sorted(header.entries):
+        entry = header.entries[name]
+        start, stop = stop, stop + DIGEST_DIGITS * digest_count(entry, header.version)
+        tensors[name] = Stored(name, entry, digests[start:stop])
+    if len(digests) != stop:
         raise DamagedError("It is damaged: it does not have one checksum for each tensor.")
-    starts = range(0, len(digests), DIGEST_DIGITS)
-    tensors = {
-        name: Stored(name, header.entries[name], digests[start : start + DIGEST_DIGITS])
-        for name, start in zip(sorted(header.entries), starts, strict=True)
-    }
+    for name, (entry, layout) in read_manifest(header)[1].items():
+        tensors[name] = Stored(name, entry, None)
+        tensors[name].layout = layout
     text = header.metadata.get("agnostic.tree", "")
     check_marks(text.encode(errors="replace"))  # escapes can hide them from the first count
     data = parse_json(text, "tree")
@@ -89,6 +101,7 @@ class _OutlineDecoder:
             agrees = agrees and shape is not None and _carries(stored.entry, data[2], shape)
             stored.dtype, stored.shape = data[2], shape or ()
         stored.element = data[0] == "element"
+        agrees = agrees and (stored.layout is None or stored.dtype not in _dtypes.RAGGED)
         if not agrees or (stored.element and stored.shape):
             raise DamagedError(f"It is damaged: its tree misdescribes {brief(stored.name)}.")
         return stored

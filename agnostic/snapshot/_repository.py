@@ -6,27 +6,34 @@ one rename, and is removed only by a writer that has made a later step durable.
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from agnostic.backend._internal import describe_array, host_array, is_array, is_whole
 from agnostic.errors import SnapshotError
-from agnostic.snapshot._faults import DamagedError, reporting
+from agnostic.snapshot._faults import DamagedError, ReplacedError, reporting
+from agnostic.snapshot._frozen import FrozenStore
 from agnostic.snapshot._index import NOTE_KEY, StepIndex, file_name, list_steps, read_note
 from agnostic.snapshot._io import (
     PathLike,
     PendingSave,
-    collector_paused,
+    reading,
     resolve,
+    restore,
     settle,
     start_save,
     write_file,
 )
-from agnostic.snapshot._read import Reader, open_file
+from agnostic.snapshot._manifest import FROZEN_FOLDER
+from agnostic.snapshot._ranks import World, exchange, telling, world_of_tree
+from agnostic.snapshot._read import Reader
 from agnostic.snapshot._restore import Restorer
 from agnostic.snapshot._retention import NonFinite, Note, Policy, diverged, non_finite_leaves
+from agnostic.snapshot._sharded import Sharing
+from agnostic.snapshot._sweep import Sweeper
 from agnostic.snapshot._write import FilePlan
 from agnostic.tree._internal import Tree
 
@@ -58,6 +65,7 @@ class Repository:
         """Picks the non-finite leaves that speak against a step. A training run knows better."""
         self._known: set[int] = set()
         """The steps to go back from: all but those that another writer has added since."""
+        self._sweeper, self._frozen = Sweeper(self.folder), FrozenStore(self.folder / FROZEN_FOLDER)
         with suppress(SnapshotError):
             self._known.update(list_steps(self.folder))
 
@@ -86,23 +94,42 @@ class Repository:
 
         An earlier background save is waited for first, and its error raised here. Saving a step
         again replaces it. Saving one below the latest rolls the run back: it becomes the latest,
-        and the higher ones stay until the run has passed them.
+        and the higher ones stay until the run has passed them. If `tree` is sharded over several
+        processes, each must make this call, and the metrics are those of rank 0.
         """
-        path, values = self.path(step), _numbers(metrics)
-        self.wait()
-        if self._policy.keep_best and values and self._policy.metric not in values:
-            self._warn_if_never_scored(values)
+        return self._save(step, tree, metrics, background=background)
 
-        def finish(plan: FilePlan) -> None:
-            index, leaves = self._index, self._counted(non_finite_leaves(plan))
+    def _save(
+        self,
+        step: int,
+        tree: Tree,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        background: bool = False,
+        frozen: Collection[str] = (),
+        world: World | None = None,
+    ) -> PendingSave | None:
+        """`save`. The tensors at the paths `frozen` lie in files that steps share while they can.
+
+        With a `world`, all its ranks save together, and whatever is not sharded is rank 0's.
+        """
+        with telling(lambda: world or world_of_tree(tree)):
+            path, values = self.path(step), _numbers(metrics)
+            self.wait()
+            if self._policy.keep_best and values and self._policy.metric not in values:
+                self._warn_if_never_scored(values)
+
+        def commit(plan: FilePlan, in_shards: list[NonFinite]) -> set[str]:
+            index, leaves = self._index, self._counted([*non_finite_leaves(plan), *in_shards])
             index.refresh()
             index.remove_leftovers()
             note = Note.of(int(step), values, leaves, index.rewinds(int(step), self._known))
             write_file(path, plan, {NOTE_KEY: note.text()}, index.watch)
             self._known.add(note.step)
-            self._prune(note.step)
+            return index.unswept([note.step, *self._prune(note.step)])
 
-        self._pending = start_save(path, tree, finish, background)
+        sharing = Sharing(self._sweeper, self._frozen, set(frozen))
+        self._pending = start_save(path, tree, commit, background, sharing, world)
         return self._pending
 
     def wait(self) -> None:
@@ -137,12 +164,18 @@ class Repository:
 
     def load(self, step: int, backend: Any = None, **options: Any) -> Tree:
         """The tree of one step. The options are those of `ag.snapshot.load`."""
-        path, restorer, steps = self.path(step), Restorer(backend, **options), self.steps()
-        if step not in steps:
-            latest = ", ".join(map(str, steps[-8:])) or "none"
-            raise SnapshotError(f"{self.folder} has no step {step}. Its latest steps: {latest}.")
-        self._known.update(steps)
-        return _load(path, restorer)
+        restorer = Restorer(backend, **options)
+        while True:
+            with telling(lambda: restorer.world):
+                path, steps = self.path(step), self.steps()
+                if step not in steps:
+                    latest = ", ".join(map(str, steps[-8:])) or "none"
+                    raise SnapshotError(
+                        f"{self.folder} has no step {step}. Its latest steps: {latest}."
+                    )
+            self._known.update(steps)
+            with suppress(ReplacedError):
+                return _load(path, restorer)
 
     def load_latest(
         self, backend: Any = None, *, finite: bool = False, **options: Any
@@ -154,24 +187,19 @@ class Repository:
         The other options are those of `ag.snapshot.load`.
         """
         restorer = Restorer(backend, **options)
-        return self._load_latest(restorer, diverged(self._notes()) if finite else set())
+        with telling(lambda: restorer.world):
+            passed = diverged(self._notes()) if finite else set()
+        return self._load_latest(restorer, passed)
 
     def _load_latest(self, restorer: Restorer, passed: set[int]) -> tuple[int, Tree]:
         faults: dict[int, str] = {}
-        while left := [
-            step for step in self._by_age() if step not in faults and step not in passed
-        ]:
-            self._known.update(left)
-            step, path = left[-1], self.path(left[-1])
+        while (step := self._latest({*faults, *passed}, restorer.world)) is not None:
             try:
-                tree = _load(path, restorer)
+                tree = _load(self.path(step), restorer)
             except DamagedError as error:
                 faults[step] = str(error)
-            except SnapshotError as error:
-                if not isinstance(error.__cause__, FileNotFoundError):
-                    raise
-                if path.is_symlink():  # otherwise another writer has just replaced the step
-                    faults[step] = str(error)
+            except ReplacedError:
+                continue
             else:
                 for damaged, fault in faults.items():
                     message = f"Step {damaged} is damaged, so step {step} was loaded. {fault}"
@@ -180,6 +208,15 @@ class Repository:
         if faults:
             raise SnapshotError(f"No step in {self.folder} is intact. {faults[max(faults)]}")
         raise SnapshotError(f"{self.folder} has no steps. Check steps() before loading.")
+
+    def _latest(self, passed: set[int], world: World | None) -> int | None:
+        """The latest step but for those `passed`, as rank 0 sees the folder."""
+        self._settle()
+        with telling(lambda: world):
+            steps = self._by_age() if world is None or world.rank == 0 else []
+        left = [step for step in steps if step not in passed]
+        self._known.update(left)
+        return exchange(world, left[-1] if left else None)[0]
 
     def _settle(self) -> None:
         if (pending := self._pending) is not None:
@@ -196,13 +233,15 @@ class Repository:
         current = max(rewinds.values(), default=0)
         return sorted(steps, key=lambda step: rewinds.get(step, current))
 
-    def _prune(self, saved: int) -> None:
-        for step in self._index.surplus(saved):
+    def _prune(self, saved: int) -> list[int]:
+        surplus = self._index.surplus(saved)
+        for step in surplus:
             try:
                 self._index.remove(step)
             except OSError as error:
                 message = f"Step {saved} is saved, but step {step} cannot be removed: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return surplus
 
     def _warn_if_never_scored(self, given: dict[str, float]) -> None:
         metric = self._policy.metric
@@ -212,16 +251,31 @@ class Repository:
                 f"keep_best ranks steps by {metric!r}, which no step has so far; this one has "
                 f"{', '.join(map(repr, given))}. Name one of those with metric=.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
 
 def _load(path: Path, restorer: Restorer) -> Tree:
-    with reporting(f"load {path}"), open_file(path) as file, collector_paused():
-        reader = Reader(file)
-        if reader.header.version is None:
-            raise DamagedError("It is an ordinary safetensors file, without checksums or a tree.")
-        return restorer.restore(reader)
+    return restore(partial(_reading_step, path, restorer.world), restorer)
+
+
+@contextmanager
+def _reading_step(path: Path, world: World | None) -> Iterator[Reader]:
+    try:
+        with reading(path, path) as reader:
+            if reader.header.version is None:
+                raise DamagedError(
+                    "It is an ordinary safetensors file, without checksums or a tree."
+                )
+            yield reader
+    except SnapshotError as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        if path.is_symlink():
+            raise DamagedError(str(error)) from error.__cause__
+        if world is not None and world.rank:
+            raise SnapshotError(f"{error} Every rank must see the same folder.") from None
+        raise ReplacedError(str(error)) from error.__cause__
 
 
 def _numbers(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -1,8 +1,9 @@
 """From an outline to the caller's tree: choosing a part, fitting a template, placing tensors."""
 
 import dataclasses
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,17 +11,22 @@ from agnostic.backend import Backend, get_backend
 from agnostic.backend._internal import (
     FLOATING,
     Array,
+    Block,
     backend_of,
     describe_array,
     dtype_name,
     is_array,
+    is_sharded,
+    narrow,
     numpy_dtype,
 )
 from agnostic.errors import BackendError, DataError, SnapshotError
 from agnostic.snapshot._dtypes import carrier
 from agnostic.snapshot._faults import check_tree
+from agnostic.snapshot._manifest import whole
 from agnostic.snapshot._nodes import checked_key, is_tensor
 from agnostic.snapshot._outline import Stored
+from agnostic.snapshot._ranks import World, several, world_of
 from agnostic.snapshot._read import Reader
 from agnostic.snapshot._scalars import is_scalar
 from agnostic.snapshot._tensors import Tensor
@@ -38,8 +44,22 @@ from agnostic.tree._internal import (
 )
 
 
+class _Destination(NamedTuple):
+    backend: Backend | None = None
+    device: str | None = None
+    sharding: Any = None
+
+
+_ON_HOST = _Destination()
+
+
 class Restorer:
-    """The options of one `load`, checked before a file is opened."""
+    """The options of one `load`, checked before a file is opened.
+
+    For a tensor without a template, `place(path, stored)` may give an array to be placed like.
+    `keep(path, array)` gives the leaf for each tensor, as soon as that is placed.
+    All ranks of `world` load together. It defaults to the job that the template is sharded over.
+    """
 
     def __init__(
         self,
@@ -48,10 +68,15 @@ class Restorer:
         dtype: Any = None,
         subtree: str | None = None,
         like: Tree = None,
+        *,
+        place: Callable[[str, Stored], Array] | None = None,
+        keep: Callable[[str, Array], Any] | None = None,
+        world: World | None = None,
     ) -> None:
         self.backend = None if backend is None else get_backend(backend)
         self.dtype = None if dtype is None else numpy_dtype(dtype).name
         self.device, self.subtree, self.like = device, subtree, like
+        self.place, self.keep = place, keep
         if self.dtype not in (None, *FLOATING):
             raise SnapshotError(f"dtype must be one of {', '.join(FLOATING)}, not {self.dtype}.")
         if not isinstance(subtree, str | None):
@@ -59,6 +84,7 @@ class Restorer:
         if device is not None and (backend is not None or like is None):
             (self.backend or get_backend("numpy")).resolve_device(device)
         check_tree(like)
+        self.world = several(world or world_of(filter(self._keeps_sharding, flatten(like)[0])))
 
     def restore(self, reader: Reader) -> Tree:
         """The tree of a file. No tensor is read until all of it is known to fit the template."""
@@ -68,44 +94,110 @@ class Restorer:
         fitting = _Fitting(self.dtype)
         structure = fitting.fit(_nest(tree, self.like) if flat else tree, self.like, "")
         leaves = fitting.checked_leaves()
-        positions: dict[tuple[Stored, Backend | None, str | None], list[int]] = {}
-        for position, leaf in enumerate(leaves):
+        paths = structure.paths() if self.place or self.keep else ()
+        positions: dict[tuple[Stored, _Destination], list[int]] = {}
+        templates = {}
+        for at, leaf in enumerate(leaves):
             if isinstance(leaf, (Stored, _Fitted)):
                 stored, like = (leaf, None) if isinstance(leaf, Stored) else leaf.pair
-                positions.setdefault((stored, *self._destination(stored, like)), []).append(
-                    position
-                )
-        with closing(reader.read_each(key[0] for key in positions)) as arrays:
-            for (key, tied), array in zip(positions.items(), arrays, strict=True):
-                placed = self._place(array, *key)
-                for position in tied:
-                    leaves[position] = placed
+                if like is None and self.place:
+                    like = self.place(paths[at], stored)
+                key = stored, self._destination(stored, like)
+                positions.setdefault(key, []).append(at)
+                if key[1].sharding is not None:
+                    templates[key] = like, _blocks_of(stored, like)
+        requests = ((key[0], templates[key][1] if key in templates else None) for key in positions)
+        with closing(reader.read_each(requests)) as found:
+            for (key, tied), arrays in zip(positions.items(), found, strict=True):
+                if key in templates:
+                    placed = self._assemble(arrays, key[0], *templates[key])
+                else:
+                    placed = self._place(arrays[0], *key)
+                for at in tied:
+                    leaves[at] = self.keep(paths[at], placed) if self.keep else placed
         return structure.unflatten(leaves)
 
-    def _destination(self, stored: Stored, like: Array) -> tuple[Backend | None, str | None]:
-        """The backend and device for a tensor with this template, if it needs any."""
+    def _keeps_sharding(self, like: Any) -> bool:
+        """Whether `like` is sharded, and neither another backend nor a device was asked for."""
+        if self.device is not None or isinstance(like, (np.ndarray, np.generic)):
+            return False
+        if not is_array(like):
+            return False
+        backend = self.backend or backend_of(like)
+        ours = backend.owns(like) or backend._is_abstract(like)
+        return ours and backend._sharding(like) is not None
+
+    def _destination(self, stored: Stored, like: Array) -> _Destination:
+        """Where a tensor with this template goes, unless it stays a NumPy array."""
         on_host = like is None or isinstance(like, (np.ndarray, np.generic))
         if on_host and (stored.element or (self.backend is None and self.device is None)):
-            return None, None
+            return _ON_HOST
         backend = self.backend or (get_backend("numpy") if on_host else backend_of(like))
+        if self._keeps_sharding(like):
+            return _Destination(backend, sharding=backend._sharding(like))
         if self.device is None and not on_host and backend.owns(like):
             device = backend.device_of(like)
-            return backend, device if device in backend.devices() else None
-        return backend, self.device
+            return _Destination(backend, device if device in backend.devices() else None)
+        return _Destination(backend, self.device)
 
-    def _place(
-        self, array: np.ndarray, stored: Stored, backend: Backend | None, device: str | None
-    ) -> Array:
-        if stored.element and backend is None:
+    def _place(self, array: np.ndarray, stored: Stored, to: _Destination) -> Array:
+        if stored.element and to.backend is None:
             return array[()]
-        if self.dtype is not None and stored.dtype in FLOATING and not stored.element:
-            array = _cast(array, self.dtype, stored.name)
-        if backend is None or not is_array(array):
+        array = self._cast(array, stored)
+        if to.backend is None or not is_array(array):
             return array
-        try:
-            return backend.asarray(array, device=device, copy=False)
-        except (BackendError, TypeError) as error:  # a dtype that the framework lacks
-            raise SnapshotError(f"Cannot place {describe(stored.name)}. {error}") from error
+        with _placing(stored):
+            return to.backend.asarray(array, device=to.device, copy=False)
+
+    def _assemble(
+        self, arrays: list[np.ndarray], stored: Stored, like: Array, blocks: list[Block]
+    ) -> Array:
+        backend = backend_of(like)
+        values: dict[Block, np.ndarray] = {}
+        handed_out: set[Block] = set()
+
+        def read(block: Block) -> np.ndarray:
+            array = values[block].copy() if block in handed_out else values[block]
+            handed_out.add(block)
+            return array
+
+        with _placing(stored):
+            for block, array in zip(blocks, arrays, strict=True):
+                values[block[: len(like.shape)]] = narrow(backend, self._cast(array, stored))
+            return backend._assembled(like, read)
+
+    def _cast(self, array: np.ndarray, stored: Stored) -> np.ndarray:
+        if self.dtype is None or stored.dtype not in FLOATING or stored.element:
+            return array
+        return _cast(array, self.dtype, stored.name)
+
+
+def _blocks_of(stored: Stored, like: Array) -> list[Block]:
+    """The blocks of `stored` that this process holds, once it is sharded as `like` is."""
+    with _placing(stored):
+        if carrier(stored.dtype) is None or _form(like, stored)[1] != stored.shape:
+            raise BackendError(f"It is {stored}, and cannot be sharded as {describe_array(like)}.")
+        added = whole(stored.shape[len(like.shape) :])
+        return [block + added for block in dict.fromkeys(backend_of(like)._blocks(like))]
+
+
+def _form(like: Array, stored: Stored) -> tuple[str, tuple[int, ...]]:
+    """The dtype and shape that an array is stored with."""
+    if carrier(dtype_name(like.dtype)) is not None:
+        return dtype_name(like.dtype), tuple(like.shape)
+    # A typed key of JAX is stored as its data, which a template may not be able to show.
+    if is_sharded(like) or backend_of(like)._is_abstract(like):
+        return "uint32", (*like.shape, *stored.shape[-1:])
+    tensor = Tensor(like)
+    return tensor.dtype, tensor.shape
+
+
+@contextmanager
+def _placing(stored: Stored) -> Iterator[None]:
+    try:
+        yield
+    except (BackendError, TypeError) as error:  # such as a dtype that the framework lacks
+        raise SnapshotError(f"Cannot place {describe(stored.name)}. {error}") from error
 
 
 class _Fitted:
@@ -175,9 +267,7 @@ class _Fitting:
         if not is_array(like):  # text, whose width and length say nothing about the model
             return stored.dtype.startswith(("str", "bytes", "text", "object", "date", "time"))
         cast = self.cast if stored.dtype in FLOATING and not stored.element else None
-        if carrier(dtype_name(like.dtype)) is None:  # such as a typed key of JAX
-            like = Tensor(like)
-        return (cast or stored.dtype, stored.shape) == (dtype_name(like.dtype), tuple(like.shape))
+        return (cast or stored.dtype, stored.shape) == _form(like, stored)
 
 
 def _cast(array: np.ndarray, dtype: str, name: str) -> np.ndarray:

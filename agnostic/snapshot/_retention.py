@@ -9,7 +9,7 @@ import json
 import math
 import re
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -18,8 +18,9 @@ import numpy as np
 from agnostic.backend._internal import is_whole
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._header import parse_json
+from agnostic.snapshot._manifest import split_block_name
 from agnostic.snapshot._scalars import scalar_from_json, scalar_to_json
-from agnostic.snapshot._write import FilePlan
+from agnostic.snapshot._write import Contents, FilePlan
 
 _POSITION = re.compile(r"\[-?[0-9]+\]")
 
@@ -248,16 +249,35 @@ def _less_sound(notes: Sequence[Note]) -> set[int]:
 
 
 def non_finite_leaves(plan: FilePlan) -> Iterator[NonFinite]:
-    """The leaves of a tree that hold NaN or infinity."""
+    """The leaves of a tree that hold NaN or infinity, be it only in this process's blocks."""
     for path, number in plan.numbers:
         if not cmath.isfinite(number):
             yield NonFinite(path, True, cmath.isnan(number), cmath.isinf(number))
-    for name, tensor in plan.tensors.items():
+    yield from _non_finite_tensors(plan)
+    yield from merged(non_finite_blocks(plan.blocks(plan.apart)))
+
+
+def non_finite_blocks(contents: Contents) -> list[NonFinite]:
+    """An entry, under its leaf's path, for each block of a shard file that needs one."""
+    return [x._replace(path=split_block_name(x.path)[0]) for x in _non_finite_tensors(contents)]
+
+
+def merged(found: Iterable[NonFinite]) -> list[NonFinite]:
+    """One entry for each leaf, from those of its blocks."""
+    leaves: dict[str, NonFinite] = {}
+    for x in found:
+        seen = leaves.get(x.path, x)
+        leaves[x.path] = x._replace(nan=x.nan or seen.nan, infinite=x.infinite or seen.infinite)
+    return list(leaves.values())
+
+
+def _non_finite_tensors(contents: Contents) -> Iterator[NonFinite]:
+    for name, tensor in contents.tensors.items():
         if not tensor.dtype.startswith(("float", "bfloat", "complex")):
             continue
         has_nan = has_infinity = False
         with np.errstate(invalid="ignore"):
-            for piece in plan.pieces(name):
+            for piece in contents.pieces(name):
                 if not np.isfinite(piece).all():
                     has_nan |= bool(np.isnan(piece).any())
                     has_infinity |= bool(np.isinf(piece).any())

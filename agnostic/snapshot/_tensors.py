@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
-from agnostic.backend._internal import Array, backend_of, dtype_name
+from agnostic.backend._internal import Array, Block, backend_of, dtype_name
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import _dtypes
+from agnostic.snapshot._manifest import whole
 
 PIECE = 1 << 19
 """Bytes handled at a time, so that a piece is still in the processor's cache when it is hashed."""
@@ -48,6 +49,32 @@ class Tensor:
             raise SnapshotError(f"It has the shape {self.shape}, but holds {array.shape} values.")
         for piece in _split(array):
             yield np.ascontiguousarray(piece, dtype).reshape(-1)
+
+
+class SplitTensor:
+    """An array to be stored in blocks, and those of them that this process is to write."""
+
+    def __init__(self, shape: _dtypes.Shape, dtype: str, blocks: dict[Block, Tensor]) -> None:
+        carrier = _dtypes.carrier(dtype)
+        if carrier is None:
+            raise SnapshotError(f"A shard file has no form for {dtype}. Cast it with astype().")
+        self.shape, self.dtype, self.blocks = shape, dtype, blocks
+        self.code, self.stored_shape = carrier.code, shape + carrier.axes
+
+
+def split_sharded(array: Array) -> tuple[SplitTensor, list[Array]]:
+    """A sharded array in its stored form, and all its parts in this process, replicas included."""
+    with _reading():
+        shards = backend_of(array)._shards(array)
+    tensors = [Tensor(shard.data) for shard in shards]
+    added = tensors[0].shape[len(array.shape) :] if tensors else ()  # by a typed key of JAX
+    blocks = {
+        shard.block + whole(added): tensor
+        for shard, tensor in zip(shards, tensors, strict=True)
+        if shard.replica == 0 and tensor.nbytes
+    }
+    dtype = tensors[0].dtype if tensors else dtype_name(array.dtype)
+    return SplitTensor((*array.shape, *added), dtype, blocks), [shard.data for shard in shards]
 
 
 class Ties:
@@ -96,8 +123,14 @@ def _is_plain(array: Array) -> bool:
 def _on_host(array: Array) -> np.ndarray:
     if isinstance(array, (np.ndarray, np.generic)):
         return np.asarray(array)
-    try:
+    with _reading():
         return np.asarray(backend_of(array).to_host(array))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except MemoryError:
         raise
     except Exception as error:  # each framework has its own for a traced or deleted array

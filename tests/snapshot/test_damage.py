@@ -94,8 +94,8 @@ def test_damage_is_found_in_large_tensors_which_threads_read(tmp_path):
 
 
 def test_a_newer_version_is_told_from_damage():
-    newer = (b'"agnostic.version":"1"', b'"agnostic.version":"2"')
-    assert "version 2, and this release reads up to version 1. Upgrade" in refusal(
+    newer = (b'"agnostic.version":"1"', b'"agnostic.version":"3"')
+    assert "version 3, and this release reads up to version 2. Upgrade" in refusal(
         edited(DATA, *newer)
     )
     assert "header is damaged" in refusal(DATA.replace(*newer))

@@ -198,7 +198,7 @@ def test_load_latest_does_not_fall_back_past_an_intact_step(tmp_path):
     with pytest.raises(ag.SnapshotError, match="missing 'w'"):
         repository.load_latest(like={"w": None})
     path = repository.path(3)
-    path.write_bytes(edited(path.read_bytes(), b'version":"1', b'version":"2'))
+    path.write_bytes(edited(path.read_bytes(), b'version":"1', b'version":"3'))
     with pytest.raises(ag.SnapshotError, match="Upgrade"):
         repository.load_latest()
 

@@ -1,0 +1,277 @@
+"""A save in which each process writes a file of its own, and rank 0 then the file that names all.
+
+Until that last rename nothing refers to the new shard files, and the old ones are removed only
+after it. Rank 0 holds the locks of the shard folders throughout, which keeps sweeps out.
+"""
+
+import json
+import os
+import secrets
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agnostic.backend._internal import describe_array, is_sharded
+from agnostic.errors import SnapshotError
+from agnostic.snapshot._atomic import FolderLock, make_folder, sync, sync_folder
+from agnostic.snapshot._faults import brief, reporting
+from agnostic.snapshot._frozen import Content, FrozenStore
+from agnostic.snapshot._header import read_header
+from agnostic.snapshot._manifest import (
+    FROZEN_FOLDER,
+    MANIFEST_KEY,
+    Layout,
+    ShardFile,
+    manifest_text,
+    shard_folder,
+    split_block_name,
+    tiling_fault,
+)
+from agnostic.snapshot._outline import Stored
+from agnostic.snapshot._ranks import (
+    StatusFiles,
+    World,
+    describe_fault,
+    exchange,
+    polling,
+    telling,
+)
+from agnostic.snapshot._read import Reader, open_file
+from agnostic.snapshot._retention import NonFinite, merged, non_finite_blocks
+from agnostic.snapshot._scalars import is_scalar, scalar_to_json
+from agnostic.snapshot._sweep import Sweeper
+from agnostic.snapshot._write import FilePlan, digest_of, shard_contents, write
+from agnostic.tree import to_paths
+from agnostic.tree._internal import Tree, describe
+
+_TOKEN_KEY = "agnostic.save"
+
+Commit = Callable[[FilePlan, list[NonFinite]], Collection[str]]
+"""Writes the snapshot's own file, and returns the shard folders to sweep after that.
+
+It is also given the leaves that are not finite in the shard files, if a repository saves.
+"""
+
+
+class Sharing(NamedTuple):
+    """What a save has in common with the others in its folder."""
+
+    sweeper: Sweeper
+    store: FrozenStore | None = None
+    """Only a repository has one."""
+    frozen: Collection[str] = ()
+    """The paths of the tensors that go there."""
+
+
+def facts_of(tree: Tree, sharded_only: bool) -> dict[str, str]:
+    """What the trees of all ranks must have in common, by path."""
+    return {
+        path: f"a sharded {describe_array(x)}"
+        if is_sharded(x)
+        else json.dumps(scalar_to_json(x))
+        if is_scalar(x)
+        else describe_array(x)
+        for path, x in to_paths(tree).items()
+        if not sharded_only or is_sharded(x)
+    }
+
+
+class ShardedSave:
+    """`prepare` runs on the caller's thread and makes all collective calls. `finish` makes none."""
+
+    def __init__(self, path: Path, plan: FilePlan, world: World | None, sharing: Sharing) -> None:
+        self._path, self._plan, self._world = path, plan, world
+        self._sweeper, self._store, frozen = sharing
+        self._rank, self._folder = 0 if world is None else world.rank, shard_folder(path)
+        self._token, self._held = secrets.token_hex(8), ExitStack()
+        self._status: StatusFiles | None = None
+        if self._rank:
+            plan.keep_shards_only()
+        self._own = plan.blocks([name for name in plan.apart if name not in frozen])
+        self._frozen = plan.blocks([name for name in plan.apart if name in frozen])
+        for split in plan.apart.values():
+            split.blocks = {}
+        self._folders = [self._folder] if world or self._own.tensors else []
+        if self._store and plan.apart.keys() & frozen:
+            self._folders.append(self._store.folder)
+        self._sources: dict[str, tuple[str, str, str]] = {}
+        """The folder, file and name there of each of this rank's blocks."""
+        self._non_finite: list[NonFinite] = []
+
+    def prepare(self, facts: dict[str, str], copy: bool) -> None:
+        world = self._world
+        try:
+            with telling(lambda: world):
+                if self._rank == 0:
+                    self._open()
+            exchange(world)
+            first = facts
+            if world is not None:
+                self._token, text = world.broadcast((self._token, json.dumps(facts)))
+                first = json.loads(text)
+            with telling(lambda: world):
+                _compare(facts, first, self._rank)
+                if world is not None and self._rank:
+                    self._status = StatusFiles(self._folder, self._token, world)
+                self._assign_files()
+                for contents in (self._plan, self._own, self._frozen) if copy else ():
+                    contents.detach()
+            shown = exchange(world, self._status is not None and self._status.sees_lock)
+            if self._status is not None:
+                self._status.locks_show = shown
+        except BaseException:
+            self._close()
+            raise
+
+    def finish(self, commit: Commit) -> None:
+        if self._rank:
+            return self._follow()
+        unswept: Collection[str] = ()
+        fault = None
+        try:
+            unswept = self._lead(commit)
+        except Exception as error:
+            fault = describe_fault(error)
+            raise
+        finally:
+            self._close(unswept, fault)
+
+    def _open(self) -> None:
+        self._sweeper.sweep([self._folder.name], self._path.name)
+        for folder in self._folders:
+            for _ in polling(self._world, f"Another save to {folder} did not end"):
+                with suppress(BlockingIOError, FileNotFoundError):  # a sweep may remove the folder
+                    make_folder(folder)
+                    self._held.callback(FolderLock(folder).release)
+                    break
+        if self._world is not None:
+            self._status = StatusFiles(self._folder, self._token, self._world)
+
+    def _close(self, unswept: Collection[str] = (), fault: str | None = None) -> None:
+        """Let go of all. Only the report of a `fault` is left, for the other ranks to read."""
+        status = self._status
+        self._held.close()
+        if self._rank == 0:
+            keep = [status.path(0).name] if status and fault else []
+            self._sweeper.sweep({*unswept, *(x.name for x in self._folders)}, self._path.name, keep)
+        if status is not None:
+            status.report(fault=fault)
+
+    def _assign_files(self) -> None:
+        """Say where each block lies, and drop the frozen ones that need not be written."""
+        name = f"{self._token}-{self._rank}.safetensors"
+        self._sources = {x: (self._folder.name, name, x) for x in self._own.tensors}
+        if self._store is None or not (blocks := self._frozen.tensors):
+            return
+        self._non_finite = non_finite_blocks(self._frozen)
+        contents: dict[str, Content] = {
+            x: (tensor.dtype, tensor.shape, digest_of(self._frozen, x))
+            for x, tensor in blocks.items()
+        }
+        found, new = self._store.find(set(contents.values())), {}
+        name = f"{secrets.token_hex(8)}-{self._rank}.safetensors"
+        for block, content in contents.items():
+            if content not in found:
+                found[content], new[block] = (name, block), blocks[block]
+            self._sources[block] = FROZEN_FOLDER, *found[content]
+        self._frozen = shard_contents(new)
+
+    def _write(self) -> dict[str, Any]:
+        """Make this rank's files durable, and return its report."""
+        if self._store is not None:
+            self._non_finite += non_finite_blocks(self._own)
+        for contents in (self._own, self._frozen):
+            if contents.tensors:
+                folder, name, _ = self._sources[next(iter(contents.tensors))]
+                path = self._path.parent / folder / name
+                with open(path.with_suffix(".part"), "xb") as file:
+                    write(file, contents, {})
+                    file.flush()
+                    sync(file.fileno())
+                os.replace(file.name, path)
+                if contents is self._frozen and self._store is not None:
+                    self._store.add(name)
+        return {"sources": self._sources, "non_finite": self._non_finite}
+
+    def _follow(self) -> None:
+        status = self._status
+        assert status is not None
+        try:
+            status.report(**self._write())
+        except BaseException as error:
+            status.report(fault=describe_fault(error))
+            raise
+        if fault := status.wait_for(0).get("fault"):
+            raise SnapshotError(fault)
+        with suppress(SnapshotError, OSError), open_file(self._path) as file:
+            header = read_header(file, os.fstat(file.fileno()).st_size)
+            if header.metadata.get(_TOKEN_KEY) == self._token:
+                return
+        raise SnapshotError("Rank 0 ended before it had written this file.")
+
+    def _lead(self, commit: Commit) -> Collection[str]:
+        reports = []
+        try:
+            reports.append(self._write())
+        finally:  # nobody is to be still writing when a failed save is cleared away
+            if self._status is not None and self._world is not None:
+                reports += map(self._status.wait_for, range(1, self._world.world_size))
+        for rank, report in enumerate(reports):
+            if "sources" not in report:
+                raise SnapshotError(
+                    f"Rank {rank} did not write {self._folder / f'{self._token}-{rank}'}"
+                    f".safetensors: {report.get('fault', 'its process has ended.')}"
+                )
+        for folder in self._folders:
+            sync_folder(folder)
+        layouts = self._layouts([x for report in reports for x in report["sources"].items()])
+        tensors = {k: (x.code, x.stored_shape, layouts[k]) for k, x in self._plan.apart.items()}
+        self._plan.version = 2
+        self._plan.metadata = {MANIFEST_KEY: manifest_text(tensors), _TOKEN_KEY: self._token}
+        non_finite = merged(NonFinite(*x) for report in reports for x in report["non_finite"])
+        return commit(self._plan, non_finite)
+
+    def _layouts(self, sources: list[tuple[str, tuple[str, str, str]]]) -> dict[str, Layout]:
+        """Where each block lies, once the files are seen to hold them."""
+        layouts: dict[str, Layout] = {name: {} for name in self._plan.apart}
+        digests: dict[str, str | None] = {}
+
+        @cache
+        def listed(folder: str, name: str) -> tuple[ShardFile, dict[str, Stored]]:
+            path = self._path.parent / folder / name
+            with reporting(f"read {path}"), open_file(path) as file:
+                reader = Reader(file)
+            return ShardFile(folder, name, reader.header.checksum), reader.tensors
+
+        for part, (folder, file_name, stored) in sources:
+            (name, block), (file, tensors) = split_block_name(part), listed(folder, file_name)
+            digest = tensors[stored].digest
+            if name not in layouts or digests.setdefault(part, digest) != digest:
+                raise SnapshotError(
+                    f"The ranks hold different arrays at {describe(name)}. Put them on one mesh of "
+                    "all the ranks, and tie them alike on each."
+                )
+            layouts[name].setdefault(block, (file, None if stored == part else stored))
+        for name, layout in layouts.items():
+            if fault := tiling_fault(layout, self._plan.apart[name].shape):
+                raise SnapshotError(
+                    f"The ranks' blocks of {describe(name)} do not make up the array: {fault}. "
+                    "Shard it and tie it alike on every rank."
+                )
+        return layouts
+
+
+def _compare(facts: dict[str, str], first: dict[str, str], rank: int) -> None:
+    differences = [
+        f"{describe(path)} is {brief(facts.get(path, 'missing'))} on rank {rank} and "
+        f"{brief(first.get(path, 'missing'))} on rank 0"
+        for path in first | facts
+        if first.get(path) != facts.get(path)
+    ]
+    if differences:
+        raise SnapshotError(
+            f"Every rank must save the same tree, but {'; '.join(differences[:6])}. Gather what "
+            "differs with all_gather, or leave it out."
+        )
