@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import repeat
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -94,6 +95,8 @@ class Division(Source):
         self.vote: Vote = partial(cast, world)
         self.own = False
         """Whether the ranks' batches have differed in this pass."""
+        self.turned = False
+        """Whether the latest are the first that do."""
         self.counts: list[int] = []
         """The rows of each rank's latest batch."""
         self._settings = self._source.settings()
@@ -157,8 +160,7 @@ class Division(Source):
             for batch in source.batches(visit._replace(place=place)):  # type: ignore[arg-type]
                 if batch.share is None and not self.own:
                     self._digest = as_number([self._facts, self._bits(batch)])
-                for _ in range(batch.times):
-                    yield batch._replace(times=1)
+                yield from repeat(batch._replace(times=1), batch.times)
 
     def _look_at(self, undo: ExitStack, loader: Any) -> None:
         samplers = samplers_in(loader)
@@ -198,6 +200,7 @@ class Division(Source):
             if (second := self.vote(BLANK._replace(digest=digest))) is None:
                 return None
             self.own = len(set(second.digest)) > 1
+        self.turned = self.own and _OWN not in votes.digest
         if batch is None:
             self._mark = self._mark._replace(last=True)
         else:

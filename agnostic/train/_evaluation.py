@@ -217,8 +217,8 @@ class _Rounds:
             for kind, at, x in written:
                 given[kind][at] = run.setup.place.put(x, "the model")
             for kind, at, old, new in self._pairs(given):
-                before = merged[kind].get(at, old)
-                merged[kind][at] = xp.where(before != old, before, new)
+                before = merged[kind].get(at)
+                merged[kind][at] = new if before is None else xp.where(before != old, before, new)
         run.totals = totals
         run.changes = [own | new for own, new in zip(run.changes, merged, strict=True)]
 

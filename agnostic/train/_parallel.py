@@ -48,9 +48,6 @@ class DataParallel(ABC):
         self._gradients = setup.compiled(_share_gradients, setup.fallback)
         self._rows = setup.compiled_on_trees(_rows_of)
 
-    def begin(self) -> None:  # noqa: B027
-        """Start a pass."""
-
     @abstractmethod
     def _shares(self, batch: Batch, clock: Array) -> list[tuple[Place, Share]]:
         """This process's shares of `batch`, and where each runs."""
@@ -103,13 +100,14 @@ class DataParallel(ABC):
         data: list[Array],
         view: ShareView,
     ) -> Gradients:
-        own, given = batch._replace(arrays=data), [clock, *arrays]
+        layout, given, away = batch.layout, [clock, *arrays], place != self._setup.place
         if batch.share is None:
             start, length, _, total, _ = view.share
-            rows = self._rows(clock, data, batch.layout, total, start, start + length)
-            own = place.batch(rows, length)
-        given = given if place == self._setup.place else place.put(given, "a step")
-        return self._gradients(step, given + own.arrays, (view, model, own.layout), given)
+            rows = self._rows(clock, data, layout, total, start, start + length)
+            rows = place.put(rows, "a batch") if away else rows
+            layout, data = TreeLayout.of(self._backend, rows)
+        given = place.put(given, "a step") if away else given
+        return self._gradients(step, given + data, (view, model, layout), given)
 
     def _sample(
         self, batch: Batch, model: TreeLayout, arrays: list[Array], clock: Array, at: Sequence[int]

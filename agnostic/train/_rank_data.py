@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from agnostic._internal import digest, digest_values
-from agnostic.backend._internal import Array, backend_of, is_array, is_sharded
+from agnostic.backend._internal import Array, backend_of, is_array
 from agnostic.distributed import Communicator
 from agnostic.distributed._internal import together
 from agnostic.errors import DataError
@@ -41,13 +41,13 @@ def values_of(tree: Tree) -> list[Any]:
 def _described(x: Any, hashed: Any) -> Any:
     if not is_array(x):
         return x if isinstance(x, (str, bytes)) else None
-    shape = tuple(map(int, x.shape))
-    if is_sharded(x):  # it is one array of all ranks
+    backend, shape = backend_of(x), tuple(x.shape)
+    if backend._sharding(x) is not None:  # it is one array of all ranks
         return shape
-    step = max(_READ_AT_ONCE // max(math.prod(shape[1:]), 1), 1)
-    small, to_host = not shape or shape[0] <= step, backend_of(x).to_host
-    pieces = [x] if small else (x[at : at + step, ...] for at in range(0, shape[0], step))
-    return shape, [hashed(to_host(piece)) for piece in pieces]
+    if math.prod(shape) <= _READ_AT_ONCE:
+        return shape, hashed(backend.to_host(x))
+    step = max(_READ_AT_ONCE // math.prod(shape[1:]), 1)
+    return shape, [hashed(backend.to_host(x[at : at + step])) for at in range(0, shape[0], step)]
 
 
 def as_number(facts: Any) -> int:

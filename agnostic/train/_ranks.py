@@ -61,7 +61,8 @@ def for_evaluation(
             "across_ranks=False."
         )
     if across_ranks is None:
-        across_ranks = division.collective or bool(samplers_in(data))
+        parts = [x.num_replicas for x in samplers_in(data)]
+        across_ranks = division.collective or world.world_size in parts
         if loop.had_own_data and not across_ranks:
             warnings.warn(
                 "The ranks have trained on data of their own, but evaluate scores only the data "
@@ -136,7 +137,7 @@ class _RanksLoop(TrainLoop):
         stop = 0 if self._status is None else 1 + _STOPS.index(self._status)
         interruptions = self._interruptions
         since, interruptions.waiting_since = interruptions.waiting_since, None
-        votes = cast(self.model.communicator, ballot._replace(stop=stop))
+        votes = cast(self.model.communicator, Ballot(stop, *ballot[1:]))
         interruptions.waiting_since = since and monotonic()
         if any(votes.stop):
             self._status, self._agreed = _STOPS[min(filter(None, votes.stop)) - 1], True
@@ -151,8 +152,8 @@ class _RanksLoop(TrainLoop):
         """The vote comes between fetching a batch and using it, so a rank without one can vote."""
         division = self._job.levels[self.position.level].source
         assert isinstance(division, Division)
-        was_own, batch = division.own, division.agreed(super()._next_batch())
-        if batch is not None and division.own and not was_own:
+        batch = division.agreed(super()._next_batch())
+        if batch is not None and division.turned:
             self._count_for_each_rank()
         self.had_own_data |= division.own
         self._voted = batch is not None

@@ -4,6 +4,8 @@ python rank_loaders.py FOLDER BACKEND CHECK...
 """
 
 import copy
+import os
+import signal
 import sys
 import warnings
 from itertools import zip_longest
@@ -103,6 +105,15 @@ def kinds_of_loader(be, world, folder):
     assert_as_joined(be, world, cut, own)
 
 
+def buffers_of_idle_ranks(be, world, folder):
+    def loss(w, batch, ctx):
+        mean = ctx.buffers["mean"] / 2 + be.xp.mean(batch.x[:, 0, :])
+        return by_rows(w, batch, ctx), Aux({"mean": mean, "count": ctx.buffers["count"] + 1})
+
+    buffers = {"mean": np.zeros((), "f4"), "count": np.zeros((), "i4")}
+    assert_as_joined(be, world, uneven, loss=loss, buffers=ag.convert(buffers, be))
+
+
 def starting_alike(be, world, folder):
     def make(rank):
         return [drawn(7, 4), drawn(8, 2), drawn([9, rank], 3), drawn(7, 4)]
@@ -168,6 +179,21 @@ def by_steps(be, world, folder):
     options = {"steps": 8, "valid_every": 3}
     expected = fitted(learner_of(be, **ALONE), whole, None, valid=whole, **options)
     assert_close(fitted(learner_of(be), own, None, valid=own, **options), expected)
+
+
+def signalled_in_validation(be, world, folder):
+    def signalling(epoch):
+        for number, batch in enumerate(valid):
+            if (world.rank, number) == (1, 3):
+                os.kill(os.getpid(), signal.SIGTERM)
+            yield batch
+
+    for name, valid in {"same": uneven(1), "own": uneven(world.rank)}.items():
+        learner, own = learner_of(be, folder=folder / name), uneven(world.rank)
+        result = learner.fit(own, 2, valid=signalling, renderer="silent")
+        assert (result.status, result.history) == ("interrupted", [])
+        got = fitted(learner_of(be, folder=folder / name), own, valid=valid, resume=True)
+        assert_equal(got, fitted(learner_of(be), own, valid=valid))
 
 
 def failing(be, world, folder):
@@ -322,6 +348,33 @@ def as_ddp(be, world, folder):
     fitted(learner(dropout), loader, 1)
     everyone = [x for own in world.all_gather(masks) for x in own]
     assert len(set(everyone)) == len(everyone) == 4
+
+
+def split_streams(be, world, folder):
+    """Grain, and an `IterableDataset`, each stopped where rank 1 has run out."""
+    import grain
+    from torch.utils.data import DataLoader, IterableDataset
+
+    rows = [Tokens(*row) for row in zip(*drawn(0, 13), strict=True)]
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(rows[world.rank :: world.world_size])
+
+    def make(rank):
+        own = rows[rank :: world.world_size]
+        parts = [own[at : at + 2] for at in range(0, len(own), 2)]
+        return [Tokens(*map(np.stack, zip(*part, strict=True))) for part in parts]
+
+    dataset = grain.MapDataset.source(rows)[world.rank :: world.world_size]
+    loaders = [DataLoader(Stream(), 2), dataset.to_iter_dataset(grain.ReadOptions(0, 0)).batch(2)]
+    whole = joined([make(rank) for rank in range(world.world_size)])
+    expected = fitted(learner_of(be, **ALONE), whole, valid=whole)
+    for number, loader in enumerate(loaders):
+        options = {"valid": loader, "resume": True, "callbacks": [At(3, lambda run: run.stop())]}
+        for _ in range(2):
+            got = fitted(learner_of(be, folder=folder / f"split-{number}"), loader, **options)
+        assert_close(got, expected)
 
 
 def main(folder, backend, *checks):

@@ -11,18 +11,20 @@ PROGRAM = Path(__file__).with_name("rank_loaders.py")
 CHECKS = [
     "shapes_and_counts",
     "kinds_of_loader",
+    "buffers_of_idle_ranks",
     "starting_alike",
     "other_dtypes_are_the_same_batch",
     "own_noise",
     "resuming",
     "by_steps",
+    "signalled_in_validation",
     "failing",
     "divided_validation",
     "written_in_validation",
     "collective_model",
 ]
 FRAMEWORKS = {
-    "torch": ["as_ddp", *(CHECKS if LONG else CHECKS[:1])],
+    "torch": ["as_ddp", *([*CHECKS, "split_streams"] if LONG else CHECKS[:1])],
     **({"jax": CHECKS} if LONG else {}),
 }
 
