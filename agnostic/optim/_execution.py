@@ -191,7 +191,10 @@ class CompiledStepper(CallStepper):
         super().__init__(backend, spec, assign)
         self._dtype = np.dtype(compute_dtype([leaf.p for leaf in spec.leaves])).type
         self._device = backend.device_of(spec.leaves[0].p)
-        if assign is None and not is_sharded(spec.leaves[0].p) and not backend._tracing():
+        self._array: Callable[[Any], Array] = partial(backend.asarray, device=self._device)
+        if is_sharded(first := spec.leaves[0].p):
+            self._array = partial(placed_like, like=placed_like(self._dtype(0), first))
+        elif assign is None and not backend._tracing():
             self._leaves, self._scalars = tree_map(self._pinned, (spec.leaves, spec.shared))
         # The step is pure, so a trial changes nothing, and shows now whether it can be traced.
         trial = [Leaf(leaf.path, leaf.p, leaf.p, leaf.state) for leaf in self._leaves]
@@ -204,6 +207,6 @@ class CompiledStepper(CallStepper):
         return self._backend.asarray(x, device=self._device, copy=False)
 
     def _run(self, leaves: list[Leaf], shared: Slots, hyperparams: Any) -> tuple[list[Leaf], Slots]:
-        backend, like = self._backend, leaves[0].p
-        arrays = [x if backend.owns(x) else placed_like(self._dtype(x), like) for x in hyperparams]
+        backend = self._backend
+        arrays = [x if backend.owns(x) else self._array(self._dtype(x)) for x in hyperparams]
         return self._function(leaves, shared, [backend.wrap(x) for x in arrays])

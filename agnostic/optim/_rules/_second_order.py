@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from agnostic.backend._internal import Array, Leaf, Namespace, Slots, backend_of
+from agnostic.backend._internal import Array, Leaf, Namespace, Slots, backend_of, is_sharded
 from agnostic.errors import OptimError
 from agnostic.optim._rates import Rate, Schedule, in_force, map_scheduled, rate_at
 from agnostic.optim._rule import Rule
@@ -23,7 +23,7 @@ from agnostic.optim._step import (
     with_numbers,
     with_state,
 )
-from agnostic.tree._internal import Tree
+from agnostic.tree._internal import Tree, describe
 
 REASONS = (
     None,
@@ -122,6 +122,11 @@ class SecondOrderRule(Rule):
         return self.history_size
 
     def _init_leaf(self, xp: Namespace, path: str, p: Array) -> Slots:
+        if hasattr(xp, "agnostic_on_whole") and is_sharded(p):
+            raise OptimError(
+                f"{type(self).__name__} joins all parameters into one vector, which would gather "
+                f"them, but {describe(path)} is sharded. Use a first-order rule, or whole tensors."
+            )
         return {**empty_slots(xp, p, self.history_size), "step": scalar_beside(xp, p, 0, xp.int32)}
 
     def _leaf_slots(self, path: str) -> tuple[str, ...]:
