@@ -22,6 +22,6 @@ from agnostic.snapshot._io import dumps, loads, resolve
 from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._read import open_file
 from agnostic.snapshot._restore import Restorer
-from agnostic.snapshot._retention import NonFinite, Note, diverged, non_finite_leaves
+from agnostic.snapshot._retention import NonFinite, Note, diverged, merged, non_finite_leaves
 from agnostic.snapshot._tensors import Tensor
 from agnostic.snapshot._write import FilePlan

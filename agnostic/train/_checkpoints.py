@@ -23,11 +23,13 @@ from agnostic.backend._internal import (
     non_parameters,
     numpy_dtype,
 )
+from agnostic.distributed import Communicator
 from agnostic.errors import DataError, SnapshotError
 from agnostic.optim._internal import whole_number
 from agnostic.snapshot import Repository
 from agnostic.snapshot._internal import FolderLock, Restorer, make_folder
 from agnostic.train._divergence import Suspicion, diverged_steps
+from agnostic.train._frozen import HasState, ModelArrays
 from agnostic.train._history import LINES_FILE, HistoryStore
 from agnostic.train._metrics import Position, Record, Totals
 from agnostic.train._renderers import JsonRenderer
@@ -133,9 +135,11 @@ class Checkpoints:
         """Whether the run in the folder is the one in memory."""
         self._index, self._arrivals, self._overtaken = self.repository._index, 0, False
         self._history, self._suspicion = HistoryStore(self.folder, self._index.watch), Suspicion()
+        self._arrays: ModelArrays | None = None
 
-    def follow(self, model: Any) -> None:
-        """Take note of the `ModelState` whose checkpoints these are."""
+    def follow(self, model: HasState) -> None:
+        """Take note of the model whose checkpoints these are."""
+        self._arrays = ModelArrays(model)
 
     def lock(self, until: ExitStack) -> None:
         """Make sure that saving will work, and keep other runs out `until` that is closed."""
@@ -165,12 +169,25 @@ class Checkpoints:
             lock.release()
 
     def latest(self) -> Checkpoint | None:
-        """The latest checkpoint that is intact and has not diverged, with NumPy arrays."""
-        steps = self.repository.steps()
-        if not steps:
+        """The latest checkpoint that is intact and has not diverged.
+
+        Its arrays are NumPy's, but for those that are sharded in the model, which lie as they do
+        there, and for frozen ones that the model has already, which are the model's own.
+        """
+        if not self.repository.steps():
             return None
-        step, tree = self.repository._load_latest(Restorer(), diverged_steps(self.repository))
-        if step != steps[-1]:
+        step, tree = self._read(diverged_steps(self.repository))
+        found = self._resumed(step, tree)
+        self._suspicion.start_from(tree)
+        return found
+
+    def _read(self, passed: set[int], world: Communicator | None = None) -> tuple[int, Tree]:
+        arrays = self._arrays
+        place, keep = (arrays.placer(), arrays.keeper()) if arrays else (None, None)
+        return self.repository._load_latest(Restorer(place=place, keep=keep, world=world), passed)
+
+    def _resumed(self, step: int, tree: Tree) -> Checkpoint:
+        if step != self.repository.steps()[-1]:
             message = (
                 f"Resuming from step {step}: the later ones have diverged or are damaged, or the "
                 "run was rolled back."
@@ -182,9 +199,7 @@ class Checkpoints:
                 f"from that run's step {step}, in place of the model in memory."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=5)
-        found = Checkpoint.of(tree, self.repository.path(step), self._history.read)
-        self._suspicion.start_from(tree)
-        return found
+        return Checkpoint.of(tree, self.repository.path(step), self._history.read)
 
     def check_free(self) -> None:
         """Make sure that saving the run in memory will replace no other."""
@@ -197,6 +212,18 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         """Start writing in the background. The arrays are copied before this returns."""
+        self.repository.wait()
+        self._write(checkpoint, self._history_entry(checkpoint))
+
+    def _history_entry(self, checkpoint: Checkpoint) -> str | dict[str, Any]:
+        return self._history.entry(checkpoint.position.history, lambda: _bytes_of(checkpoint.state))
+
+    def _write(
+        self,
+        checkpoint: Checkpoint,
+        history: str | dict[str, Any],
+        world: Communicator | None = None,
+    ) -> None:
         position = checkpoint.position
         ended = position.history[-1] if position.at_record else {}
         metrics = {name: x for name, x in ended.items() if math.isfinite(x)}
@@ -204,9 +231,12 @@ class Checkpoints:
         # skipped step proves little, unless the next save is too near for that to matter.
         if position.skipped_in_a_row > (0 if self.every_steps == 1 else 1):
             metrics["loss"] = math.nan
-        self.repository.wait()
-        history = self._history.entry(position.history, lambda: _bytes_of(checkpoint.state))
-        self.repository.save(position.step, checkpoint.tree(history), metrics, background=True)
+        arguments = position.step, checkpoint.tree(history), metrics
+        frozen = self._arrays.frozen(checkpoint.extras) if self._arrays else []
+        if frozen or world:
+            self.repository._save(*arguments, background=True, frozen=frozen, world=world)
+        else:
+            self.repository.save(*arguments, background=True)
         self.ours = True
 
 

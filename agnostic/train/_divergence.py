@@ -17,6 +17,7 @@ import numpy as np
 
 from agnostic.backend import Backend
 from agnostic.backend._internal import FLOATING, dtype_name, is_sharded
+from agnostic.distributed import Communicator
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import Repository
 from agnostic.snapshot._internal import (
@@ -24,6 +25,7 @@ from agnostic.snapshot._internal import (
     FilePlan,
     NonFinite,
     diverged,
+    merged,
     non_finite_leaves,
 )
 from agnostic.tree import flatten
@@ -44,8 +46,13 @@ class Suspicion:
     def __init__(self) -> None:
         self._seen: set[NonFinite] | None = None
 
-    def start_from(self, checkpoint: Tree) -> None:
-        self._seen = _non_finite({part: checkpoint[part] for part in ("buffers", "optimizer")})
+    def start_from(self, checkpoint: Tree, world: Communicator | None = None) -> None:
+        """With a `world`, each of its ranks calls this, and has its own shards."""
+        seen = _non_finite({part: checkpoint[part] for part in ("buffers", "optimizer")})
+        if world is not None:
+            found = world.all_gather([tuple(x) for x in seen])
+            seen = set(merged(NonFinite(*x) for each in found for x in each))
+        self._seen = seen
 
     def __call__(self, leaves: Iterable[NonFinite]) -> list[NonFinite]:
         parts = {x: part[1] for x in leaves if (part := _PART.match(x.path))}
@@ -66,7 +73,9 @@ def diverged_steps(repository: Repository) -> set[int]:
 
     @cache
     def spoilt(step: int) -> set[NonFinite]:
-        return _non_finite(repository.load(step, subtree="params"))
+        found: set[NonFinite] = set()  # and no tensor is kept
+        repository.load(step, subtree="params", keep=lambda k, x: found.update(_non_finite({k: x})))
+        return found
 
     def is_sound(step: int) -> bool:
         # Parameters may hold a constant -inf, which a step above suspicion then has too.
@@ -97,7 +106,7 @@ def diverged_steps(repository: Repository) -> set[int]:
 
 
 def _non_finite(tree: Tree) -> set[NonFinite]:
-    return set(non_finite_leaves(FilePlan(tree)))
+    return set(non_finite_leaves(FilePlan(tree, sharded=True)))
 
 
 class StateWatch:

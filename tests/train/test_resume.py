@@ -26,6 +26,7 @@ from learner_run import (
     phased_learner,
 )
 from support import BACKENDS, LONG
+from train import streams
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "learner-v1"
 KILLED_AT, SAVED_AT = 17, 15  # in epoch 3, with three batches accumulated and the best one past
@@ -107,6 +108,21 @@ def test_a_checkpoint_of_version_1_still_resumes(tmp_path):
     assert (saved["version"], saved["position"]["batch"]) == (1, 3)
     expected = fit(make_learner(ag.get_backend("numpy")))
     assert_close(resumed("numpy", FIXTURE, tmp_path, make_learner), expected)
+
+
+def test_a_checkpoint_of_version_3_still_resumes(tmp_path):
+    """The fixture was written once, after 15 steps. Never make it anew."""
+
+    def train(folder, data):
+        options = {"valid": streams.VALID, "valid_every": 10, "resume": bool(folder)}
+        return streams.learner(folder).fit(data, steps=30, renderer="silent", **options)
+
+    shutil.copytree(FIXTURE.with_name("learner-v3"), tmp_path, dirs_exist_ok=True)
+    assert ag.snapshot.Repository(tmp_path).load(15)["version"] == 3
+    result, expected = train(tmp_path, data := streams.Counted()), train(None, streams.Counted())
+    np.testing.assert_allclose(result.model["w"], expected.model["w"], rtol=1e-5)
+    assert result.history == [pytest.approx(x, rel=1e-4) for x in expected.history]
+    assert data.made <= 16, "it must go on from the loader's state"
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
@@ -248,7 +264,7 @@ class TestRefusals:
         ("tree", "message"),
         [
             ({"w": np.ones(2)}, "not a checkpoint of a training run"),
-            ({"format": "agnostic.train", "version": 3}, "version 3.*Upgrade"),
+            ({"format": "agnostic.train", "version": 4}, "version 4.*Upgrade"),
             ({"format": "agnostic.train", "version": 1}, "lacks part"),
         ],
     )
