@@ -8,8 +8,11 @@ from typing import NamedTuple
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import Stamp, stamp_of
 from agnostic.snapshot._dtypes import Shape
-from agnostic.snapshot._manifest import FILE_NAME
+from agnostic.snapshot._manifest import FILE_NAME, split_block_name
 from agnostic.snapshot._read import Reader, open_file
+from agnostic.snapshot._retention import NonFinite, non_finite_blocks
+from agnostic.snapshot._tensors import Tensor
+from agnostic.snapshot._write import shard_contents
 
 Content = tuple[str, Shape, str | None]
 """The dtype, shape and digests of a block."""
@@ -28,6 +31,7 @@ class FrozenStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._files: dict[str, _Listing] = {}
+        self._non_finite: dict[Content, list[NonFinite]] = {}
 
     def find(self, wanted: set[Content]) -> dict[Content, tuple[str, str]]:
         """The file and the name in it of each of these blocks that is stored and intact."""
@@ -45,6 +49,21 @@ class FrozenStore:
             if listing.intact.issuperset(here.values()):
                 found |= {content: (name, tensor) for content, tensor in here.items()}
         return found
+
+    def non_finite(
+        self, blocks: dict[str, Tensor], contents: dict[str, Content]
+    ) -> list[NonFinite]:
+        """`non_finite_blocks`, without a second look at the contents of the last save."""
+        seen = self._non_finite
+        self._non_finite = {
+            x: seen[x] if x in seen else non_finite_blocks(shard_contents({name: blocks[name]}))
+            for name, x in contents.items()
+        }
+        return [
+            found._replace(path=split_block_name(name)[0])
+            for name, x in contents.items()
+            for found in self._non_finite[x]
+        ]
 
     def add(self, name: str) -> None:
         """Take note of a file that was just written."""

@@ -19,6 +19,9 @@ from agnostic.snapshot._faults import DamagedError, ReplacedError, check_tree
 from agnostic.tree import flatten
 from agnostic.tree._internal import Tree
 
+Report = dict[str, Any]
+"""JSON data, with a message under ``"fault"`` if something has failed."""
+
 _TIMEOUT = 600.0
 _KINDS = (SnapshotError, ReplacedError, DamagedError)
 """Where ranks fail in different ways, all raise the first of these that occurred."""
@@ -83,11 +86,11 @@ def describe_fault(error: BaseException) -> str:
     return str(error) if isinstance(error, AgnosticError) else f"{type(error).__name__}: {error}"
 
 
-def polling(world: World | None, awaited: str) -> Iterator[None]:
-    """Yields again and again, and raises when the job's timeout has passed."""
-    timeout, started = (world and world.timeout) or _TIMEOUT, time.monotonic()
+def polling(world: World | None, awaited: str, since: float) -> Iterator[None]:
+    """Yields again and again, and raises when the job's timeout has passed `since`."""
+    timeout = (world and world.timeout) or _TIMEOUT
     while True:
-        waited = time.monotonic() - started
+        waited = time.monotonic() - since
         yield
         if waited > timeout:
             raise SnapshotError(
@@ -98,7 +101,7 @@ def polling(world: World | None, awaited: str) -> Iterator[None]:
 
 
 class StatusFiles:
-    """A file for each rank, which it keeps locked while it works, and then writes a report into.
+    """A file for each rank, which it writes its report into, and keeps locked until it leaves.
 
     The lock ends with its process, so a rank that was killed is noticed at once. Where one machine
     does not see the locks of another, it is noticed by the timeout.
@@ -106,40 +109,59 @@ class StatusFiles:
 
     def __init__(self, folder: Path, token: str, world: World) -> None:
         self._folder, self._token, self._world = folder, token, world
-        self.locks_show: list[bool] = []
-        """For each rank, whether it and rank 0 see each other's locks."""
-        if world.rank and not _is_visible(self.path(0)):
+        if world.rank and not _is_visible(self._path(0)):
             raise SnapshotError(
                 f"Rank {world.rank} does not see what rank 0 has written in {folder}. Every rank "
                 "must save to the same path or step, on a disk that all of them share."
             )
-        self.sees_lock = is_locked(self.path(0))
-        self._lock = FolderLock(folder, self.path(world.rank).name)
+        self.sees_lock = is_locked(self._path(0))
+        self.locks_show: list[bool] = []
+        """For each rank, whether it and rank 0 see each other's locks."""
+        self._reported: list[int] = []
+        self.leave = FolderLock(folder, self._path(world.rank).name).release
 
-    def path(self, rank: int) -> Path:
+    def submit(self, report: Report) -> Report:
+        """Hand this rank's report to rank 0, and return the outcome that it announces."""
+        self._write(report)
+        return self._wait_for(0, time.monotonic())
+
+    def collect(self) -> list[Report]:
+        """On rank 0, the reports of the others."""
+        since = time.monotonic()
+        return [self._wait_for(rank, since) for rank in range(1, self._world.world_size)]
+
+    def announce(self, outcome: Report) -> None:
+        """On rank 0, say how it has ended, and wait until those that will read it have done so."""
+        self._write(outcome)
+        with suppress(SnapshotError):
+            for _ in polling(self._world, "The ranks did not leave", time.monotonic()):
+                if all(map(self._has_left, self._reported)):
+                    return
+
+    def _path(self, rank: int) -> Path:
         return self._folder / f"{self._token}-{rank}.status"
 
-    def report(self, **fields: Any) -> None:
-        with suppress(OSError), open(self.path(self._world.rank), "r+", encoding="utf-8") as file:
-            json.dump(fields, file)  # if even this fails, the others find the lock free
-        self.close()
+    def _write(self, report: Report) -> None:
+        try:
+            self._path(self._world.rank).write_text(json.dumps(report), encoding="utf-8")
+        except OSError:
+            self.leave()
 
-    def close(self) -> None:
-        self._lock.close()
-
-    def wait_for(self, rank: int) -> dict[str, Any]:
-        """The report of `rank`. It is empty if that rank has ended without leaving one."""
-        path, watched = self.path(rank), self.locks_show[max(rank, self._world.rank)]
-        for _ in polling(self._world, f"Rank {rank} did not finish writing to {self._folder}"):
-            ended = watched and not is_locked(path)
-            with suppress(ValueError):  # nothing is written yet, or not all
-                try:
-                    return json.loads(path.read_bytes())
-                except OSError:
-                    ended = ended or not _is_visible(path)
-            if ended:
+    def _wait_for(self, rank: int, since: float) -> Report:
+        for _ in polling(self._world, f"Rank {rank} did not finish in {self._folder}", since):
+            has_left = self._has_left(rank)
+            with suppress(OSError, ValueError):  # nothing is written yet, or not all
+                report = json.loads(self._path(rank).read_bytes())
+                self._reported.append(rank)
+                return report
+            if has_left:
                 break
-        return {}
+        return {"fault": f"Rank {rank} has ended, or cannot write to {self._folder}."}
+
+    def _has_left(self, rank: int) -> bool:
+        if self.locks_show[max(rank, self._world.rank)]:
+            return not is_locked(self._path(rank))
+        return not _is_visible(self._path(rank))
 
 
 def _is_visible(path: Path) -> bool:

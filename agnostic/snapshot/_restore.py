@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,13 +119,12 @@ class Restorer:
 
     def _keeps_sharding(self, like: Any) -> bool:
         """Whether `like` is sharded, and neither another backend nor a device was asked for."""
-        if self.device is not None or isinstance(like, (np.ndarray, np.generic)):
-            return False
-        if not is_array(like):
-            return False
-        backend = self.backend or backend_of(like)
-        ours = backend.owns(like) or backend._is_abstract(like)
-        return ours and backend._sharding(like) is not None
+        if self.device is None and is_array(like) and not isinstance(like, np.ndarray):
+            with suppress(BackendError):  # an unknown kind of array is reported where it is met
+                backend = self.backend or backend_of(like)
+                ours = backend.owns(like) or backend._is_abstract(like)
+                return ours and backend._sharding(like) is not None
+        return False
 
     def _destination(self, stored: Stored, like: Array) -> _Destination:
         """Where a tensor with this template goes, unless it stays a NumPy array."""

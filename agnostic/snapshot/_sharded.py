@@ -7,18 +7,18 @@ after it. Rank 0 holds the locks of the shard folders throughout, which keeps sw
 import json
 import os
 import secrets
+import time
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from agnostic.backend._internal import describe_array, is_sharded
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import FolderLock, make_folder, sync, sync_folder
 from agnostic.snapshot._faults import brief, reporting
 from agnostic.snapshot._frozen import Content, FrozenStore
-from agnostic.snapshot._header import read_header
 from agnostic.snapshot._manifest import (
     FROZEN_FOLDER,
     MANIFEST_KEY,
@@ -31,6 +31,7 @@ from agnostic.snapshot._manifest import (
 )
 from agnostic.snapshot._outline import Stored
 from agnostic.snapshot._ranks import (
+    Report,
     StatusFiles,
     World,
     describe_fault,
@@ -45,8 +46,6 @@ from agnostic.snapshot._sweep import Sweeper
 from agnostic.snapshot._write import FilePlan, digest_of, shard_contents, write
 from agnostic.tree import to_paths
 from agnostic.tree._internal import Tree, describe
-
-_TOKEN_KEY = "agnostic.save"
 
 Commit = Callable[[FilePlan, list[NonFinite]], Collection[str]]
 """Writes the snapshot's own file, and returns the shard folders to sweep after that.
@@ -126,22 +125,21 @@ class ShardedSave:
             raise
 
     def finish(self, commit: Commit) -> None:
-        if self._rank:
-            return self._follow()
         unswept: Collection[str] = ()
-        fault = None
         try:
-            unswept = self._lead(commit)
-        except Exception as error:
-            fault = describe_fault(error)
-            raise
+            if self._rank == 0:
+                unswept = self._lead(commit)
+            else:
+                self._follow()
         finally:
-            self._close(unswept, fault)
+            self._close(unswept)
 
     def _open(self) -> None:
         self._sweeper.sweep([self._folder.name], self._path.name)
         for folder in self._folders:
-            for _ in polling(self._world, f"Another save to {folder} did not end"):
+            for _ in polling(
+                self._world, f"Another save to {folder} did not end", time.monotonic()
+            ):
                 with suppress(BlockingIOError, FileNotFoundError):  # a sweep may remove the folder
                     make_folder(folder)
                     self._held.callback(FolderLock(folder).release)
@@ -149,15 +147,12 @@ class ShardedSave:
         if self._world is not None:
             self._status = StatusFiles(self._folder, self._token, self._world)
 
-    def _close(self, unswept: Collection[str] = (), fault: str | None = None) -> None:
-        """Let go of all. Only the report of a `fault` is left, for the other ranks to read."""
-        status = self._status
+    def _close(self, unswept: Collection[str] = ()) -> None:
+        if self._status is not None:
+            self._status.leave()
         self._held.close()
         if self._rank == 0:
-            keep = [status.path(0).name] if status and fault else []
-            self._sweeper.sweep({*unswept, *(x.name for x in self._folders)}, self._path.name, keep)
-        if status is not None:
-            status.report(fault=fault)
+            self._sweeper.sweep({*unswept, *(x.name for x in self._folders)}, self._path.name)
 
     def _assign_files(self) -> None:
         """Say where each block lies, and drop the frozen ones that need not be written."""
@@ -165,11 +160,11 @@ class ShardedSave:
         self._sources = {x: (self._folder.name, name, x) for x in self._own.tensors}
         if self._store is None or not (blocks := self._frozen.tensors):
             return
-        self._non_finite = non_finite_blocks(self._frozen)
         contents: dict[str, Content] = {
             x: (tensor.dtype, tensor.shape, digest_of(self._frozen, x))
             for x, tensor in blocks.items()
         }
+        self._non_finite = self._store.non_finite(blocks, contents)
         found, new = self._store.find(set(contents.values())), {}
         name = f"{secrets.token_hex(8)}-{self._rank}.safetensors"
         for block, content in contents.items():
@@ -178,7 +173,7 @@ class ShardedSave:
             self._sources[block] = FROZEN_FOLDER, *found[content]
         self._frozen = shard_contents(new)
 
-    def _write(self) -> dict[str, Any]:
+    def _write(self) -> Report:
         """Make this rank's files durable, and return its report."""
         if self._store is not None:
             self._non_finite += non_finite_blocks(self._own)
@@ -196,40 +191,41 @@ class ShardedSave:
         return {"sources": self._sources, "non_finite": self._non_finite}
 
     def _follow(self) -> None:
-        status = self._status
-        assert status is not None
+        assert self._status is not None
         try:
-            status.report(**self._write())
-        except BaseException as error:
-            status.report(fault=describe_fault(error))
+            report = self._write()
+        except Exception as error:
+            self._status.submit({"fault": describe_fault(error)})
             raise
-        if fault := status.wait_for(0).get("fault"):
+        if fault := self._status.submit(report).get("fault"):
             raise SnapshotError(fault)
-        with suppress(SnapshotError, OSError), open_file(self._path) as file:
-            header = read_header(file, os.fstat(file.fileno()).st_size)
-            if header.metadata.get(_TOKEN_KEY) == self._token:
-                return
-        raise SnapshotError("Rank 0 ended before it had written this file.")
 
     def _lead(self, commit: Commit) -> Collection[str]:
-        reports = []
+        if (status := self._status) is None:
+            return self._commit([self._write()], commit)
         try:
-            reports.append(self._write())
-        finally:  # nobody is to be still writing when a failed save is cleared away
-            if self._status is not None and self._world is not None:
-                reports += map(self._status.wait_for, range(1, self._world.world_size))
+            try:
+                own = self._write()
+            finally:  # nobody is to be still writing when a failed save is cleared away
+                others = status.collect()
+            unswept = self._commit([own, *others], commit)
+        except Exception as error:
+            status.announce({"fault": describe_fault(error)})
+            raise
+        status.announce({})
+        return unswept
+
+    def _commit(self, reports: list[Report], commit: Commit) -> Collection[str]:
         for rank, report in enumerate(reports):
-            if "sources" not in report:
-                raise SnapshotError(
-                    f"Rank {rank} did not write {self._folder / f'{self._token}-{rank}'}"
-                    f".safetensors: {report.get('fault', 'its process has ended.')}"
-                )
+            if "fault" in report:
+                path = self._folder / f"{self._token}-{rank}.safetensors"
+                raise SnapshotError(f"Its shard {path} was not written. {report['fault']}")
         for folder in self._folders:
             sync_folder(folder)
         layouts = self._layouts([x for report in reports for x in report["sources"].items()])
         tensors = {k: (x.code, x.stored_shape, layouts[k]) for k, x in self._plan.apart.items()}
-        self._plan.version = 2
-        self._plan.metadata = {MANIFEST_KEY: manifest_text(tensors), _TOKEN_KEY: self._token}
+        if tensors:
+            self._plan.version, self._plan.metadata = 2, {MANIFEST_KEY: manifest_text(tensors)}
         non_finite = merged(NonFinite(*x) for report in reports for x in report["non_finite"])
         return commit(self._plan, non_finite)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from agnostic.snapshot._manifest import FROZEN_FOLDER, SUFFIX, read_manifest
 from agnostic.snapshot._read import open_file
 
 _OURS = re.compile(r"[0-9a-f]{16}-[0-9]+\.(safetensors|part|status)")
+_STEP = re.compile(r"step-[0-9]+\.safetensors")
 
 
 def _named_files(path: Path) -> frozenset[str] | None:
@@ -34,13 +35,13 @@ class Sweeper:
         self._parent = parent
         self._named: dict[str, tuple[Stamp, frozenset[str]]] = {}
 
-    def sweep(self, names: Iterable[str], saved: str, keep: Container[str] = ()) -> None:
+    def sweep(self, names: Iterable[str], saved: str) -> None:
         """Clear each of these folders that no save holds, after a save of the file `saved`."""
         for name in names:
             user = saved if name == FROZEN_FOLDER else name.removesuffix(SUFFIX)
-            self._sweep(name, user, keep)
+            self._sweep(name, user)
 
-    def _sweep(self, name: str, user: str, keep: Container[str]) -> None:
+    def _sweep(self, name: str, user: str) -> None:
         folder = self._parent / name
         with suppress(OSError):
             found = {x for x in os.listdir(folder) if _OURS.fullmatch(x) or x == LOCK_FILE}
@@ -49,8 +50,7 @@ class Sweeper:
             lock = FolderLock(folder)
             try:
                 for unused in self._unused(name):
-                    if unused not in keep:
-                        (folder / unused).unlink(missing_ok=True)
+                    (folder / unused).unlink(missing_ok=True)
             finally:
                 lock.release()
             folder.rmdir()
@@ -61,8 +61,8 @@ class Sweeper:
         self._named = {name: self._named[name] for name in names if name in self._named}
         for name in names:
             named = self._names(name)
-            owns = name.startswith("step-") if folder == FROZEN_FOLDER else name + SUFFIX == folder
-            if named is None and owns and not name.endswith(SUFFIX):
+            owns = name + SUFFIX == folder or (folder == FROZEN_FOLDER and _STEP.fullmatch(name))
+            if named is None and owns:
                 named = frozenset(x for x in unused if x.endswith(".safetensors"))
             unused -= named or set()
         return unused
