@@ -404,6 +404,10 @@ class Backend(ABC):
         """
         return fn
 
+    def _uncommitted(self, values: np.ndarray) -> Array:
+        """`values` on the default device, and free to follow other arrays if any can be."""
+        return self.asarray(values)
+
     def _portable(self, x: Array) -> Array:
         """A scalar in a form that can meet the arrays of any device."""
         return x if self.device_of(x) == "cpu" else self.asarray(x, device="cpu")

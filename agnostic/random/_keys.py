@@ -70,7 +70,8 @@ def key(seed: int, backend: Any = "numpy", *, device: str | None = None) -> Arra
             f"Expected a whole number from 0 to 2**64 - 1 as the seed, but got {seed!r}."
         )
     words = np.array(divmod(int(seed), 1 << 32), np.uint32).view(np.int32)
-    return get_backend(backend).asarray(words, device=device)
+    backend = get_backend(backend)
+    return backend._uncommitted(words) if device is None else backend.asarray(words, device=device)
 
 
 def fold(key: Array, *parts: Any) -> Array:

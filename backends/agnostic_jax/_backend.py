@@ -48,7 +48,7 @@ class JaxBackend(Backend):
     _is_abstract = staticmethod(_shards.is_abstract)
     _resharded = staticmethod(_shards.resharded)
     _slot_like = staticmethod(_shards.slot_like)
-    _portable = staticmethod(_mesh_steps.portable)
+    _uncommitted = _portable = staticmethod(_mesh_steps.portable)
     _shards = staticmethod(_shards.shards)
 
     def owns(self, x: Any) -> bool:

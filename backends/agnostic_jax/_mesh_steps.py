@@ -36,9 +36,9 @@ def in_auto(fn: Callable[..., Any], homes: Any) -> Callable[..., Any]:
     mesh = jax.tree.leaves(homes)[0].mesh
 
     def run(*args: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(_auto(mesh).abstract_mesh):
+        with jax.sharding.use_abstract_mesh(auto(mesh).abstract_mesh):
             results = fn(*jax.sharding.reshard(args, jax.P()))
-        return jax.tree.map(_to_explicit, results, homes)
+        return jax.tree.map(to_explicit, results, homes)
 
     return run if mesh.explicit_axes else fn
 
@@ -78,8 +78,8 @@ class _MeshFunction:
 
     def _in_auto(self, leaves: list[Leaf], shared: Slots, others: Tree) -> Any:
         traced, mesh = is_tracing(), self._whole.mesh
-        with nullcontext() if self._several else _as_auto(mesh):
-            leaves, rest = self._mapped(_to_auto, leaves, (shared, others))
+        with nullcontext() if self._several else as_auto(mesh):
+            leaves, rest = self._mapped(to_auto, leaves, (shared, others))
             if self._several:
                 rest = self._mapped(lambda x, _: portable(x), [], rest)[1]
             stepped, shared = self._fn(leaves, *rest)
@@ -90,7 +90,7 @@ class _MeshFunction:
                 stepped, shared = self._mapped(_constrained, stepped, shared)
             elif not any(self._slots):
                 stepped = list(map(_following, stepped, leaves))
-        return self._mapped(_to_explicit, stepped, shared)
+        return self._mapped(to_explicit, stepped, shared)
 
     def _mapped(self, change: Change, leaves: list[Leaf], rest: Tree) -> tuple[list[Leaf], Tree]:
         """`change` of every array. Those of `rest` are at home whole on each device."""
@@ -123,27 +123,27 @@ def _is_explicit(home: Any) -> bool:
     return isinstance(home, jax.NamedSharding) and bool(home.mesh.explicit_axes)
 
 
-def _auto(mesh: Any) -> Any:
+def auto(mesh: Any) -> Any:
     return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
-def _as_auto(mesh: Any) -> AbstractContextManager[Any]:
+def as_auto(mesh: Any) -> AbstractContextManager[Any]:
     if not mesh.explicit_axes:
         return nullcontext()
     if is_tracing():
-        return jax.sharding.use_abstract_mesh(_auto(mesh).abstract_mesh)
-    return jax.set_mesh(_auto(mesh))
+        return jax.sharding.use_abstract_mesh(auto(mesh).abstract_mesh)
+    return jax.set_mesh(auto(mesh))
 
 
-def _to_auto(x: Array, home: Any) -> Array:
+def to_auto(x: Array, home: Any) -> Array:
     if not _is_explicit(home):
         return x
     if is_tracing():
         return jax.sharding.reshard(x, jax.P())  # which says nothing of `Auto` axes
-    return moved(x, home.update(mesh=_auto(home.mesh)))
+    return moved(x, home.update(mesh=auto(home.mesh)))
 
 
-def _to_explicit(x: Array, home: Any) -> Array:
+def to_explicit(x: Array, home: Any) -> Array:
     if not _is_explicit(home):
         return x
     mesh = home.mesh.abstract_mesh
@@ -154,7 +154,7 @@ def _to_explicit(x: Array, home: Any) -> Array:
 def _constrained(x: Array, home: Any) -> Array:
     if not isinstance(home, jax.NamedSharding):
         return x
-    return jax.lax.with_sharding_constraint(x, home.update(mesh=_auto(home.mesh)))
+    return jax.lax.with_sharding_constraint(x, home.update(mesh=auto(home.mesh)))
 
 
 def _following(first: Leaf, leaf: Leaf) -> Leaf:

@@ -26,7 +26,10 @@ def _block(index: tuple[slice, ...], shape: tuple[int, ...]) -> Block:
 
 
 def shards(x: Array) -> list[Shard]:
-    return [Shard(_block(s.index, x.shape), s.data, s.replica_id) for s in x.addressable_shards]
+    return [
+        Shard(_block(s.index[: x.ndim], x.shape), s.data, s.replica_id)
+        for s in x.addressable_shards
+    ]
 
 
 def blocks(like: Array) -> list[Block]:

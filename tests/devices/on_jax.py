@@ -46,5 +46,5 @@ def test_a_bound_optimizer_steps_sharded_parameters():
     opt = ag.optim.SGD(lr=0.25, momentum=0.5).bind(jax.device_put(x, sharding))
     for _ in range(2):
         opt.step(opt.params)
-    assert (opt.execution, opt.params.sharding) == ("compiled", sharding)
+    assert (opt.execution, opt.params.sharding) == ("fused", sharding)
     assert opt.params.tolist() == (0.4375 * x).tolist()

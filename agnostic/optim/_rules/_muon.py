@@ -1,5 +1,7 @@
 """Momentum, orthogonalized by Newton-Schulz iteration."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Hashable, Mapping
