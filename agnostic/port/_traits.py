@@ -118,9 +118,9 @@ def _wrapping(rule: Rule) -> dict[str, str]:
         shown = ", ".join(f"{k}={_short(x)}" for k, x in own.items() if x is not None)
         if isinstance(rule, Accumulate) and not (clips or others):
             sums.append(shown)
-        elif type(rule) is not Clip:
+        elif type(rule) not in (Clip, optim.LossScale):
             others.append(f"{type(rule).__name__}({shown})")
-        elif shown:
+        elif shown and type(rule) is Clip:
             clips.append(shown + (f" within {others[-1]}" if others else ""))
         rule = rule.rule
     found = {CLIPPING: " then ".join(clips), ACCUMULATION: " of ".join(sums)}

@@ -19,11 +19,7 @@ from agnostic_torch._foreach import ForeachStepper
 from agnostic_torch._host import is_dtensor
 from agnostic_torch._internals import layout_of, local_of
 from agnostic_torch._mesh_axes import MeshAxes
-from agnostic_torch._shards import (
-    from_local,
-    local_block,
-    overwrite,
-)
+from agnostic_torch._shards import from_local, gathered, local_block, overwrite, slot_like
 from agnostic_trace.fusion import InPlaceStepper, LeafLayout, Memory, SplitRecorder, StepEngine
 
 
@@ -33,16 +29,23 @@ class ShardedStepper(InPlaceStepper):
     def __init__(
         self, backend: Backend, spec: StepSpec, memory: Memory, engine: StepEngine
     ) -> None:
-        self._wholes = wholes = [leaf.p for leaf in spec.leaves]
+        self._wholes = [leaf.p for leaf in spec.leaves]
+        self._parts = list(map(_part, self._wholes))
         self._recording, self._check = SplitRecorder(spec), spec.validate
-        self._starts_in_wholes = list(map(_start, wholes, self._recording.leaves))
         self._given = [dict(leaf.state) for leaf in spec.leaves]
-        leaves = [
-            Leaf(leaf.path, _part(leaf.p), None, {k: _part(x) for k, x in leaf.state.items()})
-            for leaf in spec.leaves
-        ]
         self._layouts: list[Any] = []
-        engine.combiner = MeshAxes(wholes).combiner
+        self._detours: dict[int, _Detour] = {}
+        leaves, starts = [], []
+        for index, leaf in enumerate(spec.leaves):
+            layout, part = self._recording.leaves[index], _part
+            if (start := _start(leaf.p, layout)) is None:
+                detour = self._detours[index] = _Detour(leaf.p, layout)
+                start, part = detour.start, detour.stand_in
+            slots = {k: (_part if k in layout.blocked else part)(x) for k, x in leaf.state.items()}
+            leaves.append(Leaf(leaf.path, part(leaf.p), None, slots))
+            starts.append(start)
+        self._tables = self._recording.tables(starts)
+        engine.combiner = MeshAxes(self._wholes).combiner
         parts = dataclasses.replace(spec, leaves=leaves, validate=lambda _, grads: list(grads))
         super().__init__(backend, parts, memory, engine)
 
@@ -51,21 +54,25 @@ class ShardedStepper(InPlaceStepper):
 
     def _take_state(self, spec: StepSpec) -> None:
         super()._take_state(spec)
-        for key, x in self._recording.tables(self._starts_in_wholes).items():
-            self._scalars.leaves[key] = self._engine.keep(x)
-        for given, parts in zip(self._given, self._per_element, strict=True):
+        self._scalars.leaves.update({k: self._engine.keep(x) for k, x in self._tables.items()})
+        for given, leaf, parts in zip(self._given, spec.leaves, self._per_element, strict=True):
             for name, part in parts.items():
-                if part is not _part(x := given[name]):  # it was copied into another layout
-                    given[name] = from_local(part, x) if is_dtensor(x) else part
+                if part is not leaf.state[name]:  # it was copied into another layout
+                    given[name] = from_local(part, x) if is_dtensor(x := given[name]) else part
 
     def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
-        if not all(map(is_, map(_part, self._wholes), self._params)):
+        if not all(map(is_, map(_part, self._wholes), self._parts)):
             raise ParametersMoved("A parameter has moved in memory. Use compile=False.")
-        layouts = [_layout(g) for g in grads]
+        layouts = list(map(_layout, grads))
         if layouts != self._layouts:
             placed = self._check(self._wholes, grads)
             self._layouts, grads = layouts if all(map(is_, placed, grads)) else [], placed
-        super().step([_part(g) for g in grads], hyperparams)
+        parts = list(map(_part, grads))
+        for index, detour in self._detours.items():
+            parts[index] = detour.fetch(grads[index])
+        super().step(parts, hyperparams)
+        for detour in self._detours.values():
+            detour.put_back()
         self._memory.wrote(self._wholes)
 
     def write(self, params: list[Array]) -> None:
@@ -86,6 +93,46 @@ class ShardedForeachStepper(ShardedStepper, ForeachStepper):
     pass
 
 
+class _Detour:
+    """For a tensor whose state goes by positions in the whole, and whose shards do not follow them.
+
+    Each rank steps a run of whole blocks instead: those whose codes it holds. The parameter and its
+    other slots are copied there and back, which gathers one of them at a time.
+    """
+
+    def __init__(self, p: Array, leaf: LeafLayout) -> None:
+        self._blocks: Any = slot_like(p, (-(-p.numel() // BLOCK), BLOCK))
+        if not _by_rows(self._blocks):
+            raise BackendError(f"the blocks of {describe(leaf.path)} are not sharded by rows")
+        rows = local_block(self._blocks)[0][0]
+        self.start, self._stop = [min(row * BLOCK, p.numel()) for row in rows]
+        self._shape, self._copies = (rows[1] - rows[0], BLOCK), list[tuple[Array, torch.Tensor]]()
+
+    def stand_in(self, x: Array) -> torch.Tensor:
+        """What the loop steps in place of `x`, unless that is a scalar."""
+        if not x.ndim:
+            return x
+        self._copies.append((x, rows := torch.zeros(self._shape, dtype=x.dtype, device=x.device)))
+        return self._run(rows)
+
+    def fetch(self, g: Array | None) -> torch.Tensor | None:
+        """Fill the stand-ins, and give one for the gradient."""
+        for x, rows in self._copies:
+            self._run(rows).copy_(self._read(x))
+        return None if g is None else self._read(g).clone()
+
+    def put_back(self) -> None:
+        for x, rows in self._copies:
+            whole = gathered(from_local(rows, self._blocks))
+            overwrite(x, whole.reshape(-1)[: x.numel()].view(x.shape))
+
+    def _run(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(-1)[: self._stop - self.start]
+
+    def _read(self, x: Array) -> torch.Tensor:
+        return gathered(x.detach()).reshape(-1)[self.start : self._stop]
+
+
 def _part(x: Any) -> Any:
     return local_of(x) if is_dtensor(x) else x
 
@@ -97,22 +144,22 @@ def _layout(g: Any) -> Any:
     return (g.shape, g.dtype, g.device, g.layout) if isinstance(g, torch.Tensor) else type(g)
 
 
-def _start(p: Array, leaf: LeafLayout) -> int:
-    """The position of this rank's first element in `p`, if the step depends on positions."""
-    if not is_dtensor(p):
-        return 0
-    if any(x.is_partial() for x in p.placements):
+def _by_rows(x: Array) -> bool:
+    return all(y.is_replicate() or not (y.dim or hasattr(y, "split_factor")) for y in x.placements)
+
+
+def _start(p: Array, leaf: LeafLayout) -> int | None:
+    """Where this rank's shard begins in `p`, if that matters. `None` if `p` needs a `_Detour`."""
+    if is_dtensor(p) and any(x.is_partial() for x in p.placements):
         raise OptimError(
             f"The parameter at {describe(leaf.path)} is a DTensor with the placements "
             f"{p.placements}. Redistribute it to Shard or Replicate."
         )
-    if not leaf.ordered:
+    if not (is_dtensor(p) and leaf.ordered):
         return 0
     pairs = zip(p.placements, p.device_mesh.shape, strict=True)
-    splits = [(x, ways) for x, ways in pairs if not x.is_replicate()]
-    ways = math.prod(ways for _, ways in splits)
-    if any(x.dim or hasattr(x, "split_factor") for x, _ in splits):
-        raise BackendError(f"{describe(leaf.path)} has rounded state, and is not sharded by rows")
-    if leaf.blocked and ways > 1 and (p.shape[0] % ways or p.numel() % (ways * BLOCK)):
-        raise BackendError(f"the quantized blocks of {describe(leaf.path)} cross its shards")
+    ways = math.prod(ways for x, ways in pairs if not x.is_replicate())
+    crossing = leaf.blocked and ways > 1 and (p.shape[0] % ways or p.numel() % (ways * BLOCK))
+    if crossing or not _by_rows(p):
+        return None
     return local_block(p)[0][0][0] * math.prod(p.shape[1:])

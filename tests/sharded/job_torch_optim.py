@@ -1,6 +1,7 @@
 """Optimizers on DTensors against the same on whole tensors. Each argument names a check."""
 
 import datetime
+import itertools
 import os
 import sys
 import warnings
@@ -17,7 +18,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import agnostic as ag
 import agnostic_torch as at
@@ -45,7 +47,13 @@ if GRID is not None:
     MIXED["hybrid"] = (5, 6), GRID, [Replicate(), Shard(0)]
     MIXED["tiles"] = (5, 7), GRID, [Shard(0), Shard(1)]
 ROWS = {name: MIXED[name] for name in ("uneven", "empty", "vector", "replicated", "plain")}
-ALIGNED = {"a": ((4 * RANKS, 64), LINE, [Shard(0)]), "small": MIXED["vector"]}
+# Quantized blocks that follow the shards, that cross them, and that leave a rank with none.
+BLOCKS = {name: MIXED[name] for name in ("uneven", "vector", "columns", "empty")}
+BLOCKS["aligned"] = (4 * RANKS, 64), LINE, [Shard(0)]
+BLOCKS["single"] = (128,), LINE, [Shard(0)]
+if GRID is not None:
+    BLOCKS["hybrid"] = (9, 70), GRID, [Replicate(), Shard(0)]
+    BLOCKS["tiles"] = (9, 70), GRID, [Shard(0), Shard(1)]
 
 
 def drawn(layout, seed, dtype=torch.float32):
@@ -74,7 +82,7 @@ def assert_close(sharded, reference, exact=False):
 
 
 def assert_placed(opt, layout):
-    for name, slots in opt._binding.state()["leaves"].items():
+    for name, slots in opt.state_dict()["leaves"].items():
         shape, mesh, placements = layout[name]
         p = opt.params[name]
         assert type(p) is torch.Tensor if mesh is None else list(p.placements) == placements
@@ -84,7 +92,7 @@ def assert_placed(opt, layout):
                 assert list(x.placements) == placements
             elif isinstance(x, DTensor):
                 assert [y.is_shard() for y in x.placements] == [y.is_shard() for y in placements]
-    assert {type(x) for x in opt._binding.shared().values()} == {torch.Tensor}
+    assert {type(x) for x in opt.state_dict()["shared"].values()} == {torch.Tensor}
 
 
 def follows(rule, layout, execution, exact=False, dtype=torch.float32, **options):
@@ -99,8 +107,8 @@ def follows(rule, layout, execution, exact=False, dtype=torch.float32, **options
         reference.step(grads | missing)
         if step == 3:
             assert_placed(opt, layout)
-            assert_close(opt._binding.state(), reference._binding.state(), exact)
-            opt._binding.load_state(ag.convert(reference._binding.state(), "numpy"))
+            assert_close(opt.state_dict(), reference.state_dict(), exact)
+            opt.load_state_dict(ag.convert(reference.state_dict(), "numpy"))
     assert_placed(opt, layout)
     assert_close(opt.params, reference.params, exact)
     assert_close(opt.eval_params, reference.eval_params, exact)
@@ -125,15 +133,15 @@ def foreach():
 
 
 def rounded():
-    follows(optim.BFloat16State(optim.AdamW(0.1)), ROWS, "fused", True, torch.bfloat16)
-    follows(optim.Quantized(optim.AdamW(0.1)), ALIGNED, "fused", exact=True)
+    follows(optim.BFloat16State(optim.AdamW(0.1)), BLOCKS, "fused", True, torch.bfloat16)
+    follows(optim.Average(optim.Quantized(optim.AdamW(0.1))), BLOCKS, "fused", exact=True)
 
 
 def call_by_call():
     follows(optim.Clip(optim.Muon(0.1), global_norm=0.5), MIXED, "plain")
     follows(optim.Adafactor(), MIXED, "plain")
-    follows(optim.Quantized(optim.AdamW(0.1), 4), MIXED, "plain")
-    follows(optim.BFloat16State(optim.SGD(0.1, momentum=0.9)), MIXED, "plain")
+    for rule in optim.Quantized(optim.AdamW(0.1), 4), optim.BFloat16State(optim.AdamW(0.1)):
+        follows(rule, BLOCKS, "plain", compile=False)
 
 
 def skipping():
@@ -146,13 +154,14 @@ def skipping():
             if RANK == RANKS - 1:
                 (grads[name] if name == "plain" else grads[name].to_local())[0, 0] = torch.nan
             opt.step(grads)
-        assert opt._binding.shared_number("skipped") == 3
+        assert opt.state_dict()["shared"]["skipped"] == 3
         assert_close(opt.params, drawn(MIXED, 0), exact=True)
 
 
 def collectives():
     grads = spread(ROWS, drawn(ROWS, 1))
-    for rule, count in (optim.AdamW(0.1), 0), (optim.Clip(optim.AdamW(0.1), global_norm=0.5), 1):
+    clipped = optim.Clip(optim.AdamW(0.1), global_norm=0.5)
+    for rule, count in (optim.AdamW(0.1), 0), (clipped, 1), (optim.Muon(), 2):  # 2 split matrices
         opt, group = rule.bind(spread(ROWS, drawn(ROWS, 0))), LINE.get_group()
         before = group._get_sequence_number_for_group()
         opt.step(grads)
@@ -177,13 +186,18 @@ def model(sharded=True, seed=0):
     return net
 
 
-def train(net, optimizer, steps):
+def backward(net, optimizer, step):
     """Each rank of a sharded model takes its own rows of a batch."""
+    x = drawn({"x": [(2 * RANKS, 8)]}, step, torch.float64)["x"]
+    x = x.chunk(RANKS)[RANK] if isinstance(net, FSDPModule) else x
+    optimizer.zero_grad()
+    (loss := (net(x) - x).square().mean()).backward()
+    return loss
+
+
+def train(net, optimizer, steps):
     for step in steps:
-        x = drawn({"x": [(2 * RANKS, 8)]}, step, torch.float64)["x"]
-        x = x.chunk(RANKS)[RANK] if isinstance(net, FSDPModule) else x
-        optimizer.zero_grad()
-        (net(x) - x).square().mean().backward()
+        backward(net, optimizer, step)
         optimizer.step()
 
 
@@ -284,24 +298,77 @@ def ported():
             assert_same_weights(resumed[0], reference[0])
 
 
+def tensor_parallel():
+    """FSDP2 over tensor parallelism, whose rows are cut by the later axis first."""
+    grid = init_device_mesh("cpu", (2, RANKS // 2), mesh_dim_names=("data", "tensor"))
+    for rule in optim.Clip(optim.Quantized(optim.AdamW(0.05)), global_norm=0.1), optim.Muon(0.05):
+        nets = []
+        for sharded in (True, False):
+            torch.manual_seed(0)
+            layers = nn.Linear(8, 36), nn.Tanh(), nn.Linear(36, 8), nn.Tanh()
+            nets.append(net := nn.Sequential(*layers).double())
+            if sharded:
+                plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+                fully_shard(parallelize_module(net, grid["tensor"], plan), mesh=grid["data"])
+            optimizer = at.Optimizer(net.named_parameters(), rule, compile=sharded)
+            for x in torch.randn(3, 4, 8, dtype=torch.float64):
+                optimizer.zero_grad()
+                (net(x) - x).square().mean().backward()
+                optimizer.step()
+        assert_same_weights(*nets)
+
+
 def refusals():
     with pytest.raises(ag.PortError, match="sharded module"):
         at.export_model(model(), (torch.ones(2, 8),))
     with pytest.raises(ag.OptimError, match="DTensors"):
         at.OptimizerInBackward(model().parameters(), optim.AdamW())
+    with pytest.raises(ag.OptimError, match="one vector"):
+        optim.LBFGS().bind(spread(ROWS, drawn(ROWS, 0)))
 
 
 def every_rule():
     kinds = [x for x in vars(optim).values() if isinstance(x, type) and issubclass(x, TensorRule)]
-    rules = [kind() for kind in kinds if kind is not optim.ElementwiseRule]
+    settings = {optim.AdamMini: {"axis": 0}, optim.Sophia: {"estimator": "empirical_fisher"}}
+    rules = [x(**settings.get(x, {})) for x in kinds if x is not optim.ElementwiseRule]
     rules += [x(optim.AdamW(0.1)) for x in (optim.Cautious, optim.Lookahead, optim.Average)]
     rules += [optim.Accumulate(optim.Muon(0.1), 2), optim.Quantized(optim.Muon(0.1))]
     for rule in rules:
-        try:
-            follows(rule, MIXED, "plain", dtype=torch.float64, compile=False)
-        except Exception as e:
-            if not RANK:
-                print(rule, repr(e)[:300], __import__("traceback").format_exc()[-900:])
+        follows(rule, ROWS, "plain", dtype=torch.float64, compile=False)
+
+
+def pure():
+    rule, params = optim.Clip(optim.Quantized(optim.Muon(0.1)), tensor_norm=0.5), drawn(ROWS, 0)
+    sharded, grads = spread(ROWS, params), drawn(ROWS, 1)
+    result = rule.update(sharded, spread(ROWS, grads), rule.init(sharded))
+    assert result[0]["uneven"].placements == (Shard(0),)
+    assert_close(result, rule.update(params, grads, rule.init(params)))
+
+
+def edited():
+    """A setting that brings a slot, new values that come whole, and a gradient of partial sums."""
+    params, grads, rule = drawn(ROWS, 0), drawn(ROWS, 1), optim.AdamW(0.1)
+    opt, reference = rule.bind(spread(ROWS, params)), rule.bind(params, compile=False)
+    sums = {"replicated": DTensor.from_local(grads["replicated"] / RANKS, LINE, [Partial()])}
+    for x, given in (opt, spread(ROWS, grads) | sums), (reference, grads):
+        x.step(given)
+        x._binding.set_rule(rule.replace(amsgrad=True))
+        x.params = drawn(ROWS, 2)
+        x.step(given)
+        x.step(given)
+    assert_placed(opt, ROWS)
+    assert_close((opt.params, opt.state_dict()), (reference.params, reference.state_dict()))
+
+
+def closures():
+    runs = [drop_in(optim.SAM(optim.AdamW(0.05)), sharded) for sharded in (True, False)]
+    for (net, optimizer), step in itertools.product(runs, range(2)):
+        optimizer.step(partial(backward, net, optimizer, step))
+    assert_same_weights(runs[0][0], runs[1][0])
+
+
+def prodigy():
+    follows(optim.Prodigy(), MIXED, "fused")
 
 
 def llama():
@@ -327,5 +394,6 @@ def llama():
 
 for check in sys.argv[1:]:
     globals()[check]()
-    print("passed", check, flush=True)
+    if RANK == 0:
+        print(f"passed {check}", flush=True)
 dist.destroy_process_group()

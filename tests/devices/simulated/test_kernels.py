@@ -8,6 +8,7 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -21,7 +22,7 @@ import agnostic_torch
 from agnostic import optim, random
 from agnostic.optim._wrappers._quantized import with_bits
 from agnostic.random._internal import Draw, Window
-from agnostic_torch import _cuda, _stepper
+from agnostic_torch import _cuda, _mesh_axes, _stepper
 from agnostic_trace import cuda
 from agnostic_trace.cuda._driver import KernelCall
 from agnostic_trace.cuda._loops import CHUNK
@@ -441,3 +442,33 @@ def test_fake_tensors_draw_and_step_on_their_device():
         rule, p = optim.Clip(optim.AdamW(), global_norm=1.0), drawn[1]
         results = ag.tree.leaves([drawn, rule.update(p, p, rule.init(p))])
     assert {x.device for x in results} == {key.device} and not counts
+
+
+# Shards, with a second rank that is made up and holds the same values
+
+
+def with_twin(axes, params):
+    axes._split, axes._device = {(0, 1): set(range(len(params)))}, params[0].device
+    axes._groups = {(0, 1): SimpleNamespace(size=lambda: 2)}
+
+
+def from_twin(rows, x, group):
+    for row in rows:
+        row.copy_(x)
+
+
+def test_reductions_are_combined_between_the_launches():
+    rule, rng = optim.Clip(optim.LAMB(0.1, eps=0.1), global_norm=1.0), np.random.default_rng(0)
+    params, *grads = [[rng.normal(size=n).astype("float32") for n in (5, 70)] for _ in range(3)]
+    reference = rule.bind([np.tile(x, 2) for x in params], compile=False)
+    with (
+        mock.patch.object(_stepper, "_sharded", lambda spec: True),
+        mock.patch.object(_mesh_axes.MeshAxes, "__init__", with_twin),
+        mock.patch.object(torch.distributed, "all_gather", from_twin),
+    ):
+        opt = rule.bind(on_gpu(params))
+        for step in grads:
+            opt.step(on_gpu(step))
+            reference.step([np.tile(x, 2) for x in step])
+    assert opt.execution.engine == "cuda"
+    assert_close(opt.params, [x[: x.size // 2] for x in reference.params])
