@@ -7,12 +7,12 @@ from agnostic.train._history import BLOCKS_FILE
 from agnostic.train._job import Job, Task
 from agnostic.train._live import renderer_of
 from agnostic.train._metrics import Totals
-from agnostic.train._precision import current_precision, own_precision
+from agnostic.train._precision import own_precision
 from agnostic.train._rank_checkpoints import checkpoints_for
 from agnostic.train._ranks import loop_for
 from agnostic.train._renderers import listed
 from agnostic.train._source import Batch, DataPass, Place, Share, Source
-from agnostic.train._steps import LossStep, loss_scale, scaled_loss, split_loss, unscaled_loss
+from agnostic.train._steps import LossStep, scaled_loss, split_loss, unscaled_loss
 from agnostic.train._trainable import (
     Forward,
     ModelLoss,

@@ -26,7 +26,7 @@ from agnostic.tree._internal import Tree
 
 _NO_MODEL = (
     "The parameters are sharded over ranks, and only a sharded model can gather them. Put the "
-    "module under fully_shard, and give the learner the loss_fn of its trainable"
+    "module under fully_shard, and give the learner the loss_fn of its trainable."
 )
 
 
@@ -72,9 +72,11 @@ class ShardedRanks(Ranks):
         except RuntimeError as error:
             if portion.checks:
                 raise
-            raise DataError(f"{_NO_MODEL}. The loss failed with: {error}") from error
+            raise DataError(
+                f"The loss failed before it ran a model ({error}). {_NO_MODEL}"
+            ) from error
         if not portion.checks:
-            raise DataError(f"{_NO_MODEL}.")
+            raise DataError(_NO_MODEL)
         for check in portion.checks:
             check(loss)
         weight, stated = portion.rows, _number(self._setup, aux.weight)

@@ -129,7 +129,8 @@ class ShardLoan:
                     undo.callback(local.data.copy_, stand_ins[0])
             for name, x in self.copies.items():
                 own = self.tensors[name]
-                undo.callback(self._put_back, name, own.data, own.grad_fn, own.grad)
+                grad = own.grad if own.is_leaf else None
+                undo.callback(self._put_back, name, own.data, own.grad_fn, grad)
                 own.grad, own.data = None, x
             for group in module.groups if self.flags else ():
                 undo.callback(group.lazy_init)  # which takes its dtypes from what is trained

@@ -78,11 +78,8 @@ class ShardedRunner(ModuleRunner):
         values = {k: x for k, x in {**params, **ctx.buffers}.items() if k not in self._caches}
         loan, (leaves, structure) = ShardLoan(self._sharded, values, self._caches), flatten(batch)
         aliases = list(map(alias, leaves))
-        pairs = [
-            *[(x, loan.tensors[k]) for k, x in values.items()],
-            *zip(leaves, aliases, strict=True),
-        ]
-        pairs = [pair for pair in pairs if is_watched(pair[0])]
+        pairs = [(x, loan.tensors[name]) for name, x in values.items()]
+        pairs = [x for x in (*pairs, *zip(leaves, aliases, strict=True)) if is_watched(x[0])]
         if pairs:
             loan.flags = flag_edits(params, values, loan.tensors, ctx.train)
         with ExitStack() as finally_:
@@ -92,6 +89,7 @@ class ShardedRunner(ModuleRunner):
             with torch.set_grad_enabled(bool(pairs)), _seeded(ctx.key, device):
                 result = forward_pass(self._loss, self._model, structure.unflatten(aliases), ctx)
             self._release_caches(changed := loan.changed(), values)
+            self._check_unshared([*changed, *params])
             outputs, form = flatten(result)
             live = {at: x for at, x in enumerate(outputs) if pairs and is_watched(x)}
             # Copied while on loan, since a metric may be a view of a gathered parameter.
@@ -107,6 +105,15 @@ class ShardedRunner(ModuleRunner):
         buffers = {k: x if k in self._caches else changed.get(k, x) for k, x in ctx.buffers.items()}
         overwritten = {format_path([name]): x for name, x in changed.items() if name in params}
         return Forward(form.unflatten(outputs), buffers, overwritten)
+
+    def _check_unshared(self, changing: list[str]) -> None:
+        """A loan does not reach a second tensor on the memory of one of the module's."""
+        shared = {view.name for view in self._views}.union(*self._shared)
+        if names := sorted(shared.intersection(changing)):
+            raise DataError(
+                f"The module keeps another tensor on the memory of {names[0]!r}, which changes, "
+                "and under fully_shard the other would not follow. Take the view in forward."
+            )
 
     def _hold(self, loan: ShardLoan, train: bool, watched: Any = None) -> None:
         """Have `loan` in force, in the place of that of another call."""
