@@ -17,9 +17,8 @@ from typing import Any
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import FolderWatch, remove_leftovers
 from agnostic.snapshot._faults import reporting
-from agnostic.snapshot._header import read_header
 from agnostic.snapshot._manifest import FROZEN_FOLDER, SUFFIX
-from agnostic.snapshot._read import open_file
+from agnostic.snapshot._read import header_at
 from agnostic.snapshot._retention import Note, Policy, Retention
 
 NOTE_KEY = "agnostic.step"
@@ -52,9 +51,7 @@ def _steps_among(names: list[str]) -> set[int]:
 
 def read_note(path: Path, step: int) -> Note | None:
     """The note of a file, if a repository wrote it as `step`."""
-    with open_file(path) as file:
-        header = read_header(file, os.fstat(file.fileno()).st_size)
-    note = Note.parse(header.metadata.get(NOTE_KEY, ""))
+    note = Note.parse(header_at(path).metadata.get(NOTE_KEY, ""))
     return note if note and note.step == step else None
 
 

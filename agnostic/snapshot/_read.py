@@ -24,7 +24,7 @@ from agnostic.backend._internal import Block
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import _dtypes
 from agnostic.snapshot._faults import DamagedError, ReplacedError, brief, reporting
-from agnostic.snapshot._header import DIGEST_DIGITS, DIGEST_SPAN, SpanHash, read_header
+from agnostic.snapshot._header import DIGEST_DIGITS, DIGEST_SPAN, Header, SpanHash, read_header
 from agnostic.snapshot._manifest import (
     ShardFile,
     block_name,
@@ -184,12 +184,22 @@ class Reader:
         except SnapshotError as error:
             if not isinstance(error.__cause__, FileNotFoundError):
                 raise
-            with suppress(OSError):
-                if os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
-                    raise DamagedError(
-                        f"Its shard {path} is missing. Copy the folder {wanted.folder} with it."
-                    ) from None
-            raise ReplacedError("It was replaced or removed while it was read.") from None
+            if _checksum_at(self.path) != self.header.checksum:
+                raise ReplacedError("It was replaced or removed while it was read.") from None
+            raise DamagedError(
+                f"Its shard {path} is missing. Copy the folder {wanted.folder} with it."
+            ) from None
+
+
+def header_at(path: Path) -> Header:
+    with open_file(path) as file:
+        return read_header(file, os.fstat(file.fileno()).st_size)
+
+
+def _checksum_at(path: Path) -> str | None:
+    with suppress(FileNotFoundError):
+        return header_at(path).checksum
+    return None
 
 
 def _overlap(a: Block, b: Block) -> Block | None:

@@ -254,7 +254,8 @@ def non_finite_leaves(plan: FilePlan) -> Iterator[NonFinite]:
         if not cmath.isfinite(number):
             yield NonFinite(path, True, cmath.isnan(number), cmath.isinf(number))
     yield from _non_finite_tensors(plan)
-    yield from merged(non_finite_blocks(plan.blocks(plan.apart)))
+    if plan.apart:
+        yield from merged(non_finite_blocks(plan.blocks(plan.apart)))
 
 
 def non_finite_blocks(contents: Contents) -> list[NonFinite]:

@@ -66,15 +66,13 @@ class Sharing(NamedTuple):
 
 def facts_of(tree: Tree, sharded_only: bool) -> dict[str, str]:
     """What the trees of all ranks must have in common, by path."""
-    return {
-        path: f"a sharded {describe_array(x)}"
-        if is_sharded(x)
-        else json.dumps(scalar_to_json(x))
-        if is_scalar(x)
-        else describe_array(x)
-        for path, x in to_paths(tree).items()
-        if not sharded_only or is_sharded(x)
-    }
+    facts = {}
+    for path, x in to_paths(tree).items():
+        if is_sharded(x):
+            facts[path] = f"a sharded {describe_array(x)}"
+        elif not sharded_only:
+            facts[path] = json.dumps(scalar_to_json(x)) if is_scalar(x) else describe_array(x)
+    return facts
 
 
 class ShardedSave:
@@ -137,9 +135,8 @@ class ShardedSave:
     def _open(self) -> None:
         self._sweeper.sweep([self._folder.name], self._path.name)
         for folder in self._folders:
-            for _ in polling(
-                self._world, f"Another save to {folder} did not end", time.monotonic()
-            ):
+            awaited = f"Another save to {folder} did not end"
+            for _ in polling(self._world, awaited, time.monotonic()):
                 with suppress(BlockingIOError, FileNotFoundError):  # a sweep may remove the folder
                     make_folder(folder)
                     self._held.callback(FolderLock(folder).release)

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from agnostic.errors import SnapshotError
 from agnostic.snapshot._atomic import LOCK_FILE, FolderLock, Stamp, stamp_of
-from agnostic.snapshot._header import read_header
 from agnostic.snapshot._manifest import FROZEN_FOLDER, SUFFIX, read_manifest
-from agnostic.snapshot._read import open_file
+from agnostic.snapshot._read import header_at
 
 _OURS = re.compile(r"[0-9a-f]{16}-[0-9]+\.(safetensors|part|status)")
 _STEP = re.compile(r"step-[0-9]+\.safetensors")
@@ -18,9 +17,8 @@ _STEP = re.compile(r"step-[0-9]+\.safetensors")
 
 def _named_files(path: Path) -> frozenset[str] | None:
     """The names of the shard files of a snapshot, or `None` if it cannot be read."""
-    with suppress(SnapshotError, OSError), open_file(path) as file:
-        header = read_header(file, os.fstat(file.fileno()).st_size)
-        return frozenset([x.name for x in read_manifest(header)[0]])
+    with suppress(SnapshotError, OSError):
+        return frozenset([x.name for x in read_manifest(header_at(path))[0]])
     return None
 
 

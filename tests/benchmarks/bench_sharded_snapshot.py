@@ -2,16 +2,18 @@
 
 Usage: python tests/benchmarks/bench_sharded_snapshot.py [MEGABYTES]
 Every save goes to a new folder, and is followed by an fsync of all files and folders in that.
-Loads read from the page cache. Set TMPDIR to measure another disk.
+Loads read from the page cache into new arrays. torch.distributed.checkpoint can also overwrite
+existing ones, which saves touching new memory, and has a row for that.
+Set TMPDIR to measure another disk.
 """
 
-import itertools
 import os
 import shutil
 import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from timing import print_table, verdict
 import agnostic as ag
 
 ROUNDS, SHAPE = 5, (2000, 1000)
+ACTIONS = "save", "load", "load, the peer in place"
 
 
 def arrays(megabytes):
@@ -35,8 +38,8 @@ def sync_all(folder):
 
 
 def compare(world, root, contenders, what):
-    """Time the `(save, load)` of us and of the peer in turns. Removing old saves is not timed."""
-    times = {key: [] for key in itertools.product(("save", "load"), contenders)}
+    """Time the `(save, *loads)` of us and of the peer in turns. Removing old saves is not timed."""
+    times = defaultdict(list)
 
     def timed(work, folder, then=None):
         world.barrier()
@@ -49,15 +52,16 @@ def compare(world, root, contenders, what):
 
     for turn in range(ROUNDS + 1):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
-            (save, load), folder = contenders[name], root / f"{turn}-{len(name)}"
+            (save, *loads), folder = contenders[name], root / f"{turn}-{len(name)}"
             times["save", name].append(timed(save, folder, sync_all)[0])
-            timed(load, folder)  # which fills the page cache
-            times["load", name].append(timed(load, folder)[0])
+            timed(loads[0], folder)  # which fills the page cache
+            for action, load in zip(ACTIONS[1:], loads, strict=False):
+                times[action, name].append(timed(load, folder)[0])
             if world.rank == 0:
                 shutil.rmtree(folder)
                 sync_all(root)
     rows = []
-    for action in ("save", "load"):
+    for action in ACTIONS[: 1 + len(loads)]:
         ours, theirs = (statistics.median(times[action, name][1:]) for name in contenders)
         rows.append([action, f"{ours:.2f} s", f"{theirs:.2f} s", verdict(ours / theirs, 1.0)])
     if world.rank == 0:
@@ -74,13 +78,19 @@ def on_torch(root, megabytes):
         name: distribute_tensor(torch.from_numpy(x), mesh, [Shard(0)], src_data_rank=None)
         for name, x in arrays(megabytes)
     }
+
+    def load(folder):
+        return ag.snapshot.load(folder / "state", like=tree)
+
+    def peer_load(folder):
+        dcp.load(new := {k: torch.empty_like(x) for k, x in tree.items()}, checkpoint_id=folder)
+        return new
+
     contenders = {
-        "agnostic": (
-            lambda folder: ag.snapshot.save(folder / "state", tree),
-            lambda folder: ag.snapshot.load(folder / "state", like=tree),
-        ),
+        "agnostic": (lambda folder: ag.snapshot.save(folder / "state", tree), load, load),
         "torch.distributed.checkpoint": (
             lambda folder: dcp.save(tree, checkpoint_id=folder),
+            peer_load,
             lambda folder: dcp.load(tree, checkpoint_id=folder),
         ),
     }
