@@ -15,6 +15,7 @@ from agnostic.errors import DataError
 from agnostic.train._compiling import Fallback, TreeLayout
 from agnostic.train._division import BLANK, Division, OwnShare
 from agnostic.train._effects import Effects
+from agnostic.train._engine import pinned_writes
 from agnostic.train._metrics import Names, Totals, Unread
 from agnostic.train._model import ModelState
 from agnostic.train._source import Batch, DataPass, Source
@@ -241,5 +242,6 @@ def _evaluation_step(
     output = item if isinstance(item, TrainOutput) else TrainOutput(None, item)
     metrics, counted = measured(setup, output, ctx), setup.backend.xp.ones_like(ctx.step)
     clock, log = ticked(setup, arrays[1], train=False), logged(setup, arrays[0], metrics, counted)
-    changes = writes(setup, ctx, output, effects) if effects.ran else ({}, {})
-    return clock, log, tuple(metrics), changes
+    buffers, written = writes(setup, ctx, output, effects) if effects.ran else ({}, {})
+    buffers = pinned_writes(setup, buffers, flatten(ctx.buffers)[0])
+    return clock, log, tuple(metrics), (buffers, pinned_writes(setup, written, effects.given))

@@ -23,17 +23,19 @@ CHECKS = [
     "written_in_validation",
     "collective_model",
 ]
-FRAMEWORKS = {
-    "torch": ["as_ddp", *([*CHECKS, "split_streams"] if LONG else CHECKS[:1])],
-    **({"jax": CHECKS} if LONG else {}),
+MORE = [*CHECKS, "split_streams"]
+JOBS = {
+    "numpy": ("mpi", 3, CHECKS),
+    "torch": ("torch by hand", 2, ["as_ddp", *(MORE if LONG else CHECKS[:1])]),
+    **(
+        {"jax": ("jax", 2, [CHECKS[0], "resuming", "failing", "divided_validation"])}
+        if LONG
+        else {}
+    ),
 }
 
 
-def test_three_ranks_give_the_numbers_of_one_process(tmp_path):
-    succeed("mpi", 3, PROGRAM, tmp_path, "numpy", *CHECKS)
-
-
-@pytest.mark.parametrize("backend", [x for x in FRAMEWORKS if x in BACKENDS])
-def test_two_ranks_of_a_framework(backend, tmp_path):
-    launcher = "torch by hand" if backend == "torch" else backend
-    succeed(launcher, 2, PROGRAM, tmp_path, backend, *FRAMEWORKS[backend])
+@pytest.mark.parametrize("backend", [x for x in JOBS if x in {"numpy", *BACKENDS}])
+def test_ranks_give_the_numbers_of_one_process(backend, tmp_path):
+    launcher, ranks, checks = JOBS[backend]
+    succeed(launcher, ranks, PROGRAM, tmp_path, backend, *checks)
