@@ -1,5 +1,6 @@
 """Frozen weights are stored once for a run, and never come back stale."""
 
+import os
 import shutil
 import threading
 import tracemalloc
@@ -170,6 +171,27 @@ def test_a_folder_whose_steps_were_deleted_takes_another_base(tmp_path):
     the_base_file(tmp_path)
     saved = ag.snapshot.Repository(tmp_path).load(18, subtree="buffers.base")
     np.testing.assert_array_equal(saved, other)
+
+
+def test_a_kill_before_any_rename_or_removal_leaves_a_run_that_resumes(tmp_path, monkeypatch):
+    folder, left, lock = tmp_path / "run", [], threading.Lock()
+
+    def copying_first(call):
+        def wrapper(*arguments, **options):
+            with lock:
+                left.append(shutil.copytree(folder, tmp_path / str(len(left))))
+                return call(*arguments, **options)
+
+        return wrapper
+
+    with monkeypatch.context() as patch:
+        for name in ("replace", "unlink"):
+            patch.setattr(os, name, copying_first(getattr(os, name)))
+        expected = fit(make_learner(ag.snapshot.Repository(folder, 1), compile=False), 3)
+    latest = [max(ag.snapshot.Repository(x).steps(), default=0) for x in left]
+    assert latest == sorted(latest) and set(latest) == {0, 3, 6, 9}
+    for copy in left:
+        assert_same_bits(fit(make_learner(copy, compile=False), 3, resume=True), expected)
 
 
 def flip_a_bit(path):
