@@ -15,6 +15,7 @@ import numpy as np
 from agnostic.backend import Backend
 from agnostic.backend._internal import Array, FlatFunction, is_array, is_sharded
 from agnostic.distributed import Communicator
+from agnostic.distributed._internal import agree, together
 from agnostic.errors import DataError
 from agnostic.train._compiling import Compiled, Fallback, TreeLayout
 from agnostic.train._source import Batch, Place
@@ -61,24 +62,18 @@ class Mesh(Protocol):
         """`fn`, whose results have the shardings that tracing it leaves in `wanted`."""
 
 
-def checked_mesh(backend: Backend, arrays: Mapping[str, Array], world: Communicator) -> Mesh | None:
-    """The mesh of a model's sharded `arrays`, if a step on it is one computation."""
-    mesh: Mesh | None = backend._mesh(arrays)
-    if mesh is not None and (mesh.process, mesh.processes) != (world.rank, world.world_size):
-        raise DataError(
-            f"This is process {mesh.process} of {mesh.processes} on the model's mesh, but rank "
-            f"{world.rank} of {world.world_size} to the learner. Make one mesh of the devices of "
-            "all ranks. For each to train alone on its own devices, pass "
-            'communicator=ag.distributed.connect("single").'
-        )
-    return mesh
-
-
 class _Pinned:
     """A result of a step, and the argument that it is to be sharded as."""
 
     def __init__(self, array: Array, model: Array) -> None:
         self.array, self.model = array, model
+
+
+class _Staging(Place):
+    """Converts only the arrays of other frameworks, which are on their way to a mesh."""
+
+    def _moved(self, x: Array, *, copy: bool) -> Array:
+        return x if self.backend.owns(x) else super()._moved(x, copy=copy)
 
 
 class MeshPlace(Place):
@@ -87,21 +82,31 @@ class MeshPlace(Place):
     mesh: Mesh
 
     @staticmethod
-    def of(local: Place, mesh: Mesh) -> MeshPlace:
-        place = MeshPlace(*local)
+    def of(local: Place, arrays: Mapping[str, Array], world: Communicator) -> MeshPlace | None:
+        """That of a model's sharded `arrays`, if a step on their mesh is one computation."""
+        backend, place = local.backend, MeshPlace(*local)
+        with together(world):
+            if (mesh := backend._mesh(arrays)) is not None:
+                _check_processes(mesh, world)
+        if mesh is None:
+            return None
+        agree(
+            world, {f"the sharding of '{k}'": str(backend._sharding(x)) for k, x in arrays.items()}
+        )
         place.mesh = mesh
         return place
+
+    def ways_back(self, leaves: Mapping[str, Any]) -> dict[str, Callable[[Array], Array]]:
+        """`Mesh.way_back` for those of `leaves` that are on one device."""
+        ordinary = {k: x for k, x in leaves.items() if self.backend.owns(x) and not is_sharded(x)}
+        return {path: self.mesh.way_back(x) for path, x in ordinary.items()}
 
     def _moved(self, x: Array, *, copy: bool) -> Array:
         x = self.backend.asarray(x, device=None if self.backend.owns(x) else "cpu", copy=copy)
         return x if is_sharded(x) else self.mesh.replicated(x)
 
     def batch(self, tree: Tree, rows: int, last: bool = False, *, copy: bool = False) -> Batch:
-        host = Place(self.backend, "cpu")
-        leaves, structure = flatten(tree)
-        foreign = [None if self.backend.owns(x) else x for x in leaves]
-        converted = flatten(host.put(structure.unflatten(foreign), "a batch", copy=copy))[0]
-        leaves = [x if y is None else y for x, y in zip(leaves, converted, strict=True)]
+        leaves, structure = flatten(_Staging(self.backend, "cpu").put(tree, "a batch", copy=copy))
         ours = [is_array(x) and not is_sharded(x) for x in leaves]
         leaves = [self.mesh.by_rows(x) if to else x for x, to in zip(leaves, ours, strict=True)]
         return self.placed_batch(structure.unflatten(leaves), ours, rows, last)
@@ -114,6 +119,16 @@ class MeshPlace(Place):
     def pinned(self, results: list[Any], models: Sequence[Array]) -> list[Any]:
         pairs = zip(results, models, strict=False)
         return [None if x is None else _Pinned(x, model) for x, model in pairs]
+
+
+def _check_processes(mesh: Mesh, world: Communicator) -> None:
+    if (mesh.process, mesh.processes) != (world.rank, world.world_size):
+        raise DataError(
+            f"This is process {mesh.process} of {mesh.processes} on the model's mesh, but rank "
+            f"{world.rank} of {world.world_size} to the learner. Make one mesh of the devices of "
+            "all ranks. For each to train alone on its own devices, pass "
+            'communicator=ag.distributed.connect("single").'
+        )
 
 
 class _Divided(TreeLayout):

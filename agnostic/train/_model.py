@@ -17,7 +17,6 @@ from agnostic.distributed._internal import (
     layout_of,
     on_every_rank,
     rank_device,
-    together,
 )
 from agnostic.errors import DataError, OptimError
 from agnostic.optim import Accumulate, Clip, Execution, LossScale, Rule
@@ -38,14 +37,14 @@ from agnostic.train._engine import Engine
 from agnostic.train._frozen import same_bits
 from agnostic.train._fused_engine import FusedEngine
 from agnostic.train._joining import JoinedBatches
-from agnostic.train._mesh import MeshPlace, MeshSetup, checked_mesh
+from agnostic.train._mesh import MeshPlace, MeshSetup
 from agnostic.train._metrics import MetricFunctions
 from agnostic.train._more_passes import lowers_scale, taken_over
 from agnostic.train._parallel import DataParallel, Devices, Ranks
 from agnostic.train._phases import Phases
 from agnostic.train._pure_engine import PureEngine, is_small
 from agnostic.train._sharded_ranks import ShardedRanks
-from agnostic.train._source import Place, Source
+from agnostic.train._source import Place, ShardedPlace, Source
 from agnostic.train._steps import TrainStep
 from agnostic.train._train_step import Setup, TrainState
 from agnostic.tree import Structure, flatten, to_paths
@@ -103,20 +102,18 @@ class ModelState:
         if world.world_size > 1:
             layout = {**layout_of("parameter", params), **layout_of("buffer", buffers)}
             agree(world, layout, rule=guarded, phases=phases, devices=len(names), sharded=[*spread])
-        mesh = None
+            if len(names) > 1:
+                raise DataError(
+                    "A rank trains on one device. Start one rank for each, without devices=."
+                )
+        self.place, on_mesh = Place(backend, names[0]), None
         if spread:
             _check_sharded(devices, phases)
-            names = [backend.device_of(next(iter(spread.values())))]
-            with together(world):
-                mesh = checked_mesh(backend, spread, world)
-        self.place = place = Place(backend, names[0])
-        self._ways_back = {}
-        if mesh is not None:
-            ordinary = {k: x for k, x in given.items() if backend.owns(x) and k not in spread}
-            self._ways_back = {path: mesh.way_back(x) for path, x in ordinary.items()}
-            place = MeshPlace.of(place, mesh)
-            if world.world_size == 1:
-                self.place = place
+            self.place = ShardedPlace(backend, backend.device_of(next(iter(spread.values()))))
+            on_mesh = MeshPlace.of(self.place, spread, world)
+        self._ways_back = {} if on_mesh is None else on_mesh.ways_back(given)
+        if on_mesh is not None and world.world_size == 1:
+            self.place = on_mesh
         self.phases = None
         if phases is not None:
             if isinstance(rule, LossScale):
@@ -128,22 +125,22 @@ class ModelState:
                 phases, guarded, tree, self.place, compile=flag("compile", compile)
             )
             guarded = self.phases.rule
-        kind, log_dtype = Setup if mesh is None else MeshSetup, compute_dtype(tree.arrays)
+        kind, place = (Setup, self.place) if on_mesh is None else (MeshSetup, on_mesh)
+        log_dtype, copy = compute_dtype(tree.arrays), not flag("donate", donate)
         setup = kind(place, guarded, metrics or {}, flag("compile", compile), log_dtype, more)
         self.setup = setup
-        if mesh is not None:
-            params, buffers = _first_ranks(world, (params, buffers))
-        params, buffers = self._taken((params, buffers), copy=not flag("donate", donate))
+        if world.world_size > 1:
+            # First to the rank's own device, but not yet onto a mesh, where it would be sharded.
+            model = (params, buffers) if on_mesh else self._taken((params, buffers), copy=False)
+            params, buffers = _first_ranks(world, model)
+            copy &= self.sharded
+        params, buffers = self._taken((params, buffers), copy=copy)
         parallel: DataParallel | None = None
-        if mesh is None and world.world_size > 1:
-            if len(names) > 1:
-                raise DataError(
-                    "A rank trains on one device. Start one rank for each, without devices=."
-                )
-            params, buffers = self._taken(_first_ranks(world, (params, buffers)), copy=False)
-        if spread and mesh is None:
+        if on_mesh is not None:
+            pass  # the compiler divides the work
+        elif spread:
             parallel = ShardedRanks(setup, world, custom=custom)
-        elif mesh is None and world.world_size > 1:
+        elif world.world_size > 1:
             parallel = Ranks(setup, world)
         elif len(names) > 1:
             self.settings["devices"] = len(names)

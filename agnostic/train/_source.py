@@ -121,7 +121,7 @@ class Place(NamedTuple):
     def put(self, tree: Tree, what: str, *, copy: bool = False, like: Tree = None) -> Tree:
         """`tree` with its arrays, from whichever framework, here and wrapped.
 
-        A sharded array stays as it is, unless `like` has a sharded one at its path to follow.
+        If `like` has a sharded array at the path of one, it is sharded as that is.
         """
         backend, (leaves, structure) = self.backend, flatten(tree)
         models = [] if like is None else [*map(to_paths(like).get, structure.paths())]
@@ -139,8 +139,7 @@ class Place(NamedTuple):
         return structure.unflatten(leaves)
 
     def _moved(self, x: Array, *, copy: bool) -> Array:
-        stays = self.backend.owns(x) and self.backend._sharding(x) is not None
-        return self.backend.asarray(x, device=None if stays else self.device, copy=copy)
+        return self.backend.asarray(x, device=self.device, copy=copy)
 
     def batch(self, tree: Tree, rows: int, last: bool = False, *, copy: bool = False) -> Batch:
         """A batch from a tree. Its shapes, and its leaves that are not arrays, select a trace."""
@@ -150,6 +149,14 @@ class Place(NamedTuple):
     def pinned(self, results: list[Any], models: Sequence[Array]) -> list[Any]:
         """For a compiled step to return: `results`, each placed as its argument in `models` is."""
         return results
+
+
+class ShardedPlace(Place):
+    """That of a sharded model, where a sharded array stays as it is."""
+
+    def _moved(self, x: Array, *, copy: bool) -> Array:
+        stays = self.backend.owns(x) and is_sharded(x)
+        return self.backend.asarray(x, device=None if stays else self.device, copy=copy)
 
 
 class DataPass(NamedTuple):

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from agnostic.backend import convert
+from agnostic.backend._internal import is_sharded, placed_like
 from agnostic.random._internal import apart
 from agnostic.train import Context
+from agnostic_jax._mesh_steps import portable
 
 
 def step_key(ctx: Context) -> jax.Array:
@@ -48,7 +50,11 @@ def placed(value: Any, like: Any) -> Any:
     """Trained arrays of any backend as JAX's, sharded where those of `like` are."""
 
     def put(x: Any, old: Any) -> Any:
-        sharded = isinstance(old, jax.Array) and len(old.sharding.device_set) > 1
-        return jax.device_put(x, old.sharding) if sharded else x
+        if is_sharded(old):
+            return placed_like(x, old)
+        x = convert(x, "jax")
+        # An array that is committed to one device could not meet the sharded ones.
+        return portable(x) if on_mesh and not old.committed and not is_sharded(x) else x
 
-    return jax.tree.map(put, convert(value, "jax"), like)
+    on_mesh = any(map(is_sharded, jax.tree.leaves(like)))
+    return jax.tree.map(put, value, like)

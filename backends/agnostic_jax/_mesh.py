@@ -9,12 +9,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from agnostic.errors import BackendError
 from agnostic.extend import Array, FlatFunction
 from agnostic.tree._internal import describe
 from agnostic_jax._internals import is_tracing
+from agnostic_jax._mesh_steps import as_auto, auto, to_auto, to_explicit
+from agnostic_jax._shards import moved, sharding
 
 Results = Callable[[list[Array]], list[tuple[Array, Any]]]
 
@@ -28,7 +30,6 @@ class JaxMesh:
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self._mesh = mesh = _common_mesh(arrays)
-        self._auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
         self._whole = NamedSharding(mesh, PartitionSpec())
         self.processes = len({device.process_index for device in mesh.devices.flat})
         self.process = jax.process_index() if self.processes > 1 else 0
@@ -45,8 +46,8 @@ class JaxMesh:
 
     def joined(self, own: np.ndarray, counts: Sequence[int]) -> Array | None:
         shape, ends = (sum(counts), *own.shape[1:]), np.cumsum([0, *counts])
-        sharding, offset = self._rows(shape), ends[self.process]
-        for device, index in sharding.devices_indices_map(shape).items():
+        rows, offset = self._rows(shape), ends[self.process]
+        for device, index in rows.devices_indices_map(shape).items():
             start, stop, _ = index[0].indices(shape[0])
             if start < ends[device.process_index] or stop > ends[device.process_index + 1]:
                 return None
@@ -55,7 +56,7 @@ class JaxMesh:
             start, stop, _ = index[0].indices(shape[0])
             return own[start - offset : stop - offset]
 
-        return jax.make_array_from_callback(shape, sharding, read)
+        return jax.make_array_from_callback(shape, rows, read)
 
     def _rows(self, shape: tuple[int, ...]) -> NamedSharding:
         parts = math.prod(self._mesh.shape[name] for name in self._row_axes)
@@ -63,11 +64,11 @@ class JaxMesh:
             return self._whole
         return NamedSharding(self._mesh, PartitionSpec(self._row_axes))
 
-    def _put(self, x: Array, sharding: NamedSharding) -> Array:
-        if sharding.is_fully_addressable:
-            return jax.device_put(x, sharding)
+    def _put(self, x: Array, home: NamedSharding) -> Array:
+        if home.is_fully_addressable:
+            return jax.device_put(x, home)
         # `device_put` would compare the values of all processes.
-        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+        return jax.make_array_from_callback(x.shape, home, np.asarray(x).__getitem__)
 
     def divided(self, x: Array) -> Array:
         now = jax.typeof(x).sharding.mesh
@@ -75,7 +76,7 @@ class JaxMesh:
             return jax.reshard(x, PartitionSpec())
         if not x.ndim or not is_tracing():
             return x
-        rows = NamedSharding(self._auto, PartitionSpec(self._row_axes))
+        rows = NamedSharding(auto(self._mesh), PartitionSpec(self._row_axes))
         return jax.lax.with_sharding_constraint(x, rows)  # which may be uneven
 
     def way_back(self, x: Array) -> Callable[[Array], Array]:
@@ -91,23 +92,33 @@ class JaxMesh:
         return jax.set_mesh(None)
 
     def run(self, fn: Results, arrays: list[Array], *, annotated: bool) -> list[Array]:
+        def as_written() -> list[tuple[Array, Any]]:
+            with self._entered():
+                return fn(arrays)
+
+        def made_auto() -> list[tuple[Array, Any]]:
+            with as_auto(self._mesh):
+                return fn([to_auto(x, sharding(x) or self._whole) for x in arrays])
+
+        first, second = (as_written, made_auto) if annotated else (made_auto, as_written)
         if not self._mesh.explicit_axes:
             results = fn(arrays)
         else:
-            first, second = (self._mesh, self._auto) if annotated else (self._auto, self._mesh)
             try:
-                results = self._under(first, fn, arrays)
+                results = first()
             except Exception:  # a fault of another kind is raised again
-                results = self._under(second, fn, arrays)
-        return [_on(self._mesh, x, (sharding or self._whole).spec) for x, sharding in results]
+                results = second()
+        leave = to_explicit if is_tracing() else moved
+        return [leave(x, home or self._whole) for x, home in results]
 
-    def _under(self, mesh: Any, fn: Results, arrays: list[Array]) -> list[tuple[Array, Any]]:
-        with _context(mesh):
-            return fn([x if mesh is self._mesh else _on(mesh, x, _spec(x)) for x in arrays])
+    def _entered(self) -> AbstractContextManager[Any]:
+        if is_tracing():
+            return jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh)
+        return jax.set_mesh(self._mesh)
 
     def compiled(self, fn: FlatFunction, arrays: list[Array], wanted: list[Any]) -> FlatFunction:
         jax.eval_shape(fn, arrays)
-        jitted = jax.jit(fn, out_shardings=[sharding or self._whole for sharding in wanted])
+        jitted = jax.jit(fn, out_shardings=[home or self._whole for home in wanted])
         if self.processes == 1:
             return jitted
         # The communicator's collectives run on one device of each process. They must not start
@@ -118,11 +129,6 @@ class JaxMesh:
 def _common_mesh(arrays: Mapping[str, Array]) -> Any:
     first = next(iter(arrays))
     for path, x in arrays.items():
-        if not isinstance(x.sharding, NamedSharding):
-            raise BackendError(
-                f"The learner needs a NamedSharding, but {describe(path)} has a "
-                f"{type(x.sharding).__name__}. Put it on a mesh with jax.device_put."
-            )
         if x.sharding.mesh != arrays[first].sharding.mesh:
             raise BackendError(
                 f"A model must lie on one mesh, but {describe(first)} is on "
@@ -135,23 +141,3 @@ def _common_mesh(arrays: Mapping[str, Array]) -> Any:
 def _names(entry: Any) -> tuple[str, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
-def _spec(x: Array) -> PartitionSpec:
-    return PartitionSpec() if isinstance(x, jax.core.Tracer) else x.sharding.spec
-
-
-def _context(mesh: Any) -> AbstractContextManager[Any]:
-    tracing = is_tracing()
-    return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if tracing else jax.set_mesh(mesh)
-
-
-def _on(mesh: Any, x: Array, spec: PartitionSpec) -> Array:
-    """`x` on `mesh`. In a trace, only its Explicit axes are part of an array's type."""
-    if not is_tracing():
-        return jax.device_put(x, NamedSharding(mesh, spec))
-    if not mesh.explicit_axes and not jax.typeof(x).sharding.mesh.explicit_axes:
-        return x
-    stated = [tuple(name for name in _names(at) if name in mesh.explicit_axes) for at in spec]
-    with _context(mesh):
-        return jax.reshard(x, PartitionSpec(*[names or None for names in stated]))
