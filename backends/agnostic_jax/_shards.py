@@ -18,7 +18,12 @@ def is_abstract(x: Any) -> bool:
 
 def sharding(x: Array) -> Any:
     found = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
-    return found if isinstance(found, jax.NamedSharding) or is_abstract(x) else None
+    if not isinstance(found, jax.NamedSharding):
+        return found if is_abstract(x) else None
+    if isinstance(found.mesh, jax.sharding.AbstractMesh):  # as `jax.eval_shape` gives
+        current = jax.sharding.get_mesh()
+        return found.update(mesh=current) if current.abstract_mesh == found.mesh else found
+    return found
 
 
 def _block(index: tuple[slice, ...], shape: tuple[int, ...]) -> Block:
@@ -35,7 +40,7 @@ def shards(x: Array) -> list[Shard]:
 def blocks(like: Array) -> list[Block]:
     shape = tuple(like.shape)
     try:
-        indices = like.sharding.addressable_devices_indices_map(shape)
+        indices = sharding(like).addressable_devices_indices_map(shape)
     except (ValueError, IndexError, AssertionError) as error:
         raise BackendError(f"Its sharding does not fit the shape {list(shape)}: {error}") from error
     return [_block(index, shape) for index in indices.values()]
@@ -44,7 +49,7 @@ def blocks(like: Array) -> list[Block]:
 def communicator(x: Array) -> Any:
     from agnostic.distributed import connect
 
-    return None if x.sharding.is_fully_addressable else connect("jax")
+    return None if sharding(x).is_fully_addressable else connect("jax")
 
 
 def assembled(like: Array, read: Callable[[Block], np.ndarray]) -> Array:
@@ -52,7 +57,7 @@ def assembled(like: Array, read: Callable[[Block], np.ndarray]) -> Array:
     shape, keys = tuple(like.shape), jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
     whole = jax.eval_shape(jax.random.key_data, like).shape if keys else shape
     return jax.make_array_from_callback(
-        whole, like.sharding, lambda at: read(_block(at[: len(shape)], shape))
+        whole, sharding(like), lambda at: read(_block(at[: len(shape)], shape))
     )
 
 
@@ -74,7 +79,7 @@ def moved(x: Array, target: Any) -> Array:
 
 
 def resharded(x: Array, like: Array) -> Array:
-    return moved(x, like.sharding)
+    return moved(x, sharding(like))
 
 
 def replicated(like: Any) -> Any:
@@ -102,4 +107,4 @@ def slot_sharding(own: Any, of: tuple[int, ...], shape: tuple[int, ...]) -> Any:
 
 
 def slot_like(p: Array, shape: tuple[int, ...]) -> Any:
-    return jax.ShapeDtypeStruct(shape, p.dtype, sharding=slot_sharding(p.sharding, p.shape, shape))
+    return jax.ShapeDtypeStruct(shape, p.dtype, sharding=slot_sharding(sharding(p), p.shape, shape))

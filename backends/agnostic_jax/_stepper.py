@@ -1,5 +1,6 @@
 """The fused step for JAX: one `jax.jit` program that is donated the parameters and the state."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import chain, starmap
@@ -121,6 +122,9 @@ class _MeshStepper(_JitStepper):
 
     def _homes_of(self, params: list[Array], buffers: list[Array]) -> Any:
         return [x.sharding for x in [*params, *buffers]]
+
+    def local_size(self, p: Array) -> int:
+        return math.prod(p.sharding.shard_shape(p.shape))
 
     def from_host(self, values: np.ndarray) -> Array:
         return jax.make_array_from_callback(values.shape, self._whole, values.__getitem__)

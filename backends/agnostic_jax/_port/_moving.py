@@ -18,6 +18,7 @@ from agnostic.port._internal import (
     is_learner,
     write_run,
 )
+from agnostic_jax import _shards
 from agnostic_jax._port._layers import Weights, describe_model
 from agnostic_jax._port._optimizers import Training
 
@@ -99,7 +100,7 @@ def _training(state: Any, tx: Any, weights: Weights, findings: Findings) -> Trai
 def _placed(new: np.ndarray, old: Any, *, donate: bool) -> jax.Array:
     """`new` with the dtype of `old`, on its devices if it was committed to any."""
     bound = getattr(old, "committed", True)
-    sharding = getattr(old, "sharding", None) if bound else None
+    sharding = (_shards.sharding(old) or getattr(old, "sharding", None)) if bound else None
     if donate and isinstance(old, jax.Array) and not old.is_deleted():
         old.delete()
     new = new.astype(old.dtype, copy=False)

@@ -25,6 +25,7 @@ from agnostic_jax._optax import _keyed
 from agnostic_jax._port._layers import Weights, is_nnx
 from agnostic_jax._port._rules import CLIPS, OptaxGroup, recipe_of
 from agnostic_jax._port._stages import Stages, Transformation
+from agnostic_jax._shards import sharding
 
 
 class Training:
@@ -164,7 +165,7 @@ class Training:
 def _with_value(leaf: Any) -> Any:
     """A counter that `jax.eval_shape` made stands at zero."""
     if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.shape == () and leaf.dtype.kind in "iu":
-        return jax.device_put(np.zeros((), leaf.dtype), leaf.sharding)
+        return jax.device_put(np.zeros((), leaf.dtype), sharding(leaf))
     return leaf
 
 

@@ -26,7 +26,7 @@ from agnostic_trace.fusion._recording import StepRecorder
 from agnostic_trace.fusion._sharing import KernelSharing, offsets
 
 SMALL = 1 << 12
-"""The most elements that a tensor may have to be stacked with others."""
+"""The most elements that a tensor may have on a device to be stacked with others."""
 
 HEIGHT = 32
 """The most tensors in a stack. Stacks of one height share their kernels."""
@@ -99,6 +99,10 @@ class ReplayStepper(Stepper):
     @abstractmethod
     def dynamic_slice(x: Array, start: Array, count: int) -> Array:
         """The entries of ``x[start : start + count]``, within a program and on wrapped arrays."""
+
+    def local_size(self, p: Array) -> int:
+        """How many elements of `p` one device holds."""
+        return math.prod(p.shape)
 
     def from_host(self, values: np.ndarray) -> Array:
         """These values as an unwrapped array that can meet any parameter."""
@@ -209,7 +213,7 @@ class ReplayStepper(Stepper):
         found: dict[Hashable, list[int]] = {}
         for number, batch in enumerate(recipe.batches):
             for index in batch:
-                small = math.prod(leaves[index].shape) <= SMALL and not leaves[index].blocked
+                small = self.local_size(params[index]) <= SMALL and not leaves[index].blocked
                 form = leaves[index].shape, backend._sharding(params[index])
                 label = form, number if small else (number, index)
                 found.setdefault(label, []).append(index)
