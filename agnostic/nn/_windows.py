@@ -33,7 +33,10 @@ def padded(backend: Backend, x: Array, padding: Padding, value: Any = 0) -> Arra
     xp = backend.xp
     for axis, (before, after) in enumerate(padding, x.ndim - len(padding)):
         shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (before, after) if n > 0]
-        parts = [xp.full(n, value, dtype=x.dtype, device=device_near(x)) for n in shapes]
+        if x.shape[axis] and backend._sharding(x) is not None:  # `concat` needs equal shardings
+            parts = [xp.broadcast_to(xp.full_like(along(x, axis, 0, 1), value), n) for n in shapes]
+        else:
+            parts = [xp.full(n, value, dtype=x.dtype, device=device_near(x)) for n in shapes]
         if parts:
             parts.insert(int(before > 0), x)
             x = xp.concat(parts, axis=axis)

@@ -17,7 +17,9 @@ from agnostic.train._steps import (
     InferenceStep,
     LossFunction,
     StepOptimizer,
+    TrainOutput,
     TrainStep,
+    checked_output,
     customizes_update,
 )
 from agnostic.tree._internal import Tree
@@ -78,7 +80,8 @@ class _HalfInference(InferenceStep):
 
 
 class _HalfStep(_HalfInference, TrainStep):
-    pass
+    def step(self, params: Tree, batch: Tree, ctx: Context) -> TrainOutput:
+        return checked_output(self.inner, super().step(params, batch, ctx))
 
 
 class _HalfStepAndUpdate(_HalfStep):
@@ -97,7 +100,3 @@ def own_precision(ctx: Context) -> Iterator[str | None]:
     else:
         with get_backend(ctx.key)._autocast(None):
             yield half
-
-
-def current_precision() -> str | None:
-    return _PRECISION.get()

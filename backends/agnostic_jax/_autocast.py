@@ -33,9 +33,9 @@ def products_in(half: str | None) -> Iterator[None]:
     below = current.parent_trace if isinstance(current, _HalfProducts) else current
     trace, portable = _HalfProducts(below, half) if half else below, _own_trace.get() is current
     # Without a default, only a product that asks for a precision itself has one.
-    with core.set_current_trace(trace), operators(portable=portable):
-        with jax.default_matmul_precision(None):
-            yield
+    no_default = jax.default_matmul_precision(None)
+    with no_default, core.set_current_trace(trace), operators(portable=portable):
+        yield
 
 
 def _forwarded(name: str) -> Any:

@@ -1,5 +1,7 @@
 """Products in half precision whose results keep their dtypes, for a loss that is not a module's."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -14,6 +16,7 @@ from agnostic.backend._internal import (
     autocast_dtype,
     autocast_matmul,
     autocast_tensordot,
+    is_dense_product,
     product_dtype,
 )
 from agnostic_torch._host import torch_dtype
@@ -22,7 +25,7 @@ from agnostic_torch._recording import tensors_in
 
 _MATMULS = {"matmul", "__matmul__", "linalg_matmul", "mm", "bmm", "mv"}
 _LAYERS = {
-    *("linear", "bilinear", "einsum", "addmm", "addmv", "addbmm", "baddbmm", "linalg_multi_dot"),
+    *("linear", "bilinear", "addmm", "addmv", "addbmm", "baddbmm", "linalg_multi_dot"),
     *("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
     *("scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh"),
     *("rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
@@ -51,7 +54,18 @@ class _HalfProducts(TorchFunctionMode):
         if name == "tensordot" and len(args) == 2:
             axes = kwargs.get("dims", 2)
             return autocast_tensordot(get_backend("torch"), partial(fn, **kwargs), *args, axes)
-        return _layer(fn, args, kwargs) if name in _LAYERS else fn(*args, **kwargs)
+        rounded = _is_dense(*args) if name == "einsum" else name in _LAYERS
+        return _layer(fn, args, kwargs) if rounded else fn(*args, **kwargs)
+
+
+def _is_dense(equation: Any, *operands: Any) -> bool:
+    match = re.fullmatch(r"(\w*),(\w*)->(\w*)", str(equation).replace(" ", ""))
+    if match is None or len(operands) != 2:
+        return True
+    left, right, output = map(set, match.groups())
+    sizes = dict(zip(match[1] + match[2], (*operands[0].shape, *operands[1].shape), strict=False))
+    axes = left - right, (left & right) - output, right - left
+    return is_dense_product(*(math.prod(sizes.get(x, 1) for x in labels) for labels in axes))
 
 
 def _layer(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:

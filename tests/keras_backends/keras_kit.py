@@ -74,6 +74,30 @@ def learn(model, epochs=1, rule=RULE, loss=mse, x=X, valid=None, **options):
     return learner, result.history
 
 
+def check_precision(precision):
+    """A float32 model under `precision=`, against `fit` of one that was built with the policy."""
+    scale, model = 2.0**19, network()
+    eager = BACKEND == "tensorflow"  # where XLA and `fit`'s graph would skip different roundings
+    optimizer, rule = keras.optimizers.SGD(0.125), optim.SGD(lr=0.125)
+    if precision == "float16":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, scale)
+        rule = optim.LossScale(rule, init_scale=scale)
+    keras.config.set_dtype_policy(f"mixed_{precision}")
+    try:
+        theirs = network(optimizer, run_eagerly=eager)
+    finally:
+        keras.config.set_dtype_policy("float32")
+
+    def loss(model, batch, ctx):
+        assert model.layers[0].compute_dtype == precision
+        return mse(model, batch, ctx)
+
+    _, history = learn(model, 6, rule, loss, precision=precision, compile=not eager)
+    assert_close(values(model.weights), fit(theirs, 6), 1e-6)
+    assert (history[0]["skipped"] > 1) == (precision == "float16")
+    assert model.layers[0].compute_dtype == "float32"
+
+
 def record(path, model, steps=2):
     """Record some steps that Keras itself takes."""
 

@@ -269,6 +269,11 @@ def test_the_learner_trains_as_fit_does(build):
         assert learner.execution != "eager", learner.execution.reason
 
 
+@pytest.mark.parametrize("precision", some(["float16"], ["bfloat16"]))
+def test_precision_is_the_mixed_policy(precision):
+    kit.check_precision(precision)
+
+
 def test_the_models_losses_are_counted_once():
     def adding(model, batch, ctx):
         return kit.mse(model, batch, ctx) + sum(model.losses)

@@ -39,7 +39,7 @@ def classified(model, batch, ctx=None):
     return F.cross_entropy(model(batch[0]), batch[1])
 
 
-def native(model, loss, data, precision, *, lr=0.1, **scaling):
+def native(model, loss, data, precision, *, lr=0.125, **scaling):
     """Trains `model`, and returns the steps that were skipped and the validation loss."""
     trained, dtype = [p for p in model.parameters() if p.requires_grad], getattr(torch, precision)
     optimizer, skipped = torch.optim.SGD(trained, lr), 0
@@ -50,15 +50,17 @@ def native(model, loss, data, precision, *, lr=0.1, **scaling):
             value = loss(model, batch)
         scaler.scale(value).backward()
         scaler.unscale_(optimizer)
-        skipped += not nn.utils.clip_grad_norm_(trained, 0.5).isfinite()
+        skipped += not all(p.grad.isfinite().all() for p in trained)
+        nn.utils.clip_grad_value_(trained, 0.05)
         scaler.step(optimizer)
         scaler.update()
     with torch.no_grad(), torch.autocast("cpu", dtype):
         return skipped, loss(model.eval(), data[0]).item()
 
 
-def check(model, loss, data, precision, *, lr=0.1, compile=True, **scaling):
-    own, rule = copy.deepcopy(model), ag.optim.Clip(ag.optim.SGD(lr=lr), global_norm=0.5)
+def check(model, loss, data, precision, *, lr=0.125, compile=True, **scaling):
+    """The update is exact, so that no last bit can round a weight the other way."""
+    own, rule = copy.deepcopy(model), ag.optim.Clip(ag.optim.SGD(lr=lr), value=0.05)
     skipped, valid = native(own, loss, data, precision, lr=lr, **scaling)
     rule = ag.optim.LossScale(rule, **scaling) if scaling else rule
     it = agnostic_torch.trainable(model, loss)
@@ -68,7 +70,7 @@ def check(model, loss, data, precision, *, lr=0.1, compile=True, **scaling):
     result = learner.fit(data, valid=data[:1], renderer="silent")
     ours, expected = result.model | result.buffers, own.state_dict()
     for name in expected.keys() & ours.keys():
-        torch.testing.assert_close(ours[name], expected[name], rtol=0, atol=1e-6)
+        torch.testing.assert_close(ours[name], expected[name], rtol=0, atol=0)
     assert result.history[0]["skipped"] == skipped
     assert result.history[0]["valid_loss"] == pytest.approx(valid, abs=1e-6)
     return learner, skipped
@@ -96,7 +98,7 @@ def test_float16_scales_the_loss_before_the_backward_pass():
         return 1e-8 * classified(model, batch)
 
     torch.manual_seed(0)
-    check(Net(), faint, batches(3), "float16", lr=1e6)
+    check(Net(), faint, batches(3), "float16", lr=2.0**20)
 
 
 @only_if_long
