@@ -79,7 +79,7 @@ class ShardedRanks(Ranks):
             raise DataError(_NO_MODEL)
         for check in portion.checks:
             check(loss)
-        weight, stated = portion.rows, _number(self._setup, aux.weight)
+        weight, stated = float(portion.rows), _number(self._setup, aux.weight)
         if stated is not None:
             portion.stated = stated
             if portion.rows and 0 <= stated < math.inf:  # as in `_sent`

@@ -71,7 +71,7 @@ class ShardedRunner(ModuleRunner):
         if self._modes.stale():
             self._learn_modes()
         effects = current_effects()
-        if portion := effects and effects.portion:
+        if portion := effects.portion if effects else None:
             self._sharded.check_ranks(portion.world.world_size)
             portion.checks.append(_check_reach)
             portion.until.callback(self._release)

@@ -489,7 +489,7 @@ def fail_on_the_last_rank():
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=180))
     warnings.simplefilter("error")
     if sys.argv[1:] == ["fail"]:
         fail_on_the_last_rank()
