@@ -60,7 +60,7 @@ class Evaluator:
         setup = self._setup
         if setup.fallback.reason is not None:  # the model may keep state that a trace would freeze
             self._fallback.run_eagerly(setup.fallback.reason)
-        run = _Evaluation(setup, partial(self._step, step), model, trained, visit.key)
+        run = _Scoring(setup, partial(self._step, step), model, trained, visit.key)
         if not isinstance(source, Division):
             batches = (x for x in source.batches(visit) for _ in range(x.times))
             finished = run.through(batches, stopping)
@@ -87,7 +87,7 @@ class _Scored(NamedTuple):
     """To the parameters, and to the buffers."""
 
 
-class _Evaluation:
+class _Scoring:
     """One pass, in this process."""
 
     def __init__(
@@ -144,13 +144,13 @@ class _Rounds:
     itself, a batch may depend on those before it, and so all ranks score all the rest.
     """
 
-    def __init__(self, run: _Evaluation, division: Division) -> None:
+    def __init__(self, run: _Scoring, division: Division) -> None:
         self._run, self._division, self._world = run, division, division.world
         self._waiting: list[tuple[int, Batch]] = []
         self._in_order = False
 
     def through(self, batches: Iterable[Batch]) -> bool:
-        """As `_Evaluation.through`. It leaves the same totals and changes on every rank."""
+        """As `_Scoring.through`. It leaves the same totals and changes on every rank."""
         run, world, own_key = self._run, self._world, None
         for index, batch in enumerate(batches):
             run.begun = True

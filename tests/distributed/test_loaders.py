@@ -23,15 +23,12 @@ CHECKS = [
     "written_in_validation",
     "collective_model",
 ]
+FEW = ["shapes_and_counts", "resuming", "failing", "divided_validation"]
 MORE = [*CHECKS, "split_streams"]
 JOBS = {
     "numpy": ("mpi", 3, CHECKS),
     "torch": ("torch by hand", 2, ["as_ddp", *(MORE if LONG else CHECKS[:1])]),
-    **(
-        {"jax": ("jax", 2, [CHECKS[0], "resuming", "failing", "divided_validation"])}
-        if LONG
-        else {}
-    ),
+    **({"jax": ("jax", 2, FEW)} if LONG else {}),
 }
 
 
