@@ -43,7 +43,7 @@ class MeshAxes:
         """A `Combiner` that takes one collective for each axis.
 
         Each rank folds the same numbers in the same order. Replicas take from each other only
-        what is not finite, so that all skip a step if one does.
+        sums that are not finite, so that all skip a step if one does.
         """
         kinds = sorted({kind for kind, _ in cells})
 
@@ -52,24 +52,27 @@ class MeshAxes:
             return {kind: torch.tensor(row, device=self._device) for kind, row in rows.items()}
 
         axes = [(group, masks(self._split[key])) for key, group in self._groups.items()]
-        return partial(_combine, axes, self._device)
+        extremes = torch.tensor([kind != "sum" for kind, _ in cells], device=self._device)
+        return partial(_combine, axes, extremes)
 
     def agreed(self, flag: Any) -> torch.Tensor:
         """Whether `flag` holds on every rank."""
-        x = torch.as_tensor(gathered(flag)).to(self._device, torch.int32, copy=True)
+        x = (torch.as_tensor(gathered(flag)) > 0).to(self._device, torch.int32)
         for group in self._groups.values():
             dist.all_reduce(x, dist.ReduceOp.MIN, group)
         return x > 0
 
 
 @torch.inference_mode(False)  # Gloo's thread could not write to what that mode makes
-def _combine(axes: list[tuple[Any, dict[str, torch.Tensor]]], device: Any, words: Array) -> None:
+def _combine(
+    axes: list[tuple[Any, dict[str, torch.Tensor]]], extremes: Array, words: Array
+) -> None:
     own = torch.as_tensor(words).view(torch.float64)
-    x = own.to(device)
+    x = own.to(extremes.device)
     for group, kinds in axes:
         rows = x.new_empty((group.size(), len(x)))
         dist.all_gather(list(rows.unbind()), x, group)
-        x = x + torch.where(rows.isfinite(), 0, rows).sum(0)
+        x = x + torch.where(rows.isfinite() | extremes, 0, rows).sum(0)
         for kind, split in kinds.items():
             x = torch.where(split, _FOLDS[kind](rows, 0), x)
     with torch.inference_mode():  # in which `words` may have been made

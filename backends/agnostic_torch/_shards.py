@@ -118,7 +118,9 @@ def _cut(x: Array, mesh: Any, placements: Any, device: torch.device) -> Array:
 
 def resharded(x: Array, like: Array) -> Array:
     """`x`, be it whole or sharded, placed as `like` is."""
-    return _cut(x, *sharding(like), like.device) if is_dtensor(like) else gathered(x)
+    if not is_dtensor(like):
+        return gathered(x)
+    return _cut(x, like.device_mesh, like.placements, like.device)
 
 
 def overwrite(x: Array, values: Array) -> Array:

@@ -44,7 +44,7 @@ MIXED = {
     "scalar": ((), LINE, [Replicate()]),
 }
 if GRID is not None:
-    MIXED["hybrid"] = (5, 6), GRID, [Replicate(), Shard(0)]
+    MIXED["across"] = (5, 6), GRID, [Replicate(), Shard(0)]  # its mesh is met first
     MIXED["tiles"] = (5, 7), GRID, [Shard(0), Shard(1)]
 ROWS = {name: MIXED[name] for name in ("uneven", "empty", "vector", "replicated", "plain")}
 # Quantized blocks that follow the shards, that cross them, and that leave a rank with none.
@@ -329,7 +329,8 @@ def refusals():
 
 def every_rule():
     kinds = [x for x in vars(optim).values() if isinstance(x, type) and issubclass(x, TensorRule)]
-    settings = {optim.AdamMini: {"axis": 0}, optim.Sophia: {"estimator": "empirical_fisher"}}
+    fisher = {"estimator": "empirical_fisher", "batch_size": 2}
+    settings = {optim.AdamMini: {"axis": 0}, optim.Sophia: fisher}
     rules = [x(**settings.get(x, {})) for x in kinds if x is not optim.ElementwiseRule]
     rules += [x(optim.AdamW(0.1)) for x in (optim.Cautious, optim.Lookahead, optim.Average)]
     rules += [optim.Accumulate(optim.Muon(0.1), 2), optim.Quantized(optim.Muon(0.1))]

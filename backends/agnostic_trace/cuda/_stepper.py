@@ -86,6 +86,8 @@ class CudaEngine(StepEngine):
 
 
 class _CudaPlan(StepPlan):
+    _calls: list[KernelCall]
+
     def __init__(
         self,
         recipe: Recipe,
