@@ -43,6 +43,7 @@ from agnostic.backend._control import FlatStep
 from agnostic.backend._custom_vjp import FlatBackward
 from agnostic.backend._interrupts import Commit, Commits, finish, uninterrupted
 from agnostic.backend._operands import Mismatch
+from agnostic.backend._placement import is_sharded, place_of, placed_like
 from agnostic.backend._precision import tf32_advice, tf32_switches
 from agnostic.backend._primitives import index_error, portable
 from agnostic.backend._protocol import Switches, host_array, narrow
@@ -54,7 +55,7 @@ from agnostic.backend._registry import (
     why_unavailable,
 )
 from agnostic.backend._rounding import MIXER, STRIDE, int32, round_randomly, scrambled
-from agnostic.backend._shards import Block, Shard, is_sharded, place_of, placed_like, slices_of
+from agnostic.backend._shards import Block, Shard, slices_of
 from agnostic.backend._stepper import (
     Cost,
     Leaf,

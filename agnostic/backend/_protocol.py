@@ -404,9 +404,9 @@ class Backend(ABC):
         """
         return fn
 
-    def _uncommitted(self, values: np.ndarray) -> Array:
-        """`values` on the default device, and free to follow other arrays if any can be."""
-        return self.asarray(values)
+    def _uncommitted(self, x: np.ndarray) -> Array:
+        """`x` on the default device, and free to follow other arrays if any can be."""
+        return self.asarray(x)
 
     def _portable(self, x: Array) -> Array:
         """A scalar in a form that can meet the arrays of any device."""

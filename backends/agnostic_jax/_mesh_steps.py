@@ -26,7 +26,7 @@ Change = Callable[[Array, Any], Array]
 """From an array and its home."""
 
 
-def portable(x: Array) -> Array:
+def portable(x: Array | np.ndarray) -> Array:
     """A copy that is committed to no device, so that it can meet the arrays of any."""
     return jnp.asarray(np.asarray(x))
 

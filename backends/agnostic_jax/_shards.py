@@ -1,6 +1,5 @@
 """Arrays under a `jax.NamedSharding`: their blocks, and where the arrays that belong to them go."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -97,8 +96,9 @@ def slot_sharding(own: Any, of: tuple[int, ...], shape: tuple[int, ...]) -> Any:
     extra = len(shape) - len(of)
     if extra > 0 and shape[extra:] == of and any(own.spec):
         return own.update(spec=jax.P(*[None] * extra, *own.spec))
-    left, spec = list(shape), [()] * len(shape)
-    for name in jax.tree.leaves(tuple(own.spec)) if len(shape) > 1 and math.prod(shape) else ():
+    left = list(shape)
+    spec: list[tuple[str, ...]] = [()] * len(shape)
+    for name in jax.tree.leaves(tuple(own.spec)) if len(shape) > 1 and 0 not in shape else ():
         count = own.mesh.shape[name]
         if fits := [axis for axis, size in enumerate(left) if size % count == 0]:
             left[fits[0]] //= count

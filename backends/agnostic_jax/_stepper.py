@@ -23,7 +23,7 @@ from agnostic_trace.fusion import Misfit, Program, ReplayStepper, Run
 class _JitStepper(ReplayStepper):
     engine = "jax.jit"
     index_dtype = "uint32"
-    _form = attrgetter("__class__", "committed", "aval.weak_type")
+    _form: Any = attrgetter("__class__", "committed", "aval.weak_type")
 
     def hold(self, params: list[Array], buffers: list[Array]) -> None:
         self._homes = self._homes_of(params, buffers)

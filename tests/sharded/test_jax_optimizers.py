@@ -41,5 +41,6 @@ if "jax" in BACKENDS:
         )
         check(
             2,
-            "matrices:auto quantized:explicit edited:explicit drop_in:auto gradients_elsewhere:auto",
+            "matrices:auto quantized:explicit edited:explicit drop_in:auto "
+            "gradients_elsewhere:auto",
         )
