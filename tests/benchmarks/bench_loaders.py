@@ -13,11 +13,11 @@ from timing import interleaved, print_table
 import agnostic as ag
 
 WIDTHS = {"small": (64, 64, 10), "deep": (64, *[128] * 24, 10), "wide": (784, 2048, 2048, 10)}
-ROWS, STEPS = 64, 16
+ROWS, STEPS = 64, {"small": 200, "deep": 80, "wide": 16}
 
 
-def compared(widths, world):
-    """Seconds for each step, and for a validation of as many batches."""
+def compared(widths, steps, world):
+    """Seconds for each batch. Ours include the start and the end of the call."""
     import torch
 
     import agnostic_torch
@@ -25,7 +25,7 @@ def compared(widths, world):
     torch.manual_seed(0)
     layers = [(torch.nn.Linear(a, b), torch.nn.Tanh()) for a, b in itertools.pairwise(widths)]
     module, rows = torch.nn.Sequential(*itertools.chain(*layers)), ROWS * world.world_size
-    whole = [torch.randn(rows, widths[0]) for _ in range(STEPS)]
+    whole = [torch.randn(rows, widths[0]) for _ in range(steps)]
     own = [x[world.rank :: world.world_size].clone() for x in whole]
     ddp = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(module))
     optimizer = torch.optim.AdamW(ddp.parameters(), fused=True)
@@ -46,13 +46,13 @@ def compared(widths, world):
         "whole": lambda: learner.evaluate(whole, across_ranks=False),
         "divided": lambda: learner.evaluate(whole, across_ranks=True),
     }
-    return interleaved(contenders, rounds=7, warmup=1)
+    return [x / steps for x in interleaved(contenders, rounds=7, warmup=1).values()]
 
 
 def main():
     world, rows = ag.distributed.connect(), []
     for name, widths in WIDTHS.items():
-        rows.append([name, *[f"{1e3 * x / STEPS:.2f}" for x in compared(widths, world).values()]])
+        rows.append([name, *[f"{1e3 * x:.2f}" for x in compared(widths, STEPS[name], world)]])
     if world.rank == 0:
         steps = ["DDP, ms", "Own loaders, ms", "One loader, ms"]
         print_table(["Model", *steps, "Validation on one rank, ms", "Divided, ms"], rows)
