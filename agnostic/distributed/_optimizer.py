@@ -14,7 +14,7 @@ from agnostic.distributed._agreement import agree, layout_of, together
 from agnostic.distributed._buckets import Buckets
 from agnostic.distributed._communicator import Communicator
 from agnostic.distributed._launch import communicator_of
-from agnostic.distributed._replica import Replica, Shard, first_ranks
+from agnostic.distributed._replica import Replica, ZeroReplica, first_ranks
 from agnostic.errors import AgnosticError, OptimError, SnapshotError
 from agnostic.optim import Rule
 from agnostic.optim._internal import (
@@ -116,7 +116,7 @@ class DistributedOptimizer:
         params = first_ranks(communicator, params)
         with together(communicator):
             if shard_state and communicator.world_size > 1:
-                self._replica = Shard(rule, params, communicator, compile=compile)
+                self._replica = ZeroReplica(rule, params, communicator, compile=compile)
             else:
                 self._replica = Replica(rule, params, compile=compile)
         # Another thread sees the state of one step, a subclass's own included.
@@ -201,7 +201,7 @@ class DistributedOptimizer:
         rounding. A sharded state has one copy only, and so stays as it is.
         """
         self.broadcast_parameters()
-        if self.world_size > 1 and not isinstance(self._replica, Shard):
+        if self.world_size > 1 and not isinstance(self._replica, ZeroReplica):
             self._replica.load_state(self._communicator.broadcast(self.base_optimizer.state))
 
     def state_dict(self) -> Tree:

@@ -1,4 +1,4 @@
-"""What one rank holds of an optimizer: a `Replica` all of it, and a `Shard` part of the state."""
+"""What one rank holds of an optimizer: all of it, or as a `ZeroReplica` part of the state."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ class _SummingBinding(Binding):
         return summing
 
 
-class Shard(Replica):
+class ZeroReplica(Replica):
     """Steps a piece of each tensor, or some whole tensors, and then gathers the parameters.
 
     Where a rank has no part of a tensor it steps a single zero in its place. So every rank has
