@@ -192,13 +192,13 @@ class Checkpoints:
                 f"Resuming from step {step}: the later ones have diverged or are damaged, or the "
                 "run was rolled back."
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
         if self._overtaken and not self.ours:
             message = (
                 f"Another run has saved in {self.folder} since this learner's last fit. Resuming "
                 f"from that run's step {step}, in place of the model in memory."
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            warnings.warn(message, RuntimeWarning, stacklevel=6)
         return Checkpoint.of(tree, self.repository.path(step), self._history.read)
 
     def check_free(self) -> None:

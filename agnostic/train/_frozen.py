@@ -53,7 +53,7 @@ class ModelArrays:
         own, original = model | to_paths({"optimizer": state.opt_state}), _originals(model)
 
         def place(path: str, stored: Any) -> Array | None:
-            like = original(path) if path.startswith("extras") else own.get(path)
+            like: Array = original(path) if path.startswith("extras") else own.get(path)
             return like if is_sharded(like) and tuple(like.shape) == stored.shape else None
 
         return place

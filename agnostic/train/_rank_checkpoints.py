@@ -98,7 +98,8 @@ def _broadcast_in_place(
 ) -> Tree:
     """Rank 0's tree. Its arrays travel one by one, so no rank holds a second copy."""
     own, structure = flatten(tree)
-    shapes = {at: tuple(x.shape) for at, x in enumerate(own) if is_array(x) and all(x.shape or [0])}
+    shapes = {at: tuple(x.shape) for at, x in enumerate(own) if is_array(x)}
+    shapes = {at: shape for at, shape in shapes.items() if shape and 0 not in shape}
     outline = [
         np.empty(0, numpy_dtype(dtype_name(x.dtype))) if at in shapes else x
         for at, x in enumerate(own)

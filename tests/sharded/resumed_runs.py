@@ -26,7 +26,7 @@ from distributed.jobs import start_jax
 from learner_run import At, assert_same_bits
 
 EPOCHS, STOP = 4, 8
-"""An epoch has three steps, and the run stops within the third."""
+"""An epoch has three steps, and the run stops within the third, with two batches accumulated."""
 PARAMS = {"up.weight": (25, 136), "up.bias": (25,), "head.weight": (1, 25)}
 FROZEN = {"base.weight": (136, 128)}
 
@@ -48,7 +48,7 @@ def portable_loss(params, batch, ctx):
 
 def learner_of(loss_fn, params, buffers, folder, **options):
     rule = ag.optim.AdamW(ag.optim.schedules.Cosine(0.01, steps=12), eps=1e-4)
-    return ag.train.Learner(loss_fn, params, rule, buffers, directory=folder, **options)
+    return ag.train.Learner(loss_fn, params, rule, buffers, 0, folder, accumulate=3, **options)
 
 
 def on_numpy(folder=None, **options):

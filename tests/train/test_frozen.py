@@ -11,7 +11,7 @@ import pytest
 
 import agnostic as ag
 from learner_run import At, assert_same_bits
-from support import BACKENDS
+from support import BACKENDS, LONG
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WIDTH, NUMPY = 128, ag.get_backend("numpy")
@@ -74,6 +74,7 @@ def the_base_file(folder):
 
 
 @KINDS
+@pytest.mark.parametrize("be", [x for x in BACKENDS if LONG or x != "tensorflow"], indirect=True)
 def test_the_base_is_written_once_also_across_a_resume(be, kind, tmp_path):
     repository = ag.snapshot.Repository(tmp_path)
     fit(make_learner(repository, kind, be, save_every_steps=1), stop_at=4)
