@@ -22,6 +22,7 @@ from agnostic.backend._arrays import (
     is_array,
     numpy_dtype,
 )
+from agnostic.backend._autocast import autocast
 from agnostic.backend._control import FlatStep
 from agnostic.backend._custom_vjp import FlatBackward
 from agnostic.backend._memory import MemoryInfo, host_memory
@@ -57,6 +58,8 @@ class Backend(ABC):
     """Whether `compile` merges calls into kernels, as XLA does, or only saves their overhead."""
     lazy: bool = False
     """Whether an array is computed only when it is read or given to `wait`."""
+    autocasts: bool = False
+    """Whether the namespace's products use `ag.extend.autocast_matmul`, for `precision=`."""
     _call_cost: int = 2**17
     """About how many parameters can be written anew in the time that a few compiled calls cost."""
     counterpart: str | None = None
@@ -328,9 +331,11 @@ class Backend(ABC):
 
         Their results, like all other arrays, keep the dtypes that they have without it.
         """
-        raise BackendError(
-            f"The {self.name} backend has no mixed precision. Train without precision=."
-        )
+        if not self.autocasts:
+            raise BackendError(
+                f"The {self.name} backend has no mixed precision. Train without precision=."
+            )
+        return autocast(dtype, self)
 
     def _tracing(self) -> bool:
         """Whether the framework is recording calls, so that no result may be kept for later."""
