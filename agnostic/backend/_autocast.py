@@ -1,4 +1,4 @@
-"""Products in half precision, for the adapters that make `Backend._autocast` of their namespace.
+"""Products in half precision, for the adapters whose namespaces make them.
 
 A product's operands are rounded, and its result is given the dtype that it would have had anyway.
 So no code around it meets another dtype.
@@ -17,6 +17,7 @@ from agnostic.backend._arrays import HALF, Array, dtype_name
 
 class _Autocast(threading.local):  # which `torch.compile` can read, unlike a `ContextVar`
     dtype: str | None = None
+    backend: Any = None
 
 
 _AUTOCAST = _Autocast()
@@ -28,13 +29,14 @@ def autocast_dtype() -> str | None:
 
 
 @contextmanager
-def autocast(dtype: str | None) -> Iterator[None]:
-    """Set `autocast_dtype`."""
-    before, _AUTOCAST.dtype = _AUTOCAST.dtype, dtype
+def autocast(dtype: str | None, backend: Any = None) -> Iterator[None]:
+    """Set `autocast_dtype`, for the arrays of `backend`."""
+    before = _AUTOCAST.dtype, _AUTOCAST.backend
+    _AUTOCAST.dtype, _AUTOCAST.backend = dtype, backend
     try:
         yield
     finally:
-        _AUTOCAST.dtype = before
+        _AUTOCAST.dtype, _AUTOCAST.backend = before
 
 
 def is_dense_product(rows: int, terms: int, columns: int) -> bool:
@@ -53,30 +55,35 @@ def product_dtype(operands: Sequence[Array]) -> str | None:
     return dtypes.pop() if len(dtypes) == 1 else "float32"
 
 
-def autocast_matmul(backend: Any, matmul: Callable[..., Array], x: Array, y: Array) -> Array:
-    """`matmul(x, y)`, in `autocast_dtype`."""
-    rows, terms = (1, 1, *x.shape)[-2:]
-    return _product(backend, matmul, x, y, rows, terms, y.shape[-1] if y.ndim > 1 else 1)
+def autocast_matmul(matmul: Callable[..., Array], x: Array, y: Array) -> Array:
+    """`matmul(x, y)`, in half precision inside the step of a learner that has `precision=`."""
+    return _product(matmul, x, y, _matmul_sizes) if _AUTOCAST.dtype else matmul(x, y)
 
 
-def autocast_tensordot(
-    backend: Any, tensordot: Callable[..., Array], x: Array, y: Array, axes: Any
-) -> Array:
-    """`tensordot(x, y)`, which sums over `axes`, in `autocast_dtype`."""
-    summed = axes[0] if isinstance(axes, Sequence) else range(-axes, 0)
-    terms = math.prod(x.shape[a] for a in (summed if isinstance(summed, Sequence) else [summed]))
-    rows, columns = (math.prod(z.shape) // max(terms, 1) for z in (x, y))
-    return _product(backend, tensordot, x, y, rows, terms, columns)
+def autocast_tensordot(tensordot: Callable[..., Array], x: Array, y: Array, axes: Any) -> Array:
+    """`autocast_matmul` for `tensordot(x, y)`, which sums over `axes`."""
+
+    def sizes(x: Array, y: Array) -> Sequence[int]:
+        summed = axes[0] if isinstance(axes, Sequence) else range(-axes, 0)
+        summed = summed if isinstance(summed, Sequence) else [summed]
+        terms = math.prod(x.shape[axis] for axis in summed) or 1
+        return math.prod(x.shape) // terms, terms, math.prod(y.shape) // terms
+
+    return _product(tensordot, x, y, sizes) if _AUTOCAST.dtype else tensordot(x, y)
 
 
-def _product(backend: Any, fn: Callable[..., Array], x: Array, y: Array, *sizes: int) -> Array:
-    def cast(z: Array, dtype: str) -> Array:
+def _matmul_sizes(x: Array, y: Array) -> Sequence[int]:
+    return *(1, 1, *x.shape)[-2:], y.shape[-1] if y.ndim > 1 else 1
+
+
+def _product(fn: Callable[..., Array], x: Array, y: Array, sizes: Callable[..., Any]) -> Array:
+    def cast(z: Array, dtype: str | None) -> Array:
         same = dtype_name(z.dtype) == dtype
         return z if same else backend.xp.astype(z, backend.native_dtype(dtype))
 
-    half, dtype = autocast_dtype(), product_dtype((x, y))
+    half, backend = _AUTOCAST.dtype, _AUTOCAST.backend
     with autocast(None):
-        if half is None or dtype is None:
+        if not (backend.owns(x) and backend.owns(y) and (dtype := product_dtype((x, y)))):
             return fn(x, y)
-        inside = half if is_dense_product(*sizes) else dtype
+        inside = half if is_dense_product(*sizes(x, y)) else dtype
         return cast(fn(cast(x, inside), cast(y, inside)), dtype)

@@ -15,9 +15,9 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core, linear_util
 
 from agnostic.backend._internal import HALF, is_dense_product, product_dtype
+from agnostic_jax._internals import core, linear_util
 from agnostic_jax._namespace import _own_trace, operators
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
@@ -30,8 +30,8 @@ _REWRITTEN: dict[str, WeakKeyDictionary[Any, Any]] = {x: WeakKeyDictionary() for
 def products_in(half: str | None) -> Iterator[None]:
     """`Backend._autocast`."""
     current = core.find_top_trace(())
-    below = current.parent_trace if isinstance(current, _HalfProducts) else current
-    trace, portable = _HalfProducts(below, half) if half else below, _own_trace.get() is current
+    below = current.parent_trace if isinstance(current, _HalfTrace) else current
+    trace, portable = _HalfTrace(below, half) if half else below, _own_trace.get() is current
     # Without a default, only a product that asks for a precision itself has one.
     no_default = jax.default_matmul_precision(None)
     with no_default, core.set_current_trace(trace), operators(portable=portable):
@@ -39,13 +39,13 @@ def products_in(half: str | None) -> Iterator[None]:
 
 
 def _forwarded(name: str) -> Any:
-    def method(self: _HalfProducts, *args: Any, **options: Any) -> Any:
+    def method(self: _HalfTrace, *args: Any, **options: Any) -> Any:
         return getattr(self.parent_trace, name)(*_rewritten(args, self.half), **options)
 
     return method
 
 
-class _HalfProducts(jax.core.Trace):
+class _HalfTrace(jax.core.Trace):
     def __init__(self, parent: Any, half: str) -> None:
         super().__init__()
         self.parent_trace, self.half, self.requires_low = parent, half, parent.requires_low

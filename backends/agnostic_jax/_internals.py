@@ -11,6 +11,9 @@ Primitive = private("jax.extend.core:Primitive")
 buffer_callback = private("jax.experimental.buffer_callback:buffer_callback")
 ad, batching, mlir = (private(f"jax.interpreters.{name}") for name in ("ad", "batching", "mlir"))
 
+# For mixed precision, as is `core`
+linear_util = private("jax.extend.linear_util")
+
 # For porting
 get_opaque_trace_state = private("jax.extend.core:get_opaque_trace_state")
 core = private("jax.extend.core")

@@ -12,7 +12,6 @@ import numpy as np
 
 from agnostic import OptimError
 from agnostic.backend import Backend, MemoryInfo
-from agnostic.backend._internal import autocast
 from agnostic.extend import (
     Array,
     FlatFunction,
@@ -40,7 +39,7 @@ class MlxBackend(Backend):
     xp = xp
     compiles_to_kernels = True
     lazy = True
-    _autocast = staticmethod(autocast)
+    autocasts = True
     attach_vjp = staticmethod(_control.attach_vjp)
 
     def owns(self, x: Any) -> bool:

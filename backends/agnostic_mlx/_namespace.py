@@ -14,9 +14,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from agnostic.backend import get_backend
-from agnostic.backend._internal import autocast_dtype, autocast_matmul, autocast_tensordot
-from agnostic.extend import Array
+from agnostic.extend import Array, autocast_matmul, autocast_tensordot
 
 xp: Any = ModuleType("agnostic_mlx.xp")
 linalg: Any = ModuleType("agnostic_mlx.xp.linalg")
@@ -281,25 +279,20 @@ def _std(x: Array, /, **options: Any) -> Array:
 
 
 @_in(xp)
-def _matmul(x: Array, y: Array, /, native: Function = mx.matmul, **options: Any) -> Array:
-    if autocast_dtype() and isinstance(x, mx.array) and isinstance(y, mx.array):
-        return autocast_matmul(get_backend("mlx"), partial(native, **options), x, y)
-    return native(x, y, **options)
-
-
-def _at(x: Array, y: Any, native: Function = mx.array.__matmul__) -> Array:
-    return _matmul(x, y, native)
-
-
-mx.array.__matmul__ = _at
+def _matmul(x: Array, y: Array, /, **options: Any) -> Array:
+    return autocast_matmul(partial(mx.matmul, **options), x, y)
 
 
 @_in(xp)
 def _tensordot(x: Array, y: Array, /, axes: Any = 2, **options: Any) -> Array:
-    run = partial(mx.tensordot, axes=axes, **options)
-    return (
-        autocast_tensordot(get_backend("mlx"), run, x, y, axes) if autocast_dtype() else run(x, y)
-    )
+    return autocast_tensordot(partial(mx.tensordot, axes=axes, **options), x, y, axes)
+
+
+def _times(x: Array, y: Any, native: Function = mx.array.__matmul__) -> Array:
+    return autocast_matmul(native, x, y)
+
+
+mx.array.__matmul__ = _times
 
 
 @_in(linalg)

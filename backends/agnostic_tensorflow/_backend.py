@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from agnostic.backend import Backend, MemoryInfo
-from agnostic.backend._internal import Switches, autocast, setting, tf32_switches
+from agnostic.backend._internal import Switches, setting, tf32_switches
 from agnostic.extend import FlatFunction, FlatStep, branch_error
 from agnostic_tensorflow import _control, _devices, _namespace
 from agnostic_tensorflow._array import (
@@ -44,8 +44,8 @@ class TensorFlowBackend(Backend):
     primitives = MappingProxyType({k: placed(x) for k, x in (PRIMITIVES | NN_PRIMITIVES).items()})
     signature = attrgetter("shape", "dtype", "device")
     compiles_to_kernels = True
+    autocasts = True
     _call_cost = 2**20
-    _autocast = staticmethod(autocast)
     flat_cond = staticmethod(_control.cond)
     flat_checkpoint = staticmethod(_control.checkpoint)
     attach_vjp = staticmethod(placed(_control.attach_vjp))

@@ -39,7 +39,7 @@ def products_in(dtype: str | None) -> Iterator[None]:
     # Left in place it would do nothing, but it would cost time and keep modules off fast paths.
     if not dtype and without_function_mode and type(function_mode()) is _HalfProducts:
         mode = without_function_mode()
-    with autocast(dtype), mode:
+    with autocast(dtype, get_backend("torch")), mode:
         yield
 
 
@@ -50,10 +50,10 @@ class _HalfProducts(TorchFunctionMode):
         if autocast_dtype() is None or kwargs.get("out") is not None:
             return fn(*args, **kwargs)
         if name in _MATMULS and len(args) == 2:
-            return autocast_matmul(get_backend("torch"), fn, *args)
+            return autocast_matmul(fn, *args)
         if name == "tensordot" and len(args) == 2:
-            axes = kwargs.get("dims", 2)
-            return autocast_tensordot(get_backend("torch"), partial(fn, **kwargs), *args, axes)
+            run, axes = partial(fn, **kwargs), kwargs.get("dims", 2)
+            return autocast_tensordot(run, args[0], args[1], axes)
         rounded = _is_dense(*args) if name == "einsum" else name in _LAYERS
         return _layer(fn, args, kwargs) if rounded else fn(*args, **kwargs)
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import autocast
 from agnostic.extend import Array, FlatFunction
 from agnostic_trace import _control
 from agnostic_trace._array import Tracer
@@ -32,7 +31,7 @@ class TapeBackend(Backend):
 
     xp: Namespace
     attach_vjp = staticmethod(_control.attach_vjp)
-    _autocast = staticmethod(autocast)
+    autocasts = True
 
     def __init__(
         self,
@@ -41,7 +40,6 @@ class TapeBackend(Backend):
         placed: Callable[[Function], Function] = lambda fn: fn,
     ) -> None:
         self.xp = Namespace(base, kernels, placed)
-        self.xp.backend = self
         self._copy = placed(base.array)
         self.primitives = {
             name: functools.partial(apply, self.xp.ops[name])

@@ -75,7 +75,6 @@ class Namespace(_Module):
     """
 
     for_caller = staticmethod(for_caller)
-    backend: Any
 
     def __init__(
         self, base: Any, kernels: Mapping[str, Function], placed: Callable[[Function], Function]
@@ -167,16 +166,16 @@ class Namespace(_Module):
     def _autocasting(self, function: Function, name: str) -> Function:
         @functools.wraps(function, updated=())
         def product(*args: Any, **options: Any) -> Any:
-            if not autocast_dtype() or not all(hasattr(x, "dtype") for x in args[:2]):
+            if not autocast_dtype():
                 return function(*args, **options)
 
             def run(x: Any, y: Any) -> Any:
                 return function(x, y, *args[2:], **options)
 
             if name == "matmul":
-                return autocast_matmul(self.backend, run, *args[:2])
+                return autocast_matmul(run, *args[:2])
             axes = args[2] if args[2:] else options.get("axes", 2)
-            return autocast_tensordot(self.backend, run, args[0], args[1], axes)
+            return autocast_tensordot(run, args[0], args[1], axes)
 
         return product
 

@@ -274,7 +274,7 @@ def test_refusals(monkeypatch):
         Learner(Own(), PARAMS, optim.SGD(lr=1.0), precision="float16")
     with pytest.raises(DataError, match="'bfloat16', 'float16', 'float32' or None"):
         Learner(mlp, PARAMS, optim.SGD(lr=1.0), precision="bf16")
-    monkeypatch.setattr(type(ag.get_backend("numpy")), "_autocast", ag.backend.Backend._autocast)
+    monkeypatch.setattr(type(ag.get_backend("numpy")), "autocasts", False)
     with pytest.raises(BackendError, match="no mixed precision"):
         fit(learner_of("numpy", "bfloat16"), DATA)
 

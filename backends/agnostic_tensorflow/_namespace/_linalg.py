@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from agnostic.backend import get_backend
 from agnostic.backend._internal import autocast_dtype, autocast_matmul, autocast_tensordot
 from agnostic.errors import DataError
 from agnostic_tensorflow._array import Array, Tensor, avoiding_tf32
@@ -46,7 +45,7 @@ from agnostic_trace import matrix_power as portable_matrix_power
 
 def matmul(x1: Any, x2: Any, /) -> Array:
     if autocast_dtype():
-        return autocast_matmul(get_backend("tensorflow"), matmul, *_arrays(x1, x2))
+        return autocast_matmul(matmul, *_arrays(x1, x2))
     x, y = pair(x1, x2)
     ranks = rank(x), rank(y)
     if 0 in ranks:
@@ -77,7 +76,7 @@ def matrix_transpose(x: Any, /) -> Array:
 def tensordot(x1: Any, x2: Any, /, *, axes: Any = 2) -> Array:
     if autocast_dtype():
         run = partial(tensordot, axes=axes)
-        return autocast_tensordot(get_backend("tensorflow"), run, *_arrays(x1, x2), axes)
+        return autocast_tensordot(run, *_arrays(x1, x2), axes)
     x, y = pair(x1, x2)
     left, right = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     left, right = many_axes(left, rank(x)), many_axes(right, rank(y))
