@@ -18,7 +18,7 @@ Content = tuple[str, Shape, str | None]
 """The dtype, shape and digests of a block."""
 
 
-class _Listing(NamedTuple):
+class _StoredBlocks(NamedTuple):
     stamp: Stamp | None
     names: dict[Content, str]
     intact: set[str]
@@ -30,7 +30,7 @@ class FrozenStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files: dict[str, _Listing] = {}
+        self._files: dict[str, _StoredBlocks] = {}
         self._non_finite: dict[Content, list[NonFinite]] = {}
 
     def find(self, wanted: set[Content]) -> dict[Content, tuple[str, str]]:
@@ -70,10 +70,10 @@ class FrozenStore:
         listing = self._files[name] = self._listing(name)
         listing.intact.update(listing.names.values())
 
-    def _listing(self, name: str) -> _Listing:
+    def _listing(self, name: str) -> _StoredBlocks:
         stamp, names = stamp_of(self.folder / name), {}
         if name in self._files and self._files[name].stamp == stamp:
             return self._files[name]
         with suppress(SnapshotError, OSError), open_file(self.folder / name) as file:
             names = {(x.dtype, x.shape, x.digest): x.name for x in Reader(file).tensors.values()}
-        return _Listing(stamp, names, set())
+        return _StoredBlocks(stamp, names, set())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from agnostic.backend._internal import describe_array
-from agnostic.errors import SnapshotError
+from agnostic.errors import BackendError, SnapshotError
 from agnostic.snapshot._atomic import FolderWatch, atomic_write
 from agnostic.snapshot._faults import ReplacedError, reporting
 from agnostic.snapshot._manifest import shard_folder
@@ -229,6 +229,8 @@ def start_save(
         return PendingSave(path, work)
     with collector_paused():
         work()
+    with suppress(BackendError):  # the save stands, even if a rank has died since
+        exchange(job)  # rank 0 has now tidied the folder too
     return None
 
 

@@ -20,7 +20,7 @@ from agnostic.errors import SnapshotError
 from agnostic.snapshot._header import parse_json
 from agnostic.snapshot._manifest import split_block_name
 from agnostic.snapshot._scalars import scalar_from_json, scalar_to_json
-from agnostic.snapshot._write import Contents, FilePlan
+from agnostic.snapshot._write import FileContents, FilePlan
 
 _POSITION = re.compile(r"\[-?[0-9]+\]")
 
@@ -258,7 +258,7 @@ def non_finite_leaves(plan: FilePlan) -> Iterator[NonFinite]:
         yield from merged(non_finite_blocks(plan.blocks(plan.apart)))
 
 
-def non_finite_blocks(contents: Contents) -> list[NonFinite]:
+def non_finite_blocks(contents: FileContents) -> list[NonFinite]:
     """An entry, under its leaf's path, for each block of a shard file that needs one."""
     return [x._replace(path=split_block_name(x.path)[0]) for x in _non_finite_tensors(contents)]
 
@@ -272,7 +272,7 @@ def merged(found: Iterable[NonFinite]) -> list[NonFinite]:
     return list(leaves.values())
 
 
-def _non_finite_tensors(contents: Contents) -> Iterator[NonFinite]:
+def _non_finite_tensors(contents: FileContents) -> Iterator[NonFinite]:
     for name, tensor in contents.tensors.items():
         if not tensor.dtype.startswith(("float", "bfloat", "complex")):
             continue

@@ -23,7 +23,7 @@ from agnostic.snapshot._tensors import SplitTensor, Tensor, Ties, split_sharded
 from agnostic.tree._internal import Key, Tree, children_of, describe, extend, is_box, is_filtered
 
 
-class Contents:
+class FileContents:
     """All that goes into one file."""
 
     def __init__(self, tensors: dict[str, Tensor], root: Any, version: int) -> None:
@@ -49,7 +49,7 @@ class Contents:
             raise _unstorable(name, error) from error
 
 
-class FilePlan(Contents):
+class FilePlan(FileContents):
     """The contents for a tree. Making them finds what cannot be stored, before any write.
 
     With `sharded`, an array that no device holds all of, or that spans processes, is kept `apart`.
@@ -84,7 +84,7 @@ class FilePlan(Contents):
         self.tensors.clear()
         self.apart = {name: self.apart[name] for name in self.apart if name in self._spread}
 
-    def blocks(self, names: Iterable[str]) -> Contents:
+    def blocks(self, names: Iterable[str]) -> FileContents:
         """A shard file of this process's blocks of these tensors."""
         return shard_contents(
             {
@@ -150,9 +150,9 @@ class FilePlan(Contents):
         return _leaf("tensor", name, split)
 
 
-def shard_contents(blocks: dict[str, Tensor]) -> Contents:
+def shard_contents(blocks: dict[str, Tensor]) -> FileContents:
     nodes = [_leaf("tensor", name, tensor) for name, tensor in blocks.items()]
-    return Contents(blocks, ["dict", list(blocks), nodes], version=2)
+    return FileContents(blocks, ["dict", list(blocks), nodes], version=2)
 
 
 def _leaf(kind: str, name: str, tensor: Tensor | SplitTensor) -> list[Any]:
@@ -166,7 +166,7 @@ def _unstorable(path: str, error: Exception) -> SnapshotError:
 _WRITE_BACK_BYTES = 32 << 20
 
 
-def write(file: IO[bytes], plan: Contents, metadata: Mapping[str, str]) -> None:
+def write(file: IO[bytes], plan: FileContents, metadata: Mapping[str, str]) -> None:
     """Write the tensors, hashing them on the way, and then the header in front of them."""
     entries, position = {}, 0
     # With the widest dtypes first, every tensor is aligned without gaps, which safetensors forbids.
@@ -187,7 +187,7 @@ def write(file: IO[bytes], plan: Contents, metadata: Mapping[str, str]) -> None:
     file.write(draft.finish(digests))
 
 
-def digest_of(plan: Contents, name: str, file: IO[bytes] | None = None) -> str:
+def digest_of(plan: FileContents, name: str, file: IO[bytes] | None = None) -> str:
     """The digests of a tensor, which is written to `file` on the way."""
     state = xxh3_64() if plan.version == 1 else SpanHash()
     for piece in plan.pieces(name):

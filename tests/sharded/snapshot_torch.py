@@ -102,6 +102,23 @@ def back_on_two(mesh, folder):
     check(sn.load(folder / "replicas", like=like), 5, like)
 
 
+def four_ranks(_, folder):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "parts"))
+    x, path = np.arange(15.0).reshape(3, 5), folder / "grid"
+    tree = {
+        "hybrid": put(x, mesh, Replicate(), Shard(0)),
+        "grid": put(x, mesh, Shard(1), Shard(0)),
+        "twice": put(x, mesh, Shard(1), Shard(1)),
+        "on half": put(x, mesh["parts"]),
+    }
+    sn.save(path, tree)
+    for like in tree.values():
+        for found in sn.load(path, like=dict.fromkeys(tree, like)).values():
+            assert torch.equal(found.to_local(), like.to_local())
+    with refused("The ranks hold different arrays at 'w'"):
+        sn.save(path, {"w": put(x + mesh.get_local_rank("copies"), mesh["parts"])})
+
+
 def mistakes(mesh, folder, rank):
     w, path = put(np.arange(8.0).reshape(2, 4), mesh), folder / "w"
     sn.save(path, {"w": w})
@@ -227,7 +244,7 @@ def keep_saving(mesh, folder, steps, pipe, background):
             repository._save(step, tree, background=background, frozen=["base"])
             sn.save(folder / "single", tree)
             repository.wait()
-            os.write(pipe, b"%d " % step)
+            os.write(pipe, b"%d\n" % step)
     except ag.SnapshotError:  # the other rank was killed
         os._exit(2)
 
@@ -246,12 +263,13 @@ def kill_at_random(folder, count):
     chance, latest, unfinished = random.Random(0), 0, 0
     for turn in range(count):
         read, write = os.pipe()
-        first = latest + turn % 2  # every other job begins by saving a step again
-        children = start(2, keep_saving, folder, itertools.count(first), write, turn % 4 > 1)
+        steps = (latest + n // 2 for n in itertools.count(1))  # each is saved again
+        children = start(2, keep_saving, folder, steps, write, turn % 2 == 1)
         os.close(write)
         with open(read, "rb", buffering=0) as pipe:
-            reported = pipe.read(64)
-            time.sleep(chance.uniform(0, 0.05))
+            reported, began = pipe.readline() + pipe.readline(), time.monotonic()
+            reported += pipe.readline() + pipe.readline()
+            time.sleep(chance.uniform(0, 2) * (time.monotonic() - began))  # within two more turns
             victims = chance.choice([children[:1], children[1:], children])
             for child in victims:
                 os.kill(child, signal.SIGKILL)
@@ -276,6 +294,7 @@ def main(folder, kills):
         run(2, two_ranks, folder)
         run(3, three_ranks, folder)
         run(2, back_on_two, folder)
+        run(4, four_ranks, folder)
     for doomed, locks_show in itertools.product((0, 1), (True, False)):
         place = folder / f"death {doomed} {locks_show}"
         ended = statuses(start(2, one_dies, place, doomed, locks_show))
