@@ -59,7 +59,7 @@ if {"torch", "jax"} <= set(BACKENDS):
         assert "10 kills" in succeed("torch by hand", 1, HERE / "snapshot_torch.py", tmp_path, 10)
         on_jax(2, tmp_path)
         assert_same(dict(sn.load(tmp_path / "fsdp3")), weights(4))
-        assert_same(read_by_the_specification(tmp_path / "fsdp3"), weights(4))
+        assert_same(read_by_the_specification(tmp_path / "fsdp3"), ag.tree.to_paths(weights(4)))
         run = sn.Repository(tmp_path / "jax run")
         assert_same(run.load(2), weights(2))
         sizes = [x.stat().st_size for x in shard_files(run.path(2))]
