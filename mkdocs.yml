@@ -92,6 +92,7 @@ nav:
           - models-flax-keras.md
           - checkpoints.md
           - long-runs.md
+          - precision.md
           - sharding.md
           - snapshots.md
           - phase.md
