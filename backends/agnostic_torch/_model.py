@@ -64,15 +64,13 @@ def trainable(model: torch.nn.Module, loss: ModelLoss) -> Trainable:
 
 
 def _is_distributed(model: torch.nn.Module) -> bool:
-    """Whether `model` has shards. Wrappers that reduce gradients unseen are refused."""
+    """Whether `model` has shards. Those of FSDP1, which cannot be seen, are refused."""
     first = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())
-    for part in model.modules():
-        if isinstance(part, (torch.nn.parallel.DistributedDataParallel, first)):
-            raise DataError(
-                f"{type(part).__name__} would average the gradients without regard to each rank's "
-                "share of the batch. Leave it out, since the learner averages them, or shard the "
-                "module with torch.distributed.fsdp.fully_shard."
-            )
+    if any(isinstance(part, first) for part in model.modules()):
+        raise DataError(
+            "The learner cannot see the shards of FullyShardedDataParallel. Shard the module with "
+            "torch.distributed.fsdp.fully_shard."
+        )
     return bool(fsdp_modules(model)) or any(map(is_dtensor, named_tensors(model).values()))
 
 
@@ -94,6 +92,13 @@ class ModuleRunner:
         """Buffers that stay the module's own: sparse ones, and those that have changed shape."""
         self._watcher = Watcher(model, loss, self._caches)
         self._validates_with_gradients = False
+        self._unsynced = [
+            (setattr, part, flag, False)
+            for part in model.modules()
+            if isinstance(part, torch.nn.parallel.DistributedDataParallel)
+            for flag in ("require_backward_grad_sync", "require_forward_param_sync")
+        ]
+        """Edits that keep DDP quiet. The learner averages, and by each rank's share."""
 
     def start(self) -> tuple[Tensors, Tensors]:
         """The parameters and the buffers, as they are in training mode."""
@@ -158,7 +163,8 @@ class ModuleRunner:
     @contextmanager
     def _training(self, *, restore: bool) -> Iterator[None]:
         """Training mode. A step that fails may be run again, so it leaves no attribute changed."""
-        with self._modes.training():
+        with self._modes.training(), ExitStack() as stack:
+            stack.callback(swap, swap(self._unsynced))
             before = Attributes(self._model)
             torch.clear_autocast_cache()  # which knows a weight by its object, and not by its data
             try:

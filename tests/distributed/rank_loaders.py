@@ -334,6 +334,11 @@ def as_ddp(be, world, folder):
     assert ours.evaluate(loader)["loss"] == pytest.approx(losses[-1], 1e-5)
     assert len(loader.sampler) == 6
 
+    uneven = [rows[:5], rows[5:6], rows[6:]]  # whose shares DDP itself would weigh alike
+    wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(module))
+    got = {k.removeprefix("module."): x for k, x in fitted(learner(wrapped), uneven, 3)[0].items()}
+    assert_close(got, fitted(learner(), uneven, 3)[0])
+
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'set_vital' is deprecated")
         for step in (3, 99):

@@ -435,7 +435,6 @@ def what_cannot_be_right_is_refused():
     refused("mesh of 2 ranks", **ALONE)
     refused("after fully_shard", wrap=lambda model: (model.loss_fn, whole(model.params)))
     refused("CPUOffloadPolicy", sharded(Net(), offload_policy=CPUOffloadPolicy(pin_memory=False)))
-    refused("DistributedDataParallel", nn.parallel.DistributedDataParallel(Net()))
     viewing = fully_shard(nn.Sequential(nn.BatchNorm1d(2)))
     viewing.first = viewing[0].running_mean[:1]
     refused("view in forward", viewing, data=[torch.ones(4, 2)], loss=squared)
