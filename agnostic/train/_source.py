@@ -46,7 +46,8 @@ def _rows_of_shards(x: Array, rows: np.ndarray) -> np.ndarray:
     taken = np.empty((len(rows), *x.shape[1:]), numpy_dtype(x.dtype))
     for ((start, stop), *others), data, replica in owner._shards(x):
         if replica == 0 and (held := (start <= rows) & (rows < stop)).any():
-            taken[(held, *slices_of(tuple(others)))] = owner.to_host(data)[rows[held] - start]
+            at: Any = held, *slices_of(tuple(others))
+            taken[at] = owner.to_host(data)[rows[held] - start]
     return taken
 
 

@@ -60,6 +60,7 @@ def assert_placed_as(found, given):
 
 
 def assert_same_run(found, expected, tolerance=2e-5):
+    assert found.status == expected.status
     outcomes = [(x.model, x.buffers, x.history) for x in (found, expected)]
     assert_close(*outcomes, tolerance)
 

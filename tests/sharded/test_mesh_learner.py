@@ -18,9 +18,9 @@ IN_ONE = [
 ]
 IN_TWO = ["own_loaders_are_joined", "batches_that_cannot_be_joined", "refusals", "llama_with_muon"]
 if LONG:
-    BOTH = ["sharded_data_and_resuming", "flax_modules", "llama_of_transformers"]
+    BOTH = ["sharded_data_and_resuming", "flax_modules"]
     IN_ONE += [*BOTH, "llama_with_muon", "every_kind_of_mesh", "other_rules_and_eager_steps"]
-    IN_ONE += ["models_of_the_manual"]
+    IN_ONE += ["models_of_the_manual", "llama_of_transformers"]
     IN_TWO += [*BOTH, "llama_with_adamw", "own_data_in_other_forms", IN_ONE[0], "custom_step"]
 
 
