@@ -26,19 +26,19 @@ from agnostic.backend._autocast import autocast
 from agnostic.backend._control import FlatStep
 from agnostic.backend._custom_vjp import FlatBackward
 from agnostic.backend._memory import MemoryInfo, host_memory
+from agnostic.backend._shards import MeshSupport
 from agnostic.backend._tracing import repeated
 from agnostic.errors import BackendError
 from agnostic.tree._internal import Splitter, Tree
 
 if TYPE_CHECKING:
-    from agnostic.backend._shards import Block, Shard
-    from agnostic.backend._stepper import Leaf, LeavesFunction, Stepper, StepSpec
+    from agnostic.backend._stepper import Stepper, StepSpec
 
 Switches = dict[str, Callable[[], object]]
 """What a user writes to turn each process-wide switch off, and a function that does the same."""
 
 
-class Backend(ABC):
+class Backend(MeshSupport, ABC):
     """One framework, behind the calls that the core needs.
 
     An adapter implements the abstract methods, which deal in single arrays and flat lists. Trees,
@@ -341,7 +341,7 @@ class Backend(ABC):
         """Whether the framework is recording calls, so that no result may be kept for later."""
         return False
 
-    def _refuse_deleted(self, tree: Tree) -> None:  # noqa: B027 (most never delete an array)
+    def _refuse_deleted(self, tree: Tree) -> None:
         """Raise a `BackendError` if an array of `tree` was donated, to explain a failed call."""
 
     def fused_step(self, spec: StepSpec) -> Stepper:
@@ -355,59 +355,7 @@ class Backend(ABC):
         """`fused_step`, for a rule that is not elementwise."""
         raise BackendError("the rule is not elementwise")
 
-    # Sharded arrays. Only an adapter whose `_sharding` can be other than `None` needs the rest.
-
-    def _sharding(self, x: Array) -> Any:
-        """How `x` is spread over a mesh, as a value to compare. `None` for an ordinary array."""
-        return None
-
-    def _shards(self, x: Array) -> list[Shard]:
-        """The blocks of a sharded array that this process holds."""
-        raise NotImplementedError
-
-    def _assembled(self, like: Array, read: Callable[[Block], np.ndarray]) -> Array:
-        """An array sharded as `like` is. `read` donates the values of this process's blocks."""
-        raise NotImplementedError
-
-    def _gathered(self, x: Array) -> Array:
-        """All of a sharded array, as an ordinary one. Every process must make this call."""
-        raise NotImplementedError
-
-    def _blocks(self, like: Array) -> list[Block]:
-        """The blocks that `_assembled` will read. `like` need not have values."""
-        raise NotImplementedError
-
-    def _communicator(self, x: Array) -> Any:
-        """That of the job, if the sharded array `x` spans several processes, or else `None`."""
-        raise NotImplementedError
-
-    def _is_abstract(self, x: Any) -> bool:
-        """Whether `x` is this framework's stand-in for an array: a shape, dtype and placement."""
-        return False
-
-    def _mesh(self, arrays: Mapping[str, Array]) -> Any:
-        """The mesh of these sharded arrays, by path, if a compiled step spans it. Else `None`."""
-        return None
-
-    def _resharded(self, x: Array, like: Array) -> Array:
-        """`x`, an array of this backend, sharded as `like` is. It may share memory with `x`."""
-        if self._sharding(x) != self._sharding(like):
-            raise BackendError(f"The {self.name} backend cannot give an array another sharding.")
-        return x
-
-    def _slot_like(self, p: Array, shape: tuple[int, ...]) -> Array | None:
-        """A `like` for state of `shape` beside the sharded `p`; `None` for an ordinary array."""
-        return p if shape == tuple(p.shape) else None
-
-    def _keeping_shardings(
-        self, fn: LeavesFunction, leaves: list[Leaf], *, compile: bool = False
-    ) -> LeavesFunction:
-        """`fn` for leaves that are placed like these, with its results placed alike.
-
-        It is `fn` itself if none is sharded, and else may be compiled if `compile` allows it.
-        A parameter that `fn` gives as `None` stays so.
-        """
-        return fn
+    # Devices
 
     def _uncommitted(self, x: np.ndarray) -> Array:
         """`x` on the default device, and free to follow other arrays if any can be."""
@@ -416,8 +364,6 @@ class Backend(ABC):
     def _portable(self, x: Array) -> Array:
         """A scalar in a form that can meet the arrays of any device."""
         return x if self.device_of(x) == "cpu" else self.asarray(x, device="cpu")
-
-    # Devices
 
     def devices(self) -> list[str]:
         """The devices here, such as ``"cpu"`` and ``"gpu:0"``. The first is the default."""
@@ -431,7 +377,7 @@ class Backend(ABC):
         """The CUDA compute capability of one of `devices()` that is a GPU."""
         return None
 
-    def wait(self, x: Array) -> None:  # noqa: B027 (calls on a host are finished when they return)
+    def wait(self, x: Array) -> None:
         """Return once the device has computed `x`."""
 
     def device_memory(self, device: str) -> MemoryInfo:

@@ -114,7 +114,9 @@ def test_a_checkpoint_that_is_copied_alone(tmp_path, beside):
         shutil.copy(tmp_path / "run" / beside, alone)
         assert fit(learner(alone), 0, resume=True) == expected
     else:
-        with pytest.warns(RuntimeWarning, match=r"lack the records before step \d\d.*history\.blocks"):
+        with pytest.warns(
+            RuntimeWarning, match=r"lack the records before step \d\d.*history\.blocks"
+        ):
             found = fit(learner(alone), 0, resume=True)
         assert found == expected[-len(found) :]
 
