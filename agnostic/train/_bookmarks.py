@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from agnostic.distributed import Communicator
 from agnostic.errors import DataError
 from agnostic.snapshot._internal import dumps, loads
 from agnostic.train._metrics import Position
+from agnostic.train._rank_data import as_number, values_of
 from agnostic.tree import flatten
 from agnostic.tree._internal import Tree
 
@@ -30,6 +30,12 @@ class Bookmark(NamedTuple):
     """Whether it has no more."""
     state: list[Tree] | None = None
     """Its own, if it has one. Without that, `batches` are drawn again and dropped."""
+    following: Tree = None
+    """With a `state`: the batch that came next, or its `batch_digest`."""
+
+
+def batch_digest(batch: Tree) -> int:
+    return batch if isinstance(batch, int) else as_number(values_of(batch))
 
 
 def is_stateful(x: Any) -> bool:
@@ -62,16 +68,28 @@ class OpenLoader:
                 "no load_state_dict, and its iterator no set_state. Resume with the same loader."
             )
         saved = list(zip(self._owners, copy.deepcopy(state or []), strict=False))
-        for owner, x in saved[:1]:
-            _methods(owner)[1](x)
-        self.stream: Iterator[Any] = iter(loader) if stream is None else stream
-        for owner, x in saved[1:]:
-            _methods(owner)[1](x)
+        try:
+            for owner, x in saved[:1]:
+                _methods(owner)[1](x)
+            self.stream: Iterator[Any] = iter(loader) if stream is None else stream
+            for owner, x in saved[1:]:
+                _methods(owner)[1](x)
+        except Exception as error:
+            if not saved:
+                raise
+            raise DataError(
+                f"This {type(loader).__name__} cannot take the state that the run has saved of its "
+                f"loader ({error!r}). Resume with a loader that is built in the same way."
+            ) from error
         self._readers = [_methods(x)[0] for x in self._owners]
 
     def state(self) -> list[Tree] | None:
         """A copy of the state, if there is one."""
         return [copy.deepcopy(read()) for read in self._readers] or None
+
+    def has_left(self, state: list[Tree] | None) -> bool:
+        """Whether the loader was used since it had `state`."""
+        return state is not None and dumps(self.state()) != dumps(state)
 
     def check(self) -> str | None:
         """If a checkpoint could not give the state back as it is, do without, and say why."""
@@ -79,7 +97,9 @@ class OpenLoader:
             state = self.state()
             if state is None or flatten(loads(dumps(state)))[1] == flatten(state)[1]:
                 return None
-            fault = "it has containers other than dicts, lists and tuples"
+            fault: str | None = "it has containers other than dicts, lists and tuples"
+        except (AttributeError, NotImplementedError):  # as accelerate's loaders without one raise
+            fault = None
         except Exception as error:
             fault = f"{type(error).__name__}: {error}"
         self._readers = []
@@ -98,10 +118,10 @@ class Bookmarks:
     def note(self, own: Bookmark | None, at: Position) -> None:
         self.own, self._whole = own, own is None or own.rows == at.rows
 
-    def saved(self, at: Position) -> list[Tree] | None:
+    def saved(self) -> list[Tree] | None:
         """One entry, or one for each rank with a loader of its own. All ranks make this call."""
         own, whole = self.own, self._whole
-        matters = own is not None and (own.state is not None or (not whole and at.batch > 0))
+        matters = own is not None and (own.state is not None or not whole)
         entries = [[None if own is None else _packed(own), whole, matters]]
         if self._world.world_size > 1:
             entries = self._world.all_gather(entries[0])
@@ -109,18 +129,13 @@ class Bookmarks:
         alike = all(wholes) and None not in packed
         return list(packed[:1] if alike else packed) if any(matter) else None
 
-    def chosen(self, saved: list[Tree] | None, at: Position) -> Bookmark | None:
+    def regroups(self, saved: list[Tree] | None, *, split: bool) -> bool:
+        """Whether the data is now in another number of parts. It is known to be `split` by rank."""
+        before = len(saved or [None])
+        return before != self._world.world_size and (split or before > 1)
+
+    def chosen(self, saved: list[Tree] | None) -> Bookmark | None:
         """This process's bookmark among those of a checkpoint."""
-        ranks = self._world.world_size
-        if saved and len(saved) not in (1, ranks):
-            fault = f"Each of the run's {len(saved)} ranks had its own loader, and now there are"
-            if at.batch:
-                raise DataError(
-                    f"{fault} {ranks}, which cannot tell what is left of the epoch. Resume on "
-                    f"{len(saved)} ranks, or start a new run from the saved weights."
-                )
-            warnings.warn(f"{fault} {ranks}, so their states are not restored.", stacklevel=2)
-            return None
         entry = saved[self._world.rank % len(saved)] if saved else None
         return None if entry is None else _unpacked(entry)
 
@@ -130,6 +145,8 @@ class Bookmarks:
 
 def _packed(bookmark: Bookmark) -> Tree:
     """Checkpoints are read with NumPy, but a loader wants back the arrays of its own framework."""
+    if bookmark.following is not None:
+        bookmark = bookmark._replace(following=batch_digest(bookmark.following))
     leaves = flatten(bookmark.state)[0]
     names = [backend_of(x).name if is_array(x) else "numpy" for x in leaves]
     return {**bookmark._asdict(), "backends": {i: x for i, x in enumerate(names) if x != "numpy"}}
@@ -139,5 +156,5 @@ def _unpacked(entry: Tree) -> Bookmark:
     leaves, structure = flatten(entry["state"])
     for at, name in entry["backends"].items():
         leaves[at] = get_backend(name).asarray(leaves[at], device="cpu")
-    fields = {name: entry[name] for name in Bookmark._fields}
+    fields = {name: entry.get(name) for name in Bookmark._fields}
     return Bookmark(**fields | {"state": structure.unflatten(leaves)})

@@ -19,6 +19,7 @@ from agnostic.backend._internal import Array
 from agnostic.distributed import Communicator
 from agnostic.train._batches import ArraySource
 from agnostic.train._bookmarks import Bookmark
+from agnostic.train._epochs import parts_of
 from agnostic.train._iterables import IterableSource
 from agnostic.train._rank_data import (
     DigestingPlace,
@@ -139,6 +140,12 @@ class Division(Source):
     def prepare(self, key: Array) -> None:
         self._source.prepare(key)
 
+    def is_split(self) -> bool:
+        return self._source.is_split()
+
+    def close(self) -> None:
+        self._source.close()
+
     # One rank's batches
 
     def begin(self, visit: DataPass) -> None:
@@ -168,6 +175,10 @@ class Division(Source):
         if not self.training:
             for sampler in samplers:
                 undo.enter_context(unpadded(sampler))
+            for part in parts_of(loader) if not isinstance(loader, (list, tuple)) else ():
+                if getattr(part, "__dict__", {}).get("even_batches") is True:  # accelerate's
+                    undo.callback(setattr, part, "even_batches", True)
+                    part.even_batches = False
 
     def _bits(self, batch: Batch) -> Any:
         if not batch.layout.repeats:
@@ -227,8 +238,10 @@ class Division(Source):
         elif batch is None:
             batch = self._place.batch(None, 0)
         share = OwnShare(sum(votes.rows[:rank]), batch.rows, votes.rows[rank], total)
-        last = not any(votes.more)
-        return batch._replace(rows=total, last=last, share=share, bookmark=self._mark)
+        last, stated = not any(votes.more), not isinstance(self._source, IterableSource)
+        return batch._replace(
+            rows=total, last=last, share=share, stated=stated, bookmark=self._mark
+        )
 
     def _tree(self, batch: Batch, index: int) -> Tree:
         at = self._place.put(np.array(index, np.int32), "a batch") if batch.layout.repeats else None

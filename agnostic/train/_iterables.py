@@ -15,9 +15,10 @@ import numpy as np
 from agnostic.backend._internal import describe_array, is_array
 from agnostic.errors import DataError
 from agnostic.train._batches import ArraySource, Batches
-from agnostic.train._bookmarks import Bookmark, OpenLoader, is_stateful
+from agnostic.train._bookmarks import Bookmark, OpenLoader, batch_digest, is_stateful
 from agnostic.train._epochs import out_of_reach, set_epoch
 from agnostic.train._metrics import WEIGHT
+from agnostic.train._rank_data import samplers_in
 from agnostic.train._source import Batch, DataPass, Place, Source
 from agnostic.tree import Structure, flatten
 from agnostic.tree._internal import Tree, describe
@@ -47,13 +48,21 @@ def source_of(data: Any, place: Place, *, training: bool, passes: float, compile
     return IterableSource(data, compile, training=training)
 
 
-def check_reentrant(data: Any) -> None:
-    """Refuse a loader that cannot start one pass in the middle of another."""
-    if is_stateful(data) or getattr(data, "persistent_workers", False):
-        raise DataError(
-            f"Validating on this {type(data).__name__} would restart it in the middle of the "
-            "epoch that it serves. Make a second loader for valid=."
-        )
+def can_pause(data: Any) -> bool:
+    """Whether a pass is worth keeping open, and no other could disturb it unnoticed."""
+    return not isinstance(data, (list, tuple)) and (is_reentrant(data) or is_stateful(data))
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except TypeError:  # it has no length, or does not know it
+        return None
+
+
+def is_reentrant(data: Any) -> bool:
+    """Whether `data` can start one pass in the middle of another."""
+    return not (is_stateful(data) or getattr(data, "persistent_workers", False))
 
 
 class IterableSource(Source):
@@ -64,13 +73,17 @@ class IterableSource(Source):
         self._begun, self._fresh = False, True
         self._recent: deque[Batch] = deque(maxlen=_READ_AHEAD)
         self._reading: Any = None
+        self._was_used: Callable[[], bool] = bool
+        """Whether others have drawn from the loader since `_reading` did."""
         self.on_loader: Callable[[Any], None] = lambda loader: None
         """Is shown the loader of each pass, before that starts."""
         self._warned: set[str] = set()
-        try:
-            self.length = len(data)
-        except TypeError:  # it has no length, or does not know it
-            self.length = None
+        self.length = length_of(data)
+        self.stays_open = self._once = training and isinstance(data, Iterator)
+        """Whether a later call goes on with the open pass, and the batches that it read ahead."""
+
+    def is_split(self) -> bool:
+        return bool(samplers_in(self._data))
 
     def settings(self) -> dict[str, Any]:
         return {"batches": self.length, "batch_size": _batch_size(self._data)}
@@ -88,28 +101,35 @@ class IterableSource(Source):
             yield from self._pass(visit, mark, None)
 
     def _pass(self, visit: DataPass, mark: Bookmark, ended: Tree) -> Iterator[Batch]:
-        """An iterator cannot be opened again, so a later call goes on with what this one read."""
-        if not (self._training and isinstance(self._data, Iterator)):
+        if not self.stays_open:
             yield from self._read(visit, mark, ended)
             return
         unused = [x for x in self._recent if x.bookmark[:2] > mark[:2]]
         latest = self._recent[-1].bookmark if self._recent else None
         paused = latest is not None and latest[:2] == (mark.epoch, mark.batches + len(unused))
-        if latest is not None and not paused and mark.state is None and latest[:2] > mark[:2]:
+        if self._once and latest and not paused and mark.state is None and latest[:2] > mark[:2]:
             raise DataError(
                 f"This {type(self._data).__name__} has gone past batch {mark.batches}, where the "
                 "run goes on. Make it anew."
             )
+        ended_early = paused and inspect.getgeneratorstate(self._reading) == inspect.GEN_CLOSED
+        paused = paused and (self._once or not (ended_early or self._was_used()))
         if paused:
             yield from unused
         else:
             self._recent.clear()
-        if not paused or inspect.getgeneratorstate(self._reading) == inspect.GEN_CLOSED:
+        if not paused or ended_early:
             start = latest if paused and latest else mark
             self._reading = self._read(visit, start, ended, replay=not paused)
         for batch in self._reading:
             self._recent.append(batch)
             yield batch
+
+    def close(self) -> None:
+        if self._recent and not self._once:  # an iterator could not be opened again
+            self._recent.clear()
+            self._reading.close()
+            self._was_used = bool
 
     def _read(
         self, visit: DataPass, mark: Bookmark, ended: Tree, *, replay: bool = True
@@ -138,18 +158,29 @@ class IterableSource(Source):
                 "used batches again and drop them. Keep the state in dicts, lists and tuples of "
                 "numbers, text, bytes and arrays.",
             )
+        if mark.following is not None and batch_digest(mark.following) != batch_digest(given):
+            self._warn(
+                "restored",
+                "With its state restored, the loader gives other batches than it was about to, so "
+                "the run differs from an unbroken one, and may miss or repeat rows. Its state "
+                "lacks something, such as a shuffle buffer or the seed of a transform.",
+            )
         epoch, count, rows = mark[:3]
+        state_now = opened.state if self._training else lambda: None
+        ahead = state_now()
         while given is not _END:
             batch = visit.place.batch(self._plain(given, visit), _rows(given), copy=copy)
             reason = None if "rows" in self._warned else _disagreement(given)
             count, rows = count + 1, rows + batch.rows
-            state = opened.state() if self._training else None
             given = next(stream, _END)
             last = given is _END
+            state, ahead = ahead, None if last else state_now()
+            if self.stays_open:
+                self._was_used = partial(opened.has_left, ahead)
             if size is not None and size != batch.rows and not last:
                 reason = reason or _time_major(batch, size)
             doubt = None if reason is None else partial(self._warn_of_rows, reason)
-            mark = Bookmark(epoch, count, rows, last, state)
+            mark = Bookmark(epoch, count, rows, last, state, None if last or not state else given)
             yield batch._replace(last=last, doubt=doubt, stated=False, bookmark=mark)
         _call(loader, "on_epoch_end")
 

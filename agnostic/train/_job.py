@@ -56,6 +56,8 @@ class Job:
     metadata: Tree = None
     steps: int | None = None
     """The total number of batches. This and `valid_every` are for jobs of one level."""
+    one_pass: bool = False
+    """Whether `epochs` only says that the data cannot be gone through again."""
     valid_every: int | None = None
     """The steps from one record of the history to the next, if that does not go by epochs."""
     on_start: Callable[[], None] = nothing

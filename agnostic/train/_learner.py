@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from agnostic import random
 from agnostic.backend._internal import describe_array
@@ -26,7 +26,7 @@ from agnostic.train._callbacks import (
     stateful,
 )
 from agnostic.train._evaluation import Evaluator
-from agnostic.train._iterables import check_reentrant, source_of
+from agnostic.train._iterables import IterableSource, can_pause, is_reentrant, length_of, source_of
 from agnostic.train._job import Job, Task
 from agnostic.train._live import renderers_of
 from agnostic.train._loop import MAX_SKIPPED
@@ -61,6 +61,16 @@ class LearningResult:
     """The renderer, or the first of several."""
     status: str
     """``"finished"``, ``"stopped"`` by a callback, or ``"interrupted"`` by a signal or `stop`."""
+
+
+class _OpenPass(NamedTuple):
+    """What a call of `fit` was given, if it may have ended within a pass."""
+
+    data: Any
+    length: int | None
+    source: Source | None
+    """If that stays open."""
+    steps: int | None
 
 
 class Learner:
@@ -144,8 +154,7 @@ class Learner:
         self._inference = inference or inference_of(step)
         self._evaluator, self._monitor = Evaluator(self._model), monitor
         self._chosen: tuple[Tree, Tree] | None = None
-        self._stream: tuple[Any, Source] | None = None
-        """The iterator that `fit` was last given, and its source, which has read ahead."""
+        self._last: _OpenPass | None = None
 
     @property
     def execution(self) -> Execution:
@@ -185,15 +194,19 @@ class Learner:
         callbacks, shown = checked_callbacks(callbacks), renderers_of(renderer)
         if stop is not None and not hasattr(stop, "is_set"):
             raise DataError(f"stop must be a threading.Event, but got {describe_array(stop)}.")
+        done = loop.position.epoch + (switches := not resume and self._is_other(data))
         runs_out = epochs is None and steps is not None and isinstance(data, Iterator)
-        epochs, steps = self._totals(loop.position.epoch + 1 if runs_out else epochs, steps, resume)
-        passes = checks = math.inf if epochs is None else epochs - loop.position.epoch
+        epochs, steps = self._totals(done + 1 if runs_out else epochs, steps, resume)
+        passes = checks = math.inf if epochs is None else epochs - done
         if valid_every is not None:
             valid_every = whole_number("valid_every", valid_every, least=1)
             checks = math.inf if steps is None else (steps - loop.position.step) / valid_every
-            if valid is data:
-                check_reentrant(data)
-        level = Task(self._step, self._training_source(data, passes))
+            if valid is data and not is_reentrant(data):
+                raise DataError(
+                    f"Validating on this {type(data).__name__} would restart it in the middle of "
+                    "the epoch that it serves. Make a second loader for valid=."
+                )
+        level = Task(self._step, self._training_source(data, passes, by_steps=steps is not None))
         validation = None
         if valid is not None:
             validation = for_validation(loop, self._source(valid, checks, training=False))
@@ -229,6 +242,7 @@ class Learner:
             [*files, *shown],
             stop,
             steps=steps,
+            one_pass=runs_out,
             valid_every=valid_every,
             validate=validate,
             monitor=lambda record: monitored(record, self._monitor),
@@ -237,6 +251,10 @@ class Learner:
             on_step=(lambda: _call(stepwise, "on_step", run)) if stepwise else None,
             on_epoch=on_epoch,
         )
+        if switches:
+            loop.position.next_epoch()
+        kept = level.source if getattr(level.source, "stays_open", False) else None
+        self._last = _OpenPass(data if kept or steps else None, level.source.length, kept, steps)
         status = loop.run(job)
         self._warn_of_unsaved()
         if runs_out and steps and status == "finished" and loop.position.step < steps:
@@ -295,11 +313,22 @@ class Learner:
                     warnings.warn(message, stacklevel=3)
         return totals["epochs"], totals["steps"]
 
-    def _training_source(self, data: Any, passes: float) -> Source:
-        source = self._source(data, passes, training=True)
-        if self._stream is None or self._stream[0] is not data:
-            self._stream = (data, source) if isinstance(data, Iterator) else None
-        return source if self._stream is None else self._stream[1]
+    def _is_other(self, data: Any) -> bool:
+        """Whether the last `fit` came to its `steps` within a pass, and `data` is not its data."""
+        last, position = self._last, self._loop.position
+        if last is None or position.step != last.steps or not position.within_epoch:
+            return False
+        length = length_of(data)
+        return data is not last.data and (length is None or length != last.length)
+
+    def _training_source(self, data: Any, passes: float, *, by_steps: bool) -> Source:
+        source, last = self._source(data, passes, training=True), self._last
+        if not isinstance(source, IterableSource):
+            return source
+        if last is not None and last.data is data and last.source is not None:
+            return last.source
+        source.stays_open |= by_steps and can_pause(data)
+        return source
 
     def _source(self, data: Any, passes: float, *, training: bool) -> Source:
         place, compile = self._model.place, self._model.setup.compile

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import lru_cache, partial
@@ -117,22 +118,33 @@ class TrainLoop:
                 self.checkpoints.check_free()
             self._fingerprints = [level.source.fingerprint() for level in job.levels]
         if saved is not None and self.checkpoints is not None:
+            split = saved.position.step > 0 and job.levels[0].source.is_split()
+            if regrouped := self._bookmarks.regroups(saved.loaders, split=split):
+                other = {**saved.settings, "data": data}
+                saved = saved._replace(settings=other, fingerprints=[], loaders=None)
             # A checkpoint need not name its rule.
             check_settings({"rule": settings["rule"], **saved.settings}, settings)
             with together(self.model.communicator):
                 check_same_data(saved.fingerprints, self._fingerprints)
-                bookmark = self._bookmarks.chosen(saved.loaders, saved.position)
+                bookmark = self._bookmarks.chosen(saved.loaders)
             arrays = flatten(saved.state)  # the only hold on them, so that each can be let go
             saved = saved.without_arrays()
             self._restore(saved, arrays, job.extras)
             self._bookmarks.restore(bookmark, saved.loaders)
             self.checkpoints.ours = True
-        else:
-            self._go_on(settings)
+            begun = self.position.within_epoch or not self.position.step
+            cut = regrouped and self._cut_epoch()
+            if job.one_pass:
+                job.epochs = self.position.epoch + begun + cut
+        elif self.position.within_epoch:
+            check_settings(self._settings, settings)
+        else:  # the loader is the same and has its state, or is another
+            self._bookmarks.note(None, self.position)
         if settings != self._settings:
             self._at_once = 1
         self._keys = lru_cache(len(job.levels))(partial(_pass_keys, self.key))
         self._job, self._settings, self._status = job, settings, None
+        self._resumed_at = self.position.step if saved else None
         self._saved_at = self._place() if saved or not self.position.step else None
         lengths = [level.source.length for level in job.levels]
         self._reporter = Reporter(
@@ -140,15 +152,19 @@ class TrainLoop:
         )
         self._due = self._reporter.next_due()
 
-    def _go_on(self, settings: dict[str, Any]) -> None:
-        """Continue the run in memory. Other data start a new epoch if a record closed the last."""
+    def _cut_epoch(self) -> bool:
+        """End the pass that other ranks have begun with their own loaders, if there is one."""
         position = self.position
-        if position.within_epoch and position.at_record and settings != self._settings:
-            position.next_epoch()
-        if position.within_epoch:
-            check_settings(self._settings, settings)
-        else:  # the loader is the same and has its state, or is another
-            self._bookmarks.note(None, position)
+        if position.batch:
+            warnings.warn(
+                f"The run's data was divided among another number of ranks, so what is left of "
+                f"epoch {position.epoch + 1} after batch {position.batch} is not known. Training "
+                "goes on with the next epoch, from the loaders' first batches.",
+                stacklevel=5,
+            )
+            position.next_level()
+            return True
+        return False
 
     def _restore(
         self, saved: Checkpoint, arrays: tuple[list[Any], Structure], extras: Mapping[str, Stateful]
@@ -195,6 +211,9 @@ class TrainLoop:
         # Only now, since a loader whose workers were killed may hang as it closes.
         interruptions = self._interruptions
         interruptions.attempt(getattr(self._batches, "close", nothing))
+        if self._status is not None:
+            for level in self._job.levels:
+                interruptions.attempt(level.source.close)
         if interruptions.signals:
             interruptions.attempt(interruptions.faults.clear)
         elif interruptions.faults:
@@ -237,7 +256,7 @@ class TrainLoop:
             model.engine.prepare(position.step, noise_key)
         self._read()
         self._reporter.lengths[position.level] = position.batch
-        position.level, position.batch, position.rows = position.level + 1, 0, 0
+        position.next_level()
 
     def _batches_of(self, source: Source, visit: DataPass) -> Iterator[Batch]:
         batches = source.batches(visit)
@@ -325,7 +344,7 @@ class TrainLoop:
             self._read()
             job, state = self._job, self.model.state()
             extras = {name: extra.state_dict() for name, extra in job.extras.items()}
-            about = job.metadata, self._fingerprints, self._bookmarks.saved(self.position)
+            about = job.metadata, self._fingerprints, self._bookmarks.saved()
             self._reporter.saving()
             self.checkpoints.save(Checkpoint(state, self.position, self._settings, extras, *about))
             self._saved_at = self._place()

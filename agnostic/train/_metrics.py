@@ -254,6 +254,9 @@ class Position:
                     losses.append(values[names.index("loss")])
         return longest
 
+    def next_level(self) -> None:
+        self.level, self.batch, self.rows = self.level + 1, 0, 0
+
     def next_epoch(self) -> None:
         self.epoch, self.level, self.batch, self.rows = self.epoch + 1, 0, 0, 0
 

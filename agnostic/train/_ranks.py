@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from time import monotonic
 from typing import Any
@@ -154,6 +154,12 @@ class _RanksLoop(TrainLoop):
         assert isinstance(division, Division)
         batch = division.agreed(super()._next_batch())
         if batch is not None and division.turned:
+            if self.position.batch and self.position.step == self._resumed_at:
+                raise DataError(
+                    "The run was saved within an epoch of one loader, and now each rank has its "
+                    "own, to which that position does not apply. Give every rank the data that the "
+                    "run had, or loaders with a DistributedSampler, which start a new epoch."
+                )
             self._count_for_each_rank()
         self.had_own_data |= division.own
         self._voted = batch is not None
@@ -172,7 +178,10 @@ class _RanksLoop(TrainLoop):
         return None if self.stopping() else self.model.communicator.broadcast(found)
 
     def _finish(self) -> None:
-        with together(self.model.communicator):
+        """No rank returns before the last checkpoint is durable."""
+        with together(self.model.communicator), ExitStack() as last:
+            if self.checkpoints is not None:
+                last.callback(self.checkpoints.repository.wait)
             super()._finish()
 
     def _steps(self, step: TrainStep, batch: Batch, most: int) -> None:

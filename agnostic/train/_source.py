@@ -197,5 +197,12 @@ class Source(ABC):
         """This source for one of several ranks. `Ranks` cuts batches that have no `share`."""
         return self
 
+    def is_split(self) -> bool:
+        """Whether this is known to be one rank's part of the data."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of a pass that was kept open for a later call."""
+
     def prepare(self, key: Array) -> None:  # noqa: B027
         """Use the wait for the device to get ready for the next pass, which will have this key."""

@@ -67,7 +67,13 @@ class _HalfTrace(jax.core.Trace):
     process_call = _forwarded("process_call")
     process_custom_jvp_call = _forwarded("process_custom_jvp_call")
     process_custom_vjp_call = _forwarded("process_custom_vjp_call")
-    process_shard_map = _forwarded("process_shard_map")
+
+    def process_shard_map(self, primitive: Any, fn: Any, args: Any, **params: Any) -> Any:
+        def rounded(*given: Any) -> Any:
+            with products_in(self.half):
+                return fn(*given)
+
+        return self.parent_trace.process_shard_map(primitive, rounded, args, **params)
 
 
 def _is_rounded(primitive: Any, operands: Sequence[Any], params: Any, half: str) -> bool:

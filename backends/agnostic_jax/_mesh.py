@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from agnostic.errors import BackendError
 from agnostic.extend import Array, FlatFunction
 from agnostic.tree._internal import describe
-from agnostic_jax._internals import is_tracing
+from agnostic_jax._internals import core, is_tracing
 from agnostic_jax._mesh_steps import as_auto, auto, to_auto, to_explicit
 from agnostic_jax._shards import moved, sharding
 
@@ -26,6 +26,7 @@ class JaxMesh:
 
     Code for Explicit axes has to state shardings, which portable code does not. So on such a mesh
     a step is tried both as it is and with the axes made Auto, which gives the same values.
+    The exception is `shard_map`, whose specs may be read from the types, so that runs as it is.
     """
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
@@ -100,7 +101,13 @@ class JaxMesh:
             with as_auto(self._mesh):
                 return fn([to_auto(x, sharding(x) or self._whole) for x in arrays])
 
-        first, second = (as_written, made_auto) if annotated else (made_auto, as_written)
+        def checked_auto() -> list[tuple[Array, Any]]:
+            if is_tracing() and _maps_shards(jax.make_jaxpr(lambda: [x for x, _ in made_auto()])()):
+                return as_written()
+            return made_auto()
+
+        written_first = annotated or not is_tracing()
+        first, second = (as_written, checked_auto) if written_first else (checked_auto, as_written)
         if not self._mesh.explicit_axes:
             results = fn(arrays)
         else:
@@ -124,6 +131,11 @@ class JaxMesh:
         # The communicator's collectives run on one device of each process. They must not start
         # while the others are still in those of a step.
         return lambda arrays: jax.block_until_ready(jitted(arrays))
+
+
+def _maps_shards(jaxpr: Any) -> bool:
+    here = any(eqn.primitive.name == "shard_map" for eqn in jaxpr.eqns)
+    return here or any(map(_maps_shards, core.subjaxprs(jaxpr)))
 
 
 def _common_mesh(arrays: Mapping[str, Array]) -> Any:

@@ -12,3 +12,7 @@ set_keras_mask = private("keras.src.backend.common.masking:set_keras_mask") or (
 def torch_random() -> Any:
     """Keras's draws on PyTorch. Looking them up imports that."""
     return private("keras.src.backend.torch.random")
+
+
+KERAS_LOGITS = "_keras_logits"
+"""The attribute in which the result of a softmax or a sigmoid keeps its input."""

@@ -10,7 +10,7 @@ import keras
 
 from agnostic.backend._internal import HALF
 from agnostic.port._internal import patched
-from agnostic_keras._internals import get_keras_mask, set_keras_mask
+from agnostic_keras._internals import KERAS_LOGITS, get_keras_mask, set_keras_mask
 
 
 @contextmanager
@@ -38,4 +38,7 @@ def _widened(x: Any) -> Any:
         return x
     wide = keras.ops.cast(x, "float32")
     set_keras_mask(wide, get_keras_mask(x))
+    # Without its logits, a cross-entropy clips the probabilities, and the worst rows go untrained.
+    if hasattr(x, KERAS_LOGITS):
+        setattr(wide, KERAS_LOGITS, keras.ops.cast(getattr(x, KERAS_LOGITS), "float32"))
     return wide

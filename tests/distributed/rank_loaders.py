@@ -152,6 +152,9 @@ def resuming(be, world, folder):
     def loader(epoch):
         return iter(uneven(world.rank, epoch))
 
+    def alike(epoch):
+        return [drawn([world.rank, n], 2) for n in range(3)]
+
     def arrays():
         return Batches(drawn(world.rank, 3 + 2 * world.rank), 2)
 
@@ -169,9 +172,13 @@ def resuming(be, world, folder):
     stop = [At(1, lambda run: run.stop())]
     fitted(learner_of(be, folder=folder / "fewer"), loader, callbacks=stop)
     if world.rank == 0:
-        with pytest.raises(ag.DataError, match="had its own loader"):
+        with pytest.warns(UserWarning, match="another number of ranks"):
             alone = learner_of(be, folder=folder / "fewer", **ALONE)
-            fitted(alone, loader, resume=True, callbacks=stop)
+            history = fitted(alone, loader, resume=True, callbacks=stop)[2]
+        assert [(x["epoch"], x["step"]) for x in history] == [(1, 1), (2, 3)]
+        fitted(learner_of(be, folder=folder / "more", **ALONE), alike, callbacks=stop)
+    with pytest.raises(ag.DataError, match="now each rank has its own"):
+        fitted(learner_of(be, folder=folder / "more"), alike, resume=True, callbacks=stop)
 
 
 def by_steps(be, world, folder):
@@ -303,6 +310,7 @@ def collective_model(be, world, folder):
 def as_ddp(be, world, folder):
     """11 rows, so the sampler pads. DDP trains on the repeated row, and so do we."""
     import torch
+    from accelerate.data_loader import prepare_data_loader
     from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -333,6 +341,19 @@ def as_ddp(be, world, folder):
     np.testing.assert_allclose([x["valid_loss"] for x in history], losses, 1e-5)
     assert ours.evaluate(loader)["loss"] == pytest.approx(losses[-1], 1e-5)
     assert len(loader.sampler) == 6
+
+    if world.rank == 0:  # a run of one process goes on with a sampler, and back
+        fitted(learner(directory=folder / "regrouped", **ALONE), DataLoader(rows, 8), 1)
+    assert (
+        fitted(learner(directory=folder / "regrouped"), loader, 2, resume=True)[2][1]["step"] == 4
+    )
+    if world.rank == 0:
+        alone = learner(directory=folder / "regrouped", **ALONE)
+        assert fitted(alone, DataLoader(rows, 8), 3, resume=True)[2][2]["step"] == 6
+
+    prepared = prepare_data_loader(DataLoader(rows, 4), None, world.world_size, world.rank)
+    history = fitted(learner(), loader, 3, valid=prepared)[2]
+    np.testing.assert_allclose([x["valid_loss"] for x in history], losses, 1e-5)
 
     uneven = [rows[:5], rows[5:6], rows[6:]]  # whose shares DDP itself would weigh alike
     wrapped = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(module))

@@ -201,6 +201,27 @@ class Halving(ag.train.TrainStep):
         optimizer.step(jax.tree.map(lambda g: g / 2, grads))
 
 
+def shard_map_reads_the_real_shardings():
+    """With Auto axes each device would get the whole weight, and count it four times."""
+    mesh, x = mesh_of("e"), normal(0, 4, 8)
+
+    def loss(params, x, ctx=None):
+        specs = jax.typeof(params["w"]).sharding.spec, P()
+        summed = jax.shard_map(
+            lambda w, x: jax.lax.psum((x @ w).sum(), "x"), mesh=mesh, in_specs=specs, out_specs=P()
+        )
+        return summed(params["w"], x)
+
+    w = normal(1, 8, 8)
+    given, rule = {"w": put(w, mesh, P(None, "x"))}, ag.optim.SGD(0.0)
+    assert_close(fit(loss, given, rule, [x]).history[0]["loss"], (x @ w).sum())
+    x, w = (a.astype(jnp.bfloat16).astype(np.float32) for a in (x, w))
+    product = x @ w  # XLA may skip the rounding of the result
+    sums = [a.astype(np.float32).sum() for a in (product, product.astype(jnp.bfloat16))]
+    found = fit(loss, given, rule, [normal(0, 4, 8)], precision="bfloat16")
+    assert found.history[0]["loss"] in [pytest.approx(a, 1e-5) for a in sums]
+
+
 def custom_step():
     given = sharded(NET, mesh_of("e"), SPECS)
     result = fit(Halving(), given, ADAMW, LIST[:2], 2)
@@ -292,6 +313,12 @@ def own_loaders_are_joined():
     expected = alone(net_loss, NET, ADAMW, LIST, 2, fitting=fitting)
     given = sharded(NET | {"b2": NET["b2"] + RANK}, mesh_of("a"), SPECS)
     assert_same_run(fit(net_loss, given, ADAMW, own, 2, fitting={"valid": own}), expected)
+    for steps in (2, 6):  # rank 1 resumes without a batch of its own
+        fitting = {"steps": steps, "resume": True}
+        found = fit(
+            net_loss, given, ADAMW, own, directory=Path(sys.argv[1]) / "own", fitting=fitting
+        )
+    assert_close(found.model, expected.model)
 
 
 def own_data_in_other_forms():

@@ -12,6 +12,7 @@ IN_ONE = [
     "options_follow_the_unsharded_run",
     "work_is_divided_and_compiled_once",
     "code_that_states_its_shardings",
+    "shard_map_reads_the_real_shardings",
     "custom_step",
     "a_plain_model_takes_sharded_batches",
     "llama_with_adamw",

@@ -196,6 +196,36 @@ def test_other_data_start_a_new_epoch():
     assert [(x["epoch"], x["step"]) for x in history] == [(0, 3), (2, 5)]
 
 
+def test_another_stream_starts_from_its_first_batch():
+    trainer, data = learner(), Counted()
+    trainer.fit(Counted(), steps=3, **QUIET)
+    trainer.fit(data, steps=5, **QUIET)
+    assert data.made == data.state["at"] == 3
+    assert trainer.fit(endless(), steps=7, **QUIET).history[-1]["step"] == 7
+
+
+def test_later_calls_do_not_reopen_a_loader_without_state():
+    class Reshuffled:
+        drawn, closed = 0, False
+
+        def __iter__(self):
+            try:
+                while True:
+                    self.drawn += 1
+                    yield batch_at(self.drawn - 1)
+            finally:
+                self.closed = True
+
+    data, trainer = Reshuffled(), learner()
+    for steps in (3, 6, 9):
+        result = trainer.fit(data, steps=steps, **QUIET)
+    same(result, learner().fit(endless(), steps=9, valid_every=3, **QUIET))
+    assert (data.drawn, data.closed) == (10, False)
+    stopper = Stopper(11)
+    trainer.fit(data, steps=20, callbacks=[stopper], stop=stopper.event, **QUIET)
+    assert data.closed
+
+
 def test_a_stream_that_runs_out_is_recorded_and_says_so():
     with pytest.warns(UserWarning, match="ran out after step 7 of 20"):
         result = learner().fit(islice(endless(), 7), steps=20, valid_every=5, **QUIET)
@@ -213,10 +243,52 @@ def test_a_state_that_no_file_can_hold_is_replayed(tmp_path):
     same(result, learner().fit(endless(), steps=8, valid_every=4, **QUIET))
 
 
+class Buffered(Counted):
+    """Has read four batches more than its state shows, as with a shuffle buffer."""
+
+    def __iter__(self):
+        stream = super().__iter__()
+        while True:
+            yield from [*islice(stream, 5)]
+
+
+def test_a_state_that_lacks_a_buffer_is_not_needed_in_one_process_and_warns_in_another(tmp_path):
+    data, trainer = Buffered(), learner(tmp_path)
+    for steps in (3, 6):
+        result = trainer.fit(data, steps=steps, **QUIET)
+    same(result, learner().fit(endless(), steps=6, valid_every=3, **QUIET))
+    with pytest.warns(UserWarning, match="other batches than it was about to"):
+        learner(tmp_path).fit(Buffered(), steps=8, resume=True, **QUIET)
+
+
+def test_a_loader_that_was_used_between_two_calls_is_restored():
+    data, trainer = Counted(), learner()
+    trainer.fit(data, steps=3, **QUIET)
+    next(iter(data))
+    result = trainer.fit(data, steps=6, **QUIET)
+    same(result, learner().fit(endless(), steps=6, valid_every=3, **QUIET))
+
+
+def test_a_run_resumes_on_its_second_stream(tmp_path):
+    def run(folder, last):
+        trainer = learner(folder)
+        trainer.fit(Counted(), steps=3, **QUIET)
+        return trainer.fit(endless(), steps=last, valid_every=6, **QUIET)
+
+    run(tmp_path, 6)
+    same(learner(tmp_path).fit(endless(), steps=9, resume=True, **QUIET), run(None, 9))
+
+
 def test_a_saved_state_needs_a_loader_that_takes_it(tmp_path):
     learner(tmp_path).fit(Counted(), steps=4, **QUIET)
     with pytest.raises(ag.DataError, match="has no load_state_dict"):
         learner(tmp_path).fit(endless(), steps=8, resume=True, **QUIET)
+
+
+def test_a_saved_state_needs_the_same_pipeline(tmp_path):
+    learner(tmp_path).fit(Counted(), steps=4, **QUIET)
+    with pytest.raises(ag.DataError, match="cannot take the state"):
+        learner(tmp_path).fit(streams.grain_dataset(), steps=8, resume=True, **QUIET)
 
 
 def test_bad_arguments():

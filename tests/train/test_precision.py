@@ -426,3 +426,19 @@ def test_keras_follows_its_own_mixed_policy():
 
     for precision in ["float16", *LONG * ["bfloat16"]]:
         keras_kit.check_precision(precision)
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+def test_a_keras_softmax_keeps_its_logits():
+    """From probabilities, which Keras clips, the loss would be at most 16.2."""
+    import keras
+
+    import agnostic_keras
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(2, "softmax", use_bias=False)])
+    model.set_weights([np.float32([[32, 0]])])
+    loss = keras.losses.SparseCategoricalCrossentropy()
+    own = agnostic_keras.trainable(model, lambda m, batch, ctx: loss(batch[1], m(batch[0])))
+    learner = Learner(own.loss_fn, own.params, optim.SGD(0.1), own.buffers, precision="bfloat16")
+    history = fit(learner, [(np.ones((1, 1), "f4"), np.ones(1, "i4"))]).history
+    assert history[0]["loss"] == pytest.approx(32)
