@@ -1,6 +1,7 @@
 """`torch.distributed` as a communicator: Gloo for what is on the host, NCCL for what is on GPUs."""
 
 import atexit
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -21,6 +22,8 @@ class TorchCommunicator(Communicator):
         if not dist.is_initialized():
             dist.init_process_group("gloo", timeout=self._limit)
             atexit.register(_leave)
+        # A thread of Gloo that lets go of its last tensor while Python exits aborts the process.
+        atexit.register(time.sleep, 0.05)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         # Groups of our own have our timeout, and our messages never meet the program's.
         self._host = dist.new_group(backend="gloo", timeout=self._limit)

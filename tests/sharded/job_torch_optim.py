@@ -393,6 +393,7 @@ def llama():
         assert_same_weights(*nets)
 
 
+ag.distributed.connect()  # which lets Gloo's threads finish at exit
 for check in sys.argv[1:]:
     globals()[check]()
     if RANK == 0:
