@@ -37,6 +37,7 @@ from agnostic.snapshot._outline import Stored, read_outline
 from agnostic.snapshot._tensors import PIECE
 
 _THREADS = min(4, os.cpu_count() or 1)
+_HUGE_PAGE = 2 << 20
 
 
 Request = tuple[Stored, list[Block] | None]
@@ -168,14 +169,12 @@ class Reader:
         """A shard file. Its header is read once, but there may be too many to keep them open."""
         if self.path is None:
             raise SnapshotError("It is sharded, and its shard files can only be found by its path.")
-        real = Path(os.path.realpath(self.path))
-        folders = self.path.parent / wanted.folder, real.parent / wanted.folder, shard_folder(real)
-        paths = [folder / wanted.name for folder in folders]
-        path = next(filter(os.path.exists, paths), paths[0])
+        path = self._shards[wanted].path if wanted in self._shards else None
+        path = path or _shard_path(self.path, wanted)
         try:
             with reporting(f"read its shard {path}"), open_file(path) as file:
                 if wanted not in self._shards:
-                    self._shards[wanted] = Reader(file)
+                    self._shards[wanted] = Reader(file, path)
                 shard = copy(self._shards[wanted])
                 if shard.header.checksum != wanted.checksum:
                     raise DamagedError("It is not the file that was saved with this snapshot.")
@@ -189,6 +188,14 @@ class Reader:
             raise DamagedError(
                 f"Its shard {path} is missing. Copy the folder {wanted.folder} with it."
             ) from None
+
+
+def _shard_path(snapshot: Path, wanted: ShardFile) -> Path:
+    """The snapshot may be a link, or have been renamed with its folder."""
+    real = Path(os.path.realpath(snapshot))
+    folders = snapshot.parent / wanted.folder, real.parent / wanted.folder, shard_folder(real)
+    paths = [folder / wanted.name for folder in folders]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def header_at(path: Path) -> Header:
@@ -229,10 +236,11 @@ def _allocate(stored: Stored, blocks: list[Block] | None) -> list[np.ndarray]:
 
 
 def _aligned(shape: _dtypes.Shape, dtype: np.dtype[Any]) -> np.ndarray:
-    """Memory that JAX adopts without a copy."""
+    """Memory that JAX adopts without a copy. Huge pages, if it fills them, spare page faults."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % 64)
+    unit = _HUGE_PAGE if -size % _HUGE_PAGE < size // 8 else 64
+    memory = np.empty(size + -size % unit + unit, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % unit)
 
 
 def _decode(array: np.ndarray, stored: Stored) -> np.ndarray:

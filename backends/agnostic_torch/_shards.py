@@ -1,6 +1,5 @@
 """The `DTensor`s of FSDP2 and of tensor parallelism: their blocks, and placing others like them."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,12 +22,6 @@ def sharding(x: Array) -> Any:
 def local(x: torch.Tensor) -> torch.Tensor:
     """This rank's part of a `DTensor`, in the same memory, or all of an ordinary tensor."""
     return x.detach().to_local() if is_dtensor(x) else x
-
-
-def fsdp_modules(model: torch.nn.Module) -> list[Any]:
-    """The modules in `model` that are under `fully_shard`."""
-    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    return [x for x in model.modules() if isinstance(x, kind)]
 
 
 def _block(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> tuple[Block, int]:

@@ -10,7 +10,7 @@ from timing import interleaved, print_table
 
 import agnostic as ag
 
-STEPS, RATE = 4, 1e-3
+STEPS, RATE = 20, 1e-3
 
 
 def on_mesh(params, kind):

@@ -2,7 +2,8 @@
 
 Usage: python tests/benchmarks/bench_sharded_snapshot.py [MEGABYTES]
 Every save goes to a new folder, and is followed by an fsync of all files and folders in that.
-Loads read from the page cache into new arrays. torch.distributed.checkpoint can also overwrite
+Loads read from the disk, or from the page cache, into new arrays.
+torch.distributed.checkpoint can also overwrite
 existing ones, which saves touching new memory, and has a row for that.
 Set TMPDIR to measure another disk.
 """
@@ -22,6 +23,7 @@ from timing import print_table, verdict
 import agnostic as ag
 
 ROUNDS, SHAPE = 5, (2000, 1000)
+COLD = "load, from the disk"
 ACTIONS = "save", "load", "load, the peer in place"
 
 
@@ -35,6 +37,12 @@ def sync_all(folder):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
+
+
+def evict(folder):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def compare(world, root, contenders, what):
@@ -54,14 +62,17 @@ def compare(world, root, contenders, what):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
             (save, *loads), folder = contenders[name], root / f"{turn}-{len(name)}"
             times["save", name].append(timed(save, folder, sync_all)[0])
-            timed(loads[0], folder)  # which fills the page cache
+            if world.rank == 0:
+                evict(folder)
+            times[COLD, name].append(timed(loads[0], folder)[0])
+            timed(loads[0], folder)  # the kernel takes longer over the second use of a cached page
             for action, load in zip(ACTIONS[1:], loads, strict=False):
                 times[action, name].append(timed(load, folder)[0])
             if world.rank == 0:
                 shutil.rmtree(folder)
                 sync_all(root)
     rows = []
-    for action in ACTIONS[: 1 + len(loads)]:
+    for action in (*ACTIONS[: 1 + len(loads)], COLD):
         ours, theirs = (statistics.median(times[action, name][1:]) for name in contenders)
         rows.append([action, f"{ours:.2f} s", f"{theirs:.2f} s", verdict(ours / theirs, 1.0)])
     if world.rank == 0:

@@ -34,8 +34,9 @@ from agnostic.tree._internal import describe_all
 from agnostic_torch._export._hugging_face import extras_of
 from agnostic_torch._export._reference import ModuleFunction
 from agnostic_torch._export._tracing import trace
+from agnostic_torch._fsdp import fsdp_modules
+from agnostic_torch._host import is_dtensor
 from agnostic_torch._internals import version_of
-from agnostic_torch._shards import fsdp_modules, is_dtensor
 
 COPIED = 2**27
 """The parameters of a model of more bytes share their memory with the module's."""

@@ -28,10 +28,10 @@ from agnostic.port._internal import (
     ported_model,
     transposed_settings,
 )
+from agnostic_torch._fsdp import fsdp_modules
 from agnostic_torch._internals import BatchNorm, ConvNd
 from agnostic_torch._port._norms import probed
 from agnostic_torch._ported import PortedModule
-from agnostic_torch._shards import fsdp_modules
 
 _RECURRENT = {
     "weight_ih": "input_kernel",
