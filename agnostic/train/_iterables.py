@@ -48,18 +48,6 @@ def source_of(data: Any, place: Place, *, training: bool, passes: float, compile
     return IterableSource(data, compile, training=training)
 
 
-def can_pause(data: Any) -> bool:
-    """Whether a pass is worth keeping open, and no other could disturb it unnoticed."""
-    return not isinstance(data, (list, tuple)) and (is_reentrant(data) or is_stateful(data))
-
-
-def length_of(data: Any) -> int | None:
-    try:
-        return len(data)
-    except TypeError:  # it has no length, or does not know it
-        return None
-
-
 def is_reentrant(data: Any) -> bool:
     """Whether `data` can start one pass in the middle of another."""
     return not (is_stateful(data) or getattr(data, "persistent_workers", False))
@@ -78,9 +66,18 @@ class IterableSource(Source):
         self.on_loader: Callable[[Any], None] = lambda loader: None
         """Is shown the loader of each pass, before that starts."""
         self._warned: set[str] = set()
-        self.length = length_of(data)
+        try:
+            self.length = len(data)
+        except TypeError:  # it has no length, or does not know it
+            self.length = None
         self.stays_open = self._once = training and isinstance(data, Iterator)
         """Whether a later call goes on with the open pass, and the batches that it read ahead."""
+
+    def stay_open(self) -> None:
+        """If that is worth it, and no other pass could disturb this one unnoticed."""
+        data = self._data
+        safe = is_reentrant(data) or is_stateful(data)
+        self.stays_open |= safe and not isinstance(data, (list, tuple))
 
     def is_split(self) -> bool:
         return bool(samplers_in(self._data))

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from agnostic import random
 from agnostic.backend._internal import describe_array
@@ -26,8 +26,9 @@ from agnostic.train._callbacks import (
     stateful,
 )
 from agnostic.train._evaluation import Evaluator
-from agnostic.train._iterables import IterableSource, can_pause, is_reentrant, length_of, source_of
+from agnostic.train._iterables import is_reentrant, source_of
 from agnostic.train._job import Job, Task
+from agnostic.train._last_fit import LastFit
 from agnostic.train._live import renderers_of
 from agnostic.train._loop import MAX_SKIPPED
 from agnostic.train._metrics import VALID, MetricFunctions, Record, means
@@ -61,16 +62,6 @@ class LearningResult:
     """The renderer, or the first of several."""
     status: str
     """``"finished"``, ``"stopped"`` by a callback, or ``"interrupted"`` by a signal or `stop`."""
-
-
-class _OpenPass(NamedTuple):
-    """What a call of `fit` was given, if it may have ended within a pass."""
-
-    data: Any
-    length: int | None
-    source: Source | None
-    """If that stays open."""
-    steps: int | None
 
 
 class Learner:
@@ -154,7 +145,7 @@ class Learner:
         self._inference = inference or inference_of(step)
         self._evaluator, self._monitor = Evaluator(self._model), monitor
         self._chosen: tuple[Tree, Tree] | None = None
-        self._last: _OpenPass | None = None
+        self._last = LastFit()
 
     @property
     def execution(self) -> Execution:
@@ -194,7 +185,9 @@ class Learner:
         callbacks, shown = checked_callbacks(callbacks), renderers_of(renderer)
         if stop is not None and not hasattr(stop, "is_set"):
             raise DataError(f"stop must be a threading.Event, but got {describe_array(stop)}.")
-        done = loop.position.epoch + (switches := not resume and self._is_other(data))
+        done = loop.position.epoch + (
+            switches := not resume and self._last.leaves_pass(data, loop.position)
+        )
         runs_out = epochs is None and steps is not None and isinstance(data, Iterator)
         epochs, steps = self._totals(done + 1 if runs_out else epochs, steps, resume)
         passes = checks = math.inf if epochs is None else epochs - done
@@ -206,7 +199,7 @@ class Learner:
                     f"Validating on this {type(data).__name__} would restart it in the middle of "
                     "the epoch that it serves. Make a second loader for valid=."
                 )
-        level = Task(self._step, self._training_source(data, passes, by_steps=steps is not None))
+        given = self._last.then(data, self._source(data, passes, training=True), steps)
         validation = None
         if valid is not None:
             validation = for_validation(loop, self._source(valid, checks, training=False))
@@ -236,7 +229,7 @@ class Learner:
         files = [loop.checkpoints.history_file] if loop.checkpoints else []
         phases = self._model.phases
         job = Job(
-            [level],
+            [Task(self._step, given.source)],
             epochs,
             resume,
             [*files, *shown],
@@ -253,8 +246,7 @@ class Learner:
         )
         if switches:
             loop.position.next_epoch()
-        kept = level.source if getattr(level.source, "stays_open", False) else None
-        self._last = _OpenPass(data if kept or steps else None, level.source.length, kept, steps)
+        self._last = given if steps or isinstance(data, Iterator) else LastFit()
         status = loop.run(job)
         self._warn_of_unsaved()
         if runs_out and steps and status == "finished" and loop.position.step < steps:
@@ -312,23 +304,6 @@ class Learner:
                     message = f"{name}={total} is the total, and {done} are finished already."
                     warnings.warn(message, stacklevel=3)
         return totals["epochs"], totals["steps"]
-
-    def _is_other(self, data: Any) -> bool:
-        """Whether the last `fit` came to its `steps` within a pass, and `data` is not its data."""
-        last, position = self._last, self._loop.position
-        if last is None or position.step != last.steps or not position.within_epoch:
-            return False
-        length = length_of(data)
-        return data is not last.data and (length is None or length != last.length)
-
-    def _training_source(self, data: Any, passes: float, *, by_steps: bool) -> Source:
-        source, last = self._source(data, passes, training=True), self._last
-        if not isinstance(source, IterableSource):
-            return source
-        if last is not None and last.data is data and last.source is not None:
-            return last.source
-        source.stays_open |= by_steps and can_pause(data)
-        return source
 
     def _source(self, data: Any, passes: float, *, training: bool) -> Source:
         place, compile = self._model.place, self._model.setup.compile

@@ -132,10 +132,10 @@ class TrainLoop:
             self._restore(saved, arrays, job.extras)
             self._bookmarks.restore(bookmark, saved.loaders)
             self.checkpoints.ours = True
-            begun = self.position.within_epoch or not self.position.step
+            ran_out = self.position.ended_epoch
             cut = regrouped and self._cut_epoch()
             if job.one_pass:
-                job.epochs = self.position.epoch + begun + cut
+                job.epochs = self.position.epoch + (not ran_out) + cut
         elif self.position.within_epoch:
             check_settings(self._settings, settings)
         else:  # the loader is the same and has its state, or is another

@@ -228,6 +228,11 @@ class Position:
         """Whether the history has a record of the latest step."""
         return bool(self.history) and self.history[-1]["step"] == self.step
 
+    @property
+    def ended_epoch(self) -> bool:
+        """Whether the latest step was the last of its data, and is recorded as that."""
+        return self.at_record and not self.within_epoch and self.history[-1]["epoch"] == self.epoch
+
     def count(
         self,
         steps: Iterable[tuple[bool, Names, list[float], int]],

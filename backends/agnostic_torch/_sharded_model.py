@@ -36,6 +36,10 @@ _DIRECT = (
     "the weights does, and the ranks cannot weigh such a gradient. Use the rule's weight_decay, or "
     "move the term into forward, and pass the parameters on to model.loss_fn unchanged."
 )
+_OTHER_ORDER = (
+    "The ranks called different fully_shard modules, or in another order, so FSDP has joined the "
+    "shards of different layers. Turn off LayerDrop, and any branch that skips a sharded module."
+)
 
 
 class ShardedRunner(ModuleRunner):
@@ -85,7 +89,10 @@ class ShardedRunner(ModuleRunner):
         with ExitStack() as finally_:
             finally_.callback(self._release)
             self._hold(loan, ctx.train, self._watcher.step(None, values, ctx.train))
-            device = self._sharded.device
+            device, called = self._sharded.device, list[int]()
+            for at, part in enumerate(self._sharded.modules):
+                hook = part.register_forward_pre_hook(lambda *_, at=at: called.append(at))
+                self._held.callback(hook.remove)
             with torch.set_grad_enabled(bool(pairs)), _seeded(ctx.key, device):
                 result = forward_pass(self._loss, self._model, structure.unflatten(aliases), ctx)
             self._release_caches(changed := loan.changed(), values)
@@ -96,7 +103,7 @@ class ShardedRunner(ModuleRunner):
             outputs = [x.detach().clone() if torch.is_tensor(x) else x for x in outputs]
             if live:
                 own, ends = [x for _, x in pairs], list(live.values())
-                pull = partial(self._pull, loan, ctx.train, portion, ends, own)
+                pull = partial(self._pull, loan, ctx.train, portion, ends, own, tuple(called))
                 nodes = defer([outputs[at] for at in live], [x for x, _ in pairs], pull)
                 for at, x in zip(live, nodes, strict=True):
                     outputs[at] = x
@@ -136,6 +143,7 @@ class ShardedRunner(ModuleRunner):
         portion: Portion | None,
         outputs: list[Tensor],
         own: list[Tensor],
+        called: tuple[int, ...],
         cotangents: Gradients,
     ) -> list[Tensor | None]:
         """The gradients of `own`: the whole batch's for shards, and this rank's for the others."""
@@ -144,7 +152,7 @@ class ShardedRunner(ModuleRunner):
         factor = 1.0 if portion is None else portion.factor
         pairs = zip(outputs, cotangents, strict=True)
         ends, seeds = zip(*[(y, v * factor) for y, v in pairs if v is not None], strict=True)
-        used = np.zeros(len(own), np.int32)
+        used = [0] * len(own)
 
         def arrived(at: int, grad: Tensor | None) -> Tensor | None:
             used[at] |= grad is not None and factor > 0
@@ -167,7 +175,12 @@ class ShardedRunner(ModuleRunner):
             self._release()
         if portion is None:
             return grads
-        portion.world._sum(used)
+        order = hash(called) % 2**24
+        sums = np.array([*used, order, order**2], np.int64)
+        portion.world._sum(sums)
+        *used, first, second = sums.tolist()
+        if portion.world.world_size * second != first**2:  # the orders have a variance
+            raise DataError(_OTHER_ORDER)
         return [
             (g if count else None) if is_dtensor(g) else g if g is None else g / (factor or 1)
             for g, count in zip(grads, used, strict=True)

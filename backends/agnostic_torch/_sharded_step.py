@@ -16,8 +16,9 @@ from agnostic.errors import BackendError, OptimError
 from agnostic.extend import Array, Slots, StepSpec
 from agnostic.tree._internal import describe
 from agnostic_torch._foreach import ForeachStepper
+from agnostic_torch._fsdp import local_part
 from agnostic_torch._host import is_dtensor
-from agnostic_torch._internals import layout_of, local_of
+from agnostic_torch._internals import layout_of
 from agnostic_torch._mesh_axes import MeshAxes
 from agnostic_torch._shards import from_local, gathered, local_block, overwrite, slot_like
 from agnostic_trace.fusion import InPlaceStepper, LeafLayout, Memory, SplitRecorder, StepEngine
@@ -30,18 +31,20 @@ class ShardedStepper(InPlaceStepper):
         self, backend: Backend, spec: StepSpec, memory: Memory, engine: StepEngine
     ) -> None:
         self._wholes = [leaf.p for leaf in spec.leaves]
-        self._parts = list(map(_part, self._wholes))
+        self._parts = list(map(local_part, self._wholes))
         self._recording, self._check = SplitRecorder(spec), spec.validate
         self._given = [dict(leaf.state) for leaf in spec.leaves]
         self._layouts: list[Any] = []
         self._detours: dict[int, _Detour] = {}
         leaves, starts = [], []
         for index, leaf in enumerate(spec.leaves):
-            layout, part = self._recording.leaves[index], _part
+            layout, part = self._recording.leaves[index], local_part
             if (start := _start(leaf.p, layout)) is None:
                 detour = self._detours[index] = _Detour(leaf.p, layout)
                 start, part = detour.start, detour.stand_in
-            slots = {k: (_part if k in layout.blocked else part)(x) for k, x in leaf.state.items()}
+            slots = {
+                k: (local_part if k in layout.blocked else part)(x) for k, x in leaf.state.items()
+            }
             leaves.append(Leaf(leaf.path, part(leaf.p), None, slots))
             starts.append(start)
         self._tables = self._recording.tables(starts)
@@ -61,13 +64,13 @@ class ShardedStepper(InPlaceStepper):
                     given[name] = from_local(part, x) if is_dtensor(x := given[name]) else part
 
     def step(self, grads: Sequence[Any], hyperparams: Sequence[Any]) -> None:
-        if not all(map(is_, map(_part, self._wholes), self._parts)):
+        if not all(map(is_, map(local_part, self._wholes), self._parts)):
             raise ParametersMoved("A parameter has moved in memory. Use compile=False.")
         layouts = list(map(_layout, grads))
         if layouts != self._layouts:
             placed = self._check(self._wholes, grads)
             self._layouts, grads = layouts if all(map(is_, placed, grads)) else [], placed
-        parts = list(map(_part, grads))
+        parts = list(map(local_part, grads))
         for index, detour in self._detours.items():
             parts[index] = detour.fetch(grads[index])
         super().step(parts, hyperparams)
@@ -131,10 +134,6 @@ class _Detour:
 
     def _read(self, x: Array) -> torch.Tensor:
         return gathered(x.detach()).reshape(-1)[self.start : self._stop]
-
-
-def _part(x: Any) -> Any:
-    return local_of(x) if is_dtensor(x) else x
 
 
 def _layout(g: Any) -> Any:

@@ -423,6 +423,17 @@ def what_cannot_be_right_is_refused():
         def step(self, params, batch, ctx):
             raise AssertionError
 
+    def dropping_a_layer(module, batch, ctx):
+        """As LayerDrop does. The layers are equally large, so FSDP itself notices nothing."""
+        layers, module.layers = module.layers, module.layers[dist.get_rank() % 2 :][:1]
+        try:
+            return by_rows(module, batch, ctx)
+        finally:
+            module.layers = layers
+
+    module = sharded(Net())
+    module(torch.zeros(1, 1, dtype=torch.long))  # which sets FSDP up for all layers
+    refused("LayerDrop", module, loss=dropping_a_layer)
     module = sharded(Net())
     refused("weight_decay", module, wrap=wrapped(penalised))
     refused("weight_decay", module, loss=inside)

@@ -279,6 +279,16 @@ def test_a_run_resumes_on_its_second_stream(tmp_path):
     same(learner(tmp_path).fit(endless(), steps=9, resume=True, **QUIET), run(None, 9))
 
 
+def test_a_second_stream_that_was_not_begun_resumes_and_one_that_ran_out_does_not(tmp_path):
+    trainer, stop = learner(tmp_path), threading.Event()
+    trainer.fit(endless(), steps=3, **QUIET)
+    stop.set()
+    trainer.fit(endless(), steps=9, stop=stop, **QUIET)
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="ran out after step 5 of 9"):
+            learner(tmp_path).fit(islice(endless(), 2), steps=9, resume=True, **QUIET)
+
+
 def test_a_saved_state_needs_a_loader_that_takes_it(tmp_path):
     learner(tmp_path).fit(Counted(), steps=4, **QUIET)
     with pytest.raises(ag.DataError, match="has no load_state_dict"):

@@ -28,7 +28,7 @@ from agnostic.port._internal import (
     ported_model,
     transposed_settings,
 )
-from agnostic_torch._fsdp import fsdp_modules
+from agnostic_torch._fsdp import fsdp_modules, reshard
 from agnostic_torch._internals import BatchNorm, ConvNd
 from agnostic_torch._port._norms import probed
 from agnostic_torch._ported import PortedModule
@@ -52,8 +52,7 @@ def describe_model(
     if not isinstance(model, nn.Module):
         raise PortError(f"Expected a torch.nn.Module, but got {describe_array(model)}.")
     model = unwrapped(model)
-    for sharded in fsdp_modules(model):  # a forward pass may have left it with temporary weights
-        sharded.reshard()
+    reshard(fsdp_modules(model))
     if isinstance(model, PortedModule):
         params, buffers = model._weights()
         weights = params | buffers
