@@ -12,7 +12,16 @@ import agnostic as ag
 from agnostic import optim
 
 ROOT = str(Path(ag.__file__).parents[1])
-STEPPING = ("_binding", "_execution", "_interrupts", "_stepper", "_in_place", "_plan", "_replay")
+STEPPING = (
+    "_binding",
+    "_bound_state",
+    "_execution",
+    "_interrupts",
+    "_stepper",
+    "_in_place",
+    "_plan",
+    "_replay",
+)
 WRITERS = tuple(f"{x}.py" for x in (*STEPPING, "_host", "_foreach", "_driver"))
 
 

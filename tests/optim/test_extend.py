@@ -9,7 +9,7 @@ from scipy.linalg import fractional_matrix_power
 import agnostic as ag
 import test_manual
 from agnostic import extend, optim
-from agnostic.distributed._replica import Shard
+from agnostic.distributed._replica import ZeroReplica
 from agnostic.extend import with_gradient, with_state
 
 PAGE = "docs/extending.md"
@@ -248,7 +248,7 @@ def test_what_would_hide_tensors_or_the_loss_from_a_rule_is_refused():
     with pytest.raises(ag.OptimError, match="Grokfast cannot hold LBFGS"):
         Grokfast(optim.LBFGS())
     with pytest.raises(ag.OptimError, match="Prodigy works on all parameters at once"):
-        Shard(optim.Clip(Prodigy()), START, ag.distributed.Communicator(), compile=True)
+        ZeroReplica(optim.Clip(Prodigy()), START, ag.distributed.Communicator(), compile=True)
 
 
 def test_a_wrapper_chooses_what_is_evaluated(be):

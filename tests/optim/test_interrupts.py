@@ -115,7 +115,7 @@ def test_an_interrupted_change_is_made_whole_or_not_at_all(change, compile):
     other, opt = started(1), started(2)
     apply()
     allowed, outcomes, opt = {future(opt), future(started(2))}, set(), started(2)
-    for _ in interrupted(apply, files=("_binding.py", "_execution.py")):
+    for _ in interrupted(apply, files=("_binding.py", "_bound_state.py", "_execution.py")):
         outcomes.add(future(opt))
         opt = started(2)
     assert outcomes == allowed

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import agnostic as ag
-from agnostic.distributed._replica import Shard
+from agnostic.distributed._replica import ZeroReplica
 from agnostic.optim import SGD, AdamW, Clip, Groups, OptimizerFactory, SerializableOptimizer
 from agnostic.optim._wrappers import _selectors
 from optim_support import assert_close, draw
@@ -177,7 +177,7 @@ def test_the_keras_drop_in_chooses_by_shape():
 
 
 def test_a_shard_chooses_by_the_shapes_of_whole_parameters():
-    shard = Shard(SELECTING, arrays(0), ag.distributed.Communicator(), compile=False)
+    shard = ZeroReplica(SELECTING, arrays(0), ag.distributed.Communicator(), compile=False)
     assert shard.optimizer.params["head.w"].ndim == 1
     for step in range(3):
         shard.optimizer.lr = 0.1

@@ -112,7 +112,7 @@ def replacing(folder):
     real = os.path.realpath
 
     def overtaken(name, **options):  # when the reader looks for its first shard
-        if sys._getframe(1).f_code.co_name == "_opened":
+        if sys._getframe(1).f_code.co_name == "_shard_path":
             os.path.realpath = real
             sn.save(path, {"0.bias": put(np.ones(4, "int32"), P("x"))})
         return real(name, **options)
