@@ -68,6 +68,7 @@ from agnostic.optim._step import (
     with_state,
 )
 from agnostic.optim._subrule import Subrule
+from agnostic.optim._wrappers._loss_scale import LEAST_SCALE
 from agnostic.optim._wrappers._quantized import BITS, code_kinds, with_bits
 from agnostic.optim._wrappers._selectors import WholeShapes
 from agnostic.optim._wrappers._wrapper import Wrapper, innermost

@@ -74,11 +74,6 @@ class OwnShare(Share):
     __slots__ = ()
 
 
-def divided(source: Source, world: Communicator, *, collective: bool = False) -> Division:
-    """`source`, for this rank."""
-    return Division(source, world, collective=collective)
-
-
 class Division(Source):
     """One rank's source. `batches` talks to no other rank, and what it gives is for `agreed`.
 

@@ -14,7 +14,7 @@ from agnostic.backend._internal import describe_array
 from agnostic.distributed import Communicator
 from agnostic.distributed._internal import communicator_of, on_every_rank
 from agnostic.errors import DataError
-from agnostic.optim import Execution, LossScale, Rule
+from agnostic.optim import Execution, Rule
 from agnostic.optim._internal import flag, keeps_average, whole_number
 from agnostic.phase import DeterministicPhaseConfig, DeterministicTrainerStats
 from agnostic.train._callbacks import (
@@ -32,7 +32,7 @@ from agnostic.train._last_fit import LastFit
 from agnostic.train._live import renderers_of
 from agnostic.train._loop import MAX_SKIPPED
 from agnostic.train._metrics import VALID, MetricFunctions, Record, means
-from agnostic.train._precision import in_precision
+from agnostic.train._precision import in_precision, scales_loss
 from agnostic.train._rank_checkpoints import checkpoints_for
 from agnostic.train._ranks import for_evaluation, for_validation, loop_for
 from agnostic.train._renderers import Renderer, logs_steps
@@ -110,7 +110,7 @@ class Learner:
         rule, step, inference, hessian_loss = in_precision(
             precision, rule, step, inference, hessian_loss
         )
-        if isinstance(step, TrainStep) and isinstance(rule, Rule) and _scales_loss(rule):
+        if isinstance(step, TrainStep) and isinstance(rule, Rule) and scales_loss(rule):
             raise DataError(
                 "LossScale needs the learner to scale the loss, but a TrainStep takes its own "
                 "gradients. Give the learner a loss function."
@@ -354,10 +354,6 @@ class Learner:
 def _call(callbacks: Sequence[Callback], event: str, run: Run) -> None:
     for callback in callbacks:
         getattr(callback, event)(run)
-
-
-def _scales_loss(rule: Rule) -> bool:
-    return any(isinstance(part, LossScale) for part in rule._walk())
 
 
 def _check_code(step: Any, inference: Any, metrics: Any, hessian_loss: Any) -> None:

@@ -16,7 +16,7 @@ from agnostic.backend import Backend
 from agnostic.backend._internal import Array, Slots, compute_dtype
 from agnostic.errors import OptimError
 from agnostic.optim import SAM, LossScale, Rule, Sophia
-from agnostic.optim._internal import Parameters, cores, with_values
+from agnostic.optim._internal import LEAST_SCALE, Parameters, cores, with_values
 from agnostic.train._effects import Effects
 from agnostic.train._steps import Context, TrainOutput, TrainStep, checked_output
 from agnostic.tree._internal import Tree
@@ -79,7 +79,7 @@ def lowers_scale(rule: Rule, shared: Callable[[str], Array]) -> bool:
     """Whether an overflow still lowers the loss scale, and so is no sign that the run diverges."""
     if not isinstance(rule, LossScale) or rule.backoff_factor == 1:
         return False
-    return float(shared("loss_scale")) > 2.0**-24  # the least that it takes
+    return float(shared("loss_scale")) > LEAST_SCALE
 
 
 def uphill(sam: SAM, rule: Rule, params: Tree, grads: list[Array | None], ctx: Context) -> Tree:

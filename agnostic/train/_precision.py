@@ -27,6 +27,10 @@ from agnostic.tree._internal import Tree
 _PRECISION: ContextVar[str | None] = ContextVar("precision", default=None)
 
 
+def scales_loss(rule: Rule) -> bool:
+    return any(isinstance(part, LossScale) for part in rule._walk())
+
+
 def in_precision(
     precision: str | None,
     rule: Any,
@@ -51,7 +55,7 @@ def in_precision(
         step = kind(step, precision)
     else:
         step = _InHalf(step, precision)
-    unscaled = isinstance(rule, Rule) and not any(isinstance(x, LossScale) for x in rule._walk())
+    unscaled = isinstance(rule, Rule) and not scales_loss(rule)
     return (
         LossScale(rule) if precision == "float16" and unscaled else rule,
         step,

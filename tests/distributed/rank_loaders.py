@@ -17,7 +17,7 @@ import pytest
 
 import agnostic as ag
 from agnostic.train import Aux, Batches, Learner
-from agnostic.train._division import divided
+from agnostic.train._division import Division
 from agnostic.train._trainable import Forward, make_trainable
 from distributed.jobs import start_jax
 from distributed.problem import assert_close, assert_equal
@@ -291,7 +291,7 @@ def collective_model(be, world, folder):
 
     def collective(**options):
         learner = learner_of(be, loss, compile=False, **options)
-        learner._model.divided = lambda source: divided(source, world, collective=True)
+        learner._model.divided = lambda source: Division(source, world, collective=True)
         return learner
 
     size, stop = world.world_size, [At(3, lambda run: run.stop())]

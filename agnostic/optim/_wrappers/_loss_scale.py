@@ -9,7 +9,7 @@ from agnostic.optim._settings import FIRST_VALUE, POSITIVE, integer, number, req
 from agnostic.optim._step import Outcome, StepContext, with_gradient
 from agnostic.optim._wrappers._clip import Clip
 
-_LEAST, _MOST = 2.0**-24, 2.0**126
+LEAST_SCALE, _MOST_SCALE = 2.0**-24, 2.0**126
 """A scale that reached 0 or infinity would stay there."""
 
 
@@ -63,9 +63,9 @@ class LossScale(Clip):
         leaves, new = super().update_leaves(ctx, unscaled, shared)
         finite, good = new["skipped_in_a_row"] == 0, shared["good_steps"] + 1
         grows = finite & (good >= self.growth_interval)
-        grown = xp.minimum(scale, _MOST / self.growth_factor) * self.growth_factor
+        grown = xp.minimum(scale, _MOST_SCALE / self.growth_factor) * self.growth_factor
         scale = xp.where(grows, grown, scale)
-        scale = xp.where(finite, scale, xp.maximum(scale * self.backoff_factor, _LEAST))
+        scale = xp.where(finite, scale, xp.maximum(scale * self.backoff_factor, LEAST_SCALE))
         good = xp.where(finite & ~grows, good, xp.zeros_like(good))
         return leaves, {**new, "loss_scale": scale, "good_steps": good}
 
