@@ -112,15 +112,15 @@ class Bookmarks:
     def __init__(self, world: Communicator) -> None:
         self._world = world
         self.own: Bookmark | None = None
-        self._whole = True
+        self.whole = True
         """Whether this process's loader has given all the rows of its pass."""
 
     def note(self, own: Bookmark | None, at: Position) -> None:
-        self.own, self._whole = own, own is None or own.rows == at.rows
+        self.own, self.whole = own, own is None or own.rows == at.rows
 
     def saved(self) -> list[Tree] | None:
         """One entry, or one for each rank with a loader of its own. All ranks make this call."""
-        own, whole = self.own, self._whole
+        own, whole = self.own, self.whole
         matters = own is not None and (own.state is not None or not whole)
         entries = [[None if own is None else _packed(own), whole, matters]]
         if self._world.world_size > 1:
@@ -140,7 +140,7 @@ class Bookmarks:
         return None if entry is None else _unpacked(entry)
 
     def restore(self, own: Bookmark | None, saved: list[Tree] | None) -> None:
-        self.own, self._whole = own, len(saved or ()) < 2
+        self.own, self.whole = own, len(saved or ()) < 2
 
 
 def _packed(bookmark: Bookmark) -> Tree:

@@ -1,7 +1,7 @@
 """How the batches of a source are divided among ranks.
 
 Before each batch is used, the ranks vote. As long as they all hold the same batch, each takes its
-part. From the first that differs to the end of the pass, each rank's batch is its part.
+part. From the first that differs, each rank's batch is its part.
 """
 
 from __future__ import annotations
@@ -90,7 +90,7 @@ class Division(Source):
         self.world, self.collective, self.length = world, collective, self._source.length
         self.vote: Vote = partial(cast, world)
         self.own = False
-        """Whether the ranks' batches have differed in this pass."""
+        """Whether the ranks' batches have differed, in this pass or an earlier one."""
         self.turned = False
         """Whether the latest are the first that do."""
         self.counts: list[int] = []

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import compute_dtype, describe_array, is_array, is_sharded
+from agnostic.backend._internal import Slots, compute_dtype, describe_array, is_array, is_sharded
 from agnostic.distributed import Communicator
 from agnostic.distributed._internal import (
     agree,
@@ -240,6 +240,20 @@ class ModelState:
             for name, x in observed(self.setup.rule, numbers, value).items():
                 shared[name] = np.asarray(x, shared[name].dtype)
             self.engine.load_opt_state({**state, "shared": shared})
+
+    def repeat_accumulated(self, times: int) -> None:
+        """Have each batch of an open group of `Accumulate` count so many `times`."""
+        groups = [x for x in self.setup.rule._walk() if isinstance(x, Accumulate)]
+
+        def scaled(slots: Slots, slot: str) -> Slots:
+            sums = {x._name(slot) for x in groups}  # which a rule around them may give a prefix
+            return {k: x * times if k.rpartition("/")[2] in sums else x for k, x in slots.items()}
+
+        if groups:
+            state = self.engine.state().opt_state
+            leaves = {path: scaled(x, "gradient_sum") for path, x in state["leaves"].items()}
+            shared = scaled(state["shared"], "weight_sum")
+            self.engine.load_opt_state({"shared": shared, "leaves": leaves})
 
     def lowers_scale(self) -> bool:
         """Whether a step that is skipped with a finite loss is the loss scale finding its level."""

@@ -146,6 +146,7 @@ class _RanksLoop(TrainLoop):
     def _batches_of(self, source: Source, visit: DataPass) -> Iterator[Batch]:
         assert isinstance(source, Division)
         source.begin(visit)
+        source.own |= not self._bookmarks.whole  # loaders that have differed stay the ranks' own
         return super()._batches_of(source, visit)
 
     def _next_batch(self) -> Batch | None:
@@ -153,8 +154,8 @@ class _RanksLoop(TrainLoop):
         division = self._job.levels[self.position.level].source
         assert isinstance(division, Division)
         batch = division.agreed(super()._next_batch())
-        if batch is not None and division.turned:
-            if self.position.batch and self.position.step == self._resumed_at:
+        if batch is not None and division.turned and self.position.batch:
+            if self.position.step == self._resumed_at:
                 raise DataError(
                     "The run was saved within an epoch of one loader, and now each rank has its "
                     "own, to which that position does not apply. Give every rank the data that the "
@@ -167,10 +168,18 @@ class _RanksLoop(TrainLoop):
 
     def _count_for_each_rank(self) -> None:
         """The batches of this pass were not one for all, but each rank's own that were alike."""
-        position = self.position
+        position, ranks = self.position, self.model.communicator.world_size
+        self.model.repeat_accumulated(ranks)
         since = position.history[-1]["step"] if position.history else 0
-        if position.batch and position.step - position.batch <= since:
-            position.totals[-1] = repeated(position.totals[-1], self.model.communicator.world_size)
+        if position.step - position.batch <= since:
+            position.totals[-1] = repeated(position.totals[-1], ranks)
+        else:
+            warnings.warn(
+                f"The ranks' loaders began epoch {position.epoch + 1} with equal batches. The next "
+                "record also covers an earlier epoch, so its training means count those batches "
+                "once, and not once for each rank. Training and validation are not affected.",
+                stacklevel=8,
+            )
 
     def _validated(self) -> dict[str, float] | None:
         found = super()._validated()

@@ -66,8 +66,8 @@ def by_rows(w, batch, ctx):
     return ag.array_namespace(w).mean((batch.x[:, 0, :] @ w - 1) ** 2)
 
 
-def learner_of(be, loss=by_tokens, folder=None, **options):
-    rule = ag.optim.SGD(0.05, momentum=0.9)
+def learner_of(be, loss=by_tokens, folder=None, rule=None, **options):
+    rule = rule or ag.optim.SGD(0.05, momentum=0.9)
     return Learner(loss, be.asarray(W), rule, directory=folder, **options)
 
 
@@ -119,6 +119,29 @@ def starting_alike(be, world, folder):
         return [drawn(7, 4), drawn(8, 2), drawn([9, rank], 3), drawn(7, 4)]
 
     assert_as_joined(be, world, make, lambda epoch: iter(make(world.rank)))
+    for every in 2, 3, 4:  # the first batch that differs opens a group, ends one, and is within one
+        assert_as_joined(be, world, make, accumulate=every)
+
+    # One rule has a `weight_sum` of its own, and the other's slots have a prefix.
+    grouped = ag.optim.Groups(ag.optim.SGD(), {"*": ag.optim.Accumulate(ag.optim.SGD(0.05), 3)})
+    assert_as_joined(be, world, make, rule=ag.optim.ScheduleFreeAdamW(0.05), accumulate=3)
+    assert_as_joined(be, world, make, rule=grouped)
+
+    def run(data, every, stop=None, **options):
+        callbacks = [At(stop, lambda run: run.stop())]
+        steps = {"steps": 9, "valid_every": every, "resume": "folder" in options}
+        return fitted(
+            learner_of(be, accumulate=3, **options), data, None, callbacks=callbacks, **steps
+        )
+
+    whole, own = joined([make(rank) for rank in range(world.world_size)]), make(world.rank)
+    assert_close(unbroken := run(own, 3), run(whole, 3, **ALONE))  # with records of two epochs
+    for stop in 4, 5:  # at the end of an epoch, and among the equal batches of the next
+        run(own, 3, stop, folder=folder / f"alike {stop}")
+        assert_equal(run(own, 3, folder=folder / f"alike {stop}"), unbroken)
+    with pytest.warns(UserWarning, match="began epoch 2 with equal batches") as caught:
+        run(lambda epoch: iter(own if epoch else own[:2]), 9)
+    assert caught[0].filename == __file__
     # The same rows in another order are not the same batch.
     assert_as_joined(be, world, lambda rank: [Tokens(*[np.roll(x, rank, 0) for x in drawn(1, 3)])])
 

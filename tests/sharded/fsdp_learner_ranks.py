@@ -164,6 +164,10 @@ def loaders_of_their_own_and_of_different_lengths():
     data = token_batches([4, 3, 1, 1])
     own = [tuple(x) for x in map(own_rows, data) if len(x[0])]
     same_result(fit(sharded(Net()), own, valid=own), fit(Net(), data, valid=data, **ALONE))
+    # They begin with one batch for all, within a group of accumulated gradients.
+    joined = tuple(torch.cat([x] * dist.get_world_size()) for x in data[1])
+    got = fit(sharded(Net()), [tuple(data[1]), *own], accumulate=2)
+    same_result(got, fit(Net(), [joined, *data], accumulate=2, **ALONE))
 
 
 @check

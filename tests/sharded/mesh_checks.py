@@ -319,6 +319,10 @@ def own_loaders_are_joined():
             net_loss, given, ADAMW, own, directory=Path(sys.argv[1]) / "own", fitting=fitting
         )
     assert_close(found.model, expected.model)
+    # They begin with one batch for all, within a group of accumulated gradients.
+    joined = tuple(np.concatenate([x, x]) for x in LIST[0])
+    expected = alone(net_loss, NET, ADAMW, [joined, *LIST], 2, accumulate=2)
+    assert_same_run(fit(net_loss, given, ADAMW, [LIST[0], *own], 2, accumulate=2), expected)
 
 
 def own_data_in_other_forms():
