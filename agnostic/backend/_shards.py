@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,10 @@ class MeshSupport:
     def _slot_like(self, p: Array, shape: tuple[int, ...]) -> Array | None:
         """A `like` for state of `shape` beside the sharded `p`; `None` for an ordinary array."""
         return p if shape == tuple(p.shape) else None
+
+    def _common_inputs(self, params: Sequence[Array], inputs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords of a step, as all processes that hold a part of `params` are to use them."""
+        return inputs
 
     def _keeping_shardings(
         self, fn: LeavesFunction, leaves: list[Leaf], *, compile: bool = False

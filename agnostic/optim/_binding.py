@@ -11,6 +11,7 @@ from agnostic.backend._internal import (
     ParametersMoved,
     Tuning,
     is_array,
+    is_sharded,
 )
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
@@ -39,6 +40,7 @@ class Binding(BoundState):
     def __init__(self, rule: BaseRule, params: Tree, **options: Any) -> None:
         super().__init__(rule, params, **options)
         self._bool = self.backend.xp.bool
+        self._sharded = any(map(is_sharded, self._stepper.params()))
         self._expect(self.tree.structure, self.tree.positions)
 
     # Stepping
@@ -49,6 +51,8 @@ class Binding(BoundState):
             if (found := self._flatten(grads)) is None:
                 found, structure, positions = self.tree.locate(grads)
                 self._expect(structure, positions)
+            if inputs and self._sharded:
+                inputs = self.backend._common_inputs(self._stepper.params(), inputs)
             try:
                 self.step_leaves([found[i] for i in self._picks], inputs)
             except OptimError:

@@ -11,7 +11,7 @@ import torch
 from agnostic.backend import Backend, MemoryInfo
 from agnostic.backend._internal import Switches
 from agnostic.extend import Array, FlatFunction
-from agnostic_torch import _autograd, _control, _host, _namespace, _shards
+from agnostic_torch import _autograd, _control, _host, _mesh_axes, _namespace, _shards
 from agnostic_torch._internals import CAN_RECORD
 from agnostic_torch._nn import NN_PRIMITIVES
 from agnostic_torch._primitives import PRIMITIVES
@@ -36,6 +36,7 @@ class TorchBackend(Backend):
     _resharded = staticmethod(_shards.resharded)
     _slot_like = staticmethod(_shards.slot_like)
     _keeping_shardings = staticmethod(_shards.keeping_shardings)
+    _common_inputs = staticmethod(_mesh_axes.common_inputs)
     _blocks = staticmethod(_shards.blocks)
     _communicator = staticmethod(_shards.communicator)
     _shards = staticmethod(_shards.shards)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from agnostic.errors import OptimError
 from agnostic.extend import Array
 from agnostic_torch._host import is_dtensor
 from agnostic_torch._shards import gathered, sharding
@@ -61,6 +62,38 @@ class MeshAxes:
         for group in self._groups.values():
             dist.all_reduce(x, dist.ReduceOp.MIN, group)
         return x > 0
+
+    def common(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """The keywords of a step. A rank knows only its own loss, so `finite` must hold on all.
+
+        Any other number has to be the same, or the shards of one tensor would take different steps.
+        """
+        numbers = {name: inputs[name] for name in sorted(inputs) if _is_scalar(inputs[name])}
+        if "finite" in numbers:
+            inputs = {**inputs, "finite": self.agreed(numbers.pop("finite"))}
+        if numbers:
+            own = [
+                float(gathered(x).detach() if torch.is_tensor(x) else x) for x in numbers.values()
+            ]
+            x = torch.tensor(own, dtype=torch.float64, device=self._device).nan_to_num(torch.inf)
+            extremes = torch.stack([x, -x])
+            for group in self._groups.values():
+                dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+            for name, most, negated in zip(numbers, *extremes.tolist(), strict=True):
+                if most != -negated:
+                    raise OptimError(
+                        f"A step on sharded parameters needs the same {name} on all ranks, but got "
+                        f"values from {-negated} to {most}. Reduce it across the ranks first."
+                    )
+        return inputs
+
+
+def common_inputs(params: Sequence[Array], inputs: dict[str, Any]) -> dict[str, Any]:
+    return MeshAxes(params).common(inputs) if True in [is_dtensor(p) for p in params] else inputs
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, (int, float)) or getattr(x, "shape", None) == ()
 
 
 @torch.inference_mode(False)  # Gloo's thread could not write to what that mode makes

@@ -138,8 +138,8 @@ class Running:
         if closure is not None and "value_and_grad" in self.binding.input_names:
             grads = [None if g is None else g.clone() for g in grads]  # the closure may reuse them
             inputs = {"value_and_grad": lambda trial: self._evaluate(closure, trial), **inputs}
-        if "finite" in inputs and self._axes is not None:  # a rank knows only its own loss
-            inputs = {**inputs, "finite": self._axes.agreed(inputs["finite"])}
+        if inputs and self._axes is not None:
+            inputs = self._axes.common(inputs)
         self.fresh = False
         self.binding.step_leaves([grads[index] for index in self._order], inputs)
         return self.show_rates() if self._scheduled else rate

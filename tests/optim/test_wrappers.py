@@ -378,7 +378,7 @@ def test_global_and_per_tensor_norms(run, limit, moves):
 def test_unequal_micro_batches_and_a_last_partial_group(run):
     ours = run(Accumulate(SGD(Linear(1.0, 2)), every=2), one([0]))
     assert ours.step(one([1]), weight=3).params == [0]
-    assert ours.step(one([5]), weight=1).params == [-2]
+    assert ours.step(one([5]), weight=np.float32(1)).params == [-2]
     assert ours.state["shared"]["count"] == 1
     assert ours.step(one([4]), weight=2, last=True).params == [-4]
 

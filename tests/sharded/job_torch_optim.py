@@ -280,6 +280,33 @@ def flagged():
     assert_same_weights(net, model(sharded=False))
 
 
+def differing_inputs():
+    """One rank's `finite=False` makes all skip. Any other number must be the same on all."""
+    rule = optim.Clip(optim.Accumulate(optim.SGD(0.1), 1))
+    start, grads = drawn(MIXED, 0), spread(MIXED, drawn(MIXED, 1))
+    opt, params = rule.bind(spread(MIXED, start)), spread(MIXED, start)
+
+    def bound(**inputs):
+        opt.step(grads, **inputs)
+        return opt.params
+
+    def pure(**inputs):
+        return rule.update(params, grads, rule.init(params), **inputs)[0]
+
+    for step in bound, pure:
+        for inputs in {"weight": RANK + 1}, {"last": torch.tensor(RANK == 0), "weight": 2}:
+            with pytest.raises(ag.OptimError, match=f"same {next(iter(inputs))} on all ranks"):
+                step(**inputs)
+        assert_close(step(finite=RANK > 0), start, exact=True)
+        assert_close(step(finite=torch.tensor(RANK == 0), weight=3), start, exact=True)
+        moved = {name: start[name] - 0.1 * g for name, g in drawn(MIXED, 1).items()}
+        assert_close(step(finite=True, weight=np.float32(0.5), last=True), moved)
+    net, optimizer = drop_in(rule)
+    backward(net, optimizer, 0)
+    with pytest.raises(ag.OptimError, match="same weight on all ranks"):
+        optimizer.step(weight=RANK + 1)
+
+
 def ported():
     """A run leaves a sharded model after a forward pass, and enters one."""
 

@@ -11,7 +11,7 @@ JOB = Path(__file__).with_name("job_torch_optim.py")
 CHECKS = [
     *("collectives", "to_host", "fused", "foreach", "rounded", "call_by_call", "skipping", "pure"),
     *("edited", "flagged", "closures", "replacements", "averaged", "whole_state_dict"),
-    *("checkpointed", "ported", "refusals"),
+    *("checkpointed", "ported", "refusals", "differing_inputs"),
 ]
 
 
