@@ -50,7 +50,7 @@ def logarithm(xp: Namespace, base: Any) -> Any:
     """The logarithm of a setting, which is not rounded first. That of 0 is −69, to stay finite."""
     if is_array(base):
         return xp.log(xp.clip(base, 1e-30, None))
-    return base.log() if hasattr(base, "log") else math.log(base or 1e-30)
+    return math.log(base or 1e-30) if isinstance(base, (int, float)) else base.log()
 
 
 def bias_correction(xp: Namespace, beta: float | Array, t: Array) -> Array:

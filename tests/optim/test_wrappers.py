@@ -292,6 +292,16 @@ def test_all_wrappers_trace_in_one_graph(be):
     assert_close(ag.convert(params, "numpy"), plain(rule).steps(GRADS[:3]).params, 1e-5)
 
 
+def test_settings_may_be_symbolic_under_torch_compile():
+    """`dynamic=True` makes them so, and so does compiling one rule after another."""
+    import torch
+
+    rule, params = AdamW(0.1, betas=(0.8, 0.9)), ag.convert(START, "torch")
+    update = torch.compile(rule.update, fullgraph=True, dynamic=True, backend="eager")
+    params, _ = update(params, ag.convert(GRADS[0], "torch"), rule.init(params))
+    assert_close(ag.convert(params, "numpy"), plain(rule).steps(GRADS[:1]).params, 1e-5)
+
+
 def test_a_nest_follows_the_same_nest_in_optax():
     import optax
 
