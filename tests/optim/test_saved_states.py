@@ -12,7 +12,8 @@ import pytest
 
 import agnostic as ag
 
-SAVED = ag.snapshot.load(Path(__file__).parents[1] / "fixtures" / "rules-v1.safetensors")
+FILES = sorted((Path(__file__).parents[1] / "fixtures").glob("*rules-v1.safetensors"))
+SAVED = {name: x for file in FILES for name, x in ag.snapshot.load(file).items()}
 
 
 def loss(params):
@@ -34,3 +35,9 @@ def test_a_run_of_version_1_goes_on_as_it_did(name):
             opt.step({"w": 4 * opt.params["w"] ** 3 + 1})
     assert not np.allclose(saved["later"]["w"], saved["params"]["w"], rtol=1e-6)
     np.testing.assert_allclose(opt.params["w"], saved["later"]["w"], rtol=1e-9)
+
+
+def test_every_rule_has_a_saved_run():
+    """A new rule's goes into a new file, since a released one is never written again."""
+    names = [x.lower() for x in ag.optim.__all__ if x.lower() in ag.optim.available()]
+    assert len(names) > 30 and set(names) <= set(SAVED)
