@@ -45,7 +45,7 @@ class Mesh(Protocol):
         """`by_rows` of all processes' rows, of which each has `counts`, if none has to travel."""
 
     def divided(self, x: Array) -> Array:
-        """Inside `run`: the same values, with the work on them divided along the first axis."""
+        """Inside `run`: the same values, with the work on them divided as by `by_rows`."""
 
     def way_back(self, x: Array) -> Callable[[Array], Array]:
         """A function that copies a replicated array to where the ordinary `x` is."""

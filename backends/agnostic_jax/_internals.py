@@ -14,7 +14,7 @@ ad, batching, mlir = (private(f"jax.interpreters.{name}") for name in ("ad", "ba
 # For mixed precision, as is `core`
 linear_util = private("jax.extend.linear_util")
 
-# For porting
+# For porting, and for training on a mesh
 get_opaque_trace_state = private("jax.extend.core:get_opaque_trace_state")
 core = private("jax.extend.core")
 dce_jaxpr = private("jax.interpreters.partial_eval:dce_jaxpr")

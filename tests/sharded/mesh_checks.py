@@ -146,6 +146,29 @@ def every_kind_of_mesh():
     check_full_runs(meshes[1:3], ag.train.Batches((X, Y), 8))
 
 
+def scatters_of_uneven_rows():
+    """In short batches and after `[:-1]`. XLA's padding would count as token 0, which none has."""
+    table = {"w": normal(6, 12, 8)}
+    tokens = np.random.default_rng(0).integers(1, 12, (19, 5), np.int32)
+
+    def loss(params, tokens, ctx):
+        def embedded(carry, ids):
+            return carry, jnp.sin(params["w"][ids]).mean()
+
+        logits = params["w"][tokens[:-1]] @ params["w"].T
+        tied = jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[1:, :, None], 2).mean()
+        looped = jax.lax.scan(embedded, 0, tokens[1:].T)[1].mean()
+        zeros = jnp.zeros(12).at[tokens[1:, 0]].add(1.0)[0]
+        return embedded(0, tokens)[1] + looped - tied, ag.train.Aux(metrics={"zeros": zeros})
+
+    rule, listed = ag.optim.SGD(0.5), [tokens[:8], tokens[16:]]
+    cases = [("aa", P(None, "y"), listed), ("ee", P("x", "y"), ag.train.Batches(tokens, 8))]
+    for kinds, spec, data in cases:
+        given, fitting = sharded(table, mesh_of(kinds, (2, 2)), {"w": spec}), {"valid": data}
+        expected = alone(loss, table, rule, data, 2, fitting=fitting)
+        assert_same_run(fit(loss, given, rule, data, 2, fitting=fitting), expected)
+
+
 def work_is_divided_and_compiled_once():
     compiled, traces = [], []
     jax.monitoring.register_event_duration_secs_listener(
