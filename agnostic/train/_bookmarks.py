@@ -71,7 +71,7 @@ class OpenLoader:
         try:
             for owner, x in saved[:1]:
                 _methods(owner)[1](x)
-            self.stream: Iterator[Any] = iter(loader) if stream is None else stream
+            self.stream: Iterator[Any] = _without_restart(loader) if stream is None else stream
             for owner, x in saved[1:]:
                 _methods(owner)[1](x)
         except Exception as error:
@@ -104,6 +104,20 @@ class OpenLoader:
             fault = f"{type(error).__name__}: {error}"
         self._readers = []
         return fault
+
+
+def _without_restart(loader: Any) -> Iterator[Any]:
+    """`iter(loader)`, which stays empty if the loader has been given the state at an epoch's end.
+
+    torchdata's `nodes.Loader` would begin the next epoch, and report that old state ever after.
+    """
+    if getattr(loader, "restart_on_stop_iteration", None) is not True:
+        return iter(loader)
+    loader.restart_on_stop_iteration = False
+    try:
+        return iter(loader)
+    finally:
+        loader.restart_on_stop_iteration = True
 
 
 class Bookmarks:

@@ -172,6 +172,16 @@ def test_real_loaders_resume_at_every_step(tmp_path, name, every):
         same(learner(tmp_path / str(step)).fit(make(1), resume=True, **options, **QUIET), whole)
 
 
+@pytest.mark.parametrize("name", LOADERS)
+def test_real_loaders_resume_again_and_again(tmp_path, name):
+    """Among the steps are the ends of epochs, after which a loader's state must still move."""
+    make = LOADERS[name]
+    for step in 5, 6, 13, 18:
+        interrupted(learner(tmp_path), make(), step, steps=22)
+    resumed = learner(tmp_path).fit(make(), steps=22, resume=True, **QUIET)
+    same(resumed, learner().fit(make(), steps=22, **QUIET))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_loader_with_workers_resumes(tmp_path):
     whole = learner().fit(streams.torchdata_loader(num_workers=1), steps=9, **QUIET)
