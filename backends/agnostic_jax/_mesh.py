@@ -16,7 +16,7 @@ from agnostic.extend import Array, FlatFunction
 from agnostic.tree._internal import describe
 from agnostic_jax._internals import core, is_tracing
 from agnostic_jax._mesh_steps import as_auto, auto, to_auto, to_explicit
-from agnostic_jax._scatters import with_even_indices
+from agnostic_jax._partitioning import SafePartitioning
 from agnostic_jax._shards import moved, sharding
 
 Results = Callable[[list[Array]], list[tuple[Array, Any]]]
@@ -38,7 +38,6 @@ class JaxMesh:
         used = {name for x in arrays.values() for at in x.sharding.spec for name in _names(at)}
         # The later axes that split weights are taken to be for tensor parallelism.
         first, *later = [name for name in mesh.axis_names if mesh.shape[name] > 1] or [None]
-        self._several_axes = bool(later)
         self._row_axes = _names(first) + tuple(name for name in later if name not in used)
 
     def replicated(self, x: Array) -> Array:
@@ -62,16 +61,11 @@ class JaxMesh:
         return jax.make_array_from_callback(shape, rows, read)
 
     def _rows(self, shape: tuple[int, ...]) -> NamedSharding:
-        """Over as many axes as give even parts. XLA does not always mask what it would pad."""
-        axes = self._row_axes if shape else ()
-        while axes and shape[0] % math.prod(self._mesh.shape[name] for name in axes):
-            axes = axes[:-1]
-        return NamedSharding(self._mesh, PartitionSpec(axes)) if axes else self._whole
-
-    def _first_even(self, shape: tuple[int, ...]) -> NamedSharding:
-        """As `_rows`, along the first axis that can be split."""
-        specs = [(*[None] * at, *self._rows(shape[at:]).spec) for at in range(len(shape))]
-        return NamedSharding(auto(self._mesh), PartitionSpec(*next(filter(any, specs), ())))
+        """Only even parts, since XLA does not always mask what it would pad."""
+        parts = math.prod(self._mesh.shape[name] for name in self._row_axes)
+        if not shape or shape[0] % parts:
+            return self._whole
+        return NamedSharding(self._mesh, PartitionSpec(self._row_axes))
 
     def _put(self, x: Array, home: NamedSharding) -> Array:
         if home.is_fully_addressable:
@@ -83,7 +77,9 @@ class JaxMesh:
         now = jax.typeof(x).sharding.mesh
         if now.explicit_axes:  # the code expects what JAX makes of an array from the host
             return jax.reshard(x, PartitionSpec())
-        if (rows := self._rows(x.shape)) is self._whole or not is_tracing():
+        if not is_tracing():  # `SafePartitioning` cannot see the operations of an eager step
+            return jax.device_put(x, x.sharding.update(spec=PartitionSpec()))
+        if (rows := self._rows(x.shape)) is self._whole:
             return x
         return jax.lax.with_sharding_constraint(x, rows.update(mesh=auto(self._mesh)))
 
@@ -132,7 +128,7 @@ class JaxMesh:
 
     def compiled(self, fn: FlatFunction, arrays: list[Array], wanted: list[Any]) -> FlatFunction:
         jax.eval_shape(fn, arrays)
-        fn = with_even_indices(fn, self._first_even) if self._several_axes else fn
+        fn = SafePartitioning(auto(self._mesh), self._row_axes)(fn)
         jitted = jax.jit(fn, out_shardings=[home or self._whole for home in wanted])
         if self.processes == 1:
             return jitted

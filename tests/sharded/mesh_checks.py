@@ -169,6 +169,23 @@ def scatters_of_uneven_rows():
         assert_same_run(fit(loss, given, rule, data, 2, fitting=fitting), expected)
 
 
+def grouped_convolutions_and_overlapping_pools():
+    """Rows that are replicated along an axis, and windows that reach across the parts."""
+    params, x = {"kernel": normal(7, 3, 1, 8), "head": normal(8, 8, 4)}, normal(9, 14, 5, 8)
+
+    def loss(params, x, ctx):
+        layout = {"dimension_numbers": ("NWC", "WIO", "NWC"), "feature_group_count": 8}
+        y = jax.lax.conv_general_dilated(x, params["kernel"], (1,), "SAME", **layout)
+        y = jax.lax.reduce_window(y, -jnp.inf, jax.lax.max, (3, 1, 1), (1, 1, 1), "SAME")
+        return jnp.sin(y @ params["head"]).mean()
+
+    rule, data = ag.optim.SGD(0.1), [x[:8], x[8:]]
+    expected = alone(loss, params, rule, data, 2)
+    given = sharded(params, mesh_of("aa", (2, 2)), {"head": P(None, "y")})
+    for compile in True, False:
+        assert_same_run(fit(loss, given, rule, data, 2, compile=compile), expected)
+
+
 def work_is_divided_and_compiled_once():
     compiled, traces = [], []
     jax.monitoring.register_event_duration_secs_listener(

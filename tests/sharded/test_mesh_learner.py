@@ -11,6 +11,7 @@ SCRIPT = Path(__file__).with_name("mesh_checks.py")
 IN_ONE = [
     "options_follow_the_unsharded_run",
     "scatters_of_uneven_rows",
+    "grouped_convolutions_and_overlapping_pools",
     "work_is_divided_and_compiled_once",
     "code_that_states_its_shardings",
     "shard_map_reads_the_real_shardings",
@@ -21,7 +22,7 @@ IN_ONE = [
 IN_TWO = ["own_loaders_are_joined", "batches_that_cannot_be_joined", "refusals", "llama_with_muon"]
 if LONG:
     BOTH = ["sharded_data_and_resuming", "flax_modules"]
-    IN_TWO += ["scatters_of_uneven_rows"]
+    IN_TWO += ["scatters_of_uneven_rows", "grouped_convolutions_and_overlapping_pools"]
     IN_ONE += [*BOTH, "llama_with_muon", "every_kind_of_mesh", "other_rules_and_eager_steps"]
     IN_ONE += ["models_of_the_manual", "llama_of_transformers"]
     IN_TWO += [*BOTH, "llama_with_adamw", "own_data_in_other_forms", IN_ONE[0], "custom_step"]
