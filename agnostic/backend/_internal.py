@@ -55,7 +55,7 @@ from agnostic.backend._registry import (
     why_unavailable,
 )
 from agnostic.backend._rounding import MIXER, STRIDE, int32, round_randomly, scrambled
-from agnostic.backend._shards import Block, Shard, slices_of
+from agnostic.backend._shards import Agreement, Block, Shard, slices_of
 from agnostic.backend._stepper import (
     Cost,
     Leaf,

@@ -13,6 +13,8 @@ from agnostic.errors import BackendError
 
 Block = tuple[tuple[int, int], ...]
 """A part of an array: its start and stop along each axis."""
+Agreement = Callable[[dict[str, Any], dict[str, Any]], dict[str, Any]]
+"""From the defaults of a step's keywords and those that this process gives, to those to use."""
 
 
 class Shard(NamedTuple):
@@ -74,9 +76,9 @@ class MeshSupport:
         """A `like` for state of `shape` beside the sharded `p`; `None` for an ordinary array."""
         return p if shape == tuple(p.shape) else None
 
-    def _common_inputs(self, params: Sequence[Array], inputs: dict[str, Any]) -> dict[str, Any]:
-        """The keywords of a step, as all processes that hold a part of `params` are to use them."""
-        return inputs
+    def _agreement(self, params: Sequence[Array]) -> Agreement | None:
+        """That of the processes which each step their own part of `params`, if there are such."""
+        return None
 
     def _keeping_shardings(
         self, fn: LeavesFunction, leaves: list[Leaf], *, compile: bool = False

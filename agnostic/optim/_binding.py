@@ -11,7 +11,6 @@ from agnostic.backend._internal import (
     ParametersMoved,
     Tuning,
     is_array,
-    is_sharded,
 )
 from agnostic.errors import BackendError, OptimError
 from agnostic.optim import _pure
@@ -40,7 +39,7 @@ class Binding(BoundState):
     def __init__(self, rule: BaseRule, params: Tree, **options: Any) -> None:
         super().__init__(rule, params, **options)
         self._bool = self.backend.xp.bool
-        self._sharded = any(map(is_sharded, self._stepper.params()))
+        self._agreement = self.backend._agreement(self._stepper.params())
         self._expect(self.tree.structure, self.tree.positions)
 
     # Stepping
@@ -51,8 +50,7 @@ class Binding(BoundState):
             if (found := self._flatten(grads)) is None:
                 found, structure, positions = self.tree.locate(grads)
                 self._expect(structure, positions)
-            if inputs and self._sharded:
-                inputs = self.backend._common_inputs(self._stepper.params(), inputs)
+            inputs = self.agreed(inputs)
             try:
                 self.step_leaves([found[i] for i in self._picks], inputs)
             except OptimError:
@@ -74,6 +72,10 @@ class Binding(BoundState):
             except ParametersMoved:
                 self.load_state(self.state())
                 self._stepper.step(grads, hyperparams)
+
+    def agreed(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """A user's keywords for `step_leaves`, as all ranks that hold shards are to take them."""
+        return inputs if self._agreement is None else self._agreement(self._defaults, inputs)
 
     def _expect(self, structure: Structure, positions: list[int]) -> None:
         """Read gradients quickly if they come in this tree, whose keys may be in any order."""

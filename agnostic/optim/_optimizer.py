@@ -45,7 +45,8 @@ class Optimizer:
         if grads is not None and grads is not OMITTED:
             self._binding.step(grads, inputs)
         elif needs_no_gradients(self._binding.rule):
-            self._binding.step_leaves([None] * len(self._binding.tree.paths), inputs)
+            nothing = [None] * len(self._binding.tree.paths)
+            self._binding.step_leaves(nothing, self._binding.agreed(inputs))
         elif grads is None:
             self._binding.step(grads, inputs)
         else:

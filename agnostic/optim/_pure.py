@@ -58,9 +58,9 @@ def update(
     omitted = grads is None and needs_no_gradients(rule)
     given = [None] * len(states) if omitted else tree.gradients(grads)
     leaves = [Leaf(*row) for row in zip(tree.paths, tree.arrays, given, states, strict=True)]
-    if inputs:
-        plain = {name: x.item() for name, x in inputs.items() if isinstance(x, np.generic)}
-        inputs = backend._common_inputs(tree.arrays, {**inputs, **plain})
+    inputs = {name: x.item() if isinstance(x, np.generic) else x for name, x in inputs.items()}
+    if (agreement := backend._agreement(tree.arrays)) is not None:
+        inputs = agreement(step_inputs(rule, {}), inputs)
     inputs = {
         name: backend.wrap(x) if backend.owns(x) else x
         for name, x in step_inputs(rule, inputs).items()

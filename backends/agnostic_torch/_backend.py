@@ -36,7 +36,7 @@ class TorchBackend(Backend):
     _resharded = staticmethod(_shards.resharded)
     _slot_like = staticmethod(_shards.slot_like)
     _keeping_shardings = staticmethod(_shards.keeping_shardings)
-    _common_inputs = staticmethod(_mesh_axes.common_inputs)
+    _agreement = staticmethod(_mesh_axes.agreement)
     _blocks = staticmethod(_shards.blocks)
     _communicator = staticmethod(_shards.communicator)
     _shards = staticmethod(_shards.shards)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from agnostic.backend._internal import Agreement
 from agnostic.errors import OptimError
 from agnostic.extend import Array
 from agnostic_torch._host import is_dtensor
@@ -58,42 +59,47 @@ class MeshAxes:
 
     def agreed(self, flag: Any) -> torch.Tensor:
         """Whether `flag` holds on every rank."""
+        if isinstance(flag, bool):  # a copy to a GPU would wait for it
+            flag = torch.full((), flag, device=self._device)
         x = (torch.as_tensor(gathered(flag)) > 0).to(self._device, torch.int32)
         for group in self._groups.values():
             dist.all_reduce(x, dist.ReduceOp.MIN, group)
         return x > 0
 
-    def common(self, inputs: dict[str, Any]) -> dict[str, Any]:
+    def common(self, defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         """The keywords of a step. A rank knows only its own loss, so `finite` must hold on all.
 
         Any other number has to be the same, or the shards of one tensor would take different steps.
+        All that the rule takes are sent, since one rank may leave out what another gives.
         """
-        numbers = {name: inputs[name] for name in sorted(inputs) if _is_scalar(inputs[name])}
-        if "finite" in numbers:
-            inputs = {**inputs, "finite": self.agreed(numbers.pop("finite"))}
-        if numbers:
-            own = [
-                float(gathered(x).detach() if torch.is_tensor(x) else x) for x in numbers.values()
-            ]
+        inputs, names = {**defaults, **given}, sorted(defaults.keys() - {"finite"})
+        if "finite" in defaults and _is_scalar(inputs["finite"]):
+            given = {**given, "finite": self.agreed(inputs["finite"])}
+        if names:
+            own = [_number(inputs[name]) for name in names]
             x = torch.tensor(own, dtype=torch.float64, device=self._device).nan_to_num(torch.inf)
             extremes = torch.stack([x, -x])
             for group in self._groups.values():
                 dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-            for name, most, negated in zip(numbers, *extremes.tolist(), strict=True):
+            for name, most, negated in zip(names, *extremes.tolist(), strict=True):
                 if most != -negated:
                     raise OptimError(
                         f"A step on sharded parameters needs the same {name} on all ranks, but got "
                         f"values from {-negated} to {most}. Reduce it across the ranks first."
                     )
-        return inputs
+        return given
 
 
-def common_inputs(params: Sequence[Array], inputs: dict[str, Any]) -> dict[str, Any]:
-    return MeshAxes(params).common(inputs) if True in [is_dtensor(p) for p in params] else inputs
+def agreement(params: Sequence[Array]) -> Agreement | None:
+    return MeshAxes(params).common if True in [is_dtensor(p) for p in params] else None
 
 
 def _is_scalar(x: Any) -> bool:
     return isinstance(x, (int, float)) or getattr(x, "shape", None) == ()
+
+
+def _number(x: Any) -> float:
+    return float(gathered(x).detach() if torch.is_tensor(x) else x) if _is_scalar(x) else torch.inf
 
 
 @torch.inference_mode(False)  # Gloo's thread could not write to what that mode makes

@@ -15,8 +15,6 @@ from agnostic.optim import SAM, Rule
 from agnostic.optim._internal import Binding, Subrule, innermost, warn_of_own_settings
 from agnostic.tree import format_path
 from agnostic.tree._internal import describe_all
-from agnostic_torch._host import is_dtensor
-from agnostic_torch._mesh_axes import MeshAxes
 from agnostic_torch._native import plain
 from agnostic_torch._param_groups import Group, GroupRule, grouped, listed, same_members
 from agnostic_torch._shards import gathered, local
@@ -77,7 +75,6 @@ class Running:
         self.binding = Binding(self._grouped(groups), tree, compile=compile, assign=_assign)
         self._order = [position[path] for path in self.binding.tree.paths]
         self._bound = [self._params[index] for index in self._order]
-        self._axes = MeshAxes(self._bound) if any(map(is_dtensor, self._bound)) else None
         self._shown: tuple[State, Any] | None = None
         self._groups = groups
         self._signs = self._maximized(groups)
@@ -138,8 +135,7 @@ class Running:
         if closure is not None and "value_and_grad" in self.binding.input_names:
             grads = [None if g is None else g.clone() for g in grads]  # the closure may reuse them
             inputs = {"value_and_grad": lambda trial: self._evaluate(closure, trial), **inputs}
-        if inputs and self._axes is not None:
-            inputs = self._axes.common(inputs)
+        inputs = self.binding.agreed(inputs)
         self.fresh = False
         self.binding.step_leaves([grads[index] for index in self._order], inputs)
         return self.show_rates() if self._scheduled else rate

@@ -161,7 +161,7 @@ def skipping():
 def collectives():
     grads = spread(ROWS, drawn(ROWS, 1))
     clipped = optim.Clip(optim.AdamW(0.1), global_norm=0.5)
-    for rule, count in (optim.AdamW(0.1), 0), (clipped, 1), (optim.Muon(), 2):  # 2 split matrices
+    for rule, count in (optim.AdamW(0.1), 0), (clipped, 2), (optim.Muon(), 2):  # 2 split matrices
         opt, group = rule.bind(spread(ROWS, drawn(ROWS, 0))), LINE.get_group()
         before = group._get_sequence_number_for_group()
         opt.step(grads)
@@ -297,7 +297,9 @@ def differing_inputs():
         for inputs in {"weight": RANK + 1}, {"last": torch.tensor(RANK == 0), "weight": 2}:
             with pytest.raises(ag.OptimError, match=f"same {next(iter(inputs))} on all ranks"):
                 step(**inputs)
-        assert_close(step(finite=RANK > 0), start, exact=True)
+        with pytest.raises(ag.OptimError, match="same last on all ranks"):
+            step(**[{"last": True}, {"weight": 1}, {}][min(RANK, 2)])
+        assert_close(step() if RANK else step(finite=False), start, exact=True)
         assert_close(step(finite=torch.tensor(RANK == 0), weight=3), start, exact=True)
         moved = {name: start[name] - 0.1 * g for name, g in drawn(MIXED, 1).items()}
         assert_close(step(finite=True, weight=np.float32(0.5), last=True), moved)
