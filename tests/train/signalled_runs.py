@@ -16,7 +16,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import agnostic as ag
 from agnostic.train import _signals
@@ -43,13 +42,13 @@ def loader(batches=40, workers=2, **options):
 
 def kill_workers(number):
     """Returns when they have died, so that SIGCHLD arrives in the caller's code."""
-    workers = [psutil.Process(x.pid) for x in multiprocessing.active_children()]
-    for worker in workers:
-        worker.send_signal(number)
-    for worker in workers:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while worker.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.01)
+    workers = [x.pid for x in multiprocessing.active_children()]
+    for pid in workers:
+        os.kill(pid, number)
+    for pid in workers:
+        # A process shows as a zombie once its first thread ends, but SIGCHLD waits for its last.
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
 
 
 def signal_group(number=signal.SIGTERM):
