@@ -1,5 +1,7 @@
 """The names for which JAX promises no stability. One that has moved costs only its feature."""
 
+from typing import Any
+
 from agnostic_trace import private
 
 # Without it, operators keep JAX's own derivatives at kinks.
@@ -23,3 +25,11 @@ dce_jaxpr = private("jax.interpreters.partial_eval:dce_jaxpr")
 def is_tracing() -> bool:
     """Whether a transform of JAX is running."""
     return type(find_top_trace(())).__name__ not in ("EvalTrace", "NoneType")
+
+
+def scan_counts(params: Any) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many of the next are carried."""
+    if "ft_in" not in params:  # before JAX 0.11
+        return params["num_consts"], params["num_carry"]
+    consts, carried, _ = params["ft_in"].unpack()
+    return len(consts), len(carried)

@@ -67,10 +67,10 @@ class SafePartitioning:
         """A primitive's parameter, with the constraints in its jaxprs."""
         if type(value) is tuple:
             return tuple(map(self._rewritten, value))
+        if isinstance(value, core.Jaxpr):  # from JAX 0.11, a closed one too
+            return value.replace(eqns=[new for eqn in value.eqns for new in self._equations(eqn)])
         if isinstance(value, core.ClosedJaxpr):
             return value.replace(jaxpr=self._rewritten(value.jaxpr))
-        if isinstance(value, core.Jaxpr):
-            return value.replace(eqns=[new for eqn in value.eqns for new in self._equations(eqn)])
         return value
 
     def _equations(self, eqn: Any) -> list[Any]:

@@ -105,6 +105,7 @@ GROUPS = {
         "bools": lambda x, i: ((i > 0) & (i < 5) | ~(i > -3) ^ (i == 1), (i > 0) < (i > -4)),
         "sizes": lambda x, i: x / jnp.sqrt(x.shape[1]) + x.shape[0] * x.shape[1] // 2,
         "unchanged": lambda x, i: lax.optimization_barrier(jax.device_put(jnp.copy(lax.stage(x)))),
+        "all_bits": lambda x, i: lax.reduce_precision(x, 8, 23),
         "complex": rotated,
         "fft": transformed,
     },
@@ -330,4 +331,5 @@ def test_the_table_covers_every_rule():
     cases = [case for group in GROUPS.values() for case in group.values()]
     used = {name for case in cases for name in primitives(traced(case))}
     identities = {"name", "reshard", "sharding_constraint", "stage"}
-    assert set(RULES) - used == {"dim_as_value", *identities}
+    newer = set() if hasattr(lax, "one_minus_square") else {"one_minus_square"}
+    assert set(RULES) - used == {"dim_as_value", *identities, *newer}

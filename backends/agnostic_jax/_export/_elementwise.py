@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from agnostic.extend import numpy_dtype
@@ -212,6 +213,13 @@ def _round(out: Target, x: Node, *, rounding_method: Any) -> Node:
     return where(tie, away, nearest)
 
 
+def _reduce_precision(out: Target, x: Node, *, exponent_bits: int, mantissa_bits: int) -> Node:
+    own = ml_dtypes.finfo(numpy_dtype(x.dtype))
+    if exponent_bits < own.nexp or mantissa_bits < own.nmant:
+        raise NoPortableForm("to fewer bits than its dtype has")
+    return x
+
+
 def _select(out: Target, which: Node, *cases: Node) -> Node:
     if which.dtype == "bool":
         return where(which, *cases[::-1])
@@ -299,7 +307,9 @@ _RULES: dict[str, Rule] = {
     "integer_pow": _integer_pow,
     "le_to": functools.partial(_total_order, "less_equal"),
     "lt_to": functools.partial(_total_order, "less"),
+    "one_minus_square": _formula(lambda g, x: (1 + x) * (1 - x)),
     "pow": _pow,
+    "reduce_precision": _reduce_precision,
     "rem": _rem,
     "round": _round,
     "rsqrt": _formula(lambda g, x: x**-0.5),

@@ -12,6 +12,7 @@ from agnostic.port._internal import DTYPES, Builder, Node
 from agnostic_jax._export._arrays import NoPortableForm, arange, broadcast, is_float, like, number
 from agnostic_jax._export._elementwise import apply, compare, where
 from agnostic_jax._export._random import KEY, fold
+from agnostic_jax._internals import scan_counts
 
 Nodes = list[Any]
 """None stands for a result that nothing needs."""
@@ -27,8 +28,8 @@ def bind(eqn: Any, operands: list[Any]) -> list[Any]:
 
 def scan(g: Builder, emit: Emit, operands: Nodes, wanted: list[bool], params: Any) -> Nodes:
     """What the body passes on untouched stays the same node, as NNX's weights must."""
-    count, length = params["num_carry"], params["length"]
-    consts, rest = operands[: params["num_consts"]], operands[params["num_consts"] :]
+    (fixed, count), length = scan_counts(params), params["length"]
+    consts, rest = operands[:fixed], operands[fixed:]
     carry, xs = rest[:count], rest[count:]
     _refuse("over", [x for x in rest if x.dtype != KEY])
     arrays = [x for x in xs if x.dtype != KEY]

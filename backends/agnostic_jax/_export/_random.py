@@ -179,7 +179,7 @@ def draw_of(eqn: Any) -> tuple[Rule, Callable[..., Any]] | None:
 
 def steadied(jaxpr: Any, keyed: Sequence[bool]) -> Any:
     """`jaxpr`, where all draws from the last inputs that are `keyed` are as the self-check's."""
-    if isinstance(jaxpr, core.ClosedJaxpr):
+    if isinstance(jaxpr, core.ClosedJaxpr) and not isinstance(jaxpr, core.Jaxpr):  # before JAX 0.11
         return jaxpr.replace(jaxpr=steadied(jaxpr.jaxpr, keyed))
     if type(jaxpr) is tuple:
         return tuple([steadied(x, keyed) for x in jaxpr])
