@@ -18,6 +18,7 @@ from agnostic.tree import flatten
 from agnostic.tree._internal import Splitter
 from agnostic_jax import _control, _mesh_steps, _namespace, _shards
 from agnostic_jax._internals import is_tracing
+from agnostic_jax._jit import jit
 from agnostic_jax._nn import NN_PRIMITIVES
 from agnostic_jax._primitives import PRIMITIVES
 from agnostic_jax._pytrees import splitter
@@ -123,7 +124,7 @@ class JaxBackend(Backend):
         return outputs, list(map(_beside, grads, arrays))
 
     def trace(self, fn: FlatFunction, arrays: list[Array]) -> FlatFunction:
-        jitted = jax.jit(_control.traceable(fn))
+        jitted = jit(_control.traceable(fn))
         if len(self._devices) == 1:
             return jitted
 
@@ -147,7 +148,7 @@ class JaxBackend(Backend):
             fixed = arrays[carried:]
             return jax.lax.fori_loop(0, count, lambda _, held: once(held + fixed), arrays[:carried])
 
-        return jax.jit(run)
+        return jit(run)
 
     def _splitter(self, kind: type) -> Splitter | None:
         return splitter(kind)

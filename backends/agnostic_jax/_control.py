@@ -14,6 +14,7 @@ import numpy as np
 from agnostic.backend._internal import MAX_TRACES, ValueWasRead
 from agnostic.extend import Array, FlatBackward, FlatFunction, FlatStep, branch_error
 from agnostic_jax._internals import is_tracing
+from agnostic_jax._jit import jit
 from agnostic_jax._namespace import operators
 
 Arrays = list[Array]
@@ -59,7 +60,7 @@ def _loop(step: _TracedStep, length: int, reverse: bool) -> Callable[..., Any]:
 
         return jax.lax.scan(body, carry, xs, length, reverse)
 
-    return jax.jit(loop)
+    return jit(loop)
 
 
 class _TracedStep:

@@ -15,6 +15,7 @@ from agnostic.errors import BackendError
 from agnostic.extend import Array, FlatFunction
 from agnostic.tree._internal import describe
 from agnostic_jax._internals import core, is_tracing
+from agnostic_jax._jit import jit
 from agnostic_jax._mesh_steps import as_auto, auto, to_auto, to_explicit
 from agnostic_jax._partitioning import SafePartitioning
 from agnostic_jax._shards import moved, sharding
@@ -129,7 +130,7 @@ class JaxMesh:
     def compiled(self, fn: FlatFunction, arrays: list[Array], wanted: list[Any]) -> FlatFunction:
         jax.eval_shape(fn, arrays)
         fn = SafePartitioning(auto(self._mesh), self._row_axes)(fn)
-        jitted = jax.jit(fn, out_shardings=[home or self._whole for home in wanted])
+        jitted = jit(fn, out_shardings=[home or self._whole for home in wanted])
         if self.processes == 1:
             return jitted
         # The communicator's collectives run on one device of each process. They must not start

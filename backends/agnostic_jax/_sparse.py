@@ -19,6 +19,7 @@ from agnostic.errors import DataError
 from agnostic.extend import Array
 from agnostic.special._internal import in_range, or_nan, pairwise_sums
 from agnostic_jax._internals import Primitive, ad, batching, buffer_callback, mlir
+from agnostic_jax._jit import jit
 from agnostic_trace import host
 
 MIN_HOST_TERMS = 50_000
@@ -50,7 +51,7 @@ def _only_cpus() -> bool:
     return jax.default_backend() == "cpu"
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(jit, static_argnums=2)
 def _ordered_sum(values: Array, indices: Array, size: int) -> Array:
     counts = jax.ops.segment_sum(jnp.ones_like(indices), indices, size)
     return pairwise_sums(jnp, values, indices, counts)

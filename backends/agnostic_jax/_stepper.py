@@ -15,6 +15,7 @@ from agnostic.backend import Backend
 from agnostic.backend._internal import is_sharded, uninterrupted
 from agnostic.errors import BackendError
 from agnostic.extend import Array, Stepper, StepSpec
+from agnostic_jax._jit import compiler_options
 from agnostic_jax._mesh_steps import in_auto
 from agnostic_jax._shards import assembled, moved, replicated, shards, slot_like
 from agnostic_trace.fusion import Misfit, Program, ReplayStepper, Run
@@ -60,7 +61,7 @@ class _JitStepper(ReplayStepper):
         return jax.lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False)
 
     def _jitted(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(step, donate_argnums=(0, 1))
+        return jax.jit(step, donate_argnums=(0, 1), compiler_options=compiler_options())
 
     def _reaches(self) -> Callable[[Array], bool]:
         """Tells whether a program can take a gradient from where it is."""
@@ -147,7 +148,12 @@ class _MeshStepper(_JitStepper):
     def _jitted(self, step: Callable[..., Any]) -> Callable[..., Any]:
         count = len(self.params())
         homes = self._homes[:count], self._homes[count:]
-        return jax.jit(in_auto(step, homes), donate_argnums=(0, 1), out_shardings=homes)
+        return jax.jit(
+            in_auto(step, homes),
+            donate_argnums=(0, 1),
+            out_shardings=homes,
+            compiler_options=compiler_options(),
+        )
 
     def _reaches(self) -> Callable[[Array], bool]:
         mesh = self._whole.mesh
