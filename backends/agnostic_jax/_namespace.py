@@ -19,6 +19,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 
+from agnostic.backend._internal import HALF
 from agnostic.extend import Array
 from agnostic_jax._internals import find_top_trace, is_tracing
 from agnostic_trace import matrix_norm as portable_matrix_norm
@@ -175,6 +176,16 @@ def pow(x1: Any, x2: Any, /) -> Array:
     if isinstance(x2, int) or (isinstance(x2, float) and x2 not in (0, 1)):
         return jnp.pow(x1, x2)
     return _pow(x1, x2)
+
+
+@_replaces(xp)
+def astype(x: Array, dtype: Any, /, **options: Any) -> Array:
+    """On a GPU, XLA drops a cast to half precision and back, unless this lies between the two."""
+    y = jnp.astype(x, dtype, **options)
+    if y.dtype.name not in HALF or y.dtype == x.dtype:
+        return y
+    own = jnp.finfo(y.dtype)
+    return jax.lax.reduce_precision(y, own.nexp, own.nmant)
 
 
 @_replaces(xp)

@@ -58,7 +58,13 @@ def _dtype_of(x: Any) -> DType:
 
 
 def astype(x: Any, dtype: DType, /, *, copy: bool = True, device: str | None = None) -> Array:
-    result = moved(cast(tensor(x), as_dtype(dtype)), device)
+    given = tensor(x)
+    result = cast(given, as_dtype(dtype))
+    rounds = result is not given and result.dtype in HALF and given.dtype in REAL
+    if rounds and not tf.executing_eagerly():
+        # On a GPU, XLA drops a cast to half precision and back, unless something lies between.
+        result = tf.where(tf.math.is_nan(given), result + np.nan, result)
+    result = moved(result, device)
     return x if not copy and type(x) is Array and result is x.tensor else Array(result)
 
 
