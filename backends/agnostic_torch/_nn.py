@@ -104,9 +104,15 @@ def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Any:
 
 
 def _group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Any:
-    if _half_on_cpu(x):
+    if x.element_size() < 4:  # on CUDA too, the kernel would round its statistics to that
         return NotImplemented
     return torch.group_norm(x.contiguous(), groups, *_affine(weight, bias), eps)
+
+
+def _hardswish(x: Tensor) -> Any:
+    if x.dtype == torch.float64 and not x.is_cpu:  # where the kernel's 1/6 is a float32
+        return NotImplemented
+    return functional.hardswish(x)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, is_causal: bool, scale: float) -> Any:
@@ -117,10 +123,19 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, is_causal: bool, s
     )
 
 
-def _recurrent(run: Callable[..., Any], x: Tensor, state: Any, weights: Any) -> Any:
+def _in_one_buffer(weights: Any) -> list[Tensor]:
+    """As cuDNN reads them. PyTorch's own copy warns at each call, and fails on a strided weight."""
+    full = [weights[0].new_zeros(len(weights[0])) if w is None else w for w in weights]
+    parts = torch.cat([w.reshape(-1) for w in full]).split([w.numel() for w in full])
+    return [part.view(w.shape) for part, w in zip(parts, full, strict=True)]
+
+
+def _recurrent(run: Callable[..., Any], x: Tensor, states: list[Tensor], weights: Any) -> Any:
     if _half_on_cpu(x) or torch.compiler.is_compiling():  # which has no use for these kernels
         return NotImplemented
-    weights = [w for w in weights if w is not None]
+    weights = _in_one_buffer(weights) if x.is_cuda else [w for w in weights if w is not None]
+    stacked = [h[None].contiguous() for h in states]
+    state = stacked if run is torch.lstm else stacked[0]
     # One layer, no dropout, one direction, time first. cuDNN keeps what gradients need if training.
     ys, *ends = run(
         x, state, weights, len(weights) == 4, 1, 0.0, torch.is_grad_enabled(), False, False
@@ -170,8 +185,8 @@ NN_PRIMITIVES: dict[str, Callable[..., Any]] = {
     "embedding": lambda weight, indices: functional.embedding(indices, weight),
     "gelu": lambda x, approximate: functional.gelu(x, approximate=approximate),
     "group_norm": _group_norm,
-    "gru": _first_order(lambda x, h, *weights: _recurrent(torch.gru, x, h[None], weights)),
-    "hardswish": functional.hardswish,
+    "gru": _first_order(lambda x, h, *weights: _recurrent(torch.gru, x, [h], weights)),
+    "hardswish": _hardswish,
     "hardtanh": functional.hardtanh,
     "interpolate": _interpolate,
     "layer_norm": _layer_norm,
@@ -179,7 +194,7 @@ NN_PRIMITIVES: dict[str, Callable[..., Any]] = {
     "linear": functional.linear,
     "log_softmax": torch.log_softmax,
     "logsigmoid": functional.logsigmoid,
-    "lstm": _first_order(lambda x, h, c, *w: _recurrent(torch.lstm, x, (h[None], c[None]), w)),
+    "lstm": _first_order(lambda x, h, c, *w: _recurrent(torch.lstm, x, [h, c], w)),
     "max_pool": _max_pool,
     "mish": functional.mish,
     "relu": torch.relu,

@@ -85,14 +85,16 @@ def test_every_neural_network_function():
 
 def test_every_neural_network_primitive_is_reached_and_its_twin_has_the_same_trace(monkeypatch):
     cases = {case.name: case for case in cases_of("nn")}
-    given = cases["nn/primitives"].given
+    given = cases["nn/twins"].given
     for name in TWINS:
         declined = mock.Mock(return_value=NotImplemented)
         monkeypatch.setattr(ag.get_backend("numpy"), "primitives", {name: declined})
         given["calls"][name](ag.nn, *given["inputs"][name], *given["fixed"][name])
         assert declined.called, name
-    steps = [trace_of(cases[f"nn/{x}"]).steps for x in ("twins", "primitives", "primitives-eager")]
-    assert first_difference(steps[0] * 2, steps[1] + steps[2], 1e-10) is None
+    for mode in ("", "-eager"):
+        parts = [trace_of(cases[f"nn/{x}{mode}"]).steps for x in ("primitives", "recurrent")]
+        joined = [a | b for a, b in zip(*parts, strict=True)]
+        assert first_difference(trace_of(cases["nn/twins"]).steps, joined, 1e-10) is None
 
 
 def test_every_function_of_the_standard():

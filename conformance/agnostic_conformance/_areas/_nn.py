@@ -172,13 +172,18 @@ def _case(name: str, calls: Calls, twin: bool = False, **options: Any) -> Case:
     return Case(f"nn/{name}", _calls, given, **options)
 
 
+_RECURRENT = {name: PRIMITIVES[name] for name in ("lstm", "gru")}
+_OTHERS = {name: call for name, call in PRIMITIVES.items() if name not in _RECURRENT}
 _INITIALIZERS = [name for name in ag.nn.init.__all__ if name != "calculate_gain"]
 # Twins and what surrounds the primitives are calls that the namespace's cases check one by one.
 _ONCE: dict[str, Any] = {"dtypes": ("float32",), "modes": ("compiled",)}
 
 CASES = [
-    _case("primitives", PRIMITIVES, modes=("compiled",)),
-    _case("primitives-eager", PRIMITIVES, dtypes=("float32",), modes=("eager",)),
+    _case("primitives", _OTHERS, modes=("compiled",)),
+    _case("primitives-eager", _OTHERS, dtypes=("float32",), modes=("eager",)),
+    # In float32, cuDNN's kernels for narrow layers are off by up to 1e-5, also in `torch.nn.GRU`.
+    _case("recurrent", _RECURRENT, tolerance=5e-5, modes=("compiled",)),
+    _case("recurrent-eager", _RECURRENT, tolerance=5e-5, dtypes=("float32",), modes=("eager",)),
     _case("twins", PRIMITIVES, twin=True, **_ONCE),
     _case("causal", _CAUSAL, quick=True, **_ONCE),
     _case("layers", _LAYERS, **_ONCE),
