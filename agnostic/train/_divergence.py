@@ -16,7 +16,7 @@ from time import monotonic
 import numpy as np
 
 from agnostic.backend import Backend
-from agnostic.backend._internal import FLOATING, dtype_name, is_sharded
+from agnostic.backend._internal import FLOATING, Array, dtype_name, is_sharded
 from agnostic.distributed import Communicator
 from agnostic.errors import SnapshotError
 from agnostic.snapshot import Repository
@@ -140,4 +140,11 @@ class StateWatch:
             return True
         # Each rank looks at its own part, and by its own clock.
         parts = [shard.data for shard in self._backend._shards(x)] if is_sharded(x) else [x]
-        return all(np.isfinite(self._backend.to_host(part)).all() for part in parts)
+        return all(map(self._has_only_finite, parts))
+
+    def _has_only_finite(self, x: Array) -> bool:
+        """NumPy compiles nothing, but a copy from a GPU takes as long as many steps."""
+        backend = self._backend
+        if backend.device_of(x).startswith("cpu"):
+            return bool(np.isfinite(backend.to_host(x)).all())
+        return bool(backend.xp.all(backend.xp.isfinite(backend.wrap(x))))
