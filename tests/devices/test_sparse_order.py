@@ -355,7 +355,8 @@ def test_a_topic_model_trains_without_atomic_adds(gpu, likelihood, monkeypatch):
 def test_on_a_gpu_every_call_gives_the_same_bits(name):
     if "gpu:0" not in (be := ag.get_backend(name)).devices():
         pytest.skip("needs a GPU")
-    rows, cols, x = problem(100_000)
+    # A third of these are one entry repeated, whose roundings add up: to 1e-5 at 100,000.
+    rows, cols, x = problem(20_000)
     run, args = be.compile(partial(derivatives, be)), ag.convert((x, rows, cols), be, device="gpu")
     first, *others = (ag.convert(run(*args), "numpy") for _ in range(5))
     assert_close(first[:2], by_scipy(x, rows, cols))

@@ -64,18 +64,27 @@ def plan(named, device):
         ("a steady learner never waits", "steady_learner", []),
         ("a side stream", "side_stream", []),
         ("a second thread", "second_thread", []),
+        ("cuDNN's recurrent layers", "recurrent", []),
     ):
         add(name, f"torch_cuda:{function}", "torch", hide=hide, skip=no_cuda)
     add("two ranks", "ranks:two_ranks", "torch")
+    add("a module in half precision", "half:module", "torch", skip=missing("transformers"))
+    add("FSDP2", "sharding:fsdp", "torch", skip=missing("transformers"))
+    add("a mesh", "sharding:mesh", "jax", variables={"JAX_DEFAULT_MATMUL_PRECISION": "highest"})
     for name, shards in SHARDS.items():
         add("Llama's losses", "llama:losses", name, **llama)
-        add("topic model", "backends:topic_model", name)
+        add("topic model", "backends:topic_model", name, limit=300)
         add("sparse products", "backends:sparse_products", name)
+        add("casts", "half:casts", name)
+        add("a loss in half precision", "half:portable_loss", name)
         add("moves", "backends:moves", name, skip=no_cuda)
         shards = 1 if rehearsal else shards
         for at in range(shards):
             title = f"conformance {at + 1}/{shards}"
             add(title, "backends:conformance", name, at, shards, limit=300)
+        for at in range(parts := min(shards, 3)):
+            title = f"layers {at + 1}/{parts}"
+            add(title, "backends:layers", name, at, parts, skip=missing("torch"), limit=200)
 
     alone = {"alone": True, "limit": 300 if rehearsal else 90}
     peer = {"needs": ["torch: device"], **alone}

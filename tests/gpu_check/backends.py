@@ -3,6 +3,7 @@
 import gc
 import tempfile
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 from scipy import sparse
@@ -53,6 +54,29 @@ def conformance(name, device, shard, shards):
     row = {status.capitalize(): counts[status] for status in ("passed", "failed", "skipped")}
     record("Conformance", {"Backend": name, "Part": f"{shard + 1}/{shards}", **row})
     assert counts["passed"] and not counts["failed"], dict(counts)
+
+
+def layers(name, device, shard, shards):
+    """Each function of `ag.nn` with drawn options and layouts, against PyTorch on the CPU."""
+    from nn.draws import DRAWERS
+    from nn.kit import Call, compare
+
+    be, failed, count = load(name), 0, 0
+    kinds = [("float32", 1), ("bfloat16", 1), ("float64", 2), ("float16", 1), ("float32", 0)]
+    draws = 2 if device == "cpu" or name in ("jax", "tensorflow") else 20
+    for function in [*DRAWERS][shard::shards]:
+        calls = (Call(function, seed, *kinds[seed % 5]) for seed in range(1000))
+        for call in islice((x for x in calls if x.traceable and not x.refusal), draws):
+            count += 1
+            try:
+                with be._full_precision(device):
+                    compare(be, [call], compiled=draws == 2 or call.seed % 2, device=device)
+            except Exception as error:
+                failed += 1
+                print("FAILED", call, repr(error)[:500])
+    row = {"Backend": name, "Part": f"{shard + 1}/{shards}", "Calls": count, "Failed": failed}
+    record("`ag.nn` against PyTorch on the CPU", row)
+    assert count and not failed
 
 
 def topic_model(name, device):

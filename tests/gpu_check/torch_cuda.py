@@ -2,8 +2,10 @@
 
 import json
 import tempfile
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import agnostic as ag
+from gpu_check.backends import load
 from gpu_check.speed import RULES
 from gpu_check.worker import record
 
@@ -181,3 +184,30 @@ def second_thread(name, device):
         return opt.params
 
     stepped(device, call)
+
+
+def recurrent(name, device):
+    """Strided weights and states, with and without biases, against PyTorch's modules on the CPU."""
+
+    def strided(x):
+        return torch.stack([x, x], -1).to(on)[..., 0]
+
+    def results(run, params, x, states):
+        output, ends = run(x, tuple(states) if len(states) == 2 else states[0])
+        found = [output, *ag.tree.leaves(ends)]
+        return *found, *torch.autograd.grad(sum(y.sin().sum() for y in found), [*params.values()])
+
+    load(name)
+    on = tensors(device, 0)[0].device
+    warnings.filterwarnings("error", "RNN module weights")
+    for kind, count in (("LSTM", 2), ("GRU", 1)):
+        for bias in (True, False):
+            module = getattr(torch.nn, kind)(5, 6, 2, bias, bidirectional=True)
+            x, *states = tensors("cpu", 0, [(7, 3, 5), *[(4, 3, 6)] * count])
+            params = dict(module.named_parameters())
+            expected = results(module, params, x, states)
+            moved, x, states = ag.tree.map(strided, (params, x, states))
+            ours = partial(lambda fn, p, x, hx: fn(x, p, hx), getattr(ag.nn, kind.lower()), moved)
+            # cuDNN's kernels for narrow layers are off by up to 1e-5, and gradients sum rows.
+            for found, y in zip(results(ours, moved, x, states), expected, strict=True):
+                torch.testing.assert_close(found.cpu(), y, rtol=5e-5, atol=5e-5)

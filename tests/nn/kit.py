@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import agnostic as ag
-from agnostic.backend._internal import FLOATING, dtype_name, numpy_dtype
+from agnostic.backend._internal import FLOATING, device_near, dtype_name, numpy_dtype
 from nn.draws import DEFAULT, DRAWERS, Source
 from nn.references import reference
 
@@ -154,7 +154,7 @@ def wave(shape):
 
 
 def pattern(xp, like):
-    return xp.asarray(wave(tuple(like.shape)).copy(), dtype=like.dtype)
+    return xp.asarray(wave(tuple(like.shape)).copy(), dtype=like.dtype, device=device_near(like))
 
 
 def loss(xp, values):
@@ -168,9 +168,10 @@ def loss(xp, values):
     return total
 
 
-def placed(be, arrays):
+def placed(be, arrays, device=None):
     """Copies on `be`, which keep their strides where it has any."""
-    return ag.tree.map(lambda x: be.asarray(x.copy("K"), copy=False), arrays)
+    options = {"copy": False} if device is None else {"device": device}
+    return ag.tree.map(lambda x: be.asarray(x.copy("K"), **options), arrays)
 
 
 def stacked(be, call, arrays):
@@ -241,7 +242,7 @@ def results_of(be, call, within, params, fixed):
     return results
 
 
-def compare(be, calls, compiled=False, within=None):
+def compare(be, calls, compiled=False, within=None, device=None):
     """Run `calls` as one function, so that they share a compilation, and check every result."""
 
     def run(arrays):
@@ -255,8 +256,8 @@ def compare(be, calls, compiled=False, within=None):
             if compiled:  # It is traced on other values, of which none may stay.
                 run = be.compile(run)
                 with np.errstate(all="ignore"):
-                    run(placed(be, ag.tree.map(lambda x: np.asarray(np.flip(x)), given)))
-            found = run(arrays := placed(be, given))
+                    run(placed(be, ag.tree.map(lambda x: np.asarray(np.flip(x)), given), device))
+            found = run(arrays := placed(be, given, device))
         except Exception as error:
             error.add_note("\n".join(map(repr, calls)))
             raise
