@@ -8,6 +8,8 @@ from collections import Counter
 
 import pytest
 
+from support import HALF_WRITTEN
+
 SLOWEST = [
     "conformance/test_suite.py",
     "devices/test_simulated.py",
@@ -49,8 +51,7 @@ def pytest_configure(config):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         _share_compiled_programs(config)
-    # Another process may be half-way through writing the entry, and JAX then compiles for itself.
-    config.addinivalue_line("filterwarnings", "ignore:Error reading persistent compilation cache")
+    config.addinivalue_line("filterwarnings", f"ignore:{HALF_WRITTEN}")
     config.option.loadscopereorder = False  # xdist would undo the order given below
     gc.set_threshold(50_000)
 

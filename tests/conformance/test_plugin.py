@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support import HALF_WRITTEN
+
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 (PLUGIN,) = PROJECT["entry-points"]["pytest11"].values()
 NO_FRAMEWORKS = """
@@ -21,7 +23,8 @@ def session(tmp_path):
     def run(source, *options):
         (tmp_path / "conftest.py").write_text(NO_FRAMEWORKS)
         (tmp_path / "test_theirs.py").write_text(source)
-        command = [sys.executable, "-m", "pytest", "-p", PLUGIN, "-ra", "-Werror", *options]
+        strict = ["-Werror", f"-Wignore:{HALF_WRITTEN}"]
+        command = [sys.executable, "-m", "pytest", "-p", PLUGIN, "-ra", *strict, *options]
         alone = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
         return subprocess.run(
             command, cwd=tmp_path, env=alone, capture_output=True, text=True

@@ -5,7 +5,6 @@ python rank_checks.py FOLDER BACKEND,BACKEND,... CHECK...
 
 import json
 import sys
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +27,7 @@ from agnostic.snapshot._io import dumps, loads
 from distributed import problem
 from distributed.jobs import start_jax
 from distributed.problem import assert_close, assert_equal, drawn
+from support import fail_on_warnings
 
 ADAM = optim.Clip(optim.AdamW(lr=0.05), global_norm=0.1)
 METHODS = ("half", "int8", "sign", "topk", "powersgd")
@@ -279,7 +279,7 @@ def servers_pool_their_ranks(job):
 def main(folder, backends, *checks):
     start_jax()
     job, outcomes = Rank(backends.split(",")), {}
-    warnings.simplefilter("error")
+    fail_on_warnings()
     outcomes["engine"] = job.world.engine
     for name in checks:
         # A failure ends the job, since the other ranks may be waiting in the middle of the check.

@@ -22,6 +22,7 @@ from agnostic.train._trainable import Forward, make_trainable
 from distributed.jobs import start_jax
 from distributed.problem import assert_close, assert_equal
 from learner_run import At
+from support import fail_on_warnings
 
 ALONE = {"communicator": ag.distributed.connect("single")}
 W = np.random.default_rng(0).normal(size=(4, 4)).astype("f4")
@@ -429,7 +430,7 @@ def split_streams(be, world, folder):
 def main(folder, backend, *checks):
     start_jax()
     be, world = ag.get_backend(backend), ag.distributed.connect()
-    warnings.simplefilter("error")
+    fail_on_warnings()
     for name in checks:
         print(name, flush=True)
         globals()[name](be, world, Path(folder))

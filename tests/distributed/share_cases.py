@@ -4,7 +4,6 @@ python share_cases.py BACKEND
 """
 
 import sys
-import warnings
 from functools import partial
 
 import numpy as np
@@ -14,6 +13,7 @@ import agnostic as ag
 from agnostic.random import fold, normal, uniform
 from agnostic.train import Aux, Batches, Learner, TrainOutput, TrainStep
 from distributed.problem import assert_close
+from support import fail_on_warnings
 
 ALONE = {"communicator": ag.distributed.connect("single")}
 # Halves of a batch have 4 rows, as many as a row has tokens and a token has features.
@@ -226,7 +226,7 @@ def topics(be, communicator):
 
 
 def main(backend):
-    warnings.simplefilter("error")
+    fail_on_warnings()
     be, world = ag.get_backend(backend), ag.distributed.connect()
     assert world.world_size > 1
     cases = {**CASES, "topics": topics}

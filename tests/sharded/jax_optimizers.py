@@ -20,6 +20,7 @@ import agnostic_jax
 from agnostic import optim
 from distributed.jobs import start_jax
 from optim_support import assert_close
+from support import fail_on_warnings
 
 LEAVES = {
     "wide": ((32, 160), P("a", "b")),
@@ -327,7 +328,7 @@ def every_rule(kind):
 def main(checks):
     """Each is the name of a function and a kind of mesh. With ``:set`` that is the current mesh."""
     start_jax()
-    warnings.simplefilter("error")
+    fail_on_warnings()
     for name, kind, *current in [check.split(":") for check in checks]:
         print(name, kind, *current, flush=True)
         with jax.set_mesh(mesh_of(kind)) if current else contextlib.nullcontext():

@@ -7,7 +7,6 @@ import contextlib
 import gc
 import sys
 import traceback
-import warnings
 from pathlib import Path
 
 import jax
@@ -19,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import agnostic as ag
 from distributed.jobs import start_jax
+from support import fail_on_warnings
 
 jax.config.update("jax_disable_most_optimizations", True)  # compiling is most of the time
 start_jax()
@@ -569,7 +569,7 @@ def flax_modules():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("error")
+    fail_on_warnings()
     for name in sys.argv[2:]:
         try:
             globals()[name]()

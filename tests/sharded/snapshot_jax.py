@@ -17,6 +17,7 @@ import safetensors.numpy
 from agnostic import snapshot as sn
 from distributed.jobs import start_jax
 from sharded.snapshot_kit import SHAPES, bytes_read, flip, refused, shard_files, weights
+from support import fail_on_warnings
 
 P = jax.P
 ROWS = {"0.weight": P(("x", "y")), "0.bias": P("x"), "1.weight": P(None, "y"), "1.bias": P()}
@@ -149,7 +150,7 @@ def two_processes(folder):
 
 if __name__ == "__main__":
     start_jax()
-    warnings.simplefilter("error")
+    fail_on_warnings()
     alone = [other_meshes, ordinary_files, keys_ties_and_donation, replacing]
     for run in alone if jax.process_count() == 1 else [two_processes]:
         run(Path(sys.argv[1]))
