@@ -60,8 +60,9 @@ class _JitStepper(ReplayStepper):
     def dynamic_slice(x: Array, start: Array, count: int) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False)
 
-    def _jitted(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(step, donate_argnums=(0, 1), compiler_options=compiler_options())
+    def _jitted(self, step: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        # Not `jit`, whose Python frame would let an interrupt come between the call and the store.
+        return jax.jit(step, donate_argnums=(0, 1), compiler_options=compiler_options(), **options)
 
     def _reaches(self) -> Callable[[Array], bool]:
         """Tells whether a program can take a gradient from where it is."""
@@ -145,15 +146,10 @@ class _MeshStepper(_JitStepper):
         given = [moved(x, self._whole) if self.backend.owns(x) else x for x in hyperparams]
         super().step(grads, given)
 
-    def _jitted(self, step: Callable[..., Any]) -> Callable[..., Any]:
+    def _jitted(self, step: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         count = len(self.params())
         homes = self._homes[:count], self._homes[count:]
-        return jax.jit(
-            in_auto(step, homes),
-            donate_argnums=(0, 1),
-            out_shardings=homes,
-            compiler_options=compiler_options(),
-        )
+        return super()._jitted(in_auto(step, homes), out_shardings=homes, **options)
 
     def _reaches(self) -> Callable[[Array], bool]:
         mesh = self._whole.mesh

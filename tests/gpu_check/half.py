@@ -1,9 +1,9 @@
 """Half precision: casts that round, and the learner's `precision=`."""
 
-import ml_dtypes
 import numpy as np
 
 import agnostic as ag
+from agnostic.extend import numpy_dtype
 from gpu_check.backends import load
 from gpu_check.worker import record
 
@@ -21,7 +21,7 @@ def casts(name, device):
 
         found = be.to_host(be.compile(there_and_back)(be.asarray(EDGES, device=device)))
         with np.errstate(over="ignore"):
-            expected = EDGES.astype(ml_dtypes.bfloat16 if half == "bfloat16" else half)
+            expected = EDGES.astype(numpy_dtype(half))
         np.testing.assert_array_equal(found, expected.astype("float32"), half)
 
 
